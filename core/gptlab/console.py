@@ -1,0 +1,65 @@
+"""Notes and progress bars, on standard error. In a distributed job only rank 0 speaks."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+def stderr() -> Console:
+    quiet = os.environ.get("RANK", "0") != "0"
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=quiet)
+
+
+def printable(text: str) -> str:
+    """Text from a corpus, a model or a file name must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+
+
+def note(text: str) -> None:
+    stderr().print(printable(text), soft_wrap=True)
+
+
+def progress_bar() -> Progress:
+    console = stderr()
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        disable=not (console.is_terminal or console.is_jupyter),
+    )
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yields a function that advances the bar."""
+    with progress_bar() as bar:
+        task = bar.add_task(description, total=total, detail="")
+        yield lambda amount: bar.advance(task, amount)
+
+
+def count(number: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.3g}"
+
+
+def size(number_of_bytes: float) -> str:
+    return re.sub(r"([kMGT]?)$", r" \1B", count(number_of_bytes), count=1)
+
+
+def duration(seconds: float) -> str:
+    for unit, name in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:.1f} {name}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,1 @@
+"""From files to batches: sources, text, split, tokenizer, token store, windows."""

@@ -1,0 +1,30 @@
+"""The errors that a user can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GptlabError(Exception):
+    """A mistake in what was asked for. The message names the cause and the remedy."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Work stopped on a signal, after saving what it needs to go on."""
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), list(valid), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def unknown(kind: str, name: str, valid: Iterable[str], remedy: str = "") -> GptlabError:
+    names = list(valid)
+    message = f"Unknown {kind} {name!r}.{suggestion(name, names)}\nChoose from: {', '.join(names)}."
+    return GptlabError(f"{message}\n{remedy}".strip())
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """A list short enough for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

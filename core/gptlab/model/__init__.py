@@ -1,0 +1,1 @@
+"""GPT-2, assembled from the parts that the registry offers."""

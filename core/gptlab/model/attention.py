@@ -1,0 +1,69 @@
+"""Causal self-attention, in steps that a variant can override one at a time."""
+
+import math
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from gptlab.model import kernels
+from gptlab.model.context import Context
+from gptlab.model.layers import FusedLinear
+from gptlab.model.output import Extras, Output
+from gptlab.model.roles import declare
+from gptlab.model.spec import Spec
+
+
+class Attention(nn.Module):
+    """softmax(q kᵀ / √size + mask) v in each head. Vaswani et al., arXiv 1706.03762."""
+
+    def __init__(self, spec: Spec, kv_heads: int | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        kv_width = (kv_heads or spec.heads) * spec.head_size
+        parts = {"q": spec.width, "k": kv_width, "v": kv_width}
+        self.qkv = FusedLinear(spec.width, parts, bias=spec.qkv_bias)
+        self.out = declare(nn.Linear(spec.width, spec.width, bias=spec.bias), writes_residual=True)
+        if spec.qk_norm:
+            self.q_norm = spec.build("norm", spec.qk_norm, width=spec.head_size)
+            self.k_norm = spec.build("norm", spec.qk_norm, width=spec.head_size)
+
+    def forward(self, x: Tensor, context: Context) -> Output[Tensor]:
+        extras = Extras()
+        q, k, v = extras.take(self.project(x))
+        if self.spec.qk_norm:
+            q, k = extras.take(self.q_norm(q)), extras.take(self.k_norm(k))
+        q, k = extras.take(context.position.transform(q, k, context.positions))
+        k, v = context.remember(self, k, v)
+        y = extras.take(self.attend(q, k, v, context))
+        return extras.attach(self.merge(y))
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        size = self.spec.head_size
+        return rearrange(x, "batch time (head size) -> batch head time size", size=size)
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...] | Output[tuple[Tensor, ...]]:
+        """Queries, keys and values, each (batch, head, time, size)."""
+        return tuple(self.split_heads(part) for part in self.qkv.split(self.qkv(x)))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor | Output[Tensor]:
+        """Mix the values. `k` and `v` include the past, and may have fewer heads than `q`."""
+        extras = Extras()
+        keys = torch.arange(k.shape[-2], device=k.device)
+        bias = extras.take(context.position.bias(context.positions, keys))
+        # is_causal aligns its mask to the first key, which is wrong for several tokens after a past.
+        if bias is None and 1 < q.shape[-2] < k.shape[-2]:
+            bias = q.new_zeros(())
+        if bias is not None:
+            bias = torch.where(keys <= context.positions[:, None], bias.to(q.dtype), -math.inf)
+        dropout = self.spec.dropout if self.training else 0.0
+        return extras.attach(kernels.attention(q, k, v, bias, dropout))
+
+    def merge(self, y: Tensor) -> Tensor | Output[Tensor]:
+        """From the heads back to the residual stream."""
+        merged: Tensor = self.out(rearrange(y, "batch head time size -> batch time (head size)"))
+        return merged
+
+    def own_flops(self, context: int) -> float:
+        """Forward FLOPs for one token, beyond those of child layers: scores, then mixing."""
+        return 4 * context * self.spec.width

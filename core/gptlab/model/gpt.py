@@ -1,0 +1,61 @@
+"""The whole model: embeddings, blocks, a final norm and the head."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gptlab.model.cache import Cache
+from gptlab.model.context import Context
+from gptlab.model.layers import Dropout
+from gptlab.model.loss import head_loss
+from gptlab.model.output import Extras, Output
+from gptlab.model.position import Position
+from gptlab.model.spec import Spec
+
+
+class GPT(nn.Module):
+    def __init__(self, spec: Spec, tie_embeddings: bool) -> None:
+        super().__init__()
+        self.spec = spec
+        self.recompute_activations = False
+        self.embedding = nn.Embedding(spec.vocab_size, spec.width)
+        self.position = cast(Position, spec.build("pos"))
+        self.dropout = Dropout(spec.dropout)
+        self.blocks = nn.ModuleList(spec.build("block", layer=i) for i in range(spec.layers))
+        self.norm = spec.build("norm")
+        self.head = nn.Linear(spec.width, spec.vocab_size, bias=False)
+        if tie_embeddings:
+            self.head.weight = self.embedding.weight
+
+    def features(self, ids: Tensor, cache: Cache | None = None) -> Output[Tensor]:
+        """From ids (batch, time) to what the head reads, (batch, time, width)."""
+        extras = Extras()
+        start = cache.length if cache else 0
+        positions = torch.arange(start, start + ids.shape[1], device=ids.device)
+        context = Context(positions, self.position, cache)
+        x = self.dropout(extras.take(self.position.embed(self.embedding(ids), positions)))
+        for layer, block in enumerate(self.blocks):
+            if self.recompute_activations and self.training:
+                result = checkpoint(block, x, context, use_reentrant=False)
+            else:
+                result = block(x, context)
+            x = extras.take(result, f"/layer_{layer}")
+        if cache:
+            cache.length += ids.shape[1]
+        return extras.attach(self.norm(x))
+
+    def logits(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        """Scores for the token after each of `ids`, (batch, time, vocabulary)."""
+        logits: Tensor = self.head(self.features(ids, cache).value)
+        return logits
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Output[Tensor]:
+        """The mean cross-entropy of `targets`, with the variants' losses and metrics beside it."""
+        x, losses, metrics = self.features(ids)
+        return Output(head_loss(x, self.head.weight, targets), losses, metrics)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device

@@ -1,0 +1,88 @@
+"""Faster ways to compute three standard functions on a CPU. Each is tested against torch's own.
+
+The model reads the same without this file: gelu, dropout and attention mean what they always do.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SLOPE = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _SLOPE
+
+
+def is_plain_cpu(x: Tensor) -> bool:
+    """GPUs and the compiler have fused kernels of their own, which these would only hide."""
+    return (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def gelu(x: Tensor) -> Tensor:
+    """GPT-2's tanh approximation."""
+    if is_plain_cpu(x) and x.numel() > 16384:
+        y: Tensor = _SigmoidGelu.apply(x)
+        return y
+    return F.gelu(x, approximate="tanh")
+
+
+class _SigmoidGelu(torch.autograd.Function):
+    """(1 + tanh u) / 2 = sigmoid 2u, and a CPU's sigmoid is several times as fast as its tanh."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        gate = torch.addcmul(x.new_tensor(_SLOPE), x, x, value=_CUBIC).mul_(x).sigmoid_()
+        if not ctx.needs_input_grad[0]:
+            return gate.mul_(x)
+        y = x * gate
+        # The derivative is all that backward needs, and keeping it alone halves what is stored.
+        slope = torch.addcmul(x.new_tensor(_SLOPE), x, x, value=3 * _CUBIC).mul_(y)
+        ctx.save_for_backward(slope.lerp_(x.new_ones(()), gate))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        derivative: Tensor = ctx.saved_tensors[0]
+        return grad * derivative
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """On a CPU, one 64-bit draw decides four elements, with `p` rounded to 1/65,536."""
+    if not is_plain_cpu(x):
+        return F.dropout(x, p)
+    dropped = min(round(p * 2**16), 2**16 - 1)
+    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: x.numel()].view(x.shape).float()
+    return x * draws.ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+    """Attention with dropout `p`. Without an additive `mask` it is causal."""
+    group = q.shape[1] // k.shape[1]
+    by_hand = p > 0 and is_plain_cpu(q)  # the CPU's fused kernel has no dropout
+    if group > 1 and (by_hand or (q.is_cuda and not _has_flash(v, mask))):
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    causal = mask is None and q.shape[-2] > 1
+    if by_hand:
+        if causal:
+            mask = q.new_full((q.shape[-2], k.shape[-2]), -math.inf).triu(1)
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
+        return dropout(weights, p) @ v
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]  # fused kernels refuse three axes
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, dropout_p=p, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+def _has_flash(v: Tensor, mask: Tensor | None) -> bool:
+    """Of CUDA's fast kernels only flash attention reads shared K/V heads."""
+    half = v.dtype != torch.float32
+    return half and mask is None and torch.cuda.get_device_properties(v.device).major >= 8

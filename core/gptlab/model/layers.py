@@ -1,0 +1,47 @@
+"""GPT-2's norm and feed-forward network, and the small layers that variants share."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from gptlab.model import kernels
+from gptlab.model.roles import declare
+from gptlab.model.spec import Spec
+
+
+def layer_norm(spec: Spec) -> nn.Module:
+    """y = gain · (x − mean) / √(variance + ε) + bias. Ba et al., arXiv 1607.06450."""
+    return nn.LayerNorm(spec.width, eps=1e-5, bias=spec.bias)
+
+
+class FeedForward(nn.Module):
+    """y = down(gelu(up(x))), four times as wide inside. Radford et al., 2019."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        hidden = max(1, round(4 * spec.width * spec.ffn_scale))
+        self.up = nn.Linear(spec.width, hidden, bias=spec.bias)
+        self.down = declare(nn.Linear(hidden, spec.width, bias=spec.bias), writes_residual=True)
+
+    def activate(self, hidden: Tensor) -> Tensor:
+        return kernels.gelu(hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down(self.activate(self.up(x)))
+        return y
+
+
+class FusedLinear(nn.Linear):
+    """Several linear layers stored and computed as one. Init and optimizers treat each apart."""
+
+    def __init__(self, in_features: int, parts: Mapping[str, int], bias: bool = True) -> None:
+        super().__init__(in_features, sum(parts.values()), bias)
+        self.parts = dict(parts)
+
+    def split(self, output: Tensor) -> tuple[Tensor, ...]:
+        return output.split(list(self.parts.values()), dim=-1)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels.dropout(input, self.p) if self.training and self.p else input

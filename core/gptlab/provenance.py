@@ -1,0 +1,65 @@
+"""Which code a run depends on, so that a result can be traced and a stale one is not reused."""
+
+import ast
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gptlab.files import file_hash, fingerprint
+from gptlab.registry import Origin, Registry
+
+
+def library_versions() -> dict[str, str]:
+    names = ("gptlab", "torch", "numpy", "tiktoken", "rustbpe")
+    return {"python": platform.python_version()} | {name: _version(name) for name in names}
+
+
+_version = functools.cache(importlib.metadata.version)
+
+
+def plugins_needed(registry: Registry, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """One record for each plugin that supplies a selected variant."""
+    supplied: dict[Origin, list[list[str]]] = {}
+    for variant in registry.selected(settings):
+        supplied.setdefault(registry.origin(variant), []).append([variant.slot, variant.name])
+    return [
+        {
+            "kind": origin.kind,
+            "name": origin.name,
+            "version": origin.version,
+            "source": source_fingerprint(origin),
+            "variants": variants,
+        }
+        for origin, variants in supplied.items()
+    ]
+
+
+def source_fingerprint(origin: Origin) -> str | None:
+    """A package's Python files, or a loose file with the neighbours that it imports."""
+    if origin.path is None:
+        return None
+    files = _python_files(origin.path)
+    if origin.kind == "file":
+        for file in files:  # grows as it goes
+            for name in _imported_names(file):
+                for neighbour in (f"{name}.py", name):
+                    found = _python_files(origin.path.parent / neighbour)
+                    files.extend(path for path in found if path not in files)
+    return fingerprint([file_hash(path) for path in files])
+
+
+def _python_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else sorted(path.rglob("*.py"))
+
+
+def _imported_names(file: Path) -> list[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):
+        return []  # in a neighbouring folder, but never run
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    return sorted({name.partition(".")[0] for name in names})

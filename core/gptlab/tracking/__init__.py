@@ -1,0 +1,1 @@
+"""Listeners to training events: the run folder, the terminal and Weights & Biases."""

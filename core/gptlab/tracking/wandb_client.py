@@ -1,0 +1,137 @@
+"""Opening and closing a W&B run so that it never prompts, hangs or tells more than it is given."""
+
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gptlab.config import OutputConfig
+from gptlab.console import note
+from gptlab.errors import GptlabError
+from gptlab.files import read_record, write_record
+from gptlab.tracking.run_folder import quoted
+
+INIT_SECONDS = 8.0
+FINISH_SECONDS = 6.0
+
+# Left alone, the client uploads console output, argv, paths, the host name and uncommitted edits.
+_DISCREET: dict[str, Any] = {
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "console": "off",
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "host": "gptlab",
+    "program": "run-exp",
+    "program_relpath": "run-exp",
+    "program_abspath": "run-exp",
+    "notebook_name": "run-exp",
+}
+
+
+def choose_mode(requested: str) -> str:
+    """online, offline or disabled. wandb is imported only if the answer depends on it."""
+    mode = os.environ.get("WANDB_MODE", "auto") if requested == "auto" else requested
+    if mode == "disabled":
+        return mode
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    if mode in ("offline", "dryrun"):
+        return "offline"
+    import wandb
+
+    try:
+        if wandb.login(prompt=False, verify=False):
+            return "online"
+    except Exception as error:
+        note(f"W&B cannot use its key ({error}), so this logs offline.")
+        return "offline"
+    if requested == "online":
+        raise GptlabError(
+            "--wandb online needs an account. Run `wandb login`, or set WANDB_API_KEY."
+        )
+    return "offline"
+
+
+def project_name(output: OutputConfig) -> str:
+    is_default = output.wandb_project == OutputConfig().wandb_project
+    return (
+        os.environ.get("WANDB_PROJECT", output.wandb_project)
+        if is_default
+        else output.wandb_project
+    )
+
+
+class Client:
+    """One W&B run, kept under `folder` and continued if the folder has had one."""
+
+    def __init__(
+        self,
+        folder: Path,
+        output: OutputConfig,
+        *,
+        name: str,
+        group: str,
+        job_type: str,
+        tags: Sequence[str],
+        config: Mapping[str, Any],
+    ) -> None:
+        import wandb
+
+        self._folder = folder
+        self.online = choose_mode(output.wandb) == "online"
+        id_file = folder / "wandb.json"
+        known = str(read_record(id_file).get("id")) if id_file.exists() else secrets.token_hex(6)
+        if not re.fullmatch(r"[\w-]{1,64}", known):  # it becomes part of a path
+            raise GptlabError(f"{id_file} does not hold a W&B run id. Remove the file.")
+        if (planted := folder / "wandb" / "settings").exists():
+            raise GptlabError(f"{planted} could send your W&B key elsewhere. Remove the file.")
+
+        def start() -> Any:
+            return wandb.init(
+                mode="online" if self.online else "offline",
+                id=known,
+                resume="allow",
+                project=project_name(output),
+                dir=folder,
+                # The server's limits, which offline mode would not notice until a sync.
+                name=name[:128],
+                group=group[:128],
+                job_type=job_type[:64],
+                tags=[tag[:64] for tag in dict.fromkeys(tags)],
+                config=dict(config),
+                reinit="create_new",
+                settings=wandb.Settings(
+                    init_timeout=INIT_SECONDS if self.online else 60,
+                    finish_timeout=FINISH_SECONDS,
+                    silent=True,
+                    symlink=False,
+                    use_dot_wandb=False,
+                    **_DISCREET,
+                ),
+            )
+
+        try:
+            self.run = start()
+        except Exception as error:
+            if not self.online:
+                raise
+            note(f"W&B did not accept the run ({type(error).__name__}), so this logs offline.")
+            self.online = False
+            self.run = start()
+        write_record(id_file, {"id": self.run.id})  # a sweep agent overrides ours
+        if self.online:
+            note(f"W&B: {self.run.url}")
+
+    def finish(self, exit_code: int = 0) -> None:
+        url, sync = self.run.url if self.online else None, self.run.settings.sync_dir
+        command = f"wandb sync {quoted(os.path.relpath(sync) if os.name != 'nt' else sync)}"
+        self.run.finish(exit_code)
+        if url:
+            note(f"W&B: {url}\nIf any of it did not arrive: {command}")
+        else:
+            view = f"wandb leet {quoted(self._folder / 'wandb')}"
+            note(f"W&B logged offline.\n  view:   {view}\n  upload: {command}")

@@ -1,0 +1,135 @@
+"""How much memory training will need, and what to say when there is not enough."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from gptlab.config import Config
+from gptlab.console import count, size
+from gptlab.errors import GptlabError
+from gptlab.model.build import build_model
+from gptlab.model.loss import chunk_rows
+from gptlab.registry import Registry
+from gptlab.training.devices import Machine, host_memory_limit
+
+_RUNTIME = {"cpu": 360e6, "mps": 0.0, "cuda": 0.0}
+"""Python, torch and the other libraries. On a GPU only tensors are counted."""
+_HEAP_SLACK = 1.35
+"""Freed activations leave holes in a CPU's heap."""
+
+
+def estimate(
+    config: Config, registry: Registry, params: int, vocab_size: int, device: str, precision: str
+) -> dict[str, int]:
+    """Peak bytes by purpose. It needs no GPU, whatever `device` is."""
+    model = config.model
+    tokens = config.training.batch_size * model.context
+    plain = device == "cpu" and precision == "fp32"
+    block = _block_activations(config, registry, plain, precision != "fp32")
+    stream = 4 * tokens * model.width
+    # The backward pass of one block needs about as much again as the block stored.
+    stored = stream if config.machine.activation_checkpointing else block
+    activations = model.layers * stored + block + (block - stored) + 2 * stream
+    if plain:
+        logits = 4 * vocab_size * min(tokens, chunk_rows(vocab_size))
+    else:  # log-probabilities and two gradients, in fp32
+        logits = 12 * vocab_size * tokens
+    # A table's new gradient is whole before it is added to an earlier one.
+    added = model.tie_embeddings or config.training.grad_accum > 1
+    parts = {
+        "runtime": _RUNTIME[device],
+        "weights": params * (4 if precision == "fp32" else 6),
+        "gradients": 4 * (params + added * vocab_size * model.width),
+        "optimizer": 8 * params,
+        "activations": activations * (_HEAP_SLACK if device == "cpu" else 1),
+        "logits": logits,
+    }
+    return {name: round(value) for name, value in parts.items()}
+
+
+def _block_activations(config: Config, registry: Registry, plain: bool, half: bool) -> float:
+    """Bytes that one block keeps for its backward pass, from a real block on short windows."""
+    context, batch = config.model.context, config.training.batch_size
+    # Only the plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
+    probe = config.but(layers=1, context=16, dropout=config.model.dropout if plain else 0.0)
+    model = build_model(probe, registry, vocab_size=2)
+
+    def saved(rows: int, length: int) -> int:
+        storages: dict[int, Tensor] = {}
+
+        def keep(tensor: Tensor) -> None:
+            storages[tensor.untyped_storage().data_ptr()] = tensor
+
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.autocast("cpu", torch.bfloat16, enabled=half),
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
+        ):
+            model.features(torch.zeros(rows, length, dtype=torch.long))
+        total = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+        storages.clear()
+        return total
+
+    # A second window adds a·length + b·length², and nothing that does not grow with the batch.
+    short, long = ((saved(2, length) - saved(1, length)) / length for length in (8, 16))
+    per_token = short + max(0, long - short) / 8 * (context - 8)
+    return batch * context * per_token
+
+
+def check_weights_fit(params: int, bytes_each: int, limit: int) -> None:
+    needed, limit = max(
+        (params * bytes_each, limit), (params * 4, host_memory_limit()), key=_excess
+    )
+    if needed > limit:
+        raise GptlabError(
+            f"A model of {count(params)} parameters needs {size(needed)} of memory before any "
+            f"batch, and the limit here is {size(limit)}.\n"
+            "Lower --width, --layers or the vocabulary (--compact-vocab)."
+        )
+
+
+def _excess(needed_and_limit: tuple[int, int]) -> int:
+    return needed_and_limit[0] - needed_and_limit[1]
+
+
+def check_training_fits(
+    config: Config, registry: Registry, params: int, vocab_size: int, machine: Machine
+) -> None:
+    limit = machine.memory_limit()
+    check_weights_fit(params, 16, limit)
+    parts = estimate(config, registry, params, vocab_size, machine.device.type, machine.precision)
+    needed, per_batch = sum(parts.values()), parts["activations"] + parts["logits"]
+    # A GPU fails at once and cleanly, so it gets the benefit of the doubt. A CPU is killed.
+    if needed > limit * (2 if machine.device.type == "cuda" else 1):
+        room = (0.8 * limit - (needed - per_batch)) / per_batch
+        raise GptlabError(
+            f"Training needs about {size(needed)} of memory, and the limit here is {size(limit)}.\n"
+            + _remedy(config, room)
+        )
+
+
+def _remedy(config: Config, room: float) -> str:
+    """`room` is the share of the batch that should fit."""
+    training = config.training
+    total, largest = training.windows_per_update, min(int(training.batch_size * room), 2**16)
+    if largest < 1:
+        return "Try --activation-checkpointing, a shorter --context or a smaller model."
+    batch = next(rows for rows in range(largest, 0, -1) if total % rows == 0)
+    return f"--batch-size {batch} --grad-accum {total // batch} keeps the same tokens per update."
+
+
+@contextmanager
+def explaining_exhaustion(config: Config, machine: Machine) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        phrases = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+        if not isinstance(error, MemoryError) and not any(text in str(error) for text in phrases):
+            raise
+        raise GptlabError(
+            f"Out of memory on {machine.device}, whose limit is {size(machine.memory_limit())}.\n"
+            + _remedy(config, room=0.5)
+        ) from error
