@@ -1,0 +1,129 @@
+"""A sparse mixture of experts: each token visits a few of many small feed-forward networks."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from gptlab import FusedLinear, GptlabError, Output, Spec, Variant, declare, gelu, hookimpl, option
+
+
+@dataclass(frozen=True)
+class Options:
+    experts: int = option(8, "Experts in each layer.", above=0, at_most=1024)
+    top_k: int = option(2, "Experts that each token visits.", above=0)
+    ffn: Literal["gelu", "swiglu"] = option("gelu", "The kind of expert.")
+    balance_weight: float = option(0.01, "Weight of the load-balancing loss.", at_least=0)
+    z_weight: float = option(0.001, "Weight of the router's z-loss.", at_least=0)
+
+
+class Groups(NamedTuple):
+    """Which expert each row goes to, for rows that are sorted by expert."""
+
+    one_hot: Tensor
+    ends: Tensor
+
+
+class MixtureOfExperts(nn.Module):
+    """y = Σ over the top k experts of gate(x) · expert(x). Shazeer et al., arXiv 1701.06538.
+
+    The balance loss is from Fedus et al., arXiv 2101.03961, and the z-loss from Zoph et al.,
+    arXiv 2202.08906. No token is dropped.
+    """
+
+    def __init__(self, spec: Spec, options: Options) -> None:
+        super().__init__()
+        if options.top_k > options.experts:
+            raise GptlabError(
+                f"--moe-top-k {options.top_k} chooses more than the --moe-experts "
+                f"{options.experts} that there are. Lower the first or raise the second."
+            )
+        self.options = options
+        gated = options.ffn == "swiglu"
+        # The k experts that a token visits cost together what one dense network would.
+        dense = 8 * max(1, round(spec.width / 3)) if gated else 4 * spec.width
+        hidden = max(1, round(dense * spec.ffn_scale / options.top_k))
+        self.router = nn.Linear(spec.width, options.experts, bias=False)
+        self.gate = ExpertLinear(spec.width, hidden, spec, options) if gated else None
+        self.up = ExpertLinear(spec.width, hidden, spec, options)
+        self.down = declare(ExpertLinear(hidden, spec.width, spec, options), writes_residual=True)
+
+    def forward(self, x: Tensor) -> Output[Tensor]:
+        experts, k = self.options.experts, self.options.top_k
+        tokens = rearrange(x, "batch time width -> (batch time) width")
+        with torch.autocast(x.device.type, enabled=False):  # near ties must not round together
+            logits = self.router(tokens.float())
+        probabilities = logits.softmax(-1)
+        gates, chosen = probabilities.topk(k)
+        if k > 1:  # a lone gate would become 1, and leave the router with no gradient
+            gates = gates / gates.sum(-1, keepdim=True)
+
+        # One row for each (token, chosen expert), sorted so that an expert's rows lie together.
+        row_experts, order = chosen.flatten().sort(stable=True)
+        row_tokens = order // k
+        one_hot = row_experts[:, None] == torch.arange(experts, device=x.device)
+        counts = one_hot.sum(0)
+        groups = Groups(one_hot, counts.cumsum(0, dtype=torch.int32))
+        rows = self.run_experts(tokens.index_select(0, row_tokens), groups)
+        rows = rows * gates.flatten()[order, None]
+        y = rows.new_zeros(tokens.shape).index_add_(0, row_tokens, rows).view_as(x)
+
+        load = counts / len(order)
+        balance = experts * (load * probabilities.mean(0)).sum()
+        z = logits.logsumexp(-1).square().mean()
+        losses = {
+            "moe/balance_loss": self.options.balance_weight * balance,
+            "moe/z_loss": self.options.z_weight * z,
+        }
+        return Output(y, losses, {"moe/load": load, "moe/balance": balance})
+
+    def run_experts(self, rows: Tensor, groups: Groups) -> Tensor:
+        up = self.up.grouped(rows, groups)
+        hidden = F.silu(self.gate.grouped(rows, groups)) * up if self.gate else gelu(up)
+        return self.down.grouped(hidden, groups)
+
+
+class ExpertLinear(FusedLinear):
+    """One linear layer for each expert, in one tensor.
+
+    An idle expert then gets a zero gradient rather than none, so it cannot hang a distributed job.
+    """
+
+    def __init__(self, inputs: int, outputs: int, spec: Spec, options: Options) -> None:
+        parts = {f"expert_{index}": outputs for index in range(options.experts)}
+        super().__init__(inputs, parts, spec.bias)
+        declare(self, usage=options.top_k / options.experts)
+
+    def grouped(self, rows: Tensor, groups: Groups) -> Tensor:
+        device, experts = rows.device.type, len(self.parts)
+        dtype = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
+        )
+        rows = rows.to(dtype)
+        weight = rearrange(self.weight.to(dtype), "(expert o) i -> expert i o", expert=experts)
+        if _can_group(weight):
+            y = F.grouped_mm(rows, weight, offs=groups.ends)
+        else:
+            shares = rows.tensor_split(groups.ends[:-1].tolist())
+            y = torch.cat([share @ own for share, own in zip(shares, weight, strict=True)])
+        if self.bias is None:
+            return y
+        # A product rather than a lookup, whose backward pass is a slow scatter.
+        return y.addmm(groups.one_hot.to(dtype), self.bias.view(experts, -1))
+
+
+def _can_group(weight: Tensor) -> bool:
+    """Whether torch's grouped product, which never waits for the host, takes these weights."""
+    aligned = all(size * weight.element_size() % 16 == 0 for size in weight.shape[1:])
+    if weight.is_cuda:
+        ampere = torch.cuda.get_device_properties(weight.device).major >= 8
+        return aligned and ampere and weight.dtype == torch.bfloat16
+    return aligned and weight.is_cpu and not torch.compiler.is_compiling()
+
+
+@hookimpl
+def gptlab_variants() -> list[Variant]:
+    return [Variant("ffn", "moe", MixtureOfExperts, Options)]
