@@ -1,0 +1,48 @@
+"""Finding an experiment by its name or its file."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from gptlab import Experiment, GptlabError
+from gptlab.errors import suggestion
+from gptlab.plugins import import_file
+from gptlab_experiments import scripts
+
+
+def built_in() -> dict[str, ModuleType]:
+    names = sorted(module.name for module in pkgutil.iter_modules(scripts.__path__))
+    return {name: importlib.import_module(f"{scripts.__name__}.{name}") for name in names}
+
+
+def is_file(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
+def find_experiment(name: str, other_words: Iterable[str] = ()) -> Experiment:
+    """`other_words` are what else the user may have meant, such as a command."""
+    if is_file(name):
+        return _from_file(Path(name).expanduser().resolve())
+    known = built_in()
+    if name not in known:
+        raise GptlabError(
+            f"Unknown experiment {name!r}.{suggestion(name, [*known, *other_words])}\n"
+            f"Choose from: {', '.join(known)}, or a .py file of your own."
+        )
+    experiment: Experiment = known[name].experiment
+    return experiment
+
+
+def _from_file(path: Path) -> Experiment:
+    found = getattr(import_file(path), "experiment", None)
+    if not isinstance(found, Experiment):
+        raise GptlabError(
+            f'{path} must set `experiment = gptlab.Experiment("name", ...)`. '
+            "A file that only defines a variant goes after --plugin."
+        )
+    # The file stands for its plugins, so that another process can load them too.
+    experiment = found.but(path.stem if found.name == "baseline" else found.name)
+    experiment.plugins = (path,)
+    return experiment

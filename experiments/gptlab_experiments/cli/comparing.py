@@ -1,0 +1,2 @@
+def add_commands(app, registry):
+    pass

@@ -1,0 +1,131 @@
+"""The commands that take a trained model: sample and eval."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, Parameter, validators
+
+import gptlab
+from gptlab.console import note
+from gptlab.model.generate import Sampling
+from gptlab.options import Option, options_of, parse_into
+from gptlab.registry import Registry
+from gptlab.running.trained import READING
+from gptlab.seeds import seed_for
+from gptlab_experiments.cli import printing
+from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
+
+Source = Annotated[str, Parameter(help="A run folder, a GPT-2 folder or hf:OWNER/NAME.")]
+Weights = Annotated[Literal["last", "best"], Parameter(help="The final or best-validating ones.")]
+_MACHINE = ("device", "precision", "threads")
+
+
+def add_commands(app: App, registry: Registry) -> None:
+    def sample(
+        run: Source,
+        /,
+        *,
+        prompt: Annotated[
+            str | None,
+            Parameter(
+                allow_leading_hyphen=True, help="Text to continue. Without it, a terminal asks."
+            ),
+        ] = None,
+        samples: Annotated[
+            int, Parameter(validator=validators.Number(gt=0), help="How many to draw.")
+        ] = 1,
+        copied: Annotated[
+            bool,
+            Parameter(
+                negative=(), help="Report the longest stretch copied from the training text."
+            ),
+        ] = False,
+        weights: Weights = "last",
+        flags: Any = None,
+        common: Common = NO_COMMON,
+    ) -> None:
+        """Continue a prompt."""
+        settings = common.settings(flags)
+        data = settings.pop("data", None)
+        machine = _take(settings, _MACHINE)
+        seed = parse_into(Sampling, settings).seed
+        model = gptlab.load(run, weights, plugins=common.plugins(), **machine)
+        asks = prompt is None and not common.json and sys.stdin.isatty()
+        for text in _typed_prompts() if asks else [prompt or ""]:
+            drawn = []
+            for index in range(samples):
+                own_seed = (
+                    {"seed": seed_for(seed, index) >> 8} if index and seed is not None else {}
+                )
+                pieces = model.stream(text, **settings | own_seed)
+                continuation = "".join(pieces) if common.json else _echo(text, pieces, index)
+                drawn.append({"text": text + continuation})
+                if copied:
+                    copy = drawn[-1]["longest_copy"] = model.longest_copy(continuation, data)
+                    note(f"Longest copy from the training text, {len(copy)} characters: {copy!r}")
+            if common.json:
+                printing.print_json(drawn[0] | {"samples": drawn})
+
+    def eval(
+        run: Source,
+        /,
+        *,
+        on: Annotated[
+            Literal["val", "test"] | None,
+            Parameter(
+                help="A split of the run's own text; val by default. With --data alone, all of that text is scored."
+            ),
+        ] = None,
+        weights: Weights = "last",
+        flags: Any = None,
+        common: Common = NO_COMMON,
+    ) -> None:
+        """Score a model on its validation or test split, or on other text."""
+        settings = common.settings(flags)
+        model = gptlab.load(run, weights, plugins=common.plugins(), **_take(settings, _MACHINE))
+        score = model.evaluate(on, **settings)
+        if common.json:
+            printing.print_json(score)
+            return
+        names = {"loss": "loss", "perplexity": "perplexity", "bpb": "bits per byte"}
+        title = f"{score['tokens']:,} tokens at context {score['context']}"
+        printing.print_pairs(
+            title, {name: printing.number(score[key]) for key, name in names.items()}
+        )
+
+    def core(*keys: str) -> list[Option]:
+        """Without their defaults, which here are the run's own."""
+        return [dataclasses.replace(registry.options[key], default=None) for key in keys]
+
+    moved = dataclasses.replace(*core("data"), help="For --copied: where the text has moved to.")
+    sampling = [*options_of(Sampling), moved, *core(*_MACHINE)]
+    app.command(with_flags(sample, flags_for(sampling, registry, grouped=False)))
+    scoring = core(*READING, "context", *_MACHINE)
+    app.command(with_flags(eval, flags_for(scoring, registry, grouped=False)))
+
+
+def _take(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: settings.pop(key) for key in keys if key in settings}
+
+
+def _typed_prompts() -> Iterator[str]:
+    note("Type a prompt and press Enter. Ctrl-D or Ctrl-C ends.")
+    while True:
+        try:
+            yield input("> ")
+        except (EOFError, KeyboardInterrupt):
+            printing.print_text()
+            return
+
+
+def _echo(prompt: str, pieces: Iterator[str], index: int) -> str:
+    """Print the continuation as it is drawn, and return it."""
+    printing.print_text("---\n" * bool(index) + prompt, end="")
+    seen = []
+    for piece in pieces:
+        printing.print_text(piece, end="")
+        seen.append(piece)
+    printing.print_text()
+    return "".join(seen)

@@ -1,0 +1,117 @@
+"""Results, on standard output."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gptlab.console import count, duration, printable, size
+from gptlab.files import to_json
+from gptlab.training.distributed import is_leader
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    if is_leader():
+        print(to_json(result))
+
+
+def print_text(text: str = "", end: str = "\n") -> None:
+    if is_leader():
+        print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def print_table(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()
+) -> None:
+    """Cells are plain text, never markup. `right` are the columns of numbers."""
+    table = Table(
+        box=box.SIMPLE_HEAD if any(header) else None,
+        show_header=any(header),
+        pad_edge=False,
+        show_edge=False,
+    )
+    for index, name in enumerate(header):
+        table.add_column(Text(name), justify="right" if index in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    if is_leader():
+        console = Console(width=None if sys.stdout.isatty() else 240)
+        if title:
+            console.print(Text(printable(title), style="bold"))
+        console.print(table)
+        console.print()
+
+
+def print_pairs(title: str, pairs: Mapping[str, object]) -> None:
+    print_table(
+        title, ("", ""), [(key, value) for key, value in pairs.items() if value is not None]
+    )
+
+
+def number(value: float | None, format: str = ".4f") -> str | None:
+    return None if value is None else f"{value:{format}}"
+
+
+def print_summary(summary: Mapping[str, Any]) -> None:
+    speed = count(summary["tokens_per_second"] or 0)
+    pairs = {
+        "validation loss": number(summary["val_loss"]),
+        "bits per byte": number(summary["val_bpb"]),
+        "training loss": number(summary["train_loss"]),
+        "parameters": f"{summary['params']:,} ({summary['active_params']:,} active)",
+        "trained on": f"{count(summary['tokens'])} tokens in {summary['steps']:,} steps",
+        "time": f"{duration(summary['train_seconds'])} at {speed} tokens/s",
+        "peak memory": size(summary["peak_memory_mb"] * 1e6),
+    }
+    print_pairs(f"{summary['folder']}: {summary['status']}", pairs)
+
+
+def print_inspection(found: Mapping[str, Any]) -> None:
+    total = found["params"]
+    parts = [*found["parts"].items(), ("total", total), ("active", found["active_params"])]
+    rows = [(name, f"{value:,}", f"{value / total:.1%}") for name, value in parts]
+    print_table("Parameters", ("part", "count", "share"), rows, right=(1, 2))
+    shapes = [(row["name"], " × ".join(map(str, row["shape"]))) for row in found["shapes"]]
+    print_table("Shapes of one batch", ("after", "shape"), shapes)
+    loss = number(found["initial_loss"]) or "too large to build here"
+    pairs = {
+        "untrained loss": f"{loss} (ln {found['vocab_size']:,} = {found['uniform_loss']:.4f})",
+        "FLOPs per token": f"{count(found['flops_per_token'])} to train",
+        "KV cache per token": f"{found['kv_bytes_per_token']:,} bytes",
+        "steps": found["steps"],
+    }
+    print_pairs("Costs", pairs)
+    memory = [*found["memory_parts_mb"].items(), ("total", found["memory_mb"])]
+    title = f"Memory to train on {found['device']} in {found['precision']}, estimated"
+    print_table(title, ("", ""), [(name, size(mb * 1e6)) for name, mb in memory], right=(1,))
+    if corpus := found["corpus"]:
+        keys = ("documents", "bytes", "tokens", "distinct_tokens")
+        splits = [
+            (
+                name,
+                *(number(split[key], ",") or "" for key in keys),
+                f"{ratio:.2f}" if ratio else "",
+            )
+            for name in ("train", "val", "test")
+            if (split := corpus[name])["tokens"]
+            for ratio in [(split["bytes"] or 0) / split["tokens"]]
+        ]
+        header = ("split", "documents", "bytes", "tokens", "distinct tokens", "bytes/token")
+        print_table(f"Corpus {corpus['fingerprint']}", header, splits, right=range(1, 6))
+
+
+def print_bench(found: Mapping[str, Any]) -> None:
+    expected = found["expected_seconds"]
+    pairs = {
+        "step": f"{found['step_ms']:.1f} ms",
+        "speed": f"{count(found['tokens_per_second'])} tokens/s",
+        "MFU": f"{found['mfu']:.0%} of the {count(found['peak_flops'])}FLOP/s measured here",
+        "peak memory": size(found["peak_memory_mb"] * 1e6),
+        "whole run": expected and f"{duration(expected)} for {found['steps']:,} steps",
+    }
+    where = f"{found['device']} in {found['precision']}, {found['threads']} threads"
+    print_pairs(f"{count(found['params'])} parameters on {where}", pairs)

@@ -1,0 +1,5 @@
+"""GPT-2, small enough for a laptop."""
+
+from gptlab import Experiment
+
+experiment = Experiment("baseline")
