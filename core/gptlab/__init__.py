@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Every module beneath this one is priv
 """
 
 from gptlab import events
+from gptlab.checks.runner import Finding, check
 from gptlab.errors import GptlabError
 from gptlab.hooks import hookimpl
 from gptlab.model.attention import Attention
@@ -32,6 +33,7 @@ __all__ = [
     "Experiment",
     "Extras",
     "FeedForward",
+    "Finding",
     "FusedLinear",
     "GptlabError",
     "OptimizerSpec",
@@ -42,6 +44,7 @@ __all__ = [
     "Spec",
     "TrainedModel",
     "Variant",
+    "check",
     "declare",
     "events",
     "gelu",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab.files import file_hash, fingerprint
+from gptlab.plugins import CORE
 from gptlab.registry import Origin, Registry
 
 
@@ -37,18 +38,28 @@ def plugins_needed(registry: Registry, settings: Mapping[str, Any]) -> list[dict
     ]
 
 
+def core_fingerprint() -> str | None:
+    return source_fingerprint(CORE)
+
+
 def source_fingerprint(origin: Origin) -> str | None:
     """A package's Python files, or a loose file with the neighbours that it imports."""
     if origin.path is None:
         return None
-    files = _python_files(origin.path)
-    if origin.kind == "file":
-        for file in files:  # grows as it goes
-            for name in _imported_names(file):
-                for neighbour in (f"{name}.py", name):
-                    found = _python_files(origin.path.parent / neighbour)
-                    files.extend(path for path in found if path not in files)
+    if origin.kind == "package":
+        return _package_fingerprint(origin.path)
+    files = [origin.path]
+    for file in files:  # grows as it goes
+        for name in _imported_names(file):
+            for neighbour in (f"{name}.py", name):
+                found = _python_files(origin.path.parent / neighbour)
+                files.extend(path for path in found if path not in files)
     return fingerprint([file_hash(path) for path in files])
+
+
+@functools.cache  # as its modules are: this process keeps running the text that it imported
+def _package_fingerprint(path: Path) -> str:
+    return fingerprint([file_hash(file) for file in _python_files(path)])
 
 
 def _python_files(path: Path) -> list[Path]:

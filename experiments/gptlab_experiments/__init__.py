@@ -1,1 +1,28 @@
-"""x"""
+"""gptlab's experiments, studies and command line. Only the names in `__all__` are public."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gptlab import Experiment
+from gptlab.plugins import Plugin, as_plugins, load_registry
+from gptlab_experiments.catalog import find_experiment
+
+__all__ = ["experiment", "run_study"]
+
+
+def experiment(name: str) -> Experiment:
+    """One of `run-exp list`'s experiments, or the one in a .py file."""
+    return find_experiment(name)
+
+
+def run_study(
+    *arms: str | Experiment | dict[str, Any], plugins: Iterable[Plugin] = (), **settings: Any
+) -> dict[str, Any]:
+    """`run-exp study`, with `settings` in the place of flags. Returns what --json prints."""
+    from gptlab_experiments.study import conduct, design
+
+    listed = [*map(repr, arms), *(f"{key}={value!r}" for key, value in settings.items())]
+    listed += [f"plugins={plugins!r}"] if plugins else []
+    registry = load_registry([*as_plugins(plugins), *design.plugins_among(arms)])
+    command = f"gptlab_experiments.run_study({', '.join(listed)})"
+    return conduct.conduct_study(arms, [settings], registry, command)

@@ -23,7 +23,7 @@ class Options:
 class Groups(NamedTuple):
     """Which expert each row goes to, for rows that are sorted by expert."""
 
-    one_hot: Tensor
+    experts: Tensor
     ends: Tensor
 
 
@@ -64,9 +64,9 @@ class MixtureOfExperts(nn.Module):
         # One row for each (token, chosen expert), sorted so that an expert's rows lie together.
         row_experts, order = chosen.flatten().sort(stable=True)
         row_tokens = order // k
-        one_hot = row_experts[:, None] == torch.arange(experts, device=x.device)
-        counts = one_hot.sum(0)
-        groups = Groups(one_hot, counts.cumsum(0, dtype=torch.int32))
+        # Not bincount, which makes the host wait for the GPU.
+        counts = (row_experts[:, None] == torch.arange(experts, device=x.device)).sum(0)
+        groups = Groups(row_experts, counts.cumsum(0, dtype=torch.int32))
         rows = self.run_experts(tokens.index_select(0, row_tokens), groups)
         rows = rows * gates.flatten()[order, None]
         y = rows.new_zeros(tokens.shape).index_add_(0, row_tokens, rows).view_as(x)
@@ -111,8 +111,7 @@ class ExpertLinear(FusedLinear):
             y = torch.cat([share @ own for share, own in zip(shares, weight, strict=True)])
         if self.bias is None:
             return y
-        # A product rather than a lookup, whose backward pass is a slow scatter.
-        return y.addmm(groups.one_hot.to(dtype), self.bias.view(experts, -1))
+        return y + F.embedding(groups.experts, self.bias.view(experts, -1)).to(dtype)
 
 
 def _can_group(weight: Tensor) -> bool:

@@ -76,7 +76,7 @@ def _shuffled(count: int, seed: int, epoch: int, block: int) -> list[int]:
             mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)
             left, right = right, left ^ (mixed >> (64 - half))
-        return (left << half) | right
+        return np.asarray((left << half) | right)
 
     first = block * _SHUFFLE_BLOCK
     order = permute(np.arange(first, min(count, first + _SHUFFLE_BLOCK), dtype=np.uint64))

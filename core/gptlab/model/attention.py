@@ -50,8 +50,9 @@ class Attention(nn.Module):
         """Mix the values. `k` and `v` include the past, and may have fewer heads than `q`."""
         extras = Extras()
         keys = torch.arange(k.shape[-2], device=k.device)
-        bias = extras.take(context.position.bias(context.positions, keys))
-        # is_causal aligns its mask to the first key, which is wrong for several tokens after a past.
+        term = context.position.bias(context.positions, keys)
+        bias = None if term is None else extras.take(term)
+        # is_causal aligns its mask to the first key: wrong for several tokens after a past.
         if bias is None and 1 < q.shape[-2] < k.shape[-2]:
             bias = q.new_zeros(())
         if bias is not None:

@@ -27,7 +27,7 @@ def is_plain_cpu(x: Tensor) -> bool:
 def gelu(x: Tensor) -> Tensor:
     """GPT-2's tanh approximation."""
     if is_plain_cpu(x) and x.numel() > 16384:
-        y: Tensor = _SigmoidGelu.apply(x)
+        y: Tensor = _SigmoidGelu.apply(x)  # type: ignore[no-untyped-call]
         return y
     return F.gelu(x, approximate="tanh")
 

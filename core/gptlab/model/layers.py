@@ -39,7 +39,7 @@ class FusedLinear(nn.Linear):
         self.parts = dict(parts)
 
     def split(self, output: Tensor) -> tuple[Tensor, ...]:
-        return output.split(list(self.parts.values()), dim=-1)
+        return output.split_with_sizes(list(self.parts.values()), dim=-1)
 
 
 class Dropout(nn.Dropout):

@@ -18,7 +18,8 @@ def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     x, targets = rearrange(x, "batch time width -> (batch time) width"), targets.flatten()
     if not is_plain_cpu(x):
         return F.cross_entropy(F.linear(x, weight).float(), targets)
-    loss: Tensor = _ChunkedLoss.apply(x, weight, targets, torch.is_grad_enabled())
+    learn = torch.is_grad_enabled()
+    loss: Tensor = _ChunkedLoss.apply(x, weight, targets, learn)  # type: ignore[no-untyped-call]
     return loss
 
 

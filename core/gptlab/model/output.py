@@ -5,7 +5,7 @@ torch.compile and count twice under activation checkpointing.
 """
 
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -31,6 +31,10 @@ class Extras:
         self._losses: dict[str, list[Tensor]] = {}
         self._metrics: dict[str, list[Tensor]] = {}
 
+    @overload
+    def take(self, result: Output[T], suffix: str = "") -> T: ...
+    @overload
+    def take(self, result: T | Output[T], suffix: str = "") -> T: ...
     def take(self, result: T | Output[T], suffix: str = "") -> T:
         """The plain value of a module's result. `suffix` extends the names of its metrics."""
         if not isinstance(result, Output):
@@ -39,7 +43,8 @@ class Extras:
             self._losses.setdefault(name, []).append(loss)
         for name, metric in result.metrics.items():
             self._metrics.setdefault(name + suffix, []).append(metric.detach())
-        return result.value
+        value: T = result.value
+        return value
 
     def attach(self, value: T | Output[T]) -> Output[T]:
         """`value` with everything that was collected."""

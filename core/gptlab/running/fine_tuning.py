@@ -64,8 +64,8 @@ def copy_weights(model: GPT, config: Config, registry: Registry) -> None:
             piece.values.copy_(values)
         elif values is not None and piece.role.slot in (None, "pos"):
             raise GptlabError(
-                f"--init-from has {list(values.shape)} for {_name(piece.key)}, and this model needs "
-                f"{list(piece.values.shape)}. Keep its vocabulary, and at most its --context."
+                f"--init-from has {list(values.shape)} for {_name(piece.key)}, and this model "
+                f"needs {list(piece.values.shape)}. Keep its vocabulary and at most its --context."
             )
         else:
             fresh.append(_name(piece.key))

@@ -21,7 +21,7 @@ from gptlab.registry import Registry
 from gptlab.running.fine_tuning import corpus_for
 from gptlab.seeds import generator_for
 from gptlab.training import memory
-from gptlab.training.devices import Machine, host_memory_limit, is_available
+from gptlab.training.devices import host_memory_limit, target
 from gptlab.training.setup import describe_data, suggest_compact_vocabulary
 
 _PARTS = {
@@ -63,7 +63,7 @@ def inspect(config: Config, registry: Registry, wants_data: bool) -> dict[str, A
         cost_of(outline(probe, registry, vocab_size)).params, 4, host_memory_limit()
     )
     model = build_model(probe, registry, vocab_size).eval()
-    device, precision = _target(config)
+    device, precision = target(config.machine)
     needed = memory.estimate(config, registry, cost.params, vocab_size, device, precision)
     cache_bytes = kv_bytes_per_token(model) * config.model.layers // probe.model.layers
     return dataclasses.asdict(cost) | {
@@ -88,16 +88,6 @@ def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
     if config.training.epochs and tokens <= config.model.context:
         return None
     return Windows.plan(config, tokens).steps
-
-
-def _target(config: Config) -> tuple[str, str]:
-    wanted = config.machine
-    if wanted.device == "auto" or is_available(wanted.device):
-        machine = Machine.choose(wanted)
-        return machine.device.type, machine.precision
-    device = torch.device(wanted.device).type
-    usual = "bf16" if device == "cuda" else "fp32"
-    return device, usual if wanted.precision == "auto" else wanted.precision
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gptlab.config import Config
 from gptlab.registry import Registry
@@ -21,7 +22,7 @@ class Request:
     changes: list[str]
     """Other settings that are not the experiment's, as key=value."""
     study: str | None = None
-    study_phase: str | None = None
+    study_phase: str = "main"
     arm: str | None = None
 
 
@@ -47,5 +48,5 @@ def make_request(
     )
 
 
-def _given(layers: Sequence[Layer], registry: Registry) -> Layer:
+def _given(layers: Sequence[Layer], registry: Registry) -> dict[str, Any]:
     return {key: value for layer in layers for key, value in parse_layer(layer, registry).items()}

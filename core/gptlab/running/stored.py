@@ -1,7 +1,7 @@
 """A trained model as it lies on disk: one of our runs, or a GPT-2 in Hugging Face's format."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,10 +85,18 @@ def _is_huggingface(folder: Path) -> bool:
 
 
 def stored_config(folder: RunFolder, record: Mapping[str, Any], registry: Registry) -> Config:
-    """A run folder only names its plugins. Running one always takes the user's own --plugin."""
+    require_plugins(folder.config, record["plugins"], registry)
+    try:
+        return resolve([record["options"] | {"out": None}], registry)
+    except GptlabError as error:
+        raise GptlabError(f"{folder.config}: {error}") from error
+
+
+def require_plugins(file: Path, plugins: Iterable[Mapping[str, Any]], registry: Registry) -> None:
+    """A stored file only names its plugins. Running one always takes the user's own --plugin."""
     missing = []
-    with reading(folder.config):
-        for plugin in record["plugins"]:
+    with reading(file):
+        for plugin in plugins:
             absent = [f"{flag(s)} {n}" for s, n in plugin["variants"] if (s, n) not in registry]
             remedy = {
                 "package": f"install the package {plugin['name']}, if you trust it",
@@ -97,9 +105,5 @@ def stored_config(folder: RunFolder, record: Mapping[str, Any], registry: Regist
             }[plugin["kind"]]
             missing += [f"  {', '.join(absent)}: {remedy}."] if absent else []
     if missing:
-        lines = [f"{folder.path} needs plugins that are not loaded:", *missing, *registry.failures]
+        lines = [f"{file.parent} needs plugins that are not loaded:", *missing, *registry.failures]
         raise GptlabError("\n".join(lines))
-    try:
-        return resolve([record["options"] | {"out": None}], registry)
-    except GptlabError as error:
-        raise GptlabError(f"{folder.config}: {error}") from error

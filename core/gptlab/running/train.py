@@ -134,6 +134,7 @@ def _record(request: Request, setup: Setup, model: GPT) -> dict[str, Any]:
         "steps": setup.windows.steps,
         "cost": dataclasses.asdict(setup.cost) | {"kv_bytes_per_token": kv_bytes_per_token(model)},
         "data": setup.corpus.describe(),
+        "source": provenance.core_fingerprint(),
         "versions": provenance.library_versions(),
         "plugins": provenance.plugins_needed(setup.registry, settings),
     }

@@ -51,9 +51,8 @@ class RunFolder:
         if not any(path.exists() for path in ours):
             return
         message = f"{self.path} already holds a run, which is never overwritten."
-        if self.vocabulary.exists() or self.data_files.exists():
-            if self.status() not in ("finished", "diverged"):
-                message += f" Continue it with:\n  {self.resume_command(plugin_files)}"
+        if self.data_files.exists() and not self.has_ended():
+            message += f" Continue it with:\n  {self.resume_command(plugin_files)}"
         raise GptlabError(f"{message}\nFor a new run, choose another --out.")
 
     def resume_command(self, plugin_files: Iterable[Path]) -> str:
@@ -78,6 +77,10 @@ class RunFolder:
     def status(self) -> str:
         with reading(self.summary):
             return str(self.read_summary()["status"])
+
+    def has_ended(self) -> bool:
+        """For good: there is nothing left to resume."""
+        return self.status() in ("finished", "diverged")
 
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics.exists():

@@ -51,6 +51,8 @@ class WandbListener:
     def _start(self, event: Started) -> Client:
         record = event.record
         arm = record.get("arm") or " ".join([record["name"], *record["changes"]])
+        # What the dashboard averages: seeds of one arm, in one study or on one text.
+        curve = f"{arm} ({(record.get('study') or record['data']['fingerprint'])[-6:]})"
         seed = self._config.training.seed
         client = Client(
             event.folder,
@@ -59,7 +61,7 @@ class WandbListener:
             group=record.get("study") or arm,
             job_type=arm if record.get("study") else "train",
             tags=[record["name"], *record["variants"], *record["changes"]],
-            config=self._columns(record) | {"arm": arm},
+            config=self._columns(record) | {"arm": arm, "curve": curve},
         )
         for axis in AXES:
             client.run.define_metric(axis, hidden=True)

@@ -102,6 +102,16 @@ class Machine:
         return host_memory_limit()
 
 
+def target(config: MachineConfig) -> tuple[str, str]:
+    """The device type and precision that a run would have, even on a GPU that is not here."""
+    if config.device == "auto" or is_available(config.device):
+        machine = Machine.choose(config)
+        return machine.device.type, machine.precision
+    device = torch.device(config.device).type
+    usual = "bf16" if device == "cuda" else "fp32"
+    return device, usual if config.precision == "auto" else config.precision
+
+
 def is_available(name: str) -> bool:
     device = torch.device(name)
     if device.type == "cuda":

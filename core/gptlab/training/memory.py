@@ -97,7 +97,8 @@ def _excess(needed_and_limit: tuple[int, int]) -> int:
 
 def check_training_fits(
     config: Config, registry: Registry, params: int, vocab_size: int, machine: Machine
-) -> None:
+) -> int:
+    """Returns the estimate, in bytes."""
     limit = machine.memory_limit()
     check_weights_fit(params, 16, limit)
     parts = estimate(config, registry, params, vocab_size, machine.device.type, machine.precision)
@@ -109,6 +110,7 @@ def check_training_fits(
             f"Training needs about {size(needed)} of memory, and the limit here is {size(limit)}.\n"
             + _remedy(config, room)
         )
+    return needed
 
 
 def _remedy(config: Config, room: float) -> str:

@@ -93,7 +93,7 @@ class Trainer:
                 self.scaler.scale(total * (weight * self.world.size)).backward()
             losses.append(output.value.detach() * weight)
             logged = {name: loss.detach() for name, loss in output.losses.items()}
-            extras.take(Output(None, metrics={**logged, **output.metrics}))
+            extras.take(Output(total, metrics={**logged, **output.metrics}))
         return torch.stack(losses).sum(), extras
 
     def update(self, step: int, batches: Sequence[Batch], rate_share: float) -> Update:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
-from gptlab.registry import CORE_OPTIONS, Registry
 from gptlab.options import flag, key_of
+from gptlab.registry import CORE_OPTIONS, Registry
 from gptlab.resolve import read_toml
 from gptlab_experiments.catalog import is_file
 

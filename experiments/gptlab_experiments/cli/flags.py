@@ -15,13 +15,16 @@ from gptlab.plugins import load_registry
 from gptlab.registry import Registry
 from gptlab.resolve import Layer
 from gptlab_experiments.cli.arguments import split_toml
+from gptlab_experiments.study.design import StudyOptions
 
 _GROUPS = {
     name: Group(name.capitalize(), sort_key=index)
-    for index, name in enumerate(["model", "variants", "data", "training", "machine", "output"])
+    for index, name in enumerate(
+        ["study", "model", "variants", "data", "training", "machine", "output"]
+    )
 }
 _GROUP_OF = {option.key: name for name, group in GROUPS.items() for option in options_of(group)}
-_GROUP_OF["size"] = "model"
+_GROUP_OF |= {"size": "model"} | {option.key: "study" for option in options_of(StudyOptions)}
 
 
 @Parameter(name="*", group=Group("Any command", sort_key=99))

@@ -12,7 +12,7 @@ import cyclopts
 from gptlab import GptlabError
 from gptlab.console import note
 from gptlab.plugins import CORE, load_registry
-from gptlab_experiments.cli import arguments, comparing, models, training
+from gptlab_experiments.cli import arguments, checking, comparing, models, training
 
 
 def build_app(words: Sequence[str]) -> tuple[cyclopts.App, list[str]]:
@@ -32,8 +32,10 @@ def build_app(words: Sequence[str]) -> tuple[cyclopts.App, list[str]]:
         print_error=False,
         suppress_keyboard_interrupt=False,
     )
-    for module in (training, models, comparing):
-        module.add_commands(app, registry)
+    training.add_commands(app, registry)
+    models.add_commands(app, registry)
+    checking.add_commands(app, registry)
+    comparing.add_commands(app, registry, words)
     return app, arguments.with_values_attached(words, registry)
 
 

@@ -1,8 +1,9 @@
-"""The commands that take a trained model: sample and eval."""
+"""The commands that take a trained model: sample, eval and export."""
 
 import dataclasses
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
@@ -16,6 +17,7 @@ from gptlab.running.trained import READING
 from gptlab.seeds import seed_for
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
+from gptlab_experiments.export.folder import export_run
 
 Source = Annotated[str, Parameter(help="A run folder, a GPT-2 folder or hf:OWNER/NAME.")]
 Weights = Annotated[Literal["last", "best"], Parameter(help="The final or best-validating ones.")]
@@ -74,9 +76,7 @@ def add_commands(app: App, registry: Registry) -> None:
         *,
         on: Annotated[
             Literal["val", "test"] | None,
-            Parameter(
-                help="A split of the run's own text; val by default. With --data alone, all of that text is scored."
-            ),
+            Parameter(help="The run's own split; val by default. --data alone scores all of that."),
         ] = None,
         weights: Weights = "last",
         flags: Any = None,
@@ -94,6 +94,22 @@ def add_commands(app: App, registry: Registry) -> None:
         printing.print_pairs(
             title, {name: printing.number(score[key]) for key, name in names.items()}
         )
+
+    @app.command
+    def export(
+        run: Source,
+        folder: Annotated[Path, Parameter(help="A new or empty folder.")],
+        /,
+        *,
+        weights: Weights = "last",
+        common: Common = NO_COMMON,
+    ) -> None:
+        """Write a GPT-2, Llama or Mixtral folder that transformers loads."""
+        written = export_run(run, folder, common.registry(), weights)
+        if common.json:
+            printing.print_json(written)
+        else:
+            printing.print_text(f"Wrote {written['folder']} as {written['architecture']}.")
 
     def core(*keys: str) -> list[Option]:
         """Without their defaults, which here are the run's own."""

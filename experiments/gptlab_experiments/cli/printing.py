@@ -12,6 +12,7 @@ from rich.text import Text
 from gptlab.console import count, duration, printable, size
 from gptlab.files import to_json
 from gptlab.training.distributed import is_leader
+from gptlab_experiments.study.tables import COST_HEADER, HEADER, tables
 
 
 def print_json(result: Mapping[str, Any]) -> None:
@@ -22,6 +23,10 @@ def print_json(result: Mapping[str, Any]) -> None:
 def print_text(text: str = "", end: str = "\n") -> None:
     if is_leader():
         print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else 240)
 
 
 def print_table(
@@ -39,7 +44,7 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     if is_leader():
-        console = Console(width=None if sys.stdout.isatty() else 240)
+        console = _console()
         if title:
             console.print(Text(printable(title), style="bold"))
         console.print(table)
@@ -115,3 +120,23 @@ def print_bench(found: Mapping[str, Any]) -> None:
     }
     where = f"{found['device']} in {found['precision']}, {found['threads']} threads"
     print_pairs(f"{count(found['params'])} parameters on {where}", pairs)
+
+
+def print_answer(answer: Mapping[str, Any]) -> None:
+    """Verdicts and costs are one table where the terminal has room, and otherwise two."""
+    header, split = [*HEADER, *COST_HEADER], len(HEADER)
+    for table in tables(answer):
+        needed = sum(max(map(len, column)) + 3 for column in zip(header, *table.rows, strict=True))
+        if needed <= _console().width:
+            print_table(table.title, header, table.rows, right=range(1, len(header)))
+        else:
+            print_table(table.title, HEADER, [row[:split] for row in table.rows], range(1, split))
+            costs = [[row[0], *row[split:]] for row in table.rows]
+            print_table("", ["arm", *COST_HEADER], costs, right=range(1, split))
+        for remark in table.remarks:
+            print_text(remark["sentence"])
+            if remark["differs"]:
+                print_text(f"  Differs in: {remark['differs']}.")
+            if remark["caveats"]:
+                print_text(f"  Bear in mind: {'; '.join(remark['caveats'])}.")
+        print_text()

@@ -16,7 +16,10 @@ from gptlab.running.train import RESUMABLE, resume_run, start_run
 from gptlab.tracking.run_folder import RunFolder
 from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
+from gptlab_experiments.cli.comparing import report_study
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
+from gptlab_experiments.study.conduct import conduct_study
+from gptlab_experiments.study.plan import Plan
 
 ExperimentName = Annotated[str, Parameter(help="A name from `run-exp list`, or a .py file.")]
 
@@ -34,10 +37,11 @@ def add_commands(app: App, registry: Registry) -> None:
         return _report(start_run(*request(experiment, common, flags)), common)
 
     def resume(run: Path, /, *, flags: Any = None, common: Common = NO_COMMON) -> int:
-        """Continue a run from its last checkpoint."""
-        return _report(
-            resume_run(RunFolder(run), common.settings(flags), common.registry()), common
-        )
+        """Continue a run from its last checkpoint, or a study from its plan."""
+        settings, registry = common.settings(flags), common.registry()
+        if Plan.read(run):
+            return report_study(conduct_study([], [settings | {"out": run}], registry, ""), common)
+        return _report(resume_run(RunFolder(run), settings, registry), common)
 
     def inspect(
         experiment: ExperimentName = "baseline", /, *, flags: Any = None, common: Common = NO_COMMON

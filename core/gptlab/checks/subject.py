@@ -1,0 +1,63 @@
+"""The tiny model that a variant is checked in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gptlab.config import Config
+from gptlab.model.build import build_model
+from gptlab.model.gpt import GPT
+from gptlab.model.init import pieces
+from gptlab.registry import Registry
+from gptlab.resolve import resolve
+from gptlab.seeds import generator_for
+from gptlab.training.devices import Machine
+from gptlab.training.schedules import build_schedule
+from gptlab.training.trainer import Trainer
+
+VOCABULARY = 61
+CONTEXT = 32
+SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": CONTEXT}
+CPU = Machine(torch.device("cpu"), "fp32", threads=1)
+
+
+def random_ids(key: str, rows: int = 4) -> Tensor:
+    return torch.randint(VOCABULARY, (rows, CONTEXT), generator=generator_for("check", key))
+
+
+@dataclass(frozen=True)
+class Subject:
+    registry: Registry
+    shape: Mapping[str, Any]
+    choices: Mapping[str, Any]
+    """The variants, and their options."""
+    without: Mapping[str, Any]
+    """The same, less the variant that is being checked."""
+
+    def config(self, **changes: Any) -> Config:
+        training = {"lr": 1e-2, "warmup": 2, "batch_size": 4}
+        return resolve([training, {**self.shape, **self.choices}, changes], self.registry)
+
+    def fresh(self, **changes: Any) -> GPT:
+        return build_model(self.config(**changes), self.registry, VOCABULARY)
+
+    def scrambled(self, **changes: Any) -> GPT:
+        """Initial weights make attention uniform and keep zeroed gates shut, which hides bugs."""
+        model = self.fresh(**changes)
+        for piece in pieces(model):
+            noise = torch.randn(piece.values.shape, generator=generator_for("check", *piece.key))
+            piece.values.add_(noise, alpha=0.2)
+        return model
+
+    def trainer(self, model: GPT) -> Trainer:
+        return Trainer(model, self.config(), self.registry, CPU)
+
+    def train(self, trainer: Trainer, steps: int) -> float:
+        """On one batch, again and again. Returns the last loss."""
+        schedule = build_schedule(self.config(), self.registry, steps)
+        batches = trainer.batches(random_ids("train"), in_update=4)
+        updates = [trainer.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
+        return float(updates[-1].loss)

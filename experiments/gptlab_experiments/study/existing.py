@@ -1,0 +1,104 @@
+"""`compare`: arms and verdicts from runs that already exist."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gptlab.console import note
+from gptlab.errors import GptlabError, some, unknown
+from gptlab.files import fingerprint
+from gptlab.options import show
+from gptlab_experiments.study import fairness
+from gptlab_experiments.study.results import Arm, Group, Result
+from gptlab_experiments.study.verdicts import conclude
+
+
+def compare_runs(
+    paths: Sequence[Path], control: str | None, margin: float, picture: Path
+) -> dict[str, Any]:
+    from gptlab_experiments.study import plots
+
+    by_corpus: dict[str, list[Result]] = {}
+    for result in _read(paths):
+        by_corpus.setdefault(result.record["data"]["fingerprint"], []).append(result)
+    if not by_corpus:
+        raise GptlabError(f"There is no finished run in {some(map(str, paths)) or 'no folder'}.")
+    groups = [Group(_arms(results), _title(results[0])) for results in by_corpus.values()]
+    arms = [arm for group in groups for arm in group.arms]
+    if control and not any(_answers_to(arm, control) for arm in arms):
+        raise unknown("--control", control, dict.fromkeys(arm.name for arm in arms))
+    for group in groups:
+        first = min(group.arms, key=lambda arm: _rank_as_control(arm, control))
+        group.arms.sort(key=lambda arm: arm is not first)
+    plots.save(plots.loss_curves(groups), picture)
+    return conclude(groups, margin) | {"plot": str(picture)}
+
+
+def _read(paths: Sequence[Path]) -> Iterator[Result]:
+    """`runs/*` also matches stray files and runs under way, which are named and passed over."""
+    for path in {path.resolve(): path for path in map(Path, paths)}.values():
+        if not path.exists():
+            matches = [] if path.is_absolute() else sorted(Path().glob(str(path)))
+            if not matches:  # Windows' shells leave a glob to the program
+                raise GptlabError(f"{path} does not exist.")
+            yield from _read(matches)
+        elif (path / "plan.json").exists():
+            inner = _read(sorted(path.glob("runs/*/")))
+            yield from (result for result in inner if result.record["study_phase"] != "tuning")
+        elif not (path / "config.json").exists():
+            if any(path.glob("*/config.json")):
+                yield from _read(sorted(path.glob("*/")))
+            else:
+                note(f"Skipped {path}: it is not a run folder, having no config.json.")
+        elif result := Result.read(path):
+            yield result
+        else:
+            note(f"Skipped {path}: it has not finished.")
+
+
+def _title(result: Result) -> str:
+    names = some((Path(source).name for source in result.settings["data"]), 2)
+    return f"{names} ({result.record['data']['fingerprint']})"
+
+
+def _arms(results: Sequence[Result]) -> list[Arm]:
+    by_config: dict[str, Arm] = {}
+    for result in results:
+        arm = by_config.setdefault(fingerprint(fairness.facts(result)), Arm(result.record["name"]))
+        seed = result.settings["seed"]
+        if seed in arm.results:
+            note(f"Skipped {result.folder}: it repeats {arm.results[seed].folder}, seed and all.")
+        else:
+            arm.results[seed] = result
+    arms = list(by_config.values())
+    names = [
+        _distinct_name(arm, [other for other in arms if other.name == arm.name]) for arm in arms
+    ]
+    for index, (arm, name) in enumerate(zip(arms, names, strict=True)):
+        arm.name = (
+            name if name not in names[:index] else f"{name} ({names[: index + 1].count(name)})"
+        )
+    return arms
+
+
+def _distinct_name(arm: Arm, namesakes: Sequence[Arm]) -> str:
+    shared = set.intersection(*(set(other.example.record["changes"]) for other in namesakes))
+    own = [change for change in arm.example.record["changes"] if change not in shared]
+    return " ".join([arm.name, *map(show, own)])
+
+
+def _answers_to(arm: Arm, name: str) -> bool:
+    folders = [result.folder for result in arm.results.values()]
+    return (
+        name in (arm.name, arm.example.record["arm"], *(folder.name for folder in folders))
+        or Path(name).resolve() in [folder.resolve() for folder in folders]
+        or name == arm.example.record["name"]
+    )
+
+
+def _rank_as_control(arm: Arm, wanted: str | None) -> tuple[bool, bool, bool, int, int]:
+    """The one that was asked for, else the one nearest to the baseline."""
+    record = arm.example.record
+    asked = wanted is not None and _answers_to(arm, wanted)
+    plain = record["name"] == "baseline"
+    return arm.name != wanted, not asked, not plain, len(record["variants"]), len(record["changes"])

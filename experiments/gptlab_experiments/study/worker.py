@@ -1,0 +1,96 @@
+"""One run of a study in a process of its own, and the handle that its starter keeps."""
+
+import _thread
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gptlab import GptlabError
+from gptlab.console import note
+from gptlab.files import to_json, writing
+from gptlab.plugins import load_registry
+from gptlab.registry import Registry
+from gptlab.resolve import resolve
+from gptlab.running.request import Request
+from gptlab.running.train import resume_run, start_run
+from gptlab.tracking.run_folder import RunFolder
+
+LOG = "log.txt"
+_SECONDS_TO_SAVE = 120
+
+
+def run_job(job: Mapping[str, Any], registry: Registry) -> None:
+    settings = job["config"]
+    folder = RunFolder(Path(settings["out"]))
+    if folder.config.exists():
+        movable = ("data", "device", "wandb", "wandb_project", "wandb_text")
+        resume_run(folder, {key: settings[key] for key in movable}, registry)
+    else:
+        start_run(Request(**{**job, "config": resolve([settings], registry)}), registry)
+
+
+class Worker:
+    """It saves and stops when its standard input closes: on request, or if its starter dies."""
+
+    def __init__(self, job: Mapping[str, Any], plugins: Sequence[Path]) -> None:
+        folder = Path(job["config"]["out"])
+        # A launcher's variables would make the run look for other ranks.
+        inherited = {
+            k: v for k, v in os.environ.items() if k not in ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+        }
+        threads = job["config"]["threads"]
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / LOG).open("ab") as log:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, to_json(job), *map(str, plugins)],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    env=inherited
+                    | {"PYTHONUTF8": "1"}
+                    | ({"OMP_NUM_THREADS": str(threads)} if threads else {}),
+                )
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def ask_to_stop(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def close(self) -> None:
+        self.ask_to_stop()
+        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        try:
+            while self.is_running() and time.monotonic() < deadline:
+                time.sleep(0.05)  # not wait(), which a signal handler must not enter twice
+        finally:
+            self._process.kill()
+
+
+def _stop_when_input_closes() -> None:
+    os.read(0, 1)
+    _thread.interrupt_main()
+
+
+def main(job: str, *plugins: str) -> int:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
+    try:
+        run_job(json.loads(job), load_registry(plugins))
+    except (GptlabError, KeyboardInterrupt) as error:
+        note(f"error: {error}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
