@@ -14,7 +14,8 @@ TINY_SHAKESPEARE = "tinyshakespeare"
 HUB = "hf:"
 
 BUDGETS = ("steps", "tokens", "epochs")
-DEFAULT_STEPS = 800
+DEFAULT_STEPS = 500
+_TUNED_RATE, _TUNED_WIDTH = 6e-3, 128
 
 SHAPE = ("layers", "heads", "width", "context")
 SIZES = {
@@ -103,11 +104,11 @@ class TrainConfig:
     epochs: int | None = option(None, "Budget in passes over the training windows.", above=0)
     batch_size: int = option(16, "Windows in one forward pass.", above=0)
     grad_accum: int = option(1, "Batches in one update.", above=0, at_most=2**16)
-    lr: float = option(2e-3, "Peak learning rate.", above=0)
+    lr: float = option(_TUNED_RATE, "Peak learning rate; by default less past width 128.", above=0)
     min_lr: float | None = option(None, "Last learning rate; a tenth of --lr.", at_least=0)
-    warmup: str = option("10%", "Warm-up, as steps (100) or a share of them (2%).")
+    warmup: str = option("20%", "Warm-up, as steps (100) or a share of them (2%).")
     weight_decay: float = option(0.1, "Decay of matrices and tables.", at_least=0)
-    betas: tuple[float, float] = option((0.9, 0.99), "AdamW's betas.", at_least=0, below=1)
+    betas: tuple[float, float] = option((0.8, 0.99), "AdamW's betas.", at_least=0, below=1)
     grad_clip: float = option(1.0, "Largest gradient norm; 0 turns clipping off.", at_least=0)
     eval_every: int | None = option(None, "Steps between validations.", above=0)
     eval_tokens: int | None = option(None, "Validate on only the first tokens.", above=1)
@@ -212,6 +213,11 @@ class Config:
             own = {key: value for key, value in changes.items() if hasattr(group, key)}
             groups[name] = dataclasses.replace(group, **own)
         return dataclasses.replace(self, **groups)
+
+
+def default_rate(width: int) -> float:
+    """The rate that suits the default model would wreck a wide one, so it falls as 1 / width."""
+    return float(f"{_TUNED_RATE * min(1, _TUNED_WIDTH / width):.2g}")
 
 
 def is_path(source: str) -> bool:

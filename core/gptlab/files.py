@@ -74,6 +74,8 @@ def refuse_links(folder: Path) -> None:
     """A folder may come from a stranger, and writing through its links would write outside it."""
     inside = folder.resolve()
     for path in folder.rglob("*"):
+        if path.match("wandb/*run-*/logs/debug-core.log"):
+            continue  # W&B's own link to its cache, which it makes and never writes through
         if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
             raise GptlabError(f"{path} is a link that leads out of {folder}. Remove it first.")
 

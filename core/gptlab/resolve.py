@@ -8,7 +8,17 @@ from typing import Any
 
 import webencodings
 
-from gptlab.config import BUDGETS, DEFAULT_STEPS, GROUPS, SHAPE, SIZES, Config, is_path
+from gptlab.config import (
+    BUDGETS,
+    DEFAULT_STEPS,
+    GROUPS,
+    SHAPE,
+    SIZES,
+    Config,
+    ModelConfig,
+    default_rate,
+    is_path,
+)
 from gptlab.errors import GptlabError, suggestion
 from gptlab.options import flag, key_of, options_of
 from gptlab.registry import Registry, options_for
@@ -21,6 +31,7 @@ def resolve(layers: Iterable[Layer], registry: Registry) -> Config:
     values = merge(layers, registry)
     if not any(values.get(key) for key in BUDGETS):
         values["steps"] = DEFAULT_STEPS
+    values.setdefault("lr", default_rate(values.get("width", ModelConfig.width)))
     groups = {name: _instance(group, values) for name, group in GROUPS.items()}
     own = [option for variant in registry.selected(values) for option in options_for(variant)]
     config = Config(**groups, variant_options={o.key: values.get(o.key, o.default) for o in own})

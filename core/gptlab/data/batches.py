@@ -86,6 +86,11 @@ def _shuffled(count: int, seed: int, epoch: int, block: int) -> list[int]:
     return shuffled
 
 
+def share_of(starts: list[int], rank: int, ranks: int) -> list[int]:
+    """Ranks share an update's windows. They never multiply them."""
+    return starts[rank::ranks]
+
+
 def gather(tokens: Tokens, starts: Sequence[int], context: int) -> Tensor:
     """(window, context + 1): inputs, and the targets one to their right."""
     return torch.from_numpy(np.stack([tokens.read(start, start + context + 1) for start in starts]))

@@ -14,6 +14,7 @@ def longest_copy(sample: str, tokens: Tokens, tokenizer: Tokenizer) -> str:
     for chunk in tokens.chunks():
         raw = carried + tokenizer.to_bytes(chunk.tolist())
         text, carried = raw.decode(errors="ignore"), raw[max(0, len(raw) - overlap) :]
+        text = text.replace(END_OF_TEXT, "\0")
         for stretch in sample.split(END_OF_TEXT):
             start = 0
             while start + len(longest) < len(stretch):

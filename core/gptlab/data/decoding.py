@@ -56,11 +56,13 @@ def find_encoding(label: str | None) -> Any:
     """By its web label (shift_jis) or its Python name (cp932)."""
     label = label or "utf-8"
     try:
-        return webencodings.lookup(label) or webencodings.Encoding(label, codecs.lookup(label))
+        encoding = webencodings.lookup(label) or webencodings.Encoding(label, codecs.lookup(label))
+        "".encode(encoding.codec_info.name)  # refuses codecs that are not for text, such as zip
     except LookupError:
         raise GptlabError(
             f"Unknown --encoding {label!r}. Try utf-8, shift_jis, euc-jp, gbk, big5 or latin1."
         ) from None
+    return encoding
 
 
 def characters(source: Source, label: str | None) -> Iterator[str]:

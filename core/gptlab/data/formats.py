@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from gptlab.config import DataConfig
-from gptlab.data.decoding import blocks, characters, check_expansion, check_record
+from gptlab.data.decoding import RECORD_LIMIT, blocks, characters, check_expansion, check_record
 from gptlab.data.sources import Source
 from gptlab.errors import GptlabError, some, suggestion
 
@@ -195,4 +195,4 @@ def _check_row_groups(source: Source, metadata: Any, field: str | None, stored: 
                 check_expansion(source, column.total_uncompressed_size, stored)
                 largest = max(largest, column.total_uncompressed_size)
     # A dictionary can repeat one huge value in every row.
-    return max(4, min(256, 2**29 // largest))
+    return max(1, min(256, RECORD_LIMIT // largest))

@@ -98,17 +98,18 @@ class _Store:
         name = vocabularies.tokenizer_name(config)
         if name not in vocabularies.LEARNT and not config.compact_vocab:
             return vocabularies.fixed(name, config.vocab_size)
-        path = self._folder / f"{name}-{config.vocab_size}-{config.compact_vocab}.json"
+        size = config.vocab_size or (vocabularies.DEFAULT_BPE_SIZE if name == "bpe" else None)
+        path = self._folder / f"{name}-{size}-{config.compact_vocab}.json"
         try:
             return Tokenizer.load(path)
         except GptlabError:  # absent, or damaged since
-            tokenizer = self._learn(name)
+            tokenizer = self._learn(name, size)
         tokenizer.save(path)
         return tokenizer
 
-    def _learn(self, name: str) -> Tokenizer:
-        size, train = self._config.vocab_size, self._spans["train"]
-        if name == "bpe":
+    def _learn(self, name: str, size: int | None) -> Tokenizer:
+        train = self._spans["train"]
+        if name == "bpe" and size:
             with progress("Learning a vocabulary", 1):
                 tokenizer = vocabularies.train_bpe(
                     self._text.sample(train, vocabularies.BPE_SAMPLE), size

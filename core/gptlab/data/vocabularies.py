@@ -14,7 +14,7 @@ from gptlab.data import downloads
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
 from gptlab.errors import GptlabError, unknown
 
-DEFAULT_BPE_SIZE = 1024
+DEFAULT_BPE_SIZE = 4096
 BPE_SAMPLE = 16 * 10**6
 """Bytes of text that BPE learns from, which bounds its memory."""
 SMALLEST = len(BYTES) + 1
@@ -76,12 +76,12 @@ def tokenizer_name(config: DataConfig) -> str:
     return name
 
 
-def train_bpe(texts: Iterable[str], size: int | None) -> Tokenizer:
+def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """Short text may give fewer tokens than asked."""
     import rustbpe
 
     trainer = rustbpe.Tokenizer()
-    merged = (size or DEFAULT_BPE_SIZE) - 1
+    merged = size - 1  # end-of-text is not merged
     trainer.train_from_iterator(iter(texts), merged, buffer_size=256, pattern=_WORDS)
     ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
     return Tokenizer.of(_WORDS, (bytes(token) for token, _ in ranked))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gptlab.config import BUDGETS, MachineConfig, OutputConfig
+from gptlab.config import BUDGETS, MachineConfig, OutputConfig, default_rate
 from gptlab.options import options_of, show
 from gptlab.registry import SLOTS
 
@@ -48,6 +48,7 @@ def _follows(key: str, settings: Settings) -> bool:
     if key == "min_lr":
         return math.isclose(value, settings["lr"] / 10)
     implied = {"qkv_bias": settings["bias"], "stride": settings["context"]}
+    implied["lr"] = default_rate(settings["width"])
     return value == implied[key] if key in implied else key in BUDGETS and value is None
 
 

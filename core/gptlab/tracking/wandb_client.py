@@ -121,17 +121,19 @@ class Client:
                 raise
             note(f"W&B did not accept the run ({type(error).__name__}), so this logs offline.")
             self.online = False
+            if wandb.run is None:  # W&B's service holds on to the id until it is restarted
+                wandb.teardown()
             self.run = start()
         write_record(id_file, {"id": self.run.id})  # a sweep agent overrides ours
         if self.online:
             note(f"W&B: {self.run.url}")
 
     def finish(self, exit_code: int = 0) -> None:
-        url, sync = self.run.url if self.online else None, self.run.settings.sync_dir
-        command = f"wandb sync {quoted(os.path.relpath(sync) if os.name != 'nt' else sync)}"
+        url = self.run.url if self.online else None
+        logs = quoted(self._folder / "wandb" / Path(self.run.settings.sync_dir).name)
         self.run.finish(exit_code)
         if url:
-            note(f"W&B: {url}\nIf any of it did not arrive: {command}")
+            note(f"W&B: {url}\nIf any of it did not arrive: wandb sync --no-skip-online {logs}")
         else:
             view = f"wandb leet {quoted(self._folder / 'wandb')}"
-            note(f"W&B logged offline.\n  view:   {view}\n  upload: {command}")
+            note(f"W&B logged offline.\n  view:   {view}\n  upload: wandb sync {logs}")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.data.batches import gather
+from gptlab.data.batches import gather, share_of
 from gptlab.errors import Interrupted
 from gptlab.events import Event, Listener, Logged, Noted, Stepped
 from gptlab.files import reading
@@ -98,7 +98,7 @@ class Loop:
     def _load(self, step: int) -> list[Batch]:
         windows = self.setup.windows
         starts = windows.starts(step)
-        own = starts[self.world.rank :: self.world.size]
+        own = share_of(starts, self.world.rank, self.world.size)
         # A rank with no window must still join the others' backward pass, with no weight.
         gathered = gather(self.setup.corpus.train.tokens, own or starts[:1], windows.context)
         return self.trainer.batches(gathered, len(starts) if own else 0)

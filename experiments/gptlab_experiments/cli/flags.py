@@ -17,6 +17,8 @@ from gptlab.resolve import Layer
 from gptlab_experiments.cli.arguments import split_toml
 from gptlab_experiments.study.design import StudyOptions
 
+_ABSENT = "\0"
+"""No argument can hold this, whereas `--qk-norm None` is a value that overrides a lower layer."""
 _GROUPS = {
     name: Group(name.capitalize(), sort_key=index)
     for index, name in enumerate(
@@ -54,7 +56,7 @@ NO_COMMON = Common()
 
 def given(flags: object) -> dict[str, Any]:
     values = vars(flags) if flags is not None else {}
-    return {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if value not in (None, _ABSENT)}
 
 
 def flags_for(options: Iterable[Option], registry: Registry, grouped: bool = True) -> Any:
@@ -64,7 +66,8 @@ def flags_for(options: Iterable[Option], registry: Registry, grouped: bool = Tru
         choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
         choices = tuple(registry.names(option.slot)) if option.slot else choices
         listed = f" One of: {', '.join(map(str, choices))}." if choices else ""
-        kind = bool if option.kind is bool else list[str] if option.key == "data" else str
+        kind: Any = list[str] | None if option.key == "data" else str
+        kind = bool | None if option.kind is bool else kind
         parameter = Parameter(
             help=option.help + listed,
             group=_GROUPS[_GROUP_OF.get(option.key, "variants")] if grouped else None,
@@ -72,7 +75,8 @@ def flags_for(options: Iterable[Option], registry: Registry, grouped: bool = Tru
             metavar=_metavar(option),
             json_list=False,
         )
-        fields.append((option.key, Annotated[kind, parameter], dataclasses.field(default=None)))
+        absent = dataclasses.field(default=_ABSENT if kind is str else None)
+        fields.append((option.key, Annotated[kind, parameter], absent))
     flags = dataclasses.make_dataclass("Flags", fields, kw_only=True)
     flags.__module__ = __name__  # or cyclopts shows no flags
     return Parameter(name="*")(flags)

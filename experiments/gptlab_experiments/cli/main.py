@@ -12,6 +12,7 @@ import cyclopts
 from gptlab import GptlabError
 from gptlab.console import note
 from gptlab.plugins import CORE, load_registry
+from gptlab_experiments.catalog import find_experiment
 from gptlab_experiments.cli import arguments, checking, comparing, models, training
 
 
@@ -36,6 +37,9 @@ def build_app(words: Sequence[str]) -> tuple[cyclopts.App, list[str]]:
     models.add_commands(app, registry)
     checking.add_commands(app, registry)
     comparing.add_commands(app, registry, words)
+    if words and not words[0].startswith("-") and words[0] not in app:
+        # Before parsing, which would only complain of a mistyped command's arguments.
+        find_experiment(words[0], other_words=[name for name in app if name[0] != "-"])
     return app, arguments.with_values_attached(words, registry)
 
 

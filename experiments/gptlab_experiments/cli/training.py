@@ -26,7 +26,7 @@ ExperimentName = Annotated[str, Parameter(help="A name from `run-exp list`, or a
 
 def add_commands(app: App, registry: Registry) -> None:
     def request(name: str, common: Common, flags: Any) -> tuple[Request, Registry]:
-        experiment = find_experiment(name, other_words=[word for word in app if word[0] != "-"])
+        experiment = find_experiment(name)
         registry = common.registry(experiment)
         own = layers_of(experiment)
         return make_request(experiment.name, own, common.layers(flags), registry), registry

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gptlab import GptlabError
@@ -84,6 +85,7 @@ def _llama(name: str, settings: Settings, weights: Weights) -> tuple[dict[str, A
     """Mixtral is Llama with experts."""
     width, heads = settings["width"], settings["heads"]
     kv_heads, experts = settings.get("gqa_kv_heads", heads), settings.get("moe_experts", 1)
+    weights = _padded_experts(weights, experts) if name == "Mixtral" else weights
     attention_bias = settings["bias"] or settings["qkv_bias"]
     converted = {
         "model.embed_tokens.weight": weights["embedding.weight"],
@@ -136,3 +138,17 @@ def _llama(name: str, settings: Settings, weights: Weights) -> tuple[dict[str, A
         return config | {"attention_bias": attention_bias, "mlp_bias": settings["bias"]}, converted
     sizes = {"num_local_experts": experts, "num_experts_per_tok": settings["moe_top_k"]}
     return config | sizes | {"sliding_window": None}, converted
+
+
+def _padded_experts(weights: Weights, experts: int) -> Weights:
+    """transformers' grouped product needs a hidden width that 8 divides. Zeros add nothing."""
+    extra = -weights["blocks.0.ffn.down.weight"].shape[1] % 8
+    padded = dict(weights)
+    for name, tensor in weights.items():
+        if name.endswith("ffn.down.weight"):
+            padded[name] = F.pad(tensor, (0, extra))
+        elif name.endswith(("ffn.gate.weight", "ffn.up.weight")):
+            padded[name] = torch.cat(
+                [F.pad(own, (0, 0, 0, extra)) for own in tensor.chunk(experts)]
+            )
+    return padded

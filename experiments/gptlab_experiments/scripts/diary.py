@@ -17,6 +17,7 @@ experiment = Experiment(
     batch_size=8,
     grad_accum=2,
     lr=3e-4,
+    betas=(0.9, 0.99),
     weight_decay=0.1,
     warmup="2%",
     epochs=10,

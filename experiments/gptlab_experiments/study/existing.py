@@ -7,7 +7,7 @@ from typing import Any
 from gptlab.console import note
 from gptlab.errors import GptlabError, some, unknown
 from gptlab.files import fingerprint
-from gptlab.options import show
+from gptlab.tracking.naming import other_changes
 from gptlab_experiments.study import fairness
 from gptlab_experiments.study.results import Arm, Group, Result
 from gptlab_experiments.study.verdicts import conclude
@@ -71,20 +71,16 @@ def _arms(results: Sequence[Result]) -> list[Arm]:
         else:
             arm.results[seed] = result
     arms = list(by_config.values())
-    names = [
-        _distinct_name(arm, [other for other in arms if other.name == arm.name]) for arm in arms
-    ]
-    for index, (arm, name) in enumerate(zip(arms, names, strict=True)):
-        arm.name = (
-            name if name not in names[:index] else f"{name} ({names[: index + 1].count(name)})"
-        )
+    names: list[str] = []
+    for arm in arms:
+        # Of runs with one name, the plainest keeps it, and the others say how they differ.
+        namesakes = (other for other in arms if other.example.record["name"] == arm.name)
+        plainest = min(namesakes, key=lambda other: _distance_from_baseline(other.example))
+        changes = other_changes(arm.example.settings, plainest.example.settings)
+        names.append(" ".join([arm.name, *changes]))
+        repeats = names.count(names[-1])
+        arm.name = names[-1] if repeats == 1 else f"{names[-1]} ({repeats})"
     return arms
-
-
-def _distinct_name(arm: Arm, namesakes: Sequence[Arm]) -> str:
-    shared = set.intersection(*(set(other.example.record["changes"]) for other in namesakes))
-    own = [change for change in arm.example.record["changes"] if change not in shared]
-    return " ".join([arm.name, *map(show, own)])
 
 
 def _answers_to(arm: Arm, name: str) -> bool:
@@ -96,9 +92,11 @@ def _answers_to(arm: Arm, name: str) -> bool:
     )
 
 
-def _rank_as_control(arm: Arm, wanted: str | None) -> tuple[bool, bool, bool, int, int]:
-    """The one that was asked for, else the one nearest to the baseline."""
-    record = arm.example.record
+def _rank_as_control(arm: Arm, wanted: str | None) -> tuple[int, ...]:
     asked = wanted is not None and _answers_to(arm, wanted)
-    plain = record["name"] == "baseline"
-    return arm.name != wanted, not asked, not plain, len(record["variants"]), len(record["changes"])
+    return arm.name != wanted, not asked, *_distance_from_baseline(arm.example)
+
+
+def _distance_from_baseline(result: Result) -> tuple[int, ...]:
+    record = result.record
+    return record["name"] != "baseline", len(record["variants"]), len(record["changes"])

@@ -77,7 +77,7 @@ def caveats(control: Arm, arm: Arm, tuned: bool) -> list[str]:
     if len({(r.record["versions"]["torch"], r.record["source"], _device(r)) for r in runs}) > 1:
         found.append("the runs differ in gptlab's source, torch's version or the device")
     changed = differences(control.example, arm.example)
-    if not tuned and "lr" not in changed and set(changed) != {"init_salt"}:
+    if not tuned and set(changed) - {"lr", "min_lr", "init_salt"}:
         found.append("the learning rate is untuned (--tune-lr)")
     return found
 

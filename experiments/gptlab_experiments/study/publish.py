@@ -25,8 +25,10 @@ def publish(folder: Path, group: str, output: OutputConfig, answer: Mapping[str,
         client = Client(
             folder, output, name="verdicts", group=group, job_type="summary", tags=[], config=config
         )
-        client.run.log({"verdicts": wandb.Table(columns=columns, data=rows)})
-        client.finish()
+        try:
+            client.run.log({"verdicts": wandb.Table(columns=columns, data=rows)})
+        finally:
+            client.finish()
     except Exception as error:  # the report has the same table
         note(f"W&B did not take the verdicts ({type(error).__name__}: {error}).")
         return False

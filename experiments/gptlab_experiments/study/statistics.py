@@ -1,5 +1,7 @@
 """From per-seed differences to an interval and a verdict."""
 
+import bisect
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,23 +28,26 @@ def judge(deltas: Sequence[float], margin: float, rows: int) -> Judgement:
     if seeds < 2:
         return Judgement(mean, None, None)
     spread = float(np.std(deltas, ddof=1))
-    reach = float(_half_width(spread, np.array(seeds), rows))
+    reach = spread * _reach(rows)[min(seeds, MOST_SEEDS)]
     low, high = mean - reach, mean + reach
     if -margin <= low and high <= margin:
         return Judgement(mean, (low, high), "equivalent")
     if high < 0 or low > 0:
         return Judgement(mean, (low, high), "better" if high < 0 else "worse")
     # If the mean and spread held, when would the interval clear zero or fit within the margin?
-    counts = np.arange(seeds + 1, MOST_SEEDS + 1)
-    enough = counts[_half_width(spread, counts, rows) < max(abs(mean), margin - abs(mean))]
-    return Judgement(mean, (low, high), "inconclusive", int(enough[0]) if len(enough) else None)
+    room, more = max(abs(mean), margin - abs(mean)), range(seeds + 1, MOST_SEEDS + 1)
+    first = bisect.bisect(more, False, key=lambda count: spread * _reach(rows)[count] < room)
+    return Judgement(mean, (low, high), "inconclusive", more[first] if first < len(more) else None)
 
 
-def _half_width(spread: float, seeds: np.ndarray, rows: int) -> np.ndarray:
-    from scipy.special import stdtrit  # Student's t quantile, without scipy.stats' slow import
+@functools.cache
+def _reach(rows: int) -> dict[int, float]:
+    """By the number of seeds, the interval's half-width in units of the differences' spread."""
+    from scipy.stats import t
 
-    quantile = stdtrit(seeds - 1, 1 - ERROR_RATE / (2 * rows))
-    return np.asarray(quantile * spread / np.sqrt(seeds))
+    seeds = np.arange(2, MOST_SEEDS + 1)
+    reach = t.ppf(1 - ERROR_RATE / (2 * rows), seeds - 1) / np.sqrt(seeds)
+    return dict(zip(seeds.tolist(), reach.tolist(), strict=True))
 
 
 def margin_in_bits_per_byte(margin: float, tokens: int, text_bytes: int) -> float:

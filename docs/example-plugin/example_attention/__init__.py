@@ -1,0 +1,1 @@
+"""Two attentions for gptlab. Each file also works alone, after --plugin."""

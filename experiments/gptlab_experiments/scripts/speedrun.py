@@ -1,0 +1,23 @@
+"""`shakespeare`'s loss in a fraction of its time, with the same tokenizer, split and context."""
+
+from gptlab_experiments.scripts.shakespeare import experiment as shakespeare
+
+experiment = shakespeare.but(
+    "speedrun",
+    layers=2,
+    heads=3,
+    width=96,
+    pos="rope",
+    ffn="relu2",
+    qk_norm="layernorm",
+    tie_embeddings=False,
+    optimizer="muon",
+    muon_momentum=0.9,
+    schedule="wsd",
+    wsd_decay=0.7,
+    batch_size=24,
+    lr=1.2e-2,
+    min_lr=0,
+    warmup=5,
+    steps=240,
+)

@@ -1,0 +1,132 @@
+"""The figures in docs/performance.md that need no peer.
+
+python tests/benchmarks/targets.py prepare FILE   speed and memory at 50 MB and 500 MB of FILE
+python tests/benchmarks/targets.py overhead       what a default run spends outside its steps
+python tests/benchmarks/targets.py memory         inspect's estimate against real runs
+python tests/benchmarks/targets.py speedrun       speedrun against shakespeare
+python tests/benchmarks/targets.py study          a study against its runs one after another
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+
+def run_exp(*words):
+    """The command's JSON, and its wall-clock seconds."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "gptlab_experiments", *map(str, words), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), time.perf_counter() - start
+
+
+def prepare(file):
+    text = Path(HOME, file).read_text(encoding="utf-8").encode()
+    for megabytes in (50, 500):
+        with Path("corpus.txt").open("wb") as corpus:
+            while (left := megabytes * 10**6 - corpus.tell()) > 3:
+                corpus.write(text[:left].decode(errors="ignore").encode())
+        subprocess.run([sys.executable, SCRIPT, "_prepare_once", Path.cwd()], check=True)
+
+
+def _prepare_once(folder):
+    from gptlab.config import DataConfig, MachineConfig
+    from gptlab.data.store import load_corpus
+    from gptlab.training.devices import Machine
+
+    os.environ["GPTLAB_CACHE"] = "cache"
+    path, start = Path(folder, "corpus.txt"), time.perf_counter()
+    load_corpus(DataConfig((str(path),), tokenizer="gpt2"))
+    megabytes, seconds = path.stat().st_size / 1e6, time.perf_counter() - start
+    peak = Machine.choose(MachineConfig(device="cpu")).peak_memory() / 1e6
+    print(f"{megabytes:.0f} MB: {megabytes / seconds:.1f} MB/s, peak {peak:.0f} MB")
+
+
+def overhead():
+    """Run it on a terminal, so that the progress bar is drawn."""
+    import gptlab
+    from gptlab.training.loop import Loop
+    from gptlab.training.trainer import Trainer
+
+    spent = {"update": 0.0, "_validate": 0.0, "run": 0.0}
+
+    def clock(owner, name):
+        inner = getattr(owner, name)
+
+        def timed(*arguments):
+            start = time.perf_counter()
+            result = inner(*arguments)
+            spent[name] += time.perf_counter() - start
+            return result
+
+        setattr(owner, name, timed)
+
+    for owner, name in ((Trainer, "update"), (Loop, "_validate"), (Loop, "run")):
+        clock(owner, name)
+    gptlab.train(wandb="offline")
+    steps, validation, loop = spent.values()
+    print(
+        f"loop {loop:.1f} s: steps {steps / loop:.1%}, validation {validation / loop:.1%}, ", end=""
+    )
+    print(f"the rest {1 - (steps + validation) / loop:.1%}")
+
+
+def memory():
+    short = ["--steps=3", "--eval-every=3", "--eval-tokens=256", "--wandb=disabled"]
+    for flags in (
+        "baseline",
+        "moe --size mini --batch-size 32",
+        "modern --size small --batch-size 8 --activation-checkpointing",
+        "baseline --tokenizer gpt2 --context 128",
+        "diary --data python-stdlib",
+    ):
+        words = [*flags.split(), *short]
+        estimate, real = (
+            run_exp("inspect", *words)[0]["memory_mb"],
+            run_exp(*words)[0]["peak_memory_mb"],
+        )
+        print(
+            f"{flags}: {estimate:.0f} MB against {real:.0f} MB, {estimate / real - 1:+.0%}",
+            flush=True,
+        )
+
+
+def speedrun():
+    """The long run stands between the short ones, so that drift falls on both sides."""
+    runs = [("speedrun", 1001), ("shakespeare", 0), ("speedrun", 1002), ("speedrun", 1003)]
+    found = {}
+    for name, seed in runs:
+        summary = run_exp(name, f"--seed={seed}", "--wandb=disabled")[0]
+        found.setdefault(name, []).append((summary["val_loss"], summary["train_seconds"]))
+        print(f"{name}, seed {seed}: {summary['val_loss']:.4f} in {summary['train_seconds']:.1f} s")
+    loss, seconds = map(statistics.fmean, zip(*found["speedrun"], strict=True))
+    print(f"mean {loss:.4f}, in {found['shakespeare'][0][1] / seconds:.1f} times less time")
+
+
+def study():
+    flags = ["--steps=60", "--eval-every=60", "--eval-tokens=4096", "--wandb=disabled"]
+    run_exp("inspect")  # fills the token cache for both
+
+    def in_turn(name):
+        return sum(run_exp(name, f"--seed={seed}", *flags)[1] for seed in range(5))
+
+    alone = in_turn("baseline")
+    together = run_exp("study", "baseline", "rope", "--seeds=5", *flags)[1]
+    alone += in_turn("rope")
+    print(f"one after another {alone:.0f} s, as a study {together:.0f} s: {alone / together:.2f} ×")
+
+
+if __name__ == "__main__":
+    HOME, SCRIPT = Path.cwd(), Path(__file__).resolve()
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        globals()[sys.argv[1]](*sys.argv[2:])
+        os.chdir(HOME)

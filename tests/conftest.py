@@ -1,0 +1,79 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before torch or wandb is imported: one thread a worker, and no way to reach W&B's service.
+SCRATCH = Path(tempfile.mkdtemp(prefix="gptlab-tests-"))
+for name in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[name]
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    GPTLAB_CACHE=str(SCRATCH / "cache"),
+    NETRC=str(SCRATCH / "netrc"),
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="disabled",
+    WANDB_CACHE_DIR=str(SCRATCH / "wandb"),
+    WANDB_CONFIG_DIR=str(SCRATCH / "wandb"),
+    WANDB_DATA_DIR=str(SCRATCH / "wandb"),
+)
+
+pytest.register_assert_rewrite("helpers")
+from helpers import TINY, Outcome, prose  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text(prose(1500), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def tiny(corpus):
+    """Settings for a run of a moment."""
+    return TINY | {"data": str(corpus)}
+
+
+@pytest.fixture
+def cli(capsys):
+    """run-exp, in this process. Keyword arguments become flags."""
+    from gptlab_experiments.cli.main import main
+    from helpers import words_of
+
+    def run(*words, **flags):
+        capsys.readouterr()
+        code = main(words_of(words, flags))
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def registry():
+    from gptlab.plugins import load_registry
+
+    return load_registry()
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer():
+    from gptlab import GptlabError
+    from gptlab.data.vocabularies import fixed
+
+    try:
+        return fixed("gpt2")
+    except GptlabError as error:
+        pytest.skip(f"the gpt2 vocabulary cannot be downloaded: {error}")

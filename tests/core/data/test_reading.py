@@ -1,0 +1,242 @@
+"""Files as people save them give the tokens of the clean corpus, or a message."""
+
+import gzip
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from gptlab import GptlabError
+from gptlab.config import DataConfig
+from gptlab.data import decoding, downloads
+from gptlab.data.store import load_corpus
+from helpers import process
+from helpers.servers import Files, Hub
+
+ENTRIES = ["今日は晴れ。\n猫と遊んだ。", "雨 & 風。\n本を読んだ。", "two\u3000words"]
+CLEAN = "<|endoftext|>".join(ENTRIES)
+
+
+def write(files):
+    for name, content in files.items():
+        path = Path("my 日記 [1]", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(Path("my 日記 [1]").absolute())
+
+
+def load(*data, **settings):
+    return load_corpus(DataConfig(data, **{"tokenizer": "byte", "split": "100/0/0"} | settings))
+
+
+def text_of(corpus, split="train"):
+    tokens = corpus.splits[split].tokens
+    return corpus.tokenizer.decode(tokens.read(0, len(tokens)).tolist())
+
+
+def each(suffix, save):
+    return {
+        f"{number}{suffix}": save(entry) for number, entry in zip((2, 9, 10), ENTRIES, strict=True)
+    }
+
+
+def xml(entry, encoding="UTF-8"):
+    head = f'<?xml version="1.0" encoding="{encoding}"?>\n' if encoding else ""
+    return f"{head}<day><title>題</title>\n<body>{entry.replace('&', '&amp;')}</body></day>\n"
+
+
+def lines(separator="\n", entries=ENTRIES):
+    return separator.join(json.dumps({"id": 1, "body": e}, ensure_ascii=False) for e in entries)
+
+
+def parquet(entries=ENTRIES, kind=None):
+    buffer = io.BytesIO()
+    pq.write_table(pa.table({"id": range(len(entries)), "body": pa.array(entries, kind)}), buffer)
+    return buffer.getvalue()
+
+
+BODY = {"field": "body"}
+SAVED = {
+    "one file each": (each(".txt", str), {}),
+    "marks": ({"all.md": f"<|endoftext|>{CLEAN}<|endoftext|>\n"}, {}),
+    "byte-order mark": (each(".txt", lambda e: e.encode("utf-8-sig")), {}),
+    "utf-16": (each(".TXT", lambda e: e.replace("\n", "\r\n").encode("utf-16")), {}),
+    "utf-16 big-endian": (each(".txt", lambda e: ("\ufeff" + e).encode("utf-16-be")), {}),
+    "crlf": (each(".Md", lambda e: e.replace("\n", "\r\n")), {}),
+    "cr": (each(".txt", lambda e: e.replace("\n", "\r")), {}),
+    "shift-jis": (each(".txt", lambda e: e.encode("cp932")), {"encoding": "Shift-JIS"}),
+    "cp932": (each(".txt", lambda e: e.encode("cp932")), {"encoding": "cp932"}),
+    "gzip": (each(".txt.GZ", lambda e: gzip.compress(e.encode())), {}),
+    "xml": (each(".xml", xml) | {"index.xml": "<list><a>b</a></list>", "3.xml": ""}, BODY),
+    "xml in one file": (
+        {"a.xml": f"<d xmlns='urn:x'>{''.join(xml(e, None) for e in ENTRIES)}</d>"},
+        BODY,
+    ),
+    "xml shift-jis": (each(".XML", lambda e: xml(e, "Shift_JIS").encode("cp932")), BODY),
+    "xml undeclared": (
+        each(".xml", lambda e: xml(e, None).encode("cp932")),
+        BODY | {"encoding": "sjis"},
+    ),
+    "xml utf-16": (each(".xml", lambda e: xml(e, "UTF-16").encode("utf-16")), BODY),
+    "xml saved again as utf-16": (each(".xml", lambda e: xml(e).encode("utf-16")), BODY),
+    "xml bom crlf": (
+        each(".xml", lambda e: xml(e).replace("\n", "\r\n").encode("utf-8-sig")),
+        BODY,
+    ),
+    "xml after a blank line": (each(".xml", lambda e: "\n" + xml(e)), BODY),
+    "jsonl": ({"a.jsonl": lines()}, BODY),
+    "jsonl blank lines": ({"a.JSONL": (lines("\r\n \r\n") + "\r\n").encode("utf-16")}, BODY),
+    "jsonl crlf inside": (
+        {"a.jsonl": lines(entries=[e.replace("\n", "\r\n") for e in ENTRIES])},
+        BODY,
+    ),
+    "jsonl gzip and null": (
+        {"a.json.gz": gzip.compress(lines(entries=[None, *ENTRIES]).encode())},
+        BODY,
+    ),
+    "parquet": ({"a.parquet": parquet([*ENTRIES, None, ""])}, BODY),
+    "parquet gzip": ({"a.parquet.gz": gzip.compress(parquet(kind=pa.large_string()))}, BODY),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_every_way_of_saving_gives_the_clean_text(way):
+    files, settings = SAVED[way]
+    Path("clean.txt").write_bytes(CLEAN.encode())
+    corpus = load(write(files), **settings)
+    assert text_of(corpus) == CLEAN
+    assert corpus.fingerprint == load(str(Path("clean.txt").absolute())).fingerprint
+    assert (corpus.train.bytes, corpus.train.documents) == (len("".join(ENTRIES).encode()), 3)
+
+
+def test_marks_and_line_endings_that_span_blocks(monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK", 5)
+    assert text_of(load(write({"a.txt": (CLEAN + "!").replace("\n", "\r\n")}))) == CLEAN + "!"
+
+
+def test_strays_are_skipped_and_named(cli):
+    strays = {".DS_Store": b"\0\1", "photo.JPG": b"\xff\xd8", "._2.txt": b"\0", "5.txt": " \n"}
+    folder = write(each(".txt", str) | strays | {".git/config.txt": "x", "blob.bin": b"\0"})
+    assert text_of(load(folder)) == text_of(load(f"{folder}/*.[tJ]*")) == CLEAN
+    told = cli("inspect", data=folder, tokenizer="byte", context=4).ok().err
+    assert all(name in told for name in (*strays, ".git", "blob.bin"))
+
+
+def test_a_glob_that_the_shell_expanded(cli):
+    files = sorted(Path(write(each(".txt", str))).iterdir())
+    found = cli("inspect", "--data", *files, split="100/0/0", context=4, json=True).json
+    assert found["corpus"]["train"]["documents"] == 3
+
+
+LAUGHS = "".join(f'<!ENTITY e{i + 1} "{f"&e{i};" * 10}">' for i in range(9))
+BAD = {
+    "undecodable": ({"a.txt": b"ok\nok\n" + "猫".encode("cp932")}, {}, "a.txt, line 3.*--encoding"),
+    "utf-16 unmarked": ({"a.txt": "ok".encode("utf-16-le")}, {}, "a.txt, line 1.*utf-16le"),
+    "bad encoding": ({"a.txt": "ok"}, {"encoding": "klingon"}, "Unknown --encoding"),
+    "not a text encoding": ({"a.txt": "ok"}, {"encoding": "zip"}, "Unknown --encoding"),
+    "cut gzip": ({"a.txt.gz": gzip.compress(b"hello" * 99)[:-9]}, {}, "a.txt.gz past byte"),
+    "bad json": ({"a.jsonl": lines() + '\n{"body": oops}'}, BODY, "a.jsonl, line 4,.*column 10"),
+    "json list": ({"a.jsonl": "[1]"}, BODY, "line 1, is not a JSON object"),
+    "deep json": ({"a.jsonl": "[" * 10**5}, BODY, "line 1, is not valid JSON"),
+    "surrogate": ({"a.jsonl": '{"body": "\\ud83d"}'}, BODY, "line 1,.*surrogate"),
+    "no field json": ({"a.jsonl": lines()}, {}, "--field. Candidates: body"),
+    "no field xml": (each(".xml", xml), {}, "--field. Candidates: title, body"),
+    "no field parquet": ({"a.parquet": parquet()}, {}, "--field. Candidates: body"),
+    "wrong field": (each(".xml", xml), {"field": "bdoy"}, "Did you mean body"),
+    "number field": ({"a.jsonl": lines()}, {"field": "id"}, "no text key 'id'"),
+    "field for plain text": ({"a.txt": "ok"}, BODY, "only plain text"),
+    "bad xml": ({"a.xml": "<a>\n<body>x & y</body></a>"}, BODY, "a.xml.*line 2"),
+    "cut xml": ({"a.xml": "<a><body>x</body><body>y"}, BODY, "a.xml is not well-formed"),
+    "entity bomb": (
+        {"a.xml": f'<!DOCTYPE a [<!ENTITY e0 "ha">{LAUGHS}]><body>&e9;</body>'},
+        BODY,
+        "a.xml",
+    ),
+    "cut parquet": ({"a.parquet": parquet()[:-20]}, BODY, "a.parquet is not a whole"),
+    "only images": ({"a.png": b"x"}, {}, "No text in.*a.png"),
+    "only empty": ({"a.txt": ""}, {}, "no text in a.txt"),
+}
+
+
+@pytest.mark.parametrize("way", BAD)
+def test_bad_input_names_the_file_the_place_and_the_remedy(way):
+    files, settings, message = BAD[way]
+    with pytest.raises(GptlabError, match=message):
+        load(write(files), **settings)
+
+
+def test_xml_never_reads_an_outside_entity():
+    secret = Path("secret.txt").absolute()
+    secret.write_text("hunter2")
+    document = f'<!DOCTYPE a [<!ENTITY x SYSTEM "{secret.as_uri()}">]><a><body>hi &x;</body></a>'
+    with pytest.raises(GptlabError, match="outside the file") as refusal:
+        load(write({"a.xml": document}), **BODY)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_too_little_text_says_how_much_is_needed(cli):
+    cli(data=write({"a.txt": "x" * 40}), tokenizer="byte").refused("36 tokens", "at least 65")
+    assert not Path("runs").exists()
+
+
+def test_tiny_shakespeare_is_downloaded_once_and_its_hash_checked(monkeypatch, tmp_path):
+    import hashlib
+
+    monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path))
+    with Files({"/input.txt": b"To be"}) as server:
+        monkeypatch.setenv("GPTLAB_TINYSHAKESPEARE_URL", f"{server.url}/input.txt")
+        with pytest.raises(GptlabError, match="wrong SHA-256"):
+            load("tinyshakespeare")
+        monkeypatch.setattr(downloads, "SHAKESPEARE_SHA256", hashlib.sha256(b"To be").hexdigest())
+        assert text_of(load("tinyshakespeare")) == text_of(load("tinyshakespeare")) == "To be"
+        assert len(server.requests) == 2
+
+
+def test_a_hub_data_set_downloads_only_what_its_first_part_needs(tmp_path):
+    files = {"README.md": b"# Card", "data/test-0.parquet": parquet(["held out"])}
+    files |= {f"data/train-{index}.parquet": parquet() for index in range(3)}
+    with Hub(files) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
+        flags = {"field": "body", "max_documents": 5, "split": "100/0/0", "context": 4}
+        found = process("inspect", data="hf:owner/name", env=env, json=True, **flags).ok().json
+        fetched = {Path(path).name for method, path, _ in hub.requests if "/resolve/" in path}
+    assert fetched == {"train-0.parquet", "train-1.parquet"}
+    assert found["corpus"]["train"]["bytes"] == len("".join(ENTRIES + ENTRIES[:2]).encode())
+
+
+def fineweb(ids):
+    header = np.zeros(256, "<i4")
+    header[:3] = 20240520, 1, len(ids)
+    return header.tobytes() + np.array(ids, "<u2").tobytes()
+
+
+def test_token_files_load_with_their_own_split(cli):
+    train, val = [i % 65 for i in range(300)], list(range(40))
+    bare = {
+        "train.bin": np.array(train, "<u2").tobytes(),
+        "val.bin": np.array(val, "<u2").tobytes(),
+    }
+    shards = {"f_train_2.bin": fineweb(train[100:]), "f_train_1.bin": fineweb(train[:100])}
+    files = {f"nano/{name}": content for name, content in bare.items()}
+    files |= {"nano/meta.pkl": b"not a pickle", "nano/input.txt": "source text"}
+    files |= {f"web/{name}": content for name, content in shards.items()}
+    root = write(files | {"web/f_val_0.bin": fineweb(val), "cut/train.bin": fineweb(train)[:-2]})
+    for kind in ("nano", "web"):
+        corpus = load(f"{root}/{kind}", tokenizer=None, vocab_size=65)
+        assert corpus.train.tokens.read(0, 999).tolist() == train
+        assert corpus.train.tokens.read(98, 103).tolist() == train[98:103]
+        assert corpus.val.tokens.read(0, 999).tolist() == val
+
+    small = {"data": f"{root}/nano", "context": 8, "steps": 2, "json": True}
+    assert cli(**small, tokenizer="byte").json["val_bpb"] > 0
+    summary = cli(**small, vocab_size=65, out="run").json
+    assert summary["val_bpb"] is None
+    assert cli("eval", "run", json=True).json["loss"] == summary["val_loss"]
+    cli("sample", "run").refused("no tokenizer")
+    cli(**small).refused("--vocab-size", "meta.pkl is never read")
+    cli(**small, vocab_size=64).refused("holds id 64")
+    cli(**small | {"data": f"{root}/cut"}, vocab_size=65).refused("cut short")

@@ -1,0 +1,97 @@
+"""Each fast path against the plain computation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gptlab.model import kernels
+from gptlab.model.loss import head_loss
+from helpers.models import ids, scrambled
+
+
+def randn(*shape, scale=1.0):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return (scale * torch.randn(shape, generator=generator)).requires_grad_()
+
+
+def assert_same(fast, plain, inputs):
+    ours, theirs = fast(*inputs), plain(*(x.double() for x in inputs)).float()
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+    upstream = torch.rand(ours.shape) + 0.5
+    for a, b in zip(
+        *(torch.autograd.grad(y, inputs, upstream) for y in (ours, theirs)), strict=True
+    ):
+        torch.testing.assert_close(a, b, atol=1e-5, rtol=1e-4)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            fast(*(x.detach() for x in inputs)), theirs, atol=1e-5, rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("scale", [1, 30])
+def test_gelu(scale):
+    x = randn(200, 200, scale=scale)
+    assert "SigmoidGelu" in kernels.gelu(x).grad_fn.name()
+    assert_same(kernels.gelu, lambda x: F.gelu(x, approximate="tanh"), [x])
+
+
+@pytest.mark.parametrize(("vocabulary", "scale"), [(7, 1), (3000, 1), (3000, 8)])
+def test_chunked_loss(vocabulary, scale):
+    """600 rows are two whole chunks and a short one. At scale 8 most targets underflow."""
+    targets = torch.randint(vocabulary, (3, 200))
+    assert_same(
+        lambda x, weight: head_loss(x, weight, targets),
+        lambda x, weight: F.cross_entropy((x @ weight.T).mT, targets),
+        [randn(3, 200, 16, scale=scale), randn(vocabulary, 16)],
+    )
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    x = torch.ones(999, 401, requires_grad=True)
+    y = kernels.dropout(x, p)
+    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
+    lanes = (y == 0).flatten()[:400_000].view(-1, 4).float()
+    assert lanes.mean(0).tolist() == pytest.approx([p] * 4, abs=0.006)
+    torch.testing.assert_close(torch.corrcoef(lanes.T), torch.eye(4), atol=0.015, rtol=0)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_by_hand(masked):
+    mask = torch.randn(6, 5, 5) if masked else None
+
+    def plain(q, k, v):
+        given = mask.double() if masked else None
+        return F.scaled_dot_product_attention(q, k, v, given, is_causal=not masked, enable_gqa=True)
+
+    inputs = [randn(2, 6, 5, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 9)]
+    assert_same(lambda q, k, v: kernels.attention(q, k, v, mask, p=1e-9), plain, inputs)
+    assert (
+        kernels.attention(*inputs, mask, p=0.5) - kernels.attention(*inputs, mask, p=0)
+    ).abs().max() > 0.1
+
+
+def test_activation_checkpointing_changes_no_gradient_loss_or_metric(registry):
+    results = []
+    for recompute in (False, True):
+        model = scrambled(registry, ffn="moe", pos="rope", dropout=0.2).train()
+        model.recompute_activations = recompute
+        calls = []
+        model.blocks[0].attn.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+        torch.manual_seed(0)
+        output = model(ids(), ids(seed=3))
+        sum(output.losses.values(), output.value).backward()
+        assert len(calls) == 1 + recompute
+        results.append((output.losses, output.metrics, [p.grad for p in model.parameters()]))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"norm": "rmsnorm", "ffn": "swiglu", "pos": "rope", "attn": "gqa"}]
+)
+def test_dense_models_trace_as_one_graph(settings, registry):
+    model = scrambled(registry, **settings).train()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids(), ids(seed=3)).value, model(ids(), ids(seed=3)).value)

@@ -1,0 +1,72 @@
+"""Real gloo processes on loopback, started by torchrun."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gptlab
+from helpers import InterruptAt, process, prose, rows
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+
+SPY = """
+import torch, gptlab
+@gptlab.hookimpl
+def gptlab_listeners():
+    seen = {}
+    def listen(event):
+        if isinstance(event, gptlab.events.Started):
+            seen["run"] = event
+        if isinstance(event, gptlab.events.Stepped):
+            gradients = [p.grad for p in seen["run"].model.parameters()]
+            torch.save(gradients, seen["run"].folder / f"gradients-{event.step}.pt")
+    return [listen]
+"""
+
+
+def two_ranks(*words, **flags):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "gptlab_experiments"]
+    return process(*words, command=torchrun, env={"GLOO_SOCKET_IFNAME": "lo"}, **flags).ok()
+
+
+def test_one_batch_two_accumulated_and_two_ranks_give_the_same_gradients(tiny, cli):
+    """17 windows: the third update has one, which leaves a rank with none."""
+    Path("spy.py").write_text(SPY)
+    Path("a.txt").write_bytes(prose(300).encode("ascii", "ignore")[:560])
+    del tiny["steps"]
+    given = tiny | {"data": "a.txt", "split": "50/50", "epochs": 1, "grad_clip": 0, "lr": 1e-4}
+    given |= {"plugin": "spy.py", "json": True}
+    one = cli(**given | {"batch_size": 8}, out="one").json
+    cli(**given, grad_accum=2, out="accumulated").ok()
+    ranks = two_ranks(**given, grad_accum=2)
+
+    assert ranks.err.count("Training baseline") == len(list(Path("runs").iterdir())) == 1
+    assert ranks.json["tokens"] == 17 * 16
+    assert ranks.json["val_loss"] == pytest.approx(one["val_loss"], abs=1e-5)
+    for other in ("accumulated", ranks.json["folder"]):
+        for step in (1, 2, 3):
+            expected, found = (torch.load(f"{run}/gradients-{step}.pt") for run in ("one", other))
+            torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+        assert rows(other)[-1]["train/loss"] == pytest.approx(rows("one")[-1]["train/loss"])
+
+
+def test_idle_experts_do_not_hang(tiny):
+    given = tiny | {"context": 4, "batch_size": 1, "grad_accum": 4, "eval_tokens": 20}
+    summary = two_ranks(**given, ffn="moe", moe_experts=32, moe_top_k=1, out="run", json=True).json
+    assert summary["status"] == "finished"
+    assert [rows("run")[0][f"moe/load/layer_0/{expert}"] for expert in range(32)].count(0) >= 24
+
+
+def test_a_run_resumes_at_another_world_size(tiny):
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**tiny, out="run", plugins=[InterruptAt(2)])
+    resumed, whole = two_ranks("resume", "run", json=True).json, gptlab.train(**tiny)
+    assert resumed["val_loss"] == pytest.approx(whole.summary["val_loss"], abs=1e-4)
+    assert [row["step"] for row in rows("run")] == [1, 3, 6]

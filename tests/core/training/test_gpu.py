@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+import gptlab
+from gptlab.plugins import load_registry
+from gptlab.resolve import resolve
+from gptlab.running.bench import make_step
+from gptlab.training.devices import Machine
+from helpers import InterruptAt
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+VARIANTS = [{variant.slot: variant.name} for variant in load_registry()]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    "mode", [{"precision": "bf16"}, {"precision": "fp16"}, {"compile": True}], ids=str
+)
+def test_every_variant_tracks_the_cpu(variant, mode, tiny, capsys):
+    torch.compiler.reset()
+    on_gpu = gptlab.train(**tiny | variant | mode | {"device": "cuda"})
+    assert "goes on without it" not in capsys.readouterr().err
+    on_cpu = gptlab.train(**tiny | variant)
+    assert on_gpu.summary["val_loss"] == pytest.approx(on_cpu.summary["val_loss"], abs=0.05)
+
+
+@pytest.mark.parametrize(("first", "then"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_checkpoints_move_between_devices(first, then, tiny):
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**tiny | {"device": first}, out="run", plugins=[InterruptAt(2)])
+    loss = gptlab.resume("run", device=then).summary["val_loss"]
+    assert loss == pytest.approx(gptlab.train(**tiny).summary["val_loss"], abs=0.05)
+
+
+@pytest.mark.parametrize("settings", [{}, {"attn": "gqa", "pos": "rope", "ffn": "moe"}], ids=str)
+def test_a_step_never_makes_the_host_wait(settings, registry):
+    config = resolve([settings, {"device": "cuda"}], registry)
+    if settings and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("older cards run the experts one by one")
+    step = make_step(config, registry, 512, Machine.choose(config.machine))
+    step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            torch.ones(1, device="cuda").item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_benchmark_gpt2(cli, capsys):
+    found = cli("bench", size="gpt2", vocab_size=50257, batch_size=8, compile=True, json=True).json
+    with capsys.disabled():
+        print(f"\n{torch.cuda.get_device_name()}: {found}")
+    assert (found["params"], found["device"]) == (124_439_808, "cuda:0")

@@ -1,0 +1,142 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gptlab
+from helpers import ROOT, InterruptAt, outcome_of, prose, rows
+
+HARD = {"dropout": 0.1, "ffn": "moe", "optimizer": "muon", "grad_accum": 3, "log_every": 4}
+
+
+def broken(settings, at=2, out="run"):
+    with pytest.raises(KeyboardInterrupt, match=f"run-exp resume {out}"):
+        gptlab.train(**settings, out=out, plugins=[InterruptAt(at)])
+
+
+@pytest.mark.parametrize("machine", [{}, {"precision": "fp16"}, {"threads": 2}])
+def test_resume_is_exact_from_every_step(machine, tiny):
+    """Five updates an epoch, the last one short. Some stops fall inside a validation."""
+    Path("a.txt").write_bytes(prose(210).encode())
+    del tiny["steps"]
+    given = tiny | HARD | machine | {"data": "a.txt", "epochs": 2}
+    whole = gptlab.train(**given)
+    assert whole.summary["steps"] == 10
+    assert whole.summary["tokens"] < 10 * 12 * 16
+
+    broken(given, at=1)
+    for step in range(2, 11):
+        with pytest.raises(KeyboardInterrupt):
+            gptlab.resume("run", plugins=[InterruptAt(step)])
+        assert gptlab.Run("run").summary["steps"] == step
+    assert gptlab.resume("run").summary["status"] == "finished"
+    assert outcome_of("run") == outcome_of(whole.folder)
+
+
+def test_changed_data_is_refused_by_name_and_moved_data_can_be_pointed_to(tiny, cli):
+    Path("diary").mkdir()
+    for day in range(3):
+        Path(f"diary/day{day}.txt").write_bytes(prose(100, day).encode())
+    given = tiny | {"data": "diary", "tokenizer": "bpe"}
+    whole = gptlab.train(**given)
+    broken(given)
+    shutil.copytree("diary", "moved")
+    Path("diary/day1.txt").write_text("edited")
+    cli("resume", "run").refused("changed: day1.txt")
+    shutil.rmtree("diary")
+    cli("resume", "run").refused("does not exist", "--data")
+    cli("resume", "run", data="moved").ok()
+    assert outcome_of("run") == outcome_of(whole.folder)
+    cli("eval", "run").ok()
+
+
+def test_a_folder_that_holds_a_run_is_never_overwritten(tiny, cli):
+    broken(tiny)
+    cli(**tiny, out="run").refused("run-exp resume run")
+    cli("sample", "run").ok()
+    cli("resume", "run", batch_size=2).refused("must stay 4")
+    cli("resume", "run", batch_size=2, grad_accum=2).ok()
+    before = outcome_of("run")
+    assert "resume" not in cli(**tiny, out="run", seed=1).refused("never overwritten").err
+    assert "already finished" in cli("resume", "run").ok().err
+    assert outcome_of("run") == before
+
+
+def test_a_second_resume_of_one_folder_is_refused(tiny, cli):
+    broken(tiny)
+    second = []
+
+    class Meanwhile:
+        @gptlab.hookimpl
+        def gptlab_listeners(self):
+            second.append(cli("resume", "run"))
+            return []
+
+    assert gptlab.resume("run", plugins=[Meanwhile()]).summary["status"] == "finished"
+    second[0].refused("in use by another process")
+
+
+def edit(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def cut(path):
+    Path(path).write_bytes(Path(path).read_bytes()[:-40])
+
+
+@pytest.mark.parametrize(
+    ("damage", "messages"),
+    [
+        (lambda: cut("run/checkpoint.safetensors"), ["checkpoint.safetensors is damaged"]),
+        (lambda: cut("run/config.json"), ["config.json is damaged"]),
+        (lambda: cut("run/vocabulary.json"), ["vocabulary.json is damaged"]),
+        (lambda: edit("run/vocabulary.json", pattern="("), ["vocabulary.json is damaged"]),
+        (lambda: edit("run/config.json", format_version=2), ["config.json", "Upgrade"]),
+        (lambda: edit("run/config.json", options=[]), ["config.json is damaged"]),
+        (lambda: edit("run/config.json", options={"width": -1}), ["config.json", "--width"]),
+        (lambda: Path("run/config.json").unlink(), ["not a run folder", "config.json"]),
+    ],
+)
+def test_a_damaged_file_is_named(damage, messages, tiny, cli):
+    broken(tiny)
+    damage()
+    for command in ("resume", "sample"):
+        cli(command, "run").refused(*messages)
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", ".lock", "wandb"])
+def test_a_strangers_links_do_not_lead_our_writes_outside(name, tiny, cli):
+    broken(tiny)
+    Path("precious").write_text("mine")
+    Path("run", name).unlink(missing_ok=True)
+    Path("run", name).symlink_to("../precious")
+    cli("resume", "run").refused(name, "leads out")
+    assert Path("precious").read_text() == "mine"
+
+
+def test_a_strangers_config_does_not_choose_where_we_write(tiny, cli):
+    broken(tiny)
+    edit(
+        "run/config.json",
+        name="../elsewhere",
+        options=gptlab.Run("run").settings | {"out": "elsewhere"},
+    )
+    cli("resume", "run").ok()
+    assert [path.name for path in Path().iterdir()] == ["run"]
+
+
+def test_the_first_format_still_samples_resumes_and_compares(cli):
+    """These files were written by the first release. Never make them again."""
+    shutil.copytree(ROOT / "tests" / "format-1", "old")
+    expected = json.loads(Path("old/expected.json").read_text(encoding="utf-8"))
+    sampled = cli("sample", "old/run", prompt="the ", temperature=0, max_tokens=12, json=True)
+    assert sampled.json["text"] == expected["sample"]
+    summary = cli("resume", "old/run", data="old/corpus.txt", json=True).ok().json
+    assert summary["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-3)
+    assert [row["step"] for row in rows("old/run")] == expected["steps"]
+
+    (row,) = cli("compare", "old/study", json=True).json["comparisons"]
+    assert (row["arm"], row["delta"]) == ("rope", pytest.approx(expected["delta"]))
+    (row,) = cli("resume", "old/study", data="old/corpus.txt", json=True).ok().json["comparisons"]
+    assert row["delta"] == pytest.approx(expected["delta"], abs=1e-3)

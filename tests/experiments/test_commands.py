@@ -1,0 +1,168 @@
+import io
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gptlab
+import gptlab_experiments
+from gptlab.resolve import resolve
+from gptlab.running.experiment import layers_of
+from gptlab.tracking.naming import differences
+from helpers import process, prose
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("baseline", {}),
+        ("rmsnorm", {"norm": "rmsnorm"}),
+        ("swiglu", {"ffn": "swiglu"}),
+        ("rope", {"pos": "rope"}),
+        ("gqa", {"attn": "gqa"}),
+        ("moe", {"ffn": "moe"}),
+        ("modern", {"norm": "rmsnorm", "ffn": "swiglu", "pos": "rope", "attn": "gqa"}),
+    ],
+)
+def test_an_experiment_is_the_baseline_plus_its_change(name, change, registry):
+    config = resolve(layers_of(gptlab_experiments.experiment(name)), registry)
+    found = differences(config.settings(), resolve([], registry).settings())
+    assert {key: found[key] for key in found if key not in config.variant_options} == change
+
+
+def test_the_run_folder_keeps_its_contract_and_stands_alone(tiny, cli, tmp_path, monkeypatch):
+    summary = cli(**tiny | {"tokenizer": "bpe"}, norm="rmsnorm", ffn="swiglu", json=True).json
+    folder = Path(summary.pop("folder"))
+    assert folder.parent == Path("runs")
+    assert folder.name.startswith("rmsnorm+swiglu-")
+    assert summary == json.loads((folder / "summary.json").read_text())
+    promised = """steps tokens params active_params flops_per_token val_loss val_bpb train_seconds
+        tokens_per_second peak_memory_mb"""
+    assert all(summary[key] > 0 for key in promised.split())
+    assert all(
+        json.loads(path.read_text())["format_version"] == 1 for path in folder.glob("*.json")
+    )
+
+    before = cli("sample", folder, seed=1).ok().out
+    shutil.move(folder, "elsewhere")
+    monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "empty"))
+    assert cli("sample", "elsewhere", seed=1).out == before
+
+
+OWN = """
+import gptlab
+class Half(gptlab.FeedForward):
+    def activate(self, hidden):
+        return hidden / 2
+experiment = gptlab.Experiment("mine", ffn="half", plugins=[gptlab.Variant("ffn", "half", Half)])
+"""
+
+
+def test_a_users_own_experiment_file(tiny, cli):
+    Path("my_experiment.py").write_text(OWN)
+    folder = cli("my_experiment.py", **tiny, pos="rope", json=True).ok().json["folder"]
+    assert Path(folder).name.startswith("mine+rope-")
+    cli("sample", folder).refused("my_experiment.py")
+    cli("sample", folder, plugin="my_experiment.py").ok()
+
+
+def test_sampling(tiny, cli, monkeypatch):
+    gptlab.train(**tiny | {"steps": 60, "eval_every": 60}, out="run")
+
+    def sample(**flags):
+        return cli("sample", "run", max_tokens=30, json=True, **flags).ok().json
+
+    assert sample(seed=1) == sample(seed=1) != sample(seed=2)
+    assert sample(temperature=0)["text"] == sample(top_k=1)["text"] == sample(top_p=1e-6)["text"]
+    assert len({each["text"] for each in sample(seed=1, samples=3)["samples"]}) == 3
+    prompt = "--[bold]今日は_x=1"
+    text = sample(prompt=prompt, seed=1)["text"]
+    assert text.startswith(prompt)
+    assert cli("sample", "run", "--prompt", prompt, max_tokens=30, seed=1).out == text + "\n"
+    copied = sample(copied=True, seed=1)
+    assert len(copied["longest_copy"]) > 2
+    assert copied["longest_copy"] in copied["text"]
+    assert copied["longest_copy"] in Path(tiny["data"]).read_text(encoding="utf-8")
+    for flag in ("temperature", "top_k", "top_p", "max_tokens", "samples"):
+        cli("sample", "run", **{flag: -1}).refused(flag.replace("_", "-"))
+
+    typed = io.StringIO("first\nsecond\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    shown = cli("sample", "run", max_tokens=3).ok().out
+    assert "> first" in shown
+    assert "> second" in shown
+
+
+def test_eval_on_other_text_and_at_another_context(tiny, cli):
+    Path("other.txt").write_bytes(prose(40, seed=9).encode())
+    for pos in ("learned", "alibi"):
+        gptlab.train(**tiny, pos=pos, out=pos)
+    other = cli("eval", "learned", data="other.txt", json=True).json
+    assert other["tokens"] == other["bytes"] == Path("other.txt").stat().st_size
+    assert other["bpb"] == pytest.approx(other["loss"] / math.log(2))
+    losses = {
+        cli("eval", "alibi", context=context, json=True).json["loss"] for context in (4, 16, 64)
+    }
+    assert len(losses) == 3
+    cli("eval", "learned", context=8).ok()
+    cli("eval", "learned", context=17).refused("only 16 positions")
+    cli("eval", "learned", on="test").refused("no test split")
+
+
+@pytest.mark.parametrize(
+    ("words", "params"),
+    [
+        ("poems --vocab-size 6289", 1_614_720),
+        ("poems --vocab-size 6289 --no-tie-embeddings", 1_614_720 + 804_992),
+        ("poems --vocab-size 6289 --layers 8 --width 256", 7_961_344),
+        ("diary --vocab-size 100277", 98_391_552),
+        ("--size gpt2 --vocab-size 50257", 124_439_808),
+    ],
+)
+def test_inspect_counts_the_reference_models(words, params, cli):
+    found = cli("inspect", *words.split(), json=True).ok().json
+    assert found["params"] == sum(found["parts"].values()) == params
+    assert found["initial_loss"] == pytest.approx(math.log(found["vocab_size"]), abs=0.25)
+
+
+def test_inspect_shows_shapes_costs_and_a_gpu_that_is_not_here(cli):
+    found = cli("inspect", "shakespeare", vocab_size=65, json=True).json
+    assert found["flops_per_token"] == 6 * (4 * 12 * 128**2 + 65 * 128) + 12 * 4 * 128 * 64
+    assert found["kv_bytes_per_token"] == 4 * 2 * 128 * 4
+    shapes = {row["name"]: row["shape"] for row in found["shapes"]}
+    assert [shapes[name] for name in ("ids", "blocks.0.ffn.up", "logits")] == [
+        [12, 64],
+        [12, 64, 512],
+        [12, 64, 65],
+    ]
+    rented = cli("inspect", "moe", vocab_size=65, device="cuda", precision="fp16").ok().out
+    assert "on cuda in fp16" in rented
+    assert "feed-forward" in rented
+
+
+def test_inspects_memory_is_within_a_quarter_of_a_real_runs(corpus, cli):
+    given = {"data": corpus, "tokenizer": "byte", "device": "cpu", "json": True}
+    given |= {
+        "width": 256,
+        "context": 128,
+        "batch_size": 32,
+        "dropout": 0.1,
+        "steps": 3,
+        "eval_every": 3,
+    }
+    measured = process(**given).ok().json["peak_memory_mb"]
+    assert measured > 800
+    assert cli("inspect", **given).json["memory_mb"] == pytest.approx(measured, rel=0.25)
+
+
+def test_bench_reports_figures_that_agree_with_each_other(cli):
+    given = {"vocab_size": 65, "layers": 1, "steps": 50, "device": "cpu", "json": True}
+    found, model = cli("bench", **given).ok().json, cli("inspect", **given).json
+    assert found["tokens_per_second"] == pytest.approx(16 * 64 / found["step_ms"] * 1e3)
+    assert found["expected_seconds"] == pytest.approx(50 * found["step_ms"] / 1e3)
+    achieved = model["flops_per_token"] * found["tokens_per_second"]
+    assert found["mfu"] == pytest.approx(achieved / found["peak_flops"])
+    assert found["peak_memory_mb"] > 100

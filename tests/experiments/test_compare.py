@@ -1,0 +1,82 @@
+import math
+from pathlib import Path
+
+import pytest
+import scipy.stats
+
+import gptlab
+from helpers import InterruptAt, prose
+
+
+def losses(tiny, seeds, key="val_loss", **settings):
+    return [gptlab.train(**tiny | settings, seed=seed).summary[key] for seed in seeds]
+
+
+def everything():
+    return sorted(Path("runs").iterdir())
+
+
+def test_runs_are_paired_by_seed_against_the_baseline(tiny, cli):
+    rope, baseline = losses(tiny, [2, 0, 1, 7], pos="rope"), losses(tiny, [2, 0, 1])
+    Path("runs/notes.txt").touch()
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**tiny, seed=7, plugins=[InterruptAt(2)])
+    outcome = cli("compare", *everything(), margin=0, json=True).ok()
+    (row,) = outcome.json["comparisons"]
+    assert [row[key] for key in ("arm", "control", "metric", "seeds")] == [
+        "rope",
+        "baseline",
+        "val_loss",
+        3,
+    ]
+    assert row["ci"] == pytest.approx(
+        tuple(scipy.stats.ttest_rel(rope[:3], baseline).confidence_interval())
+    )
+    assert row["differences"] == {"pos": ["learned", "rope"], "rope_theta": [None, 10000]}
+    assert "notes.txt" in outcome.err
+    assert "has not finished" in outcome.err
+    assert Path("compare.png").read_bytes().startswith(b"\x89PNG")
+
+    (turned,) = cli("compare", "runs", control="rope", json=True).json["comparisons"]
+    assert turned["delta"] == pytest.approx(-row["delta"])
+    cli("compare", "runs", control="roep").refused("Did you mean rope?")
+    cli("compare", "runs/notes.txt").refused("no finished run")
+
+
+def test_each_corpus_has_its_own_table_and_one_seed_has_no_verdict(tiny, cli):
+    Path("[red]$other^$.txt").write_bytes(prose(500, seed=3).encode())
+    for settings in ({}, {"lr": 0.02}, {"data": "[red]$other^$.txt"}):
+        losses(tiny, [0], **settings)
+    answer = cli("compare", *everything(), json=True).json
+    (row,) = answer["comparisons"]
+    assert (row["arm"], row["ci"], row["verdict"]) == ("baseline lr=0.02", None, None)
+    assert row["delta"] < 0
+    shown = cli("compare", *everything()).ok().out
+    assert shown.count("bits/byte") == len(answer["tables"]) == 2
+    assert "[red]$other^$.txt" in shown
+
+
+def test_what_is_unfair_is_said_beside_the_verdict(tiny, cli):
+    tiny |= {"tokenizer": "char"}
+    control = losses(tiny, [0, 1], "val_bpb")
+    bpe = losses(tiny, [0, 1], "val_bpb", tokenizer="bpe")
+    for settings in ({"split": "80/20"}, {"width": 64}, {"batch_size": 300}, {"lr": 1e30}):
+        losses(tiny, [0, 1], **settings)
+    answer = cli("compare", *everything(), json=True).json
+    rows = {row["arm"].split()[-1].partition("=")[0]: row for row in answer["comparisons"]}
+    caveats = {name: "; ".join(row["caveats"]) for name, row in rows.items()}
+
+    assert rows["tokenizer"]["metric"] == "val_bpb"
+    assert rows["tokenizer"]["delta"] == pytest.approx((sum(bpe) - sum(control)) / 2)
+    arm = answer["tables"][0]["arms"][0]
+    assert rows["tokenizer"]["margin"] == pytest.approx(0.02 * arm["val_bpb"] / arm["val_loss"])
+    assert rows["tokenizer"]["margin"] < 0.02 / math.log(2)
+    assert rows["split"]["verdict"] is rows["split"]["delta"] is None
+    assert "other validation text" in rows["split"]["sentence"]
+    assert "more FLOPs" in caveats["width"]
+    assert "untuned" in caveats["width"]
+    assert "unequal tokens" not in caveats["width"]
+    assert "unequal tokens" in caveats["batch-size"]
+    assert "epochs over the data" in caveats["batch-size"]
+    assert rows["lr"]["verdict"] == "diverged"
+    assert "diverged at seed 0,1" in caveats["lr"]

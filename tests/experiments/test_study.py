@@ -1,0 +1,328 @@
+import json
+import math
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import lxml.html
+import psutil
+import pytest
+import yaml
+
+import gptlab
+from gptlab.plugins import load_registry
+from gptlab_experiments import run_study
+from gptlab_experiments.study import dashboard, execute, worker
+from gptlab_experiments.study.design import public_name
+from helpers import EXAMPLES, ROOT, finish, outcome_of, process, rows, start, wait_for
+from helpers.servers import Wandb
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals")
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The jobs that were run. They run in this process, which saves importing torch for each."""
+    labels = []
+
+    def run(self, jobs):
+        for job in jobs:
+            labels.append(job.label)
+            worker.run_job(
+                json.loads(json.dumps(job.describe())), load_registry(self._registry.files)
+            )
+            yield job
+
+    monkeypatch.setattr(execute.LocalExecutor, "run", run)
+    return labels
+
+
+def runs_of(answer, table=0):
+    return {
+        arm["name"]: [gptlab.Run(run) for run in arm["runs"]]
+        for arm in answer["tables"][table]["arms"]
+    }
+
+
+def test_arms_flags_and_reuse(tiny, cli, trained):
+    arms = ["baseline", "moe", "norm=rmsnorm,lr=0.004,betas=0.8,0.9", "placebo"]
+    flags = tiny | {"lr": 0.002, "moe_experts": 4, "seeds": 2, "json": True}
+    first = cli("study", *arms, **flags).ok()
+    assert first.err.index("About") < first.err.index("[1/8]")
+    answer, runs = first.json, runs_of(first.json)
+    assert [(row["arm"], row["control"], row["seeds"]) for row in answer["comparisons"]] == [
+        (arm, "baseline", 2) for arm in arms[1:]
+    ]
+    assert [runs[arm][0].settings["lr"] for arm in arms] == [0.002, 0.002, 0.004, 0.002]
+    assert runs["moe"][0].settings["moe_experts"] == 4
+    assert answer["comparisons"][2]["differences"] == {"init_salt": [0, 1]}
+    assert all(answer["comparisons"][2]["deltas"])
+    alone = gptlab.train(**tiny, lr=0.002, seed=1)
+    assert outcome_of(runs["baseline"][1].folder) == outcome_of(alone.folder)
+    folder = Path(answer["folder"])
+    assert {path.stem for path in folder.glob("*.png")} == {"intervals", "curves", "experts"}
+
+    existing = cli("compare", folder, json=True).json["comparisons"]
+    assert sorted(row["ci"] for row in existing) == sorted(
+        row["ci"] for row in answer["comparisons"]
+    )
+    trained.clear()
+    assert cli("study", *arms, **flags).json == answer
+    shutil.copytree(folder, "moved")
+    assert cli("resume", "moved", json=True).json["comparisons"] == answer["comparisons"]
+    assert not trained
+    extended = cli("study", *arms, **flags | {"seeds": 3}).json
+    assert len(trained) == 4
+    assert "20% false positives" in extended["comparisons"][0]["caveats"][-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("baseline", "needs a control and an arm"),
+        ("baseline rope pos=rope", "same config"),
+        ("baseline rope --pos rope", "same config"),
+        ("baseline baseline", "Two arms are called"),
+        ("placebo rope", "cannot come first"),
+        ("baseline roep", "Did you mean rope?"),
+        ("baseline nrom=rmsnorm", "Did you mean --norm?"),
+        ("baseline seed=1", "same --seed"),
+        ("baseline moe-experts=2", "Add --ffn moe"),
+        ("baseline rope --moe-experts 2", "no arm selects"),
+        ("baseline rope --vary width=64", "two or more"),
+        ("baseline rope --vary width=32,12", "must be even"),
+        ("baseline lr=0.1 --tune-lr", "--tune-lr chooses"),
+        ("baseline rope --seeds 0", "above 0"),
+        ("baseline rope --split 100/0/0", "no validation split"),
+        ("baseline rope --slurm cluster=nowhere", "--slurm"),
+    ],
+)
+def test_a_bad_study_is_refused_before_any_work(words, message, tiny, cli):
+    cli("study", *words.split(), **tiny).refused(message)
+    assert not Path("runs").exists()
+
+
+def test_vary_repeats_the_comparison_or_compares_the_values(tiny, trained):
+    answer = run_study("baseline", "moe", vary="moe-experts=2,4", seeds=2, **tiny)
+    assert [row["vary"] for row in answer["comparisons"]] == [
+        {"moe-experts": 2},
+        {"moe-experts": 4},
+    ]
+    assert len(trained) == 6  # the control is the same at both values
+    assert Path(answer["folder"], "vary.png").exists()
+    (row,) = run_study("baseline", vary="width=16,32", seeds=1, **tiny)["comparisons"]
+    assert (row["control"], row["arm"], row["verdict"]) == ("width=16", "width=32", None)
+
+
+def test_match_sets_steps_so_that_each_schedule_finishes(tiny, trained):
+    tiny |= {"steps": 40, "eval_every": 99, "seeds": 1}
+    arms = "baseline", "batch-size=8", "layers=4"
+    for budget in ("tokens", "flops"):
+        answer = run_study(*arms, match=budget, **tiny)
+        last = [runs[0].metrics[-1] for runs in runs_of(answer).values()]
+        assert [row[budget] for row in last] == pytest.approx([last[0][budget]] * 3, rel=0.02)
+        assert len({row["train/lr"] for row in last}) == 1
+        assert not any(f"--match {budget}" in str(row["caveats"]) for row in answer["comparisons"])
+    timed = run_study(*arms[:2], match="time", **tiny)
+    trained.clear()
+    assert run_study(*arms[:2], match="time", **tiny) == timed
+    assert not trained
+
+
+def test_tuning_extends_past_an_edge_and_confirms_on_fresh_seeds(tiny, trained):
+    answer = run_study("baseline", "swiglu", "placebo", tune_lr=True, lr=0.004, seeds=2, **tiny)
+    runs = runs_of(answer)
+    assert [search["arm"] for search in answer["tuning"]] == ["baseline", "swiglu"]
+    for search in answer["tuning"]:
+        rates, losses = zip(*search["points"], strict=True)
+        assert rates == pytest.approx([0.002 * 2**power for power in range(len(rates))])
+        assert len(rates) > 3
+        assert rates[losses.index(min(losses))] == search["lr"] == rates[-2]
+        settings = runs[search["arm"]][0].settings
+        assert (settings["lr"], settings["min_lr"]) == pytest.approx(
+            (search["lr"], search["lr"] / 10)
+        )
+    assert runs["placebo"][0].settings["lr"] == runs["baseline"][0].settings["lr"]
+    assert {label.split()[-1] for label in trained if "lr=" in label} == {"10000"}
+    assert not any("untuned" in str(row["caveats"]) for row in answer["comparisons"])
+    assert Path(answer["folder"], "tuning.png").exists()
+
+
+def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, trained):
+    source = (EXAMPLES / "gated.py").read_text()
+    Path("gated.py").write_text(f"{source}\nimport my_gate_helper\n")
+    Path("my_gate_helper.py").write_text("")
+    shutil.copy(tiny["data"], "text.txt")
+
+    def run_again():
+        trained.clear()
+        flags = tiny | {"data": "text.txt", "plugin": "gated.py", "seeds": 1}
+        cli("study", "baseline", "attn=gated", **flags).ok()
+        return [label.partition(",")[0] for label in trained]
+
+    assert run_again() == ["baseline", "attn=gated"]
+    Path("my_gate_helper.py").write_text("EDITED = True")
+    assert run_again() == ["attn=gated"]
+    Path("gated.py").write_text(source.replace("2 * self", "3 * self"))
+    assert run_again() == ["attn=gated"]
+    Path("text.txt").write_bytes(Path("text.txt").read_bytes() + b"!")
+    assert run_again() == ["baseline", "attn=gated"]
+
+
+def test_a_leak_stops_a_study_and_another_fault_stands_beside_the_verdict(tiny, trained):
+    class Peeks(gptlab.FeedForward):
+        def forward(self, x):
+            return super().forward(x.roll(-1, 1))
+
+    class Same(gptlab.FeedForward):
+        pass
+
+    plugins = [gptlab.Variant("ffn", "peeks", Peeks), gptlab.Variant("ffn", "same", Same)]
+    with pytest.raises(gptlab.GptlabError, match="later tokens"):
+        run_study("baseline", "ffn=peeks", plugins=plugins, **tiny)
+    assert not trained
+    first, second = (
+        run_study("baseline", {"ffn": "same"}, plugins=plugins, seeds=1, **tiny) for _ in "12"
+    )
+    assert "same fails the check effect" in first["comparisons"][0]["caveats"][-1]
+    assert trained == ["baseline, seed 0"]  # a class with no file runs in this process, uncached
+    assert first["tables"][0]["arms"][1]["runs"] != second["tables"][0]["arms"][1]["runs"]
+
+
+def test_the_report_is_self_contained_and_names_stay_text(tiny, trained):
+    name = "_<script>alert(1)</script> $\\oops$ ../猫"
+    answer = run_study("baseline", gptlab.Experiment(name, pos="rope"), seeds=2, out="s", **tiny)
+    page = lxml.html.fromstring(Path(answer["report"]).read_bytes())
+    assert not page.xpath("//script | //link")
+    assert name in page.xpath("//td/text()")
+    assert [source[:22] for source in page.xpath("//@src")] == ["data:image/png;base64,"] * 2
+    assert page.xpath("//pre/text()") == [answer["command"]]
+    assert {run.folder.parent for run in runs_of(answer)[name]} == {Path("s/runs")}
+
+
+CRASHES = """
+import os, gptlab
+def listen(event):
+    if isinstance(event, gptlab.events.Started) and event.record["options"]["pos"] == "none":
+        os._exit(9)
+@gptlab.hookimpl
+def gptlab_listeners():
+    return [listen]
+"""
+
+
+def test_real_workers_log_one_group_and_one_failed_arm_loses_no_other(tiny):
+    Path("crashes.py").write_text(CRASHES)
+    flags = tiny | {"plugin": "crashes.py", "seeds": 1, "jobs": 2, "json": True}
+    with Wandb() as server:
+        outcome = process("study", "baseline", "moe", "pos=none", **flags, env=server.env)
+    moe, crashed = outcome.json["comparisons"]
+    assert (outcome.code, outcome.json["failed_runs"]) == (1, 1)
+    assert math.isfinite(moe["delta"])
+    assert "failed at seed 0" in crashed["caveats"][0]
+    assert len({run["groupName"] for run in server.runs.values()}) == 1
+    ids = {run["jobType"]: id for id, run in server.runs.items()}
+    assert server.history[ids["summary"]][0]["verdicts"]["nrows"] == 3
+
+    final = server.summaries[ids["moe"]]
+    workspace = dashboard.build_workspace("team", "gptlab")
+    panels = [panel for section in workspace.sections for panel in section.panels]
+    assert len(panels) > 10
+    for panel in panels:
+        if hasattr(panel, "y"):
+            assert any({panel.x, *panel.y} <= set(row) for row in server.history[ids["moe"]]), panel
+        else:
+            assert set(panel.metrics) <= set(final), panel
+    config = server.config(ids["moe"])
+    assert config["study_phase"] == "main"
+    assert config[workspace.runset_settings.groupby[0].name].startswith("moe (")
+
+
+def test_the_dashboard_is_one_workspace_however_often_it_is_saved():
+    with Wandb() as server:
+        links = {process("dashboard", json=True, env=server.env).ok().json["url"] for _ in "12"}
+    assert links == {f"{server.url}/team/gptlab?nw=gptlab"}
+    (view,) = server.views.values()
+    assert "val/loss" in view["spec"]
+
+
+def test_without_an_account_the_dashboard_gathers_offline_runs(tiny, cli):
+    cli("dashboard", wandb="offline").refused("no W&B runs")
+    process("study", "baseline", "rope", **tiny, seeds=1, jobs=2, wandb="offline").ok()
+    folder = cli("dashboard", wandb="offline", json=True).json["folder"]
+    listed = process("leet", "runs", folder, command=[sys.executable, "-m", "wandb"]).ok().out
+    assert all(f'"{name}"' in listed for name in ("baseline", "rope", "verdicts"))
+
+
+def test_arm_names_keep_paths_from_wandb():
+    assert "diary" not in public_name("data=my diary/,lr=1,init-from=diary at field=diary")
+    assert public_name("norm=rmsnorm at width=64") == "norm=rmsnorm at width=64"
+
+
+def test_the_sweep_file_drives_run_exp(tiny, cli):
+    sweep = yaml.safe_load((ROOT / "docs" / "sweep.yaml").read_text())
+    assert sweep["command"] == ["${env}", "run-exp", "${args}"]
+    chosen = {
+        key: spec.get("values", [spec.get("max")])[-1] for key, spec in sweep["parameters"].items()
+    }
+    cli(*(f"--{key}={value}" for key, value in chosen.items()), **tiny, out="run").ok()
+    assert chosen.items() <= gptlab.Run("run").settings.items()
+    assert sweep["metric"]["name"] in rows("run")[-1]
+
+
+def under_way(count):
+    logs = Path("s").glob("runs/*/metrics.jsonl")
+    return sum(log.stat().st_size > 0 for log in logs) == count
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
+def test_a_stopped_study_leaves_no_process_and_resumes_its_runs(number, tiny, cli, trained):
+    tiny |= {"steps": 400, "eval_every": 400}
+    study = start("study", "baseline", "rope", **tiny, seeds=1, jobs=2, out="s")
+    wait_for(lambda: under_way(2))
+    workers = psutil.Process(study.pid).children(recursive=True)
+    study.send_signal(number)
+    outcome = finish(study)
+    if number == signal.SIGTERM:
+        assert (outcome.code, "run-exp resume s" in outcome.err) == (130, True)
+    assert len(workers) == 2
+    assert not psutil.wait_procs(workers, timeout=0 if number == signal.SIGTERM else 60)[1]
+    assert "interrupted" in {gptlab.Run(run).summary["status"] for run in Path("s/runs").iterdir()}
+    resumed = cli("resume", "s", json=True).ok()
+    assert "Resuming" in resumed.err
+    assert outcome_of(runs_of(resumed.json)["rope"][0].folder) == outcome_of(
+        gptlab.train(**tiny, pos="rope").folder
+    )
+
+
+PRE_EMPTS = """
+import os, signal, time, gptlab
+@gptlab.hookimpl
+def gptlab_listeners():
+    seen = {}
+    def listen(event):
+        if isinstance(event, gptlab.events.Started):
+            seen["pos"] = event.record["options"]["pos"]
+        if event == gptlab.events.Stepped(2) and seen["pos"] == "rope":
+            os.kill(os.getppid(), signal.SIGUSR2)  # as Slurm warns submitit
+            time.sleep(2)
+        elif event == gptlab.events.Stepped(2):
+            os.kill(os.getpid(), signal.SIGTERM)  # as Slurm stops every process of a job
+    return [listen]
+"""
+
+
+@linux_only
+def test_slurm_through_submitits_local_executor_resumes_pre_empted_runs(tiny, cli):
+    Path("pre_empts.py").write_text(PRE_EMPTS)
+    flags = tiny | {"plugin": "pre_empts.py", "seeds": 1, "json": True}
+    answer = (
+        cli("study", "baseline", "rope", slurm="cluster=local,timeout_min=5", **flags).ok().json
+    )
+    for pos, (run,) in zip(("learned", "rope"), runs_of(answer).values(), strict=True):
+        assert "Resuming" in (run.folder / "log.txt").read_text(encoding="utf-8")
+        assert outcome_of(run.folder) == outcome_of(gptlab.train(**tiny, pos=pos).folder)

@@ -1,0 +1,158 @@
+"""Stand-ins on loopback for a file server, the Hugging Face hub and W&B."""
+
+import gzip
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Server:
+    def __init__(self):
+        owner = self
+        self.requests = []
+        self.closing = threading.Event()
+
+        class Handler(BaseHTTPRequestHandler):
+            def respond(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                if self.headers.get("Content-Encoding") == "gzip":
+                    body = gzip.decompress(body)
+                path = unquote(urlsplit(self.path).path)
+                owner.requests.append((self.command, path, body))
+                status, content, headers = owner.answer(path, body)
+                content = content if isinstance(content, bytes) else json.dumps(content).encode()
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(content)}).items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                if self.command != "HEAD":
+                    self.wfile.write(content)
+
+            do_GET = do_HEAD = do_POST = do_PUT = respond
+
+            def log_message(self, *_):
+                pass
+
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._http.handle_error = lambda *_: None  # a client that gave up
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self._http.shutdown()
+        self._http.server_close()
+
+
+class Files(Server):
+    def __init__(self, files):
+        super().__init__()
+        self.files = files
+
+    def answer(self, path, body):
+        return (200, self.files[path], {}) if path in self.files else (404, b"", {})
+
+
+class Hub(Files):
+    """One data set, owner/name."""
+
+    COMMIT = "c" * 40
+
+    def answer(self, path, body):
+        if path == "/api/datasets/owner/name":
+            siblings = [{"rfilename": name} for name in self.files]
+            return 200, {"id": "owner/name", "sha": self.COMMIT, "siblings": siblings}, {}
+        name = path.removeprefix(f"/datasets/owner/name/resolve/{self.COMMIT}/")
+        if name not in self.files:
+            return 404, b"", {"X-Error-Code": "RepoNotFound"}
+        tag = hashlib.sha1(self.files[name]).hexdigest()
+        return 200, self.files[name], {"X-Repo-Commit": self.COMMIT, "ETag": f'"{tag}"'}
+
+
+class Wandb(Server):
+    """`fault` is None, a status for every answer, or "silent" from the first metrics on."""
+
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault, self.is_silent = fault, False
+        self.runs, self.history, self.summaries, self.views = {}, {}, {}, {}
+
+    @property
+    def env(self):
+        return {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40, "WANDB_MODE": "online"}
+
+    def answer(self, path, body):
+        self.is_silent |= self.fault == "silent" and path.endswith("file_stream")
+        if self.is_silent:
+            self.closing.wait(200)
+        if isinstance(self.fault, int):
+            return self.fault, {"errors": [{"message": "refused"}]}, {}
+        if path.endswith("file_stream"):
+            lines = json.loads(body).get("files", {}).get("wandb-history.jsonl", {})
+            for line in (
+                json.loads(body).get("files", {}).get("wandb-summary.json", {}).get("content", [])
+            ):
+                self.summaries[path.split("/")[-2]] = json.loads(line)
+            kept = self.history.setdefault(path.split("/")[-2], [])
+            kept += map(json.loads, lines.get("content", []))
+        if path != "/graphql":
+            return 200, {}, {}
+        request = json.loads(body)
+        operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])[1]
+        return 200, {"data": self.graphql(operation, request.get("variables") or {})}, {}
+
+    def graphql(self, operation, given):
+        project = {"id": "p", "name": given.get("project"), "entity": {"id": "e", "name": "team"}}
+        if operation == "UpsertBucket":
+            name = given.get("name") or given["id"]
+            self.runs.setdefault(name, {}).update({k: v for k, v in given.items() if v})
+            project["name"] = self.runs[name]["project"]
+            bucket = {"id": name, "name": name, "project": project, "historyLineCount": 0}
+            return {"upsertBucket": {"bucket": bucket, "serverSettings": {"serverMessages": []}}}
+        if operation == "RunResumeStatus":
+            return {"model": project | {"bucket": self.resumable(given["name"])}}
+        if operation == "CreateRunFiles":
+            files = [
+                {"name": name, "uploadUrl": f"{self.url}/up/{name}"} for name in given["files"]
+            ]
+            return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": files}}
+        if operation == "ArtifactType":
+            return {"project": None}
+        if operation == "CreateArtifact":
+            artifact = {"id": "a", "digest": "d", "state": "COMMITTED", "artifactSequence": {}}
+            return {"createArtifact": {"artifact": artifact}}
+        if operation == "View":
+            found = [view for view in self.views.values() if view["name"] == given["viewName"]]
+            return {"project": {"allViews": {"edges": [{"node": view} for view in found]}}}
+        if operation == "UpsertView2":
+            id = given.get("id") or f"view-{len(self.views)}"
+            self.views[id] = given | {"id": id}
+            return {"upsertView": {"view": {"id": id, "name": given["name"]}, "inserted": True}}
+        viewer = {"id": "u", "entity": "team", "username": "user", "teams": {"edges": []}}
+        return {"viewer": viewer | {"flags": "{}"}, "serverInfo": {"features": []}}
+
+    def resumable(self, name):
+        if not (history := self.history.get(name)):
+            return None
+        return {
+            "id": name,
+            "name": name,
+            "config": self.runs[name]["config"],
+            "historyLineCount": len(history),
+            "eventsLineCount": 0,
+            "logLineCount": 0,
+            "historyTail": json.dumps([json.dumps(history[-1])]),
+            "eventsTail": "[]",
+            "summaryMetrics": "{}",
+            "tags": [],
+            "wandbConfig": '{"t": 1}',
+        }
+
+    def config(self, name):
+        return {key: entry["value"] for key, entry in json.loads(self.runs[name]["config"]).items()}
