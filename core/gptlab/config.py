@@ -15,7 +15,7 @@ HUB = "hf:"
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
-_TUNED_RATE, _TUNED_WIDTH = 6e-3, 128
+_TUNED_RATE, _TUNED_WIDTH = 2e-3, 256
 
 SHAPE = ("layers", "heads", "width", "context")
 SIZES = {
@@ -104,7 +104,9 @@ class TrainConfig:
     epochs: int | None = option(None, "Budget in passes over the training windows.", above=0)
     batch_size: int = option(16, "Windows in one forward pass.", above=0)
     grad_accum: int = option(1, "Batches in one update.", above=0, at_most=2**16)
-    lr: float = option(_TUNED_RATE, "Peak learning rate; by default less past width 128.", above=0)
+    lr: float = option(
+        _TUNED_RATE, "Peak learning rate; by default less past width 256.", above=0, at_most=1e30
+    )
     min_lr: float | None = option(None, "Last learning rate; a tenth of --lr.", at_least=0)
     warmup: str = option("20%", "Warm-up, as steps (100) or a share of them (2%).")
     weight_decay: float = option(0.1, "Decay of matrices and tables.", at_least=0)

@@ -9,9 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
-def stderr() -> Console:
-    quiet = os.environ.get("RANK", "0") != "0"
-    return Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=quiet)
+def stderr(any_rank: bool = False) -> Console:
+    quiet = not any_rank and os.environ.get("RANK", "0") != "0"
+    # A notebook gets plain lines, since a live bar there would need its widgets.
+    return Console(
+        stderr=True, markup=False, emoji=False, highlight=False, quiet=quiet, force_jupyter=False
+    )
 
 
 def printable(text: str) -> str:
@@ -19,8 +22,8 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
-def note(text: str) -> None:
-    stderr().print(printable(text), soft_wrap=True)
+def note(text: str, any_rank: bool = False) -> None:
+    stderr(any_rank).print(printable(text), soft_wrap=True)
 
 
 def progress_bar() -> Progress:
@@ -35,7 +38,7 @@ def progress_bar() -> Progress:
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
+        disable=not console.is_terminal,
     )
 
 

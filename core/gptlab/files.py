@@ -1,9 +1,12 @@
 """Writing files so that a crash leaves the old version or the new, and reading them back."""
 
 import hashlib
+import itertools
 import json
 import math
 import os
+import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,16 +40,23 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    # A folder, because a library may put temporary files of its own beside the one it is given.
+    scratch = path.with_name(f".{secrets.token_hex(8)}.partial")
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.mkdir(parents=True)
         try:
-            yield partial
-            with partial.open("rb+") as file:
+            yield scratch / path.name
+            with (scratch / path.name).open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
+            (scratch / path.name).replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """What a killed writer left. Only for the holder of the folder's lock."""
+    for leftover in folder.glob(".*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 @contextmanager
@@ -63,8 +73,7 @@ def exclusive(folder: Path) -> Iterator[None]:
                 f"{folder} is in use by another process. Wait for it to finish, or stop it."
             ) from None
     try:
-        for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
+        remove_partials(folder)
         yield
     finally:
         lock.release()
@@ -73,7 +82,9 @@ def exclusive(folder: Path) -> Iterator[None]:
 def refuse_links(folder: Path) -> None:
     """A folder may come from a stranger, and writing through its links would write outside it."""
     inside = folder.resolve()
-    for path in folder.rglob("*"):
+    # Every other file is replaced by a rename, which does not follow a link.
+    opened = [folder / name for name in (".lock", "metrics.jsonl", "wandb", "runs", "slurm")]
+    for path in itertools.chain(opened, *(each.rglob("*") for each in opened if each.is_dir())):
         if path.match("wandb/*run-*/logs/debug-core.log"):
             continue  # W&B's own link to its cache, which it makes and never writes through
         if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):

@@ -92,6 +92,7 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
         registry.add(variant, origin)
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
+    registry.listens_in_memory |= bool(listeners) and origin.kind == "memory"
     return bool(manager.get_hookcallers(plugin))
 
 

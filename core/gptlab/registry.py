@@ -69,6 +69,8 @@ class Registry:
         self.options: dict[str, Option] = dict(CORE_OPTIONS)
         self.owners: dict[str, Variant] = {}
         self.listener_hooks: list[Callable[[], list[Listener]]] = []
+        self.listens_in_memory = False
+        """Whether a listener has no file, and so can hear only runs in this process."""
         self.files: list[Path] = []
         """The plugin files that the user named."""
         self.failures: list[str] = []

@@ -106,7 +106,7 @@ def parse_layer(given: Layer, registry: Registry) -> dict[str, Any]:
 
 def _absolute(source: str) -> str:
     # Not Path.resolve: a link's own name and extension say how to read it.
-    return os.path.abspath(Path(source).expanduser()) if is_path(source) else source  # noqa: PTH100
+    return os.path.abspath(os.path.expanduser(source)) if is_path(source) else source  # noqa: PTH100, PTH111
 
 
 def read_toml(path: Path) -> dict[str, Any]:

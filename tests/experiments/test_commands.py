@@ -143,7 +143,7 @@ def test_inspect_shows_shapes_costs_and_a_gpu_that_is_not_here(cli):
     assert "feed-forward" in rented
 
 
-def test_inspects_memory_is_within_a_quarter_of_a_real_runs(corpus, cli):
+def test_inspects_memory_is_within_a_quarter_of_a_real_runs(corpus):
     given = {"data": corpus, "tokenizer": "byte", "device": "cpu", "json": True}
     given |= {
         "width": 256,
@@ -155,7 +155,7 @@ def test_inspects_memory_is_within_a_quarter_of_a_real_runs(corpus, cli):
     }
     measured = process(**given).ok().json["peak_memory_mb"]
     assert measured > 800
-    assert cli("inspect", **given).json["memory_mb"] == pytest.approx(measured, rel=0.25)
+    assert process("inspect", **given).json["memory_mb"] == pytest.approx(measured, rel=0.25)
 
 
 def test_bench_reports_figures_that_agree_with_each_other(cli):

@@ -323,6 +323,7 @@ def test_slurm_through_submitits_local_executor_resumes_pre_empted_runs(tiny, cl
     answer = (
         cli("study", "baseline", "rope", slurm="cluster=local,timeout_min=5", **flags).ok().json
     )
+    cli("resume", answer["folder"]).refused("--slurm")
     for pos, (run,) in zip(("learned", "rope"), runs_of(answer).values(), strict=True):
         assert "Resuming" in (run.folder / "log.txt").read_text(encoding="utf-8")
         assert outcome_of(run.folder) == outcome_of(gptlab.train(**tiny, pos=pos).folder)

@@ -85,7 +85,9 @@ def _standard_library() -> list[Source]:
     names = [
         path.relative_to(root).as_posix()
         for path in files
-        if path.suffix == ".py" and not _NOT_STDLIB_PROSE.fullmatch(path.name)
+        if path.suffix == ".py"
+        and not _NOT_STDLIB_PROSE.fullmatch(path.name)
+        and path.stat().st_size
     ]
     # Shuffled, so that the validation split is not just the end of the alphabet.
     return [_local(root / name, name, "text") for name in sorted(names, key=fingerprint)]

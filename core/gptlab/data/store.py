@@ -25,7 +25,15 @@ from gptlab.data.sources import Listing, find_sources
 from gptlab.data.text import SPLITS, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
 from gptlab.errors import GptlabError
-from gptlab.files import cache_dir, fingerprint, read_record, replacing, write_record, writing
+from gptlab.files import (
+    cache_dir,
+    fingerprint,
+    read_record,
+    remove_partials,
+    replacing,
+    write_record,
+    writing,
+)
 
 _RECIPE = 1
 """Raise it whenever the same files and options would give other tokens."""
@@ -68,8 +76,7 @@ class _Store:
         stack.enter_context(writing(self._folder))
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are the text itself
         stack.enter_context(filelock.FileLock(self._folder / ".lock"))
-        for leftover in self._folder.rglob(".*.partial"):
-            leftover.unlink()
+        remove_partials(self._folder)
 
     def load(self, tokenizer: Tokenizer | None) -> Corpus:
         tokenizer = tokenizer or self._tokenizer()
@@ -143,6 +150,7 @@ class _Store:
 
     def _write_tokens(self, folder: Path, tokenizer: Tokenizer) -> None:
         text = self._text
+        remove_partials(folder)
         splits: dict[str, dict[str, Any]] = {}
         with progress("Tokenizing", len(text.whole)) as advance:
             for name, span in self._spans.items():

@@ -1,5 +1,6 @@
 """The listener that logs a run to Weights & Biases."""
 
+import html
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +43,11 @@ class WandbListener:
         match event:
             case Logged(metrics):
                 run.log(dict(metrics))  # never step=: W&B drops such rows after a resume
-            case Sampled(_, text) if may_share_text(self._config):
+            case Sampled(step, text) if may_share_text(self._config):
+                import wandb
+
+                page = wandb.Html(f"<pre>{html.escape(text)}</pre>", data_is_not_path=True)
+                run.log({"step": step, "samples": page})
                 run.summary["sample"] = text
             case Ended(summary):
                 run.summary.update(dict(summary))

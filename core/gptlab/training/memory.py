@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -14,8 +15,8 @@ from gptlab.model.loss import chunk_rows
 from gptlab.registry import Registry
 from gptlab.training.devices import Machine, host_memory_limit
 
-_RUNTIME = {"cpu": 360e6, "mps": 0.0, "cuda": 0.0}
-"""Python, torch and the other libraries. On a GPU only tensors are counted."""
+_RUNTIME = psutil.Process().memory_info().rss + 150e6
+"""Python and torch, whose builds differ in size, and the libraries that a run loads later."""
 _HEAP_SLACK = 1.35
 """Freed activations leave holes in a CPU's heap."""
 
@@ -39,7 +40,7 @@ def estimate(
     # A table's new gradient is whole before it is added to an earlier one.
     added = model.tie_embeddings or config.training.grad_accum > 1
     parts = {
-        "runtime": _RUNTIME[device],
+        "runtime": _RUNTIME if device == "cpu" else 0,  # on a GPU only tensors are counted
         "weights": params * (4 if precision == "fp32" else 6),
         "gradients": 4 * (params + added * vocab_size * model.width),
         "optimizer": 8 * params,

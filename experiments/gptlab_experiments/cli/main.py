@@ -48,7 +48,7 @@ def main(words: Sequence[str]) -> int:
         app, words = build_app(words)
         return int(app(words) or 0)
     except (GptlabError, cyclopts.CycloptsError) as error:
-        note(f"error: {error}")
+        note(f"error: {error}", any_rank=True)
         return 2
     except KeyboardInterrupt as interruption:
         note(f"Interrupted. {interruption}")

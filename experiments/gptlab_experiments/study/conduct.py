@@ -1,13 +1,12 @@
 """A study from start to end: check, plan, tune, run, conclude."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError, provenance
-from gptlab.console import count, duration, note
+from gptlab.console import note
 from gptlab.errors import Interrupted
 from gptlab.files import exclusive, fingerprint, write_record
 from gptlab.options import parse_into
@@ -15,9 +14,10 @@ from gptlab.registry import Registry
 from gptlab.resolve import Layer, parse_layer
 from gptlab.running.stored import require_plugins
 from gptlab.tracking.naming import file_name
-from gptlab.tracking.run_folder import RunFolder
+from gptlab.tracking.run_folder import RunFolder, quoted
 from gptlab.tracking.wandb_client import choose_mode
 from gptlab_experiments.study import matching, sharing, tuning
+from gptlab_experiments.study.announcement import announce
 from gptlab_experiments.study.design import (
     OUTPUT_KEYS,
     ArmSpec,
@@ -37,8 +37,6 @@ from gptlab_experiments.study.slurm import SlurmExecutor
 from gptlab_experiments.study.verdicts import conclude
 
 STUDY_KEYS = [field.name for field in dataclasses.fields(StudyOptions)]
-_START_SECONDS = 6
-"""What a worker spends on imports, W&B and its last sample."""
 
 
 def conduct_study(
@@ -53,6 +51,12 @@ def conduct_study(
     earlier = Plan.read(folder) if folder else None
     if earlier and folder and not specs:
         require_plugins(folder / FILE, earlier.plugins, registry)
+        if earlier.options.get("slurm") and "slurm" not in options:
+            # Such settings can hold shell commands, so a stored file's are never used.
+            raise GptlabError(
+                f"This study ran on a cluster. Go on with `run-exp study --out {quoted(folder)}` "
+                "and its --slurm settings, or --slurm None to run the rest here."
+            )
         stored = [parse_layer(layer, registry) for layer in earlier.flags]
         plan = Plan(
             earlier.arms,
@@ -149,7 +153,8 @@ class Study:
         )
         plan.plugins = list({fingerprint(p): p for plugins in needed for p in plugins}.values())
         plan.write(self.folder)
-        self._announce()
+        note(f"Study in {self.folder}, seeds {self._seeds()[0]} to {self._seeds()[-1]}:")
+        announce(self.cells, self.maker, options, self._seeds(), self.at_once)
         searches: list[tuning.Search] = []
         if options.tune_lr:
             self.groups, searches = tuning.tune(self.groups, self._score_for_tuning)
@@ -196,35 +201,6 @@ class Study:
             else cell.but(steps=steps, tokens=None, epochs=None)
             for cell, steps in zip(group, self.plan.steps[key], strict=True)
         ]
-
-    def _announce(self) -> None:
-        options, seeds = self.options, self._seeds()
-        note(f"Study in {self.folder}, seeds {seeds[0]} to {seeds[-1]}:")
-        left = []
-        for cell in self.cells:
-            work = self.maker.workload(cell)
-            runs = [(cell, seed) for seed in seeds]
-            if options.tune_lr and not cell.is_placebo:
-                start = tuning.Search(cell, cell.request.config.training.lr)
-                runs += [(start.at(p), self.first_seed + tuning.SEED_OFFSET) for p in tuning.START]
-            left.append(sum(not self.maker.job(run, seed, "main").is_done() for run, seed in runs))
-            note(
-                f"  {cell.label}: {count(work.cost.params)} parameters, {work.windows.steps:,} "
-                f"steps, {count(work.tokens)} tokens; {left[-1]} of {len(runs)} runs to do"
-            )
-        if options.slurm:
-            note("The cluster's speed and queue are unknown here, so there is no time estimate.")
-        elif busy := [(cell, runs) for cell, runs in zip(self.cells, left, strict=True) if runs]:
-            times = matching.step_seconds([cell for cell, _ in busy], self.maker, rounds=1)
-            # Validation adds about a tenth.
-            total = sum(
-                runs
-                * (_START_SECONDS + 1.1 * (time or 0) * self.maker.workload(cell).windows.steps)
-                for (cell, runs), time in zip(busy, times, strict=True)
-            )
-            waves = math.ceil(sum(left) / self.at_once)
-            more = ", and more if a rate search is extended" if options.tune_lr else ""
-            note(f"About {duration(total / sum(left) * waves)}, {self.at_once} at a time{more}.")
 
     def _score_for_tuning(self, cells: list[Cell]) -> list[float | None]:
         jobs = self._jobs(cells, self.first_seed + tuning.SEED_OFFSET, "tuning")

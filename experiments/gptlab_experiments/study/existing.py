@@ -1,12 +1,12 @@
 """`compare`: arms and verdicts from runs that already exist."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from gptlab.console import note
 from gptlab.errors import GptlabError, some, unknown
-from gptlab.files import fingerprint
+from gptlab.files import fingerprint, read_record, reading
 from gptlab.tracking.naming import other_changes
 from gptlab_experiments.study import fairness
 from gptlab_experiments.study.results import Arm, Group, Result
@@ -43,8 +43,7 @@ def _read(paths: Sequence[Path]) -> Iterator[Result]:
                 raise GptlabError(f"{path} does not exist.")
             yield from _read(matches)
         elif (path / "plan.json").exists():
-            inner = _read(sorted(path.glob("runs/*/")))
-            yield from (result for result in inner if result.record["study_phase"] != "tuning")
+            yield from _read(_runs_of_study(path))
         elif not (path / "config.json").exists():
             if any(path.glob("*/config.json")):
                 yield from _read(sorted(path.glob("*/")))
@@ -54,6 +53,17 @@ def _read(paths: Sequence[Path]) -> Iterator[Result]:
             yield result
         else:
             note(f"Skipped {path}: it has not finished.")
+
+
+def _runs_of_study(folder: Path) -> list[Path]:
+    """Those behind its last answer. The folder may also hold rate searches and outdated runs."""
+    path = folder / "study.json"
+    if not path.exists():
+        note(f"Skipped {folder}: the study has not finished.")
+        return []
+    with reading(path):
+        arms = [arm for table in read_record(path)["tables"] for arm in table["arms"]]
+        return [folder / "runs" / PureWindowsPath(run).name for arm in arms for run in arm["runs"]]
 
 
 def _title(result: Result) -> str:
@@ -66,10 +76,11 @@ def _arms(results: Sequence[Result]) -> list[Arm]:
     for result in results:
         arm = by_config.setdefault(fingerprint(fairness.facts(result)), Arm(result.record["name"]))
         seed = result.settings["seed"]
-        if seed in arm.results:
-            note(f"Skipped {result.folder}: it repeats {arm.results[seed].folder}, seed and all.")
-        else:
-            arm.results[seed] = result
+        *older, arm.results[seed] = sorted(
+            filter(None, [arm.results.get(seed), result]), key=_ended
+        )
+        for repeat in older:
+            note(f"Skipped {repeat.folder}: {arm.results[seed].folder} repeats it, seed and all.")
     arms = list(by_config.values())
     names: list[str] = []
     for arm in arms:
@@ -81,6 +92,10 @@ def _arms(results: Sequence[Result]) -> list[Arm]:
         repeats = names.count(names[-1])
         arm.name = names[-1] if repeats == 1 else f"{names[-1]} ({repeats})"
     return arms
+
+
+def _ended(result: Result) -> float:
+    return (result.folder / "summary.json").stat().st_mtime
 
 
 def _answers_to(arm: Arm, name: str) -> bool:

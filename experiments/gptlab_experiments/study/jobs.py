@@ -111,5 +111,5 @@ class JobMaker:
             arm=arm + tuning,
         )
         origins = map(self.registry.origin, self.registry.selected(config.settings()))
-        in_process = any(origin.kind == "memory" for origin in origins)
+        in_process = self.registry.listens_in_memory or any(o.kind == "memory" for o in origins)
         return Job(f"{cell.label}{tuning}, seed {seed}", request, folder, in_process)

@@ -1,7 +1,6 @@
 """One run of a study in a process of its own, and the handle that its starter keeps."""
 
 import _thread
-import json
 import os
 import signal
 import subprocess
@@ -14,7 +13,7 @@ from typing import Any
 
 from gptlab import GptlabError
 from gptlab.console import note
-from gptlab.files import to_json, writing
+from gptlab.files import read_record, write_record, writing
 from gptlab.plugins import load_registry
 from gptlab.registry import Registry
 from gptlab.resolve import resolve
@@ -24,6 +23,8 @@ from gptlab.tracking.run_folder import RunFolder
 
 LOG = "log.txt"
 _SECONDS_TO_SAVE = 120
+_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+"""Variables that would make a run look for other ranks."""
 
 
 def run_job(job: Mapping[str, Any], registry: Registry) -> None:
@@ -41,23 +42,15 @@ class Worker:
 
     def __init__(self, job: Mapping[str, Any], plugins: Sequence[Path]) -> None:
         folder = Path(job["config"]["out"])
-        # A launcher's variables would make the run look for other ranks.
-        inherited = {
-            k: v for k, v in os.environ.items() if k not in ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-        }
-        threads = job["config"]["threads"]
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / LOG).open("ab") as log:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, to_json(job), *map(str, plugins)],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    env=inherited
-                    | {"PYTHONUTF8": "1"}
-                    | ({"OMP_NUM_THREADS": str(threads)} if threads else {}),
-                )
+        # Not an argument: a glob of thousands of files would pass the system's limit on those.
+        write_record(folder / "job.json", {"job": job})
+        command = [sys.executable, "-P", "-m", __name__, folder / "job.json", *plugins]
+        env = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS}
+        env |= {"PYTHONUTF8": "1", "OMP_NUM_THREADS": str(job["config"]["threads"])}
+        with writing(folder), (folder / LOG).open("ab") as log:
+            self._process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.PIPE, stdout=log, stderr=log, env=env
+            )
 
     def is_running(self) -> bool:
         return self._process.poll() is None
@@ -85,7 +78,7 @@ def main(job: str, *plugins: str) -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
-        run_job(json.loads(job), load_registry(plugins))
+        run_job(read_record(Path(job))["job"], load_registry(plugins))
     except (GptlabError, KeyboardInterrupt) as error:
         note(f"error: {error}")
         return 1

@@ -32,6 +32,7 @@ def test_without_an_account_it_logs_offline_and_says_how_to_go_on(tiny, monkeypa
     logged = leet("summary", "run/wandb")
     assert logged["summary"]["val/loss"] == outcome.json["val_loss"]
     assert logged["summary"]["sample"] == Path("run/sample.txt").read_bytes().decode()
+    assert list(Path("run/wandb").rglob("samples*.html"))
 
 
 def test_disabled_does_not_import_wandb(tiny):

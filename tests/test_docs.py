@@ -1,0 +1,93 @@
+"""The manual's commands, flags, code and links are true."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import gptlab
+from gptlab.config import SIZES
+from gptlab.resolve import resolve
+from gptlab_experiments.cli.main import build_app
+from helpers import EXAMPLES, ROOT
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", TEXT[page], re.DOTALL)
+
+
+def save_files(page):
+    """A block that starts with a file's name is that file. Returns the other blocks."""
+    scripts = []
+    for code in blocks(page, "python"):
+        if name := re.match(r"# (\w+\.py)\n", code):
+            Path(name[1]).write_text(code, encoding="utf-8")
+        else:
+            scripts.append(code)
+    return scripts
+
+
+def flags_of(app):
+    commands = [app, *(app[name] for name in app if name[0] != "-")]
+    arguments = [a for command in commands for a in command.assemble_argument_collection()]
+    return {name for argument in arguments for name in argument.names if name.startswith("--")}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_parse(page):
+    save_files(page)
+    for block in blocks(page, "sh"):
+        for command in re.findall(r"(?:run-exp|-m gptlab_experiments) (.*)", block.replace("\\\n", "")):
+            app, words = build_app(shlex.split(command, comments=True))
+            app.parse_args(words)
+
+
+def test_every_flag_in_the_manual_exists_and_every_flag_is_in_the_manual():
+    mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", "\n".join(TEXT.values())))
+    save_files("plugins.md")
+    with_examples = flags_of(build_app(["--plugin=sparse.py", f"--plugin={EXAMPLES / 'gated.py'}"])[0])
+    of_other_tools = {"--help", "--nproc-per-node", "--nnodes", "--rdzv-endpoint", "--rdzv-backend"}
+    assert mentioned - with_examples - of_other_tools == set()
+    ours = {flag for flag in flags_of(build_app([])[0]) if not flag.startswith("--no-")}
+    assert ours - mentioned == {"--experiment"}  # the positional argument, for sweeps
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_code_runs(page, cli, tiny, registry):
+    for script in save_files(page):
+        exec(script, {"__name__": "__main__"})
+    for file in Path().glob("*.py"):
+        cli(file if "experiment =" in file.read_text(encoding="utf-8") else f"--plugin={file}", **tiny).ok()
+    for settings in blocks(page, "toml"):
+        resolve([tomllib.loads(settings)], registry)
+
+
+def test_the_guides_plugin_passes_its_checks_and_logs_what_the_guide_says(cli, tiny):
+    save_files("plugins.md")
+    assert cli("check", plugin="sparse.py").ok().out == "sparse: 11 of 11 checks passed\n"
+    run = gptlab.train(**tiny, plugins=["sparse.py"], ffn="sparse", sparse_penalty=0.1)
+    assert 0 < run.metrics[0]["sparse/active/layer_0"] < 1
+
+
+def test_the_reference_names_the_api_the_sizes_and_what_a_run_writes(tiny):
+    reference, run = TEXT["reference.md"], gptlab.train(**tiny)
+    files = [path.name for path in run.folder.iterdir() if path.name != ".lock"]
+    for name in [*gptlab.__all__, *run.summary, *run.metrics[-1], *files]:
+        assert re.search(rf"[`.]{re.escape(name)}[`(]", reference), name
+    for name, shape in SIZES.items():
+        assert re.search(rf"`{name}`[^|]*\| " + r" \| ".join(map(str, shape)), reference)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", TEXT[page]):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
