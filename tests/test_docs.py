@@ -42,7 +42,9 @@ def flags_of(app):
 def test_commands_parse(page):
     save_files(page)
     for block in blocks(page, "sh"):
-        for command in re.findall(r"(?:run-exp|-m gptlab_experiments) (.*)", block.replace("\\\n", "")):
+        for command in re.findall(
+            r"(?:run-exp|-m gptlab_experiments) (.*)", block.replace("\\\n", "")
+        ):
             app, words = build_app(shlex.split(command, comments=True))
             app.parse_args(words)
 
@@ -50,7 +52,9 @@ def test_commands_parse(page):
 def test_every_flag_in_the_manual_exists_and_every_flag_is_in_the_manual():
     mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", "\n".join(TEXT.values())))
     save_files("plugins.md")
-    with_examples = flags_of(build_app(["--plugin=sparse.py", f"--plugin={EXAMPLES / 'gated.py'}"])[0])
+    with_examples = flags_of(
+        build_app(["--plugin=sparse.py", f"--plugin={EXAMPLES / 'gated.py'}"])[0]
+    )
     of_other_tools = {"--help", "--nproc-per-node", "--nnodes", "--rdzv-endpoint", "--rdzv-backend"}
     assert mentioned - with_examples - of_other_tools == set()
     ours = {flag for flag in flags_of(build_app([])[0]) if not flag.startswith("--no-")}
@@ -62,7 +66,10 @@ def test_code_runs(page, cli, tiny, registry):
     for script in save_files(page):
         exec(script, {"__name__": "__main__"})
     for file in Path().glob("*.py"):
-        cli(file if "experiment =" in file.read_text(encoding="utf-8") else f"--plugin={file}", **tiny).ok()
+        cli(
+            file if "experiment =" in file.read_text(encoding="utf-8") else f"--plugin={file}",
+            **tiny,
+        ).ok()
     for settings in blocks(page, "toml"):
         resolve([tomllib.loads(settings)], registry)
 

@@ -9,8 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
+def is_leader() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def stderr(any_rank: bool = False) -> Console:
-    quiet = not any_rank and os.environ.get("RANK", "0") != "0"
+    quiet = not (any_rank or is_leader())
     # A notebook gets plain lines, since a live bar there would need its widgets.
     return Console(
         stderr=True, markup=False, emoji=False, highlight=False, quiet=quiet, force_jupyter=False

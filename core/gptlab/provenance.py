@@ -38,6 +38,14 @@ def plugins_needed(registry: Registry, settings: Mapping[str, Any]) -> list[dict
     ]
 
 
+def all_sources(registry: Registry) -> dict[str, str | None]:
+    """Fingerprints of the `core`, and of the code behind each SLOT=NAME."""
+    sources = {origin: source_fingerprint(origin) for origin in set(map(registry.origin, registry))}
+    return {"core": core_fingerprint()} | {
+        f"{v.slot}={v.name}": sources[registry.origin(v)] for v in registry
+    }
+
+
 def core_fingerprint() -> str | None:
     return source_fingerprint(CORE)
 

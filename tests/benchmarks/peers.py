@@ -46,10 +46,10 @@ class Case:
 
 
 CASES = {
-    "A": Case(A, 65, ["transformers", "litgpt"], 40, 4),
-    "A-llama": Case(A | LLAMA, 65, ["transformers", "litgpt"], 40, 4),
-    "A-moe": Case(A | MIXTRAL, 65, ["transformers", "transformers-eager", "litgpt"], 30, 4),
-    "B": Case(B, 50304, ["transformers", "litgpt"], 7),
+    "A": Case(A, 65, ["transformers", "litgpt"], 30, 3),
+    "A-llama": Case(A | LLAMA, 65, ["transformers", "litgpt"], 30, 3),
+    "A-moe": Case(A | MIXTRAL, 65, ["transformers", "transformers-eager", "litgpt"], 20, 3),
+    "B": Case(B, 50304, ["transformers", "litgpt"], 5),
     "C": Case(C, 100277, ["compact", "peak"], 3),
     "generate-small": Case(B, 65, ["transformers"], 15, new_tokens=120),
     "generate-124M": Case({"size": "gpt2"}, 50257, ["transformers"], 5, new_tokens=48),

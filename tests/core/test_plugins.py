@@ -162,3 +162,20 @@ def test_the_public_api_is_what_was_promised():
         GptlabError OptimizerSpec Output Position Run ScheduleSpec Spec TrainedModel Variant check
         declare events gelu hookimpl load option resume train"""
     assert {name for name in gptlab.__all__ if hasattr(gptlab, name)} == set(promised.split())
+
+
+def test_a_plugin_may_depend_on_depth_and_build_its_tables_lazily(tiny):
+    class Lazy(gptlab.FeedForward):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.depth, self.table = spec.layer / (spec.layers - 1), None
+            self.gate = nn.Linear(spec.width, 1)
+            nn.init.constant_(self.gate.bias, -4)
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.full(x.shape[-1:], 1 + self.depth)
+            return super().forward(x) * self.table * self.gate(x).sigmoid()
+
+    run = gptlab.train(**tiny, ffn="lazy", plugins=[Variant("ffn", "lazy", Lazy)])
+    assert run.load().module.blocks[0].ffn.gate.bias.item() == pytest.approx(-4, abs=0.1)

@@ -10,6 +10,7 @@ import gptlab
 import gptlab_experiments
 from gptlab.resolve import resolve
 from gptlab.running.experiment import layers_of
+from gptlab.running.request import make_request
 from gptlab.tracking.naming import differences
 from helpers import process, prose
 
@@ -166,3 +167,31 @@ def test_bench_reports_figures_that_agree_with_each_other(cli):
     achieved = model["flops_per_token"] * found["tokens_per_second"]
     assert found["mfu"] == pytest.approx(achieved / found["peak_flops"])
     assert found["peak_memory_mb"] > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "changes"),
+    [
+        ("baseline", {"width": 512, "bias": False}, ["width=512", "bias=false"]),
+        ("baseline", {"lr": 0.01, "tokens": 99}, ["tokens=99", "lr=0.01"]),
+        ("shakespeare", {"lr": 2e-3, "stride": 64}, ["stride=64", "lr=0.002"]),
+        ("diary", {"qkv_bias": True}, ["qkv-bias=true"]),
+        ("speedrun", {"qk_norm": None, "min_lr": 2e-3}, ["qk-norm=none", "min-lr=0.002"]),
+    ],
+)
+def test_a_name_says_what_was_changed_and_not_what_follows(name, flags, changes, registry):
+    own = layers_of(gptlab_experiments.experiment(name))
+    assert make_request(name, own, [flags], registry).changes == changes
+
+
+def test_words_after_data_and_a_training_file_do_not_change_what_is_read(tiny, cli):
+    Path("my_experiment.py").write_text(OWN)
+    data = tiny.pop("data")
+    loss = cli("--data", data, "my_experiment.py", **tiny, out="a/run", json=True).json["val_loss"]
+    assert gptlab.Run("a/run").settings["ffn"] == "half"
+    Path("a.toml").write_text(f"data = {json.dumps(data)}\nsteps = 9\nplugin = 'my_experiment.py'")
+    assert cli("eval", "a/run", config="a.toml", json=True).json["loss"] == loss
+    assert cli("eval", "--data", data, "a/run", config="a.toml", json=True).json["loss"] != loss
+    cli("eval", "a/run", config="a.toml", max_documents=1).refused("--max-documents")
+    Path("a.toml").write_text("temprature = 1")
+    cli("sample", "a/run", config="a.toml").refused("--temprature")

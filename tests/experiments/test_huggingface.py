@@ -93,6 +93,7 @@ def test_fine_tuning_starts_from_a_runs_weights_shape_and_tokenizer(tiny, cli, c
         cli("shakespeare", **still, context=8).ok().json["params"]
         == first.summary["params"] - 8 * 32
     )
+    cli("study", "baseline", "placebo", **still).refused("placebo needs")
     cli(**still, width=64).refused("--width 64 conflicts")
     cli(**still, tokenizer="char").refused("--tokenizer char conflicts")
     cli(**still, context=32).refused("at most its --context")

@@ -93,6 +93,8 @@ def test_arms_flags_and_reuse(tiny, cli, trained):
         ("baseline rope --vary width=64", "two or more"),
         ("baseline rope --vary width=32,12", "must be even"),
         ("baseline lr=0.1 --tune-lr", "--tune-lr chooses"),
+        ("baseline steps=99 --match tokens", "same config"),
+        ("baseline layers=1 --vary size=tiny,mini", "Both --vary and an arm"),
         ("baseline rope --seeds 0", "above 0"),
         ("baseline rope --split 100/0/0", "no validation split"),
         ("baseline rope --slurm cluster=nowhere", "--slurm"),
@@ -103,7 +105,7 @@ def test_a_bad_study_is_refused_before_any_work(words, message, tiny, cli):
     assert not Path("runs").exists()
 
 
-def test_vary_repeats_the_comparison_or_compares_the_values(tiny, trained):
+def test_vary_repeats_the_comparison_or_compares_the_values(tiny, cli, trained):
     answer = run_study("baseline", "moe", vary="moe-experts=2,4", seeds=2, **tiny)
     assert [row["vary"] for row in answer["comparisons"]] == [
         {"moe-experts": 2},
@@ -111,6 +113,9 @@ def test_vary_repeats_the_comparison_or_compares_the_values(tiny, trained):
     ]
     assert len(trained) == 6  # the control is the same at both values
     assert Path(answer["folder"], "vary.png").exists()
+    assert cli("compare", "runs", json=True).json["comparisons"] == json.loads(
+        json.dumps(answer["comparisons"])
+    )
     (row,) = run_study("baseline", vary="width=16,32", seeds=1, **tiny)["comparisons"]
     assert (row["control"], row["arm"], row["verdict"]) == ("width=16", "width=32", None)
 
@@ -168,6 +173,18 @@ def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, tr
     assert run_again() == ["attn=gated"]
     Path("text.txt").write_bytes(Path("text.txt").read_bytes() + b"!")
     assert run_again() == ["baseline", "attn=gated"]
+
+
+def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli, monkeypatch):
+    shutil.copy(EXAMPLES / "gated.py", "gated.py")
+
+    def run(self, jobs):
+        Path("gated.py").write_text(Path("gated.py").read_text() + "# edited")
+        worker.run_job(jobs[-1].describe(), load_registry(["gated.py"]))
+        yield
+
+    monkeypatch.setattr(execute.LocalExecutor, "run", run)
+    cli("study", "baseline", "attn=gated", **tiny, plugin="gated.py").refused("attn=gated changed")
 
 
 def test_a_leak_stops_a_study_and_another_fault_stands_beside_the_verdict(tiny, trained):

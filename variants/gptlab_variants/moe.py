@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from gptlab import FusedLinear, GptlabError, Output, Spec, Variant, declare, gelu, hookimpl, option
+from gptlab_variants import swiglu
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class MixtureOfExperts(nn.Module):
         self.options = options
         gated = options.ffn == "swiglu"
         # The k experts that a token visits cost together what one dense network would.
-        dense = 8 * max(1, round(spec.width / 3)) if gated else 4 * spec.width
-        hidden = max(1, round(dense * spec.ffn_scale / options.top_k))
+        dense = swiglu.hidden_width(spec.width) if gated else 4 * spec.width
+        hidden = max(1, round(dense / options.top_k))
         self.router = nn.Linear(spec.width, options.experts, bias=False)
         self.gate = ExpertLinear(spec.width, hidden, spec, options) if gated else None
         self.up = ExpertLinear(spec.width, hidden, spec, options)

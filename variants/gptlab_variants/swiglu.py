@@ -6,14 +6,17 @@ from torch import Tensor, nn
 from gptlab import Spec, Variant, declare, hookimpl
 
 
+def hidden_width(width: int) -> int:
+    """Three matrices at 8/3 of the width cost what GELU's two cost at four times."""
+    return 8 * max(1, round(width / 3))
+
+
 class SwiGLU(nn.Module):
     """y = down(silu(gate(x)) · up(x)). Shazeer, arXiv 2002.05202."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        # Three matrices at 8/3 of the width cost what GELU's two cost at four times.
-        dense = 8 * max(1, round(spec.width / 3))
-        hidden = max(1, round(dense * spec.ffn_scale))
+        hidden = hidden_width(spec.width)
         self.gate = nn.Linear(spec.width, hidden, bias=spec.bias)
         self.up = nn.Linear(spec.width, hidden, bias=spec.bias)
         self.down = declare(nn.Linear(hidden, spec.width, bias=spec.bias), writes_residual=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from gptlab.checks.subject import CONTEXT, CPU, VOCABULARY, Subject, random_ids
+from gptlab.checks.subject import CPU, VOCABULARY, Subject
 from gptlab.errors import some
 from gptlab.model.cache import Cache
 from gptlab.model.cost import cost_of
@@ -38,12 +38,12 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 
 def _leak(subject: Subject, cuts: list[tuple[Part, Part]]) -> str | None:
     """The mode in which outputs in the first part of a cut depend on inputs in its second."""
-    ids = random_ids("leak")
+    ids = subject.ids("leak")
     for mode in ("evaluation", "training"):
         training = mode == "training"
         for seen, hidden in cuts:
             other = ids.clone()
-            other[hidden] = (ids[hidden] + 1 + random_ids("other")[hidden] // 2) % VOCABULARY
+            other[hidden] = (ids[hidden] + 1 + subject.ids("other")[hidden] // 2) % VOCABULARY
             # Fresh models, so that state kept by one pass cannot pass for a leak.
             before, after = (_logits(subject.scrambled().train(training), x) for x in (ids, other))
             model = subject.scrambled(dropout=0.1).train(training)
@@ -63,7 +63,8 @@ def _gradient(model: GPT, ids: Tensor, outputs: Part) -> Tensor:
 
 
 def future(subject: Subject) -> str | None:
-    cuts = [((_ALL, slice(cut)), (_ALL, slice(cut, None))) for cut in (1, 13, CONTEXT - 1)]
+    last = subject.context - 1
+    cuts = [((_ALL, slice(cut)), (_ALL, slice(cut, None))) for cut in (1, last // 2, last)]
     mode = _leak(subject, cuts)
     return mode and (
         f"In {mode} mode, an output depends on later tokens. Look at the causal mask, and at any "
@@ -82,8 +83,8 @@ def other_rows(subject: Subject) -> str | None:
 
 @torch.no_grad()
 def cache(subject: Subject) -> str | None:
-    model, ids, store = subject.scrambled().eval(), random_ids("cache"), Cache(CONTEXT)
-    chunks = ids.split([5, 1, 3, 1, CONTEXT - 10], dim=1)
+    model, ids, store = subject.scrambled().eval(), subject.ids("cache"), Cache(subject.context)
+    chunks = [chunk for chunk in ids.tensor_split([5, 6, 9, 10], dim=1) if chunk.numel()]
     if _differ(torch.cat([model.logits(chunk, store) for chunk in chunks], 1), model.logits(ids)):
         return (
             "Decoding in chunks differs from the full pass. Pass what later tokens need through "
@@ -93,9 +94,8 @@ def cache(subject: Subject) -> str | None:
     return None
 
 
-def _backward(model: GPT) -> Tensor:
-    ids = random_ids("gradients", rows=16)
-    output = model.train()(ids[:, :-1], ids[:, 1:])
+def _backward(model: GPT, subject: Subject) -> Tensor:
+    output = model.train()(subject.ids("inputs", rows=16), subject.ids("targets", rows=16))
     total: Tensor = sum(output.losses.values(), output.value)
     total.backward()
     return total
@@ -103,7 +103,7 @@ def _backward(model: GPT) -> Tensor:
 
 def gradients(subject: Subject) -> str | None:
     model = subject.scrambled()
-    _backward(model)
+    _backward(model, subject)
     learnable = [(name, p.grad) for name, p in model.named_parameters() if p.requires_grad]
     if dead := [name for name, grad in learnable if grad is None or not grad.any()]:
         return f"No gradient reaches {some(dead, 3)}. Look for an unused layer, a detach or argmax."
@@ -111,7 +111,7 @@ def gradients(subject: Subject) -> str | None:
 
 
 def randomness(subject: Subject) -> str | None:
-    model, ids = subject.scrambled(dropout=0.1).eval(), random_ids("randomness")
+    model, ids = subject.scrambled(dropout=0.1).eval(), subject.ids("randomness")
     first, *others = (_logits(model, ids, seed) for seed in range(4))
     if any(not torch.allclose(first, other, rtol=0, atol=0, equal_nan=True) for other in others):
         return (
@@ -134,7 +134,7 @@ def start(subject: Subject) -> str | None:
 def bf16(subject: Subject) -> str | None:
     model = subject.scrambled()
     with torch.autocast("cpu", torch.bfloat16):
-        total = _backward(model)
+        total = _backward(model, subject)
     values = [total, *(p.grad for p in model.parameters() if p.grad is not None)]
     if not all(value.isfinite().all() for value in values):
         return (
@@ -145,7 +145,7 @@ def bf16(subject: Subject) -> str | None:
 
 
 def reload(subject: Subject) -> str | None:
-    ids = random_ids("reload")
+    ids = subject.ids("reload")
     saved, loaded = (subject.trainer(subject.scrambled(seed=seed)) for seed in (0, 1))
     subject.train(saved, steps=2)
     with tempfile.TemporaryDirectory() as folder:
@@ -167,7 +167,7 @@ def _grouped_flops(rows: Any, weights: Any, *_: Any, **__: Any) -> int:
 
 
 def flops(subject: Subject) -> str | None:
-    model, ids = subject.scrambled().train(), random_ids("flops")
+    model, ids = subject.scrambled().train(), subject.ids("flops")
     unknown_to_torch = {torch.ops.aten._grouped_mm: _grouped_flops}
     # The CPU's fused attention would count as nothing.
     with (
@@ -200,11 +200,12 @@ def effect(subject: Subject) -> str | None:
     for each in (subject, dataclasses.replace(subject, choices=subject.without)):
         trainer = each.trainer(each.scrambled())
         each.train(trainer, steps=6)
-        outputs.append(_logits(trainer.model.eval(), random_ids("effect")))
+        outputs.append(_logits(trainer.model.eval(), subject.ids("effect")))
     if torch.allclose(outputs[0], outputs[1], rtol=0, atol=1e-3):
         return (
             "After a few steps the model is the same as without this variant. Look for a result "
-            "that is never used, or an override with the wrong name."
+            "that is never used, or an override with the wrong name. If it acts only in longer "
+            "windows or deeper models, pass --context or --layers."
         )
     return None
 

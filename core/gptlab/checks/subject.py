@@ -19,13 +19,8 @@ from gptlab.training.schedules import build_schedule
 from gptlab.training.trainer import Trainer
 
 VOCABULARY = 61
-CONTEXT = 32
-SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": CONTEXT}
+SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}
 CPU = Machine(torch.device("cpu"), "fp32", threads=1)
-
-
-def random_ids(key: str, rows: int = 4) -> Tensor:
-    return torch.randint(VOCABULARY, (rows, CONTEXT), generator=generator_for("check", key))
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,15 @@ class Subject:
     def config(self, **changes: Any) -> Config:
         training = {"lr": 1e-2, "warmup": 2, "batch_size": 4}
         return resolve([training, {**self.shape, **self.choices}, changes], self.registry)
+
+    @property
+    def context(self) -> int:
+        return self.config().model.context
+
+    def ids(self, key: str, rows: int = 4) -> Tensor:
+        return torch.randint(
+            VOCABULARY, (rows, self.context), generator=generator_for("check", key)
+        )
 
     def fresh(self, **changes: Any) -> GPT:
         return build_model(self.config(**changes), self.registry, VOCABULARY)
@@ -58,6 +62,6 @@ class Subject:
     def train(self, trainer: Trainer, steps: int) -> float:
         """On one batch, again and again. Returns the last loss."""
         schedule = build_schedule(self.config(), self.registry, steps)
-        batches = trainer.batches(random_ids("train"), in_update=4)
+        batches = trainer.batches(self.ids("train"), in_update=4)
         updates = [trainer.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
         return float(updates[-1].loss)

@@ -15,7 +15,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from gptlab.config import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
 from gptlab.data import downloads
 from gptlab.errors import GptlabError, some, suggestion
-from gptlab.files import file_hash, fingerprint
+from gptlab.files import file_hash, fingerprint, reading
 
 _FORMATS = {".xml": "xml", ".parquet": "parquet", ".bin": "tokens"}
 _FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
@@ -57,7 +57,8 @@ def find_sources(config: DataConfig) -> Listing:
         elif given.startswith(HUB):
             _add_data_set(listing, given)
         else:
-            _add_local(listing, given, config)
+            with reading(Path(given)):
+                _add_local(listing, Path(given), config)
     if not listing.sources:
         skipped = f" Skipped: {some(listing.skipped)}." if listing.skipped else ""
         raise GptlabError(
@@ -81,7 +82,7 @@ def _suffix(path: PurePath) -> str:
 
 def _standard_library() -> list[Source]:
     root = Path(sysconfig.get_path("stdlib"))
-    files = _walk(root, lambda name: bool(_NOT_STDLIB_PROSE.fullmatch(name)))
+    files = _walk(root, lambda folder: bool(_NOT_STDLIB_PROSE.fullmatch(folder.name)))
     names = [
         path.relative_to(root).as_posix()
         for path in files
@@ -93,14 +94,15 @@ def _standard_library() -> list[Source]:
     return [_local(root / name, name, "text") for name in sorted(names, key=fingerprint)]
 
 
-def _walk(root: Path, prune: Callable[[str], bool]) -> Iterator[Path]:
+def _walk(root: Path, prune: Callable[[Path], bool]) -> Iterator[Path]:
     """Every file under `root`, and every pruned folder in place of its content."""
 
     def refuse(error: OSError) -> None:
         raise GptlabError(f"Cannot read {error.filename}: {error.strerror}.")
 
     for folder, folders, names in os.walk(root, onerror=refuse):
-        pruned = [name for name in folders if prune(name) or Path(folder, name).is_symlink()]
+        inner = (Path(folder, name) for name in folders)
+        pruned = [path.name for path in inner if prune(path) or path.is_symlink()]
         folders[:] = [name for name in folders if name not in pruned]
         yield from (Path(folder, name) for name in [*names, *pruned])
 
@@ -109,34 +111,50 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$", "__MACOSX", "__pycache__"))
 
 
-def _add_local(listing: Listing, given: str, config: DataConfig) -> None:
-    root = Path(given)
-    searched = root.is_dir()
-    if searched:
-        paths = list(_walk(root, _is_hidden))
-    elif root.exists():
-        paths, root = [root], root.parent
-    else:
-        root = next(parent for parent in root.parents if parent.is_dir())
-        pattern = str(Path(given).relative_to(root))
-        matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden)
-        if not matches:
-            hint = suggestion(pattern, [TINY_SHAKESPEARE, *(p.name for p in root.iterdir())])
-            raise GptlabError(f"--data {given} does not exist, and matches no file.{hint}")
-        paths = [root / match for match in matches]
-    for path in sorted(paths, key=_reading_order):
-        name = path.relative_to(root).as_posix()
+def _add_local(listing: Listing, given: Path, config: DataConfig) -> None:
+    root, paths = _expand(given)
+    paths.sort(key=_reading_order)
+    has_records = any(_suffix(path) in (".xml", ".jsonl", ".ndjson", ".parquet") for path in paths)
+    # Files of one name in two folders must stay apart.
+    prefix = f"{root.name}/" if len(config.data or ()) > 1 else ""
+
+    def is_stray(path: Path) -> bool:
+        """What lies in a corpus's folder without being part of it."""
+        if _suffix(path) == ".json":  # more often settings than text
+            return has_records or not config.field
+        about_the_corpus = _suffix(path) == ".py" or path.name.lower().startswith("readme")
+        return _is_hidden(path.name) or (about_the_corpus and bool(config.field))
+
+    for path in paths:
+        name = prefix + path.relative_to(root).as_posix()
         format = _FORMATS.get(_suffix(path))
-        if not searched and format is None and not _is_binary(path):
+        if root != given and format is None and not _is_binary(path):
             format = "text"
-        # A stray .json beside prose is a settings file more often than a corpus.
-        stray = searched and (
-            _is_hidden(path.name) or (_suffix(path) == ".json" and not config.field)
-        )
-        if format is None or stray or not path.is_file():
+        if format is None or (root == given and is_stray(path)) or not path.is_file():
             listing.skipped.append(name)
         else:
             listing.sources.append(_local(path, name, format))
+
+
+def _expand(given: Path) -> tuple[Path, list[Path]]:
+    """The folder that names are relative to, and the paths. Our own runs are never text."""
+    if given.is_dir():
+        return given, list(_walk(given, lambda folder: _is_hidden(folder.name) or _is_run(folder)))
+    if given.exists():
+        return given.parent, [given]
+    root = next(parent for parent in given.parents if parent.is_dir())
+    pattern = str(given.relative_to(root))
+    matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden)
+    if not matches:
+        hint = suggestion(pattern, [TINY_SHAKESPEARE, *(path.name for path in root.iterdir())])
+        raise GptlabError(f"--data {given} does not exist, and matches no file.{hint}")
+    in_no_run = (m for m in matches if not any(_is_run(root / up) for up in Path(m).parents[:-1]))
+    return root, [root / match for match in in_no_run]
+
+
+def _is_run(folder: Path) -> bool:
+    is_study = (folder / "plan.json").exists() and (folder / ".lock").exists()
+    return is_study or (folder / "data-files.json").exists()
 
 
 def _is_binary(path: Path) -> bool:

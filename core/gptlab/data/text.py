@@ -107,7 +107,8 @@ class Text:
                 end = total if shares[index] else start
             else:
                 ideal = int(total * sum(shares[: index + 1]) + 1e-6)
-                reach = int(total * min(shares[index], later[0])) - 1
+                # Far enough to find an edge, but never so far that a split is mostly gone.
+                reach = int(0.6 * total * min(shares[index], later[0]))
                 end = self._cut_near(max(start, ideal), reach, start)
             spans[name] = Span(start, end)
             start = end + (end < total and self._read(end, end + 1) == EDGE)

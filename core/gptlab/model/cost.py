@@ -44,7 +44,7 @@ def _own_flops(module: nn.Module, spec: Spec) -> float:
     return 0
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def kv_bytes_per_token(model: GPT) -> int:
     """Measured by running one token, so it is right whatever an attention chooses to keep."""
     cache = Cache(capacity=1)

@@ -47,7 +47,7 @@ def initialise(model: nn.Module, layers: int, key: tuple[object, ...]) -> None:
     """Set linear layers and tables. Any other parameter keeps what its constructor gave it."""
     for piece in pieces(model):
         ordinary = isinstance(piece.module, (*WEIGHTED, nn.Embedding))
-        if not ordinary or piece.role.keep_init or _was_filled(piece.values):
+        if not ordinary or piece.role.keep_init or _was_filled(piece):
             continue
         if piece.name == "bias":
             piece.values.zero_()
@@ -57,6 +57,10 @@ def initialise(model: nn.Module, layers: int, key: tuple[object, ...]) -> None:
             piece.values.normal_(0, spread, generator=generator_for(*key, *piece.key))
 
 
-def _was_filled(values: Tensor) -> bool:
+def _was_filled(piece: Piece) -> bool:
     """torch's own init is random, so one value throughout, such as zero, is the author's wish."""
-    return values.numel() > 1 and torch.equal(*values.aminmax())
+    if piece.values.numel() > 1:
+        return torch.equal(*piece.values.aminmax())
+    # A lone bias, as of a gate, shows it by lying outside the range that torch draws from.
+    inputs = getattr(piece.module, "in_features", 0)
+    return piece.name == "bias" and bool(piece.values.square().sum() * inputs > 1)

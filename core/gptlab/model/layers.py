@@ -19,7 +19,7 @@ class FeedForward(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        hidden = max(1, round(4 * spec.width * spec.ffn_scale))
+        hidden = 4 * spec.width
         self.up = nn.Linear(spec.width, hidden, bias=spec.bias)
         self.down = declare(nn.Linear(hidden, spec.width, bias=spec.bias), writes_residual=True)
 

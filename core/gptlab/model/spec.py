@@ -21,8 +21,6 @@ class Spec:
     qk_norm: str | None
     layer: int
     """The block's index. It equals `layers` for the parts outside the blocks."""
-    ffn_scale: float = 1.0
-    """A feed-forward network multiplies its usual hidden width by this."""
     _builder: Callable[[str, str | None, "Spec"], nn.Module] = dataclasses.field(repr=False)
 
     @property

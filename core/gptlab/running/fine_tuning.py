@@ -6,6 +6,7 @@ from gptlab.config import Config
 from gptlab.console import note
 from gptlab.data.corpus import Corpus
 from gptlab.data.store import load_corpus
+from gptlab.data.vocabularies import LEARNT
 from gptlab.errors import GptlabError, some
 from gptlab.model.gpt import GPT
 from gptlab.model.init import pieces
@@ -47,7 +48,17 @@ def inherit(layers: Sequence[Layer], registry: Registry) -> list[Layer]:
 def corpus_for(config: Config, registry: Registry) -> Corpus:
     """A new run's corpus, under the tokenizer of --init-from if there is one."""
     source = config.training.init_from
-    return load_corpus(config.data, open_stored(source, registry).tokenizer() if source else None)
+    if not source:
+        return load_corpus(config.data)
+    stored = open_stored(source, registry)
+    corpus = load_corpus(config.data, stored.tokenizer())
+    is_learnt = corpus.tokenizer and (config.data.tokenizer or "bpe") in LEARNT
+    if is_learnt and not stored.tokenizer():
+        raise GptlabError(
+            f"{source} has no tokenizer, and one learnt from this text would not be its own. "
+            "Name its --tokenizer, or train on .bin files."
+        )
+    return corpus
 
 
 def copy_weights(model: GPT, config: Config, registry: Registry) -> None:

@@ -38,7 +38,9 @@ def make_request(
             defaults[key] = value
     reference = defaults | resolve([], registry).settings()
     # Only parsed, since an experiment may be whole only with its flags.
-    experiments_own = reference | _given(own, registry)
+    experiments_own = (
+        reference | dict.fromkeys(["lr", "min_lr", "qkv_bias"]) | _given(own, registry)
+    )
     return Request(
         config,
         experiment,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from gptlab.plugins import Plugin, load_registry
@@ -19,7 +18,7 @@ class Run:
         plugins: Iterable[Plugin] = (),
         _registry: Registry | None = None,
     ) -> None:
-        self.folder = Path(folder)
+        self.folder = RunFolder(folder).path
         self._files = RunFolder(self.folder.absolute())
         self._record = self._files.read_config()
         self._plugins, self._registry = plugins, _registry

@@ -47,15 +47,15 @@ class Stored:
 
 
 def open_stored(name: str, registry: Registry, weights: str = "last") -> Stored:
-    if name.startswith(HUB) or _is_huggingface(Path(name)):
+    folder = RunFolder(name)
+    if name.startswith(HUB) or _is_huggingface(folder.path):
         if weights != "last":
             raise GptlabError(f"{name} has one set of weights. Drop --weights.")
-        gpt2 = huggingface.Gpt2Folder(name)
+        gpt2 = huggingface.Gpt2Folder(name if name.startswith(HUB) else str(folder.path))
         config = resolve([gpt2.settings], registry)
         return Stored(
             name, config, gpt2.vocab_size, gpt2.tokenizer, gpt2.weight_files, gpt2.weights
         )
-    folder = RunFolder(Path(name))
     record = folder.read_config()
     with reading(folder.config):
         vocab_size = int(record["data"]["vocab_size"])

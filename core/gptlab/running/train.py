@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from gptlab import provenance
 from gptlab.config import Config, MachineConfig, OutputConfig
-from gptlab.console import count, note
+from gptlab.console import count, is_leader, note
 from gptlab.errors import GptlabError, Interrupted
 from gptlab.events import Ended, Listener, Sampled, Started
 from gptlab.files import exclusive, write_record
@@ -45,10 +44,14 @@ RESUMABLE += ["data", "batch_size", "grad_accum", "checkpoint_every"]
 
 
 def start_run(request: Request, registry: Registry) -> Run:
-    config, leads = request.config, distributed.is_leader()
-    folder = RunFolder(Path(config.output.out or "").expanduser())
+    config, leads = request.config, is_leader()
+    folder = RunFolder(config.output.out or "")
     if leads and config.output.out:
         folder.refuse_if_taken(registry.files)
+        if str(folder.path.absolute()) in (config.data.data or ()):
+            raise GptlabError(
+                "--out and --data are one folder, so the run would read its own files."
+            )
     if leads:
         choose_mode(config.output.wandb)
     setup = prepare(config, registry, lambda: fine_tuning.corpus_for(config, registry))
@@ -61,9 +64,9 @@ def start_run(request: Request, registry: Registry) -> Run:
             folder = folder if config.output.out else RunFolder.fresh(file_name(request.name))
             stack.enter_context(exclusive(folder.path))
             folder.refuse_if_taken(registry.files)
+            write_record(folder.data_files, {"files": setup.corpus.files})
             if setup.corpus.tokenizer:
                 setup.corpus.tokenizer.save(folder.vocabulary)
-            write_record(folder.data_files, {"files": setup.corpus.files})
             write_record(folder.config, record)  # last: this file makes the folder a run
         folder = RunFolder(world.share(folder.path))
         _train(setup, model, folder, record, world, resumes=False)
@@ -74,12 +77,12 @@ def resume(
     folder: str | os.PathLike[str], *, plugins: Iterable[Plugin] = (), **settings: Any
 ) -> Run:
     """Continue a run from its last checkpoint. `settings` may name moved data or another device."""
-    return resume_run(RunFolder(Path(folder)), settings, load_registry(plugins))
+    return resume_run(RunFolder(folder), settings, load_registry(plugins))
 
 
 def resume_run(folder: RunFolder, settings: Mapping[str, Any], registry: Registry) -> Run:
     record = folder.read_config()
-    with exclusive(folder.path) if distributed.is_leader() else contextlib.nullcontext():
+    with exclusive(folder.path) if is_leader() else contextlib.nullcontext():
         status = folder.status()
         if status == "diverged":
             raise GptlabError(
@@ -96,8 +99,8 @@ def resume_run(folder: RunFolder, settings: Mapping[str, Any], registry: Registr
         now = provenance.plugins_needed(registry, config.settings())
         for plugin in (plugin for plugin in now if plugin not in record["plugins"]):
             note(f"{plugin['name']} is not the code that began this run, so results may differ.")
-        if config.data != stored.config.data and distributed.is_leader():
-            record["options"]["data"] = config.data.data
+        if setup.config != stored.config and is_leader():
+            record["options"] = setup.config.settings()  # so that the next resume keeps them
             write_record(folder.config, record)
         model = _initial_model(setup, inherits=not folder.checkpoint.exists())
         with distributed.joined(setup.machine.device) as world:
@@ -108,9 +111,12 @@ def resume_run(folder: RunFolder, settings: Mapping[str, Any], registry: Registr
 def _resumed_config(stored: Config, changes: Mapping[str, Any]) -> Config:
     if fixed := [flag(key) for key in changes if key not in RESUMABLE]:
         raise GptlabError(f"A resumed run keeps its {', '.join(fixed)}. Try --init-from instead.")
-    moves = changes.get("device", stored.machine.device) != stored.machine.device
-    if moves or not devices.is_available(stored.machine.device):
-        stored = stored.but(device="auto", precision="auto", compile=None, threads=None)
+    was, wanted = stored.machine.device, changes.get("device", stored.machine.device)
+    if "device" not in changes and not devices.is_available(was):
+        wanted = "auto"
+    stored = stored.but(device=wanted)
+    if devices.target(stored.machine)[0] != was.partition(":")[0]:
+        stored = stored.but(precision="auto", compile=None, threads=None)  # chosen for the other
     config = stored.but(**changes)
     if config.training.windows_per_update != stored.training.windows_per_update:
         raise GptlabError(
@@ -122,9 +128,9 @@ def _resumed_config(stored: Config, changes: Mapping[str, Any]) -> Config:
 def _initial_model(setup: Setup, inherits: bool = True) -> GPT:
     with memory.explaining_exhaustion(setup.config, setup.machine):
         model = build_model(setup.config, setup.registry, setup.corpus.vocab_size)
-    if inherits and setup.config.training.init_from:
-        fine_tuning.copy_weights(model, setup.config, setup.registry)
-    return model
+        if inherits and setup.config.training.init_from:
+            fine_tuning.copy_weights(model, setup.config, setup.registry)
+        return model.to(setup.machine.device)
 
 
 def _record(request: Request, setup: Setup, model: GPT) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from gptlab.errors import GptlabError, unknown
 from gptlab.model.build import outline
 from gptlab.model.generate import Sampling, generate
 from gptlab.model.gpt import GPT
-from gptlab.options import parse_into
+from gptlab.options import flag, parse_into
 from gptlab.plugins import Plugin, load_registry
 from gptlab.registry import Registry
 from gptlab.resolve import parse_layer
@@ -110,6 +110,8 @@ class TrainedModel:
         assert context is not None
         model = self._model if context <= config.model.context else self._stretched(context)
         is_own = on is not None or not given.get("data")
+        if is_own and (idle := [flag(key) for key in given if key != "data"]):
+            raise GptlabError(f"{idle[0]} applies to other text, named by --data without --on.")
         split = self._own_split(on or "val", given.get("data")) if is_own else self._whole(given)
         batch_size = max(1, config.training.batch_size * config.model.context // context)
         with (
@@ -167,6 +169,8 @@ class TrainedModel:
     def _whole(self, reading: Mapping[str, Any]) -> Split:
         config = DataConfig(**reading, split="100/0/0", vocab_size=self._stored.vocab_size)
         corpus = load_corpus(config, self._tokenizer)
+        if corpus.tokenizer:
+            self._text_tokenizer()  # or the text's ids would mean nothing to this model
         describe_skipped(corpus)
         filled = [split for split in corpus.splits.values() if len(split.tokens)]
         if len(filled) != 1:

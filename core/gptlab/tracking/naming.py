@@ -35,21 +35,26 @@ def variant_changes(settings: Settings, reference: Settings) -> list[str]:
 
 
 def other_changes(settings: Settings, reference: Settings) -> list[str]:
-    """As key=value, without private ones and those that only follow from another."""
+    """As key=value, without private ones and those that follow from another in both."""
+    named = (*SLOTS, *PRIVATE, *(["qk_norm"] if settings["qk_norm"] else []))
     return [
         f"{key.replace('_', '-')}={show(value)}"
         for key, value in differences(settings, reference).items()
-        if key not in (*SLOTS, "qk_norm", *PRIVATE) and not _follows(key, settings)
+        if key not in named
+        and not (key in BUDGETS and value is None)
+        and not (_follows(key, settings) and _follows(key, reference))
     ]
 
 
 def _follows(key: str, settings: Settings) -> bool:
-    value = settings[key]
-    if key == "min_lr":
-        return math.isclose(value, settings["lr"] / 10)
-    implied = {"qkv_bias": settings["bias"], "stride": settings["context"]}
-    implied["lr"] = default_rate(settings["width"])
-    return value == implied[key] if key in implied else key in BUDGETS and value is None
+    """Whether the setting is left open, or is what the others would make it."""
+    implied = {
+        "min_lr": (settings["lr"] or 0) / 10,
+        "lr": default_rate(settings["width"]),
+        "qkv_bias": settings["bias"],
+        "stride": settings["context"],
+    }
+    return key in implied and (settings[key] is None or math.isclose(settings[key], implied[key]))
 
 
 def run_name(experiment: str, settings: Settings, experiments_own: Settings) -> str:

@@ -19,13 +19,14 @@ def quoted(path: object) -> str:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
         self.config = path / "config.json"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.vocabulary = path / "vocabulary.json"
         self.data_files = path / "data-files.json"
+        self.sample = path / "sample.txt"
         self.last = path / "model.safetensors"
         self.best = path / "best.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
@@ -45,13 +46,19 @@ class RunFolder:
                     path = path.with_name(f"{stem}-{attempt}")
 
     def refuse_if_taken(self, plugin_files: Iterable[Path] = ()) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise GptlabError(f"--out {self.path} is a file. Name a folder.")
-        ours = (self.config, self.metrics, self.summary, self.last, self.best, self.checkpoint)
-        if not any(path.exists() for path in ours):
+        results = [self.config, self.metrics, self.summary, self.last, self.best, self.checkpoint]
+        with writing(self.path):
+            if self.path.exists() and not self.path.is_dir():
+                raise GptlabError(f"--out {self.path} is a file. Name a folder.")
+            # This file is written first. Without it, a file with one of our names is not ours.
+            is_ours = self.data_files.exists()
+            names = results if is_ours else [*results, self.vocabulary, self.sample]
+            taken = [path.name for path in names if path.exists()]
+        if not taken:
             return
-        message = f"{self.path} already holds a run, which is never overwritten."
-        if self.data_files.exists() and not self.has_ended():
+        message = f"{self.path} already holds {'a run' if is_ours else taken[0]}"
+        message += ", which is never overwritten."
+        if is_ours and not self.has_ended():
             message += f" Continue it with:\n  {self.resume_command(plugin_files)}"
         raise GptlabError(f"{message}\nFor a new run, choose another --out.")
 
@@ -60,8 +67,9 @@ class RunFolder:
         return f"run-exp resume {quoted(self.path)}{plugins}"
 
     def read_config(self) -> dict[str, Any]:
-        if not self.config.is_file():
-            raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
+        with reading(self.config):
+            if not self.config.is_file():
+                raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
         record = read_record(self.config)
         kinds = {"name": str, "options": dict, "data": dict, "plugins": list, "changes": list}
         with reading(self.config):
@@ -117,7 +125,7 @@ class RunFolder:
                 with writing(self.metrics), self.metrics.open("ab") as file:
                     file.write(_line(metrics).encode())
             case Sampled(_, text):
-                with replacing(self.path / "sample.txt") as partial:
+                with replacing(self.sample) as partial:
                     partial.write_text(text, encoding="utf-8")
             case Ended(summary):
                 write_record(self.summary, summary)

@@ -1,5 +1,6 @@
 """Opening and closing a W&B run so that it never prompts, hangs or tells more than it is given."""
 
+import functools
 import os
 import re
 import secrets
@@ -32,6 +33,9 @@ _DISCREET: dict[str, Any] = {
 }
 
 
+_note_once = functools.cache(note)
+
+
 def choose_mode(requested: str) -> str:
     """online, offline or disabled. wandb is imported only if the answer depends on it."""
     mode = os.environ.get("WANDB_MODE", "auto") if requested == "auto" else requested
@@ -47,7 +51,7 @@ def choose_mode(requested: str) -> str:
         if wandb.login(prompt=False, verify=False):
             return "online"
     except Exception as error:
-        note(f"W&B cannot use its key ({error}), so this logs offline.")
+        _note_once(f"W&B cannot use its key ({error}), so this logs offline.")
         return "offline"
     if requested == "online":
         raise GptlabError(

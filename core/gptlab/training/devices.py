@@ -28,14 +28,14 @@ class Machine:
         name = config.device
         if name == "auto":
             name = next(kind for kind in ("cuda", "mps", "cpu") if is_available(kind))
+        if name == "cuda" and is_available(name):
+            name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         if not is_available(name):
             raise GptlabError(
                 f"--device {name} is not available to torch {torch.__version__} here. "
-                "Use --device cpu, or install a build of torch for your GPU."
+                "Use --device cpu, a build of torch for your GPU, or no more ranks than GPUs."
             )
         device = torch.device(name)
-        if name == "cuda":
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         precision: str = config.precision
         if precision == "auto" and device.type == "cuda":
             # Older cards, such as the T4, only emulate bf16.
@@ -104,7 +104,7 @@ class Machine:
 
 def target(config: MachineConfig) -> tuple[str, str]:
     """The device type and precision that a run would have, even on a GPU that is not here."""
-    if config.device == "auto" or is_available(config.device):
+    if is_available(config.device):
         machine = Machine.choose(config)
         return machine.device.type, machine.precision
     device = torch.device(config.device).type
@@ -113,6 +113,8 @@ def target(config: MachineConfig) -> tuple[str, str]:
 
 
 def is_available(name: str) -> bool:
+    if name == "auto":
+        return True
     device = torch.device(name)
     if device.type == "cuda":
         return (device.index or 0) < torch.cuda.device_count() and torch.cuda.is_available()

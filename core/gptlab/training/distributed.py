@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from gptlab.config import TrainConfig
+
 
 @dataclass(frozen=True)
 class World:
@@ -39,13 +41,18 @@ class World:
 ALONE = World()
 
 
-def is_leader() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def largest_batch(training: TrainConfig) -> int:
+    """Ranks share an update's windows, so one may get fewer than --batch-size."""
+    return min(training.batch_size, -(-training.windows_per_update // world_size()))
 
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[World]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if world_size() == 1:
         yield ALONE
         return
     ours = not dist.is_initialized()

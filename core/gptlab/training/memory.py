@@ -14,9 +14,12 @@ from gptlab.model.build import build_model
 from gptlab.model.loss import chunk_rows
 from gptlab.registry import Registry
 from gptlab.training.devices import Machine, host_memory_limit
+from gptlab.training.distributed import largest_batch
 
 _RUNTIME = psutil.Process().memory_info().rss + 150e6
 """Python and torch, whose builds differ in size, and the libraries that a run loads later."""
+_GPT2_BLOCK = 16
+"""What a plain block keeps for its backward pass, in copies of the residual stream."""
 _HEAP_SLACK = 1.35
 """Freed activations leave holes in a CPU's heap."""
 
@@ -26,10 +29,13 @@ def estimate(
 ) -> dict[str, int]:
     """Peak bytes by purpose. It needs no GPU, whatever `device` is."""
     model = config.model
-    tokens = config.training.batch_size * model.context
+    tokens = largest_batch(config.training) * model.context
     plain = device == "cpu" and precision == "fp32"
-    block = _block_activations(config, registry, plain, precision != "fp32")
     stream = 4 * tokens * model.width
+    try:
+        block = tokens * _saved_per_token(config, registry, plain, precision != "fp32")
+    except Exception:  # a plugin need not work in the probe's one layer and short windows
+        block = _GPT2_BLOCK * stream
     # The backward pass of one block needs about as much again as the block stored.
     stored = stream if config.machine.activation_checkpointing else block
     activations = model.layers * stored + block + (block - stored) + 2 * stream
@@ -50,9 +56,8 @@ def estimate(
     return {name: round(value) for name, value in parts.items()}
 
 
-def _block_activations(config: Config, registry: Registry, plain: bool, half: bool) -> float:
+def _saved_per_token(config: Config, registry: Registry, plain: bool, half: bool) -> float:
     """Bytes that one block keeps for its backward pass, from a real block on short windows."""
-    context, batch = config.model.context, config.training.batch_size
     # Only the plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
     probe = config.but(layers=1, context=16, dropout=config.model.dropout if plain else 0.0)
     model = build_model(probe, registry, vocab_size=2)
@@ -76,8 +81,7 @@ def _block_activations(config: Config, registry: Registry, plain: bool, half: bo
 
     # A second window adds a·length + b·length², and nothing that does not grow with the batch.
     short, long = ((saved(2, length) - saved(1, length)) / length for length in (8, 16))
-    per_token = short + max(0, long - short) / 8 * (context - 8)
-    return batch * context * per_token
+    return short + max(0, long - short) / 8 * (config.model.context - 8)
 
 
 def check_weights_fit(params: int, bytes_each: int, limit: int) -> None:
@@ -117,7 +121,7 @@ def check_training_fits(
 def _remedy(config: Config, room: float) -> str:
     """`room` is the share of the batch that should fit."""
     training = config.training
-    total, largest = training.windows_per_update, min(int(training.batch_size * room), 2**16)
+    total, largest = training.windows_per_update, min(int(largest_batch(training) * room), 2**16)
     if largest < 1:
         return "Try --activation-checkpointing, a shorter --context or a smaller model."
     batch = next(rows for rows in range(largest, 0, -1) if total % rows == 0)

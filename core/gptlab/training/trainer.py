@@ -1,7 +1,7 @@
 """One update: forward, backward, clip, step."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from gptlab.model.output import Extras, Output
 from gptlab.registry import Registry
 from gptlab.seeds import seed_for
 from gptlab.training.devices import Machine
-from gptlab.training.distributed import ALONE, World
+from gptlab.training.distributed import ALONE, World, largest_batch
 from gptlab.training.optimizers import build_optimizer
 
 
@@ -48,24 +48,31 @@ class Trainer:
         # fp16 needs its gradients scaled up, or the small ones round to zero.
         self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
         # `model` stays plain, so that checkpoints never depend on these wrappers.
-        self._forward: Any = self._compiled() if config.machine.compile else model
+        self._shared: Any = model
         if world.size > 1:
-            self._forward = DistributedDataParallel(self._forward, gradient_as_bucket_view=True)
+            self._shared = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        self._forward = self._compiled() if config.machine.compile else self._shared
+
+    def _locally(self) -> AbstractContextManager[object]:
+        """Within it, gradients are not exchanged between ranks."""
+        return self._shared.no_sync() if self.world.size > 1 else nullcontext()
 
     def _compiled(self) -> Any:
-        shape = self.config.training.batch_size, self.config.model.context + 1
+        """Compiling is lazy, so one pass is run here, where a failure can still be survived."""
+        shape = largest_batch(self.config.training), self.config.model.context + 1
         windows = torch.zeros(shape, dtype=torch.long, device=self.machine.device)
         try:
-            compiled = torch.compile(self.model.train())
-            with self.machine.autocast():
-                output = compiled(windows[:, :-1], windows[:, 1:])
-            sum(output.losses.values(), output.value).backward()
+            compiled = torch.compile(self._shared.train())
+            with self._locally():
+                with self.machine.autocast():
+                    output = compiled(windows[:, :-1], windows[:, 1:])
+                sum(output.losses.values(), output.value).backward()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # most often there is no C++ or Triton compiler
             reason = str(error).strip().partition("\n")[0]
             note(f"torch.compile failed, so this run goes on without it: {reason}")
-            return self.model
+            return self._shared
         finally:
             self.model.zero_grad()
         return compiled
@@ -84,8 +91,7 @@ class Trainer:
         for index, (windows, weight) in enumerate(batches):
             seed = seed_for("dropout", self.config.training.seed, step, index, self.world.rank)
             self.machine.reseed(seed)
-            is_last = index == len(batches) - 1
-            with nullcontext() if is_last or self.world.size == 1 else self._forward.no_sync():
+            with nullcontext() if index == len(batches) - 1 else self._locally():
                 with self.machine.autocast():
                     output: Output[Tensor] = self._forward(windows[:, :-1], windows[:, 1:])
                 total = sum(output.losses.values(), output.value)

@@ -1,6 +1,7 @@
 """What must be read from the arguments, or mended in them, before cyclopts parses them."""
 
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, get_origin
 from gptlab.options import flag, key_of
 from gptlab.registry import CORE_OPTIONS, Registry
 from gptlab.resolve import read_toml
-from gptlab_experiments.catalog import is_file
+from gptlab_experiments.catalog import built_in, is_file
 
 
 def with_hyphens(words: Sequence[str]) -> list[str]:
@@ -62,7 +63,7 @@ def with_values_attached(words: Sequence[str], registry: Registry) -> list[str]:
             continue
         if kind is bool and not taken and word.lower() in ("true", "false"):
             result[-1] += f"={word}"
-        elif name == "--data" and taken and (Path(word).is_file() or "/" in word):
+        elif name == "--data" and taken and _is_more_data(word, after=result[-1]):
             result += [name, word]
         elif get_origin(kind) is tuple and taken and re.fullmatch(r"[\d.]+,?", word):
             result[-1] += f",{word}"
@@ -71,3 +72,11 @@ def with_values_attached(words: Sequence[str], registry: Registry) -> list[str]:
             result.append(word)
         taken += 1
     return result
+
+
+def _is_more_data(word: str, after: str) -> bool:
+    """Rather than a run, or an experiment's name or file, that was typed after the flags."""
+    if is_file(word):
+        return is_file(after)
+    is_run = any(map(os.path.exists, (f"{word}/config.json", f"{word}/plan.json")))
+    return os.path.lexists(word) and not is_run and word not in built_in()

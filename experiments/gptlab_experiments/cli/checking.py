@@ -37,9 +37,7 @@ def add_commands(app: App, registry: Registry) -> None:
         key for key, option in registry.options.items() if option.slot or key in registry.owners
     ]
     options = [registry.options[key] for key in [*keys, "bias"]]
-    options += [
-        dataclasses.replace(registry.options[key], default=SHAPE[key]) for key in ("heads", "width")
-    ]
+    options += [dataclasses.replace(registry.options[key], default=SHAPE[key]) for key in SHAPE]
     app.command(with_flags(check, flags_for(options, registry)))
 
 

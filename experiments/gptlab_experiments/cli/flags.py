@@ -10,12 +10,12 @@ from cyclopts import Group, Parameter
 
 from gptlab import Experiment
 from gptlab.config import GROUPS
-from gptlab.options import Option, options_of, show
+from gptlab.options import Option, key_of, options_of, show
 from gptlab.plugins import load_registry
 from gptlab.registry import Registry
-from gptlab.resolve import Layer
+from gptlab.resolve import Layer, parse_layer
 from gptlab_experiments.cli.arguments import split_toml
-from gptlab_experiments.study.design import StudyOptions
+from gptlab_experiments.study.design import STUDY_KEYS
 
 _ABSENT = "\0"
 """No argument can hold this, whereas `--qk-norm None` is a value that overrides a lower layer."""
@@ -26,7 +26,7 @@ _GROUPS = {
     )
 }
 _GROUP_OF = {option.key: name for name, group in GROUPS.items() for option in options_of(group)}
-_GROUP_OF |= {"size": "model"} | {option.key: "study" for option in options_of(StudyOptions)}
+_GROUP_OF |= {"size": "model"} | dict.fromkeys(STUDY_KEYS, "study")
 
 
 @Parameter(name="*", group=Group("Any command", sort_key=99))
@@ -45,10 +45,15 @@ class Common:
     def layers(self, flags: object) -> list[Layer]:
         return [split_toml(self.config)[0], given(flags)]
 
-    def settings(self, flags: object) -> dict[str, Any]:
-        """For a command that takes only some options: those of the file's that it has flags for."""
-        from_file = {key.replace("-", "_"): value for key, value in self.layers(flags)[0].items()}
-        return {key: from_file[key] for key in from_file if hasattr(flags, key)} | given(flags)
+    def settings(self, flags: object, only_typed: Iterable[str] = ()) -> dict[str, Any]:
+        """For a command that takes only some options. A file may also hold those of training."""
+        from_file = {key_of(key): value for key, value in self.layers(flags)[0].items()}
+        if others := {key: from_file[key] for key in from_file if not hasattr(flags, key)}:
+            parse_layer(
+                {key: others[key] for key in others.keys() - set(STUDY_KEYS)}, self.registry()
+            )
+        own = from_file.keys() - others.keys() - set(only_typed)
+        return {key: from_file[key] for key in own} | given(flags)
 
 
 NO_COMMON = Common()

@@ -14,6 +14,7 @@ from gptlab.console import note
 from gptlab.plugins import CORE, load_registry
 from gptlab_experiments.catalog import find_experiment
 from gptlab_experiments.cli import arguments, checking, comparing, models, training
+from gptlab_experiments.collector import quick_start_and_exit
 
 
 def build_app(words: Sequence[str]) -> tuple[cyclopts.App, list[str]]:
@@ -63,7 +64,8 @@ def run() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):  # a pipe on Windows is not UTF-8 by itself
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     try:
-        sys.exit(main(sys.argv[1:]))
+        with quick_start_and_exit():
+            sys.exit(main(sys.argv[1:]))
     except BrokenPipeError:  # `run-exp sample ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -83,7 +83,8 @@ def add_commands(app: App, registry: Registry) -> None:
         common: Common = NO_COMMON,
     ) -> None:
         """Score a model on its validation or test split, or on other text."""
-        settings = common.settings(flags)
+        # A file's data is the training text, and scoring all of that would flatter the model.
+        settings = common.settings(flags, only_typed=READING)
         model = gptlab.load(run, weights, plugins=common.plugins(), **_take(settings, _MACHINE))
         score = model.evaluate(on, **settings)
         if common.json:

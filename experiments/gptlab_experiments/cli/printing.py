@@ -9,9 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gptlab.console import count, duration, printable, size
+from gptlab.console import count, duration, is_leader, printable, size
 from gptlab.files import to_json
-from gptlab.training.distributed import is_leader
 from gptlab_experiments.study.tables import COST_HEADER, HEADER, tables
 
 

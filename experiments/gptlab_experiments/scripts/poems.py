@@ -12,5 +12,5 @@ experiment = Experiment(
     context=128,
     batch_size=16,
     lr=3e-3,
-    steps=2000,
+    steps=1000,
 )

@@ -20,12 +20,14 @@ from gptlab_experiments.study import matching, sharing, tuning
 from gptlab_experiments.study.announcement import announce
 from gptlab_experiments.study.design import (
     OUTPUT_KEYS,
+    STUDY_KEYS,
     ArmSpec,
     Cell,
     StudyOptions,
     design_arms,
     make_cells,
     public_name,
+    refuse_twins,
 )
 from gptlab_experiments.study.execute import Executor, LocalExecutor, execute
 from gptlab_experiments.study.jobs import Job, JobMaker
@@ -36,8 +38,6 @@ from gptlab_experiments.study.screening import screen
 from gptlab_experiments.study.slurm import SlurmExecutor
 from gptlab_experiments.study.verdicts import conclude
 
-STUDY_KEYS = [field.name for field in dataclasses.fields(StudyOptions)]
-
 
 def conduct_study(
     specs: Sequence[ArmSpec], layers: Sequence[Layer], registry: Registry, command: str
@@ -47,7 +47,7 @@ def conduct_study(
     options = {key: layer.pop(key) for layer in given for key in STUDY_KEYS if key in layer}
     flags = [parse_layer(layer, registry) for layer in given]
     outs = [out for layer in flags if (out := layer.pop("out", None))]
-    folder = Path(outs[-1]).expanduser() if outs else None
+    folder = RunFolder(outs[-1]).path if outs else None
     earlier = Plan.read(folder) if folder else None
     if earlier and folder and not specs:
         require_plugins(folder / FILE, earlier.plugins, registry)
@@ -68,8 +68,8 @@ def conduct_study(
         plan = Plan(design_arms(specs, registry), [*flags], options, command)
     groups = make_cells(plan.arms, plan.flags, parse_into(StudyOptions, plan.options), registry)
     folder = folder or Path("runs", _name(plan, hide=False))
-    if folder.is_file() or RunFolder(folder).config.exists():
-        raise GptlabError(f"{folder} is not a study's folder. Choose another --out.")
+    if not Plan.read(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
+        raise GptlabError(f"{folder} is neither empty nor a study's folder. Choose another --out.")
     study = Study(folder, plan, groups, registry)
     with exclusive(folder):
         try:
@@ -112,6 +112,10 @@ class Study:
                     f"{cell.label} has no validation split to be judged on. See --split."
                 )
         self.executor = self._share_machine()
+        if self.options.match:
+            self.groups = [self._matched(group, self.options.match) for group in self.groups]
+            for group in self.groups:
+                refuse_twins(group)
 
     @property
     def cells(self) -> list[Cell]:
@@ -145,8 +149,6 @@ class Study:
         from gptlab_experiments.study.report import write_report
 
         plan, options = self.plan, self.options
-        if options.match:
-            self.groups = [self._matched(group, options.match) for group in self.groups]
         needed = (
             provenance.plugins_needed(self.registry, c.request.config.settings())
             for c in self.cells
@@ -164,11 +166,16 @@ class Study:
         self._execute([job for seed in self._seeds() for job in self._jobs(self.cells, seed)])
 
         groups = [
-            Group([self._arm(cell) for cell in cells], _title(cells[0]), cells[0].vary)
+            Group(
+                [self._arm(cell) for cell in cells],
+                _title(cells[0]),
+                cells[0].vary,
+                options.tune_lr,
+            )
             for cells in self.groups
         ]
         self._note_earlier_looks()
-        answer = conclude(groups, options.margin, options.tune_lr, self.warnings) | {
+        answer = conclude(groups, options.margin, self.warnings) | {
             "folder": str(self.folder),
             "command": plan.command,
             "tuning": [search.describe() for search in searches],

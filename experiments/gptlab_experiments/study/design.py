@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab import Experiment, GptlabError
-from gptlab.config import OutputConfig
+from gptlab.config import BUDGETS, OutputConfig
 from gptlab.files import fingerprint
 from gptlab.options import flag, key_of, option, options_of, show
 from gptlab.plugins import Plugin
@@ -37,6 +37,9 @@ class StudyOptions:
     )
     jobs: int | None = option(None, "Runs at once; by default what finishes soonest.", above=0)
     slurm: str | None = option(None, "Send runs to Slurm with these submitit KEY=VALUE settings.")
+
+
+STUDY_KEYS = [field.name for field in dataclasses.fields(StudyOptions)]
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,8 @@ def make_cells(
         )
         reached.update(*shared, varied)
         request = make_request(arm.experiment, arm.own, [*shared, *arm.changes, varied], registry)
+        if arm.name == PLACEBO and request.config.training.init_from:
+            raise GptlabError("placebo needs other initial weights, which --init-from rules out.")
         name, vary = arm.name, None
         if value is not None and len(arms) == 1:
             name = f"{flag(key)[2:]}={value}"
@@ -177,7 +182,7 @@ def make_cells(
         )
     groups = [[group[0] for group in groups]] if len(arms) == 1 else groups
     for group in groups:
-        _refuse_twins(group)
+        refuse_twins(group)
     return groups
 
 
@@ -194,19 +199,21 @@ def _varied(
     parsed = {fingerprint(parse_layer({key: value}, registry)) for value in values if equals}
     if len(parsed) < max(2, len(values)):
         raise GptlabError("--vary takes a key and two or more different values: width=64,128.")
-    if key in set_by_arms:
+    touched = BUDGETS if key in BUDGETS else parse_layer({key: values[0]}, registry)
+    if set_by_arms.intersection(touched):
         raise GptlabError(f"Both --vary and an arm set {flag(key)}. Keep one.")
     return key, values
 
 
-def _refuse_twins(group: Sequence[Cell]) -> None:
+def refuse_twins(group: Sequence[Cell]) -> None:
     for index, cell in enumerate(group):
         for earlier in group[:index]:
             ours, theirs = _essence(cell), _essence(earlier)
             if not differences(ours, theirs) and not differences(theirs, ours):
                 raise GptlabError(
                     f"{earlier.label} and {cell.label} resolve to the same config, so there is "
-                    "nothing to compare. Flags apply to every arm; `placebo` measures noise."
+                    "nothing to compare. Flags and --match apply to every arm; `placebo` "
+                    "measures noise."
                 )
 
 

@@ -18,52 +18,79 @@ def compare_runs(
 ) -> dict[str, Any]:
     from gptlab_experiments.study import plots
 
+    folders = list({folder.resolve(): folder for folder in _folders(paths)}.values())
+    studies = [folder for folder in folders if (folder / "plan.json").exists()]
     by_corpus: dict[str, list[Result]] = {}
-    for result in _read(paths):
-        by_corpus.setdefault(result.record["data"]["fingerprint"], []).append(result)
-    if not by_corpus:
-        raise GptlabError(f"There is no finished run in {some(map(str, paths)) or 'no folder'}.")
+    for folder in (folder for folder in folders if folder not in studies):
+        if result := Result.read(folder):
+            by_corpus.setdefault(result.record["data"]["fingerprint"], []).append(result)
+        else:
+            note(f"Skipped {folder}: it has not finished.")
     groups = [Group(_arms(results), _title(results[0])) for results in by_corpus.values()]
+    for group in groups:
+        _put_first(group, min(group.arms, key=lambda arm: _distance_from_baseline(arm.example)))
+    groups += [group for folder in studies for group in _groups_of_study(folder)]
+    if not groups:
+        raise GptlabError(f"There is no finished run in {some(map(str, paths)) or 'no folder'}.")
     arms = [arm for group in groups for arm in group.arms]
     if control and not any(_answers_to(arm, control) for arm in arms):
         raise unknown("--control", control, dict.fromkeys(arm.name for arm in arms))
     for group in groups:
-        first = min(group.arms, key=lambda arm: _rank_as_control(arm, control))
-        group.arms.sort(key=lambda arm: arm is not first)
+        if asked := [arm for arm in group.arms if control and _answers_to(arm, control)]:
+            _put_first(group, min(asked, key=lambda arm: (arm.name != control, len(arm.name))))
     plots.save(plots.loss_curves(groups), picture)
     return conclude(groups, margin) | {"plot": str(picture)}
 
 
-def _read(paths: Sequence[Path]) -> Iterator[Result]:
-    """`runs/*` also matches stray files and runs under way, which are named and passed over."""
-    for path in {path.resolve(): path for path in map(Path, paths)}.values():
-        if not path.exists():
-            matches = [] if path.is_absolute() else sorted(Path().glob(str(path)))
-            if not matches:  # Windows' shells leave a glob to the program
-                raise GptlabError(f"{path} does not exist.")
-            yield from _read(matches)
-        elif (path / "plan.json").exists():
-            yield from _read(_runs_of_study(path))
-        elif not (path / "config.json").exists():
-            if any(path.glob("*/config.json")):
-                yield from _read(sorted(path.glob("*/")))
+def _put_first(group: Group, control: Arm) -> None:
+    group.arms.sort(key=lambda arm: arm is not control)
+
+
+def _folders(paths: Sequence[Path]) -> Iterator[Path]:
+    """Runs and studies. `runs/*` also matches stray files, which are named and passed over."""
+    for path in paths:
+        with reading(path):
+            if not path.exists():
+                matches = [] if path.is_absolute() else sorted(Path().glob(str(path)))
+                if not matches:  # Windows' shells leave a glob to the program
+                    raise GptlabError(f"{path} does not exist.")
+                yield from _folders(matches)
+            elif (path / "config.json").exists() or (path / "plan.json").exists():
+                yield path
+            elif any(path.glob("*/config.json")) or any(path.glob("*/plan.json")):
+                yield from _folders(sorted(path.iterdir()))
             else:
                 note(f"Skipped {path}: it is not a run folder, having no config.json.")
-        elif result := Result.read(path):
-            yield result
-        else:
-            note(f"Skipped {path}: it has not finished.")
 
 
-def _runs_of_study(folder: Path) -> list[Path]:
-    """Those behind its last answer. The folder may also hold rate searches and outdated runs."""
+def _groups_of_study(folder: Path) -> list[Group]:
+    """As in its last answer. The folder may also hold rate searches and outdated runs."""
     path = folder / "study.json"
     if not path.exists():
         note(f"Skipped {folder}: the study has not finished.")
         return []
+
+    def arm(described: dict[str, Any]) -> Arm:
+        # By name alone, since the folder may have moved, even from Windows.
+        runs = (
+            Result.read(folder / "runs" / PureWindowsPath(run).name) for run in described["runs"]
+        )
+        return Arm(
+            described["name"], {result.settings["seed"]: result for result in runs if result}
+        )
+
+    answer = read_record(path)
     with reading(path):
-        arms = [arm for table in read_record(path)["tables"] for arm in table["arms"]]
-        return [folder / "runs" / PureWindowsPath(run).name for arm in arms for run in arm["runs"]]
+        vary = {row["table"]: row["vary"] for row in answer["comparisons"]}
+        return [
+            Group(
+                [arm(described) for described in table["arms"]],
+                f"{folder.name} {table['title']}".strip(),
+                vary[index],
+                tuned=bool(answer["tuning"]),
+            )
+            for index, table in enumerate(answer["tables"])
+        ]
 
 
 def _title(result: Result) -> str:
@@ -99,17 +126,11 @@ def _ended(result: Result) -> float:
 
 
 def _answers_to(arm: Arm, name: str) -> bool:
-    folders = [result.folder for result in arm.results.values()]
-    return (
-        name in (arm.name, arm.example.record["arm"], *(folder.name for folder in folders))
-        or Path(name).resolve() in [folder.resolve() for folder in folders]
-        or name == arm.example.record["name"]
+    return name == arm.name or any(
+        name in (result.record["name"], result.folder.name)
+        or Path(name).resolve() == result.folder.resolve()
+        for result in arm.results.values()
     )
-
-
-def _rank_as_control(arm: Arm, wanted: str | None) -> tuple[int, ...]:
-    asked = wanted is not None and _answers_to(arm, wanted)
-    return arm.name != wanted, not asked, *_distance_from_baseline(arm.example)
 
 
 def _distance_from_baseline(result: Result) -> tuple[int, ...]:

@@ -31,6 +31,8 @@ class Job:
     label: str
     request: Request
     folder: Path
+    code: dict[str, str | None]
+    """Fingerprints of the source that the key was made from."""
     in_process: bool
     """A plugin with no source file cannot be loaded elsewhere, nor be known to be unchanged."""
 
@@ -42,7 +44,7 @@ class Job:
 
     def describe(self) -> dict[str, Any]:
         """All that a worker needs, as JSON."""
-        return vars(self.request) | {"config": self.request.config.settings()}
+        return vars(self.request) | {"config": self.request.config.settings(), "code": self.code}
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class JobMaker:
         self._folder, self._study, self.registry = folder, study, registry
         self._corpora: dict[object, tuple[Corpus, str | None]] = {}
         self._costs: dict[str, Cost] = {}
+        self._sources = provenance.all_sources(registry)  # once, as they were loaded and checked
         self._attempt = secrets.token_hex(8)
 
     def _inputs(self, cell: Cell) -> tuple[Corpus, str | None]:
@@ -86,14 +89,19 @@ class JobMaker:
         windows = Windows.plan(config, len(corpus.train.tokens))
         return Workload(corpus, self._costs[cell.label], windows)
 
+    def _code(self, cell: Cell) -> dict[str, str | None]:
+        selected = self.registry.selected(cell.request.config.settings())
+        return {
+            name: self._sources[name]
+            for name in ["core", *(f"{v.slot}={v.name}" for v in selected)]
+        }
+
     def key(self, cell: Cell) -> str:
         config = cell.request.config
         settings = {k: v for k, v in config.settings().items() if k not in _NOT_IN_KEY}
         corpus, weights = self._inputs(cell)
-        sources = [
-            p["source"] or self._attempt for p in provenance.plugins_needed(self.registry, settings)
-        ]
-        code = provenance.core_fingerprint(), sources, provenance.library_versions()["torch"]
+        sources = [source or self._attempt for source in self._code(cell).values()]
+        code = sources, provenance.library_versions()["torch"]
         return fingerprint(settings, corpus.describe(), weights, code, target(config.machine))
 
     def job(self, cell: Cell, seed: int, phase: str) -> Job:
@@ -112,4 +120,6 @@ class JobMaker:
         )
         origins = map(self.registry.origin, self.registry.selected(config.settings()))
         in_process = self.registry.listens_in_memory or any(o.kind == "memory" for o in origins)
-        return Job(f"{cell.label}{tuning}, seed {seed}", request, folder, in_process)
+        return Job(
+            f"{cell.label}{tuning}, seed {seed}", request, folder, self._code(cell), in_process
+        )

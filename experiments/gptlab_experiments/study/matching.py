@@ -1,8 +1,12 @@
 """Holding one budget equal by setting steps beforehand, so that every schedule still finishes."""
 
+import gc
 import statistics
 from collections.abc import Sequence
 
+import torch
+
+from gptlab import GptlabError
 from gptlab.running.bench import make_step, median_seconds
 from gptlab.training import memory
 from gptlab.training.devices import Machine
@@ -25,24 +29,28 @@ def step_seconds(cells: Sequence[Cell], maker: JobMaker, rounds: int) -> list[fl
                 with machine.active(), memory.explaining_exhaustion(config, machine):
                     step = make_step(config, maker.registry, work.corpus.vocab_size, machine)
                     own.append(median_seconds(step, machine, budget=0.2, least=1))
+                    del step
             except Exception:  # its run will fail the same way, in its own log
                 continue
+            finally:
+                if machine.device.type == "cuda":  # the workers need this memory
+                    gc.collect()
+                    torch.cuda.empty_cache()
     return [statistics.median(own) if own else None for own in times]
 
 
 def matched_steps(group: Sequence[Cell], maker: JobMaker, budget: str) -> list[int]:
     works = [maker.workload(cell) for cell in group]
-    if budget == "time":
-        seconds = step_seconds(group, maker, rounds=5)
-        prices = [
-            time and time / work.tokens_per_update
-            for time, work in zip(seconds, works, strict=True)
-        ]
-    else:
-        prices = [work.cost.flops_per_token if budget == "flops" else 1 for work in works]
+    prices: list[float] = [work.cost.flops_per_token if budget == "flops" else 1 for work in works]
+    for index, seconds in enumerate(step_seconds(group, maker, 5) if budget == "time" else ()):
+        if seconds is None:
+            raise GptlabError(
+                f"{group[index].label} fails to train, so its time cannot be matched."
+            )
+        prices[index] = seconds / works[index].tokens_per_update
     steps = []
     for cell, work, price in zip(group, works, prices, strict=True):
-        ratio = prices[0] / price if prices[0] and price and not cell.is_placebo else 1
+        ratio = 1 if cell.is_placebo else prices[0] / price
         tokens = works[0].tokens * ratio
         # An arm that already has the budget keeps its own, short updates at an epoch's end and all.
         fits = tokens == work.tokens

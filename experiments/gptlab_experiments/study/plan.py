@@ -32,10 +32,10 @@ class Plan:
 
     @classmethod
     def read(cls, folder: Path) -> "Plan | None":
-        if not (folder / FILE).exists():
-            return None
-        record = read_record(folder / FILE)
         with reading(folder / FILE):
+            if not (folder / FILE).exists():
+                return None
+            record = read_record(folder / FILE)
             del record["format_version"]
             record["arms"] = [ArmDesign(**arm) for arm in record["arms"]]
             return cls(**record)

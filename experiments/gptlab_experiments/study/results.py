@@ -75,3 +75,4 @@ class Group:
     title: str = ""
     vary: dict[str, Any] | None = None
     """The one setting, and its value here, that tells this group from the others."""
+    tuned: bool = False

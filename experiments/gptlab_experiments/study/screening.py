@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gptlab import GptlabError
 from gptlab.checks.runner import LEAKS, check_variant, foreign
+from gptlab.config import SHAPE
 from gptlab.console import note
 from gptlab.registry import Registry, options_for
 from gptlab_experiments.study.design import Cell
@@ -27,9 +28,11 @@ def screen(cells: Sequence[Cell], registry: Registry) -> dict[str, list[str]]:
                 continue
             seen.add(mark)
             note(f"Checking {variant.name}.")
-            heads = settings["heads"]  # options such as the K/V heads were chosen for these
-            shapes = [{"heads": heads, "width": width} for width in (8 * heads, settings["width"])]
-            for finding in check_variant(variant, registry, chosen, shapes):
+            own = {key: settings[key] for key in SHAPE}
+            # The arm's own heads, for which options such as the K/V heads were chosen.
+            small = {"heads": own["heads"], "width": 8 * own["heads"]}
+            small |= {"layers": min(own["layers"], 4), "context": max(4, min(own["context"], 256))}
+            for finding in check_variant(variant, registry, chosen, [small, own]):
                 if finding.status == "failed" and finding.check in LEAKS and not finding.raised:
                     raise GptlabError(
                         f"{variant.name} fails the leak check {finding.check!r}, so its loss would "

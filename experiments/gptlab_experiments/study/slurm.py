@@ -55,7 +55,10 @@ class SlurmExecutor:
             key if key in _COMMON or key.startswith("slurm_") else f"slurm_{key}": value
             for key, value in ({"timeout_min": 60, "name": "gptlab"} | given).items()
         }
-        self.wants_gpu = any("gpu" in key or "gpu:" in str(value) for key, value in given.items())
+        self.wants_gpu = any(
+            ("gpu" in key and value != 0) or (key.endswith("gres") and "gpu" in str(value))
+            for key, value in given.items()
+        )
         self.threads = int(given.get("cpus_per_task", 1))
         # submitit unpickles what it finds in its folder, so it gets one that nobody has seen.
         own = folder.absolute() / "slurm" / secrets.token_hex(4)

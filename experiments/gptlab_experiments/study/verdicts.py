@@ -15,7 +15,6 @@ UNITS = {"val_loss": "nats per token", "val_bpb": "bits per byte"}
 def conclude(
     groups: Sequence[Group],
     margin: float,
-    tuned: bool = False,
     warnings: Mapping[str, Sequence[str]] | None = None,
 ) -> dict[str, Any]:
     """What `study --json` and `compare --json` share. `warnings` are caveats, by arm."""
@@ -29,7 +28,7 @@ def conclude(
                 "table": len(tables),
                 "vary": group.vary,
             }
-            found["caveats"] = fairness.caveats(control, arm, tuned) + [
+            found["caveats"] = fairness.caveats(control, arm, group.tuned) + [
                 warning
                 for side in (control, arm)
                 for warning in (warnings or {}).get(side.name, ())

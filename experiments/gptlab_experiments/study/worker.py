@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gptlab import GptlabError
+from gptlab import GptlabError, provenance
 from gptlab.console import note
 from gptlab.files import read_record, write_record, writing
 from gptlab.plugins import load_registry
@@ -20,6 +20,7 @@ from gptlab.resolve import resolve
 from gptlab.running.request import Request
 from gptlab.running.train import resume_run, start_run
 from gptlab.tracking.run_folder import RunFolder
+from gptlab_experiments.collector import quick_start_and_exit
 
 LOG = "log.txt"
 _SECONDS_TO_SAVE = 120
@@ -28,13 +29,16 @@ _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 def run_job(job: Mapping[str, Any], registry: Registry) -> None:
-    settings = job["config"]
-    folder = RunFolder(Path(settings["out"]))
+    settings, now = job["config"], provenance.all_sources(registry)
+    if edited := [name for name, source in job["code"].items() if now.get(name) != source]:
+        raise GptlabError(f"The code of {edited[0]} changed while the study ran. Run it again.")
+    folder = RunFolder(settings["out"])
     if folder.config.exists():
         movable = ("data", "device", "wandb", "wandb_project", "wandb_text")
         resume_run(folder, {key: settings[key] for key in movable}, registry)
     else:
-        start_run(Request(**{**job, "config": resolve([settings], registry)}), registry)
+        names = {key: value for key, value in job.items() if key not in ("config", "code")}
+        start_run(Request(resolve([settings], registry), **names), registry)
 
 
 class Worker:
@@ -86,4 +90,5 @@ def main(job: str, *plugins: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    with quick_start_and_exit():
+        sys.exit(main(*sys.argv[1:]))

@@ -161,3 +161,12 @@ def test_the_command_checks_outside_plugins_and_points_at_a_crash(cli):
     assert outcome.code == 1
     assert "bad.py:" in outcome.out
     cli("check", "rmsnrom").refused("Did you mean rmsnorm?")
+
+
+def test_a_longer_context_finds_a_leak_that_needs_it():
+    class PeeksLate(FeedForward):
+        def forward(self, x):
+            return super().forward(torch.cat([x[:, :40], x[:, 40:].flip(1)], 1))
+
+    findings = gptlab.check(Variant("ffn", "late", PeeksLate), context=48, layers=1)
+    assert (findings[0].check, findings[0].status) == ("future", "failed")

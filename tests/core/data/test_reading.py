@@ -237,6 +237,29 @@ def test_token_files_load_with_their_own_split(cli):
     assert summary["val_bpb"] is None
     assert cli("eval", "run", json=True).json["loss"] == summary["val_loss"]
     cli("sample", "run").refused("no tokenizer")
+    Path("prose.txt").write_text("some text " * 99)
+    cli(**small, vocab_size=257, out="wide").ok()
+    cli("eval", "wide", data="prose.txt").refused("no tokenizer")
+    cli(init_from="wide", data="prose.txt").refused("no tokenizer")
     cli(**small).refused("--vocab-size", "meta.pkl is never read")
     cli(**small, vocab_size=64).refused("holds id 64")
     cli(**small | {"data": f"{root}/cut"}, vocab_size=65).refused("cut short")
+
+
+def test_what_lies_beside_records_is_not_their_text():
+    beside = {"README.md": "About", "convert.py": "pass", "settings.json": "{\n}"}
+    corpus = load(write(each(".xml", xml) | beside), **BODY)
+    assert (text_of(corpus), set(corpus.skipped)) == (CLEAN, set(beside))
+
+
+def test_runs_inside_the_data_folder_are_not_text(tiny, cli, monkeypatch):
+    monkeypatch.chdir(write({"a.txt": CLEAN * 9}))
+    first = cli(**tiny | {"data": "."}, json=True).ok().json
+    cli("eval", first["folder"]).ok()
+    assert text_of(load(f"{Path.cwd()}/**/*.txt")) == CLEAN * 9
+    cli(**tiny | {"data": "."}, out=".").refused("one folder")
+
+
+def test_files_of_one_name_in_two_folders_stay_apart():
+    root = write({"2023/01.txt": "old", "2024/01.txt": "new"})
+    assert list(load(f"{root}/2023", f"{root}/2024").files) == ["2023/01.txt", "2024/01.txt"]

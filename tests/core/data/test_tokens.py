@@ -142,3 +142,8 @@ def test_longest_copy_is_found_in_characters():
     sample = "明日は雨だ。彼は友達と映画を撮る"
     assert longest_copy(sample, corpus.train.tokens, corpus.tokenizer) == "は友達と映画を"
     assert longest_copy("xyz", corpus.train.tokens, corpus.tokenizer) == ""
+
+
+def test_a_short_last_document_does_not_become_the_whole_validation_split():
+    corpus = load(MARK.join(["word " * 200] * 25 + ["hi"]), tokenizer="byte", split="99/1")
+    assert corpus.val.bytes == pytest.approx(250, abs=5)

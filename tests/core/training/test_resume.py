@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import gptlab
 from helpers import ROOT, InterruptAt, outcome_of, prose, rows
@@ -140,3 +141,21 @@ def test_the_first_format_still_samples_resumes_and_compares(cli):
     assert (row["arm"], row["delta"]) == ("rope", pytest.approx(expected["delta"]))
     (row,) = cli("resume", "old/study", data="old/corpus.txt", json=True).ok().json["comparisons"]
     assert row["delta"] == pytest.approx(expected["delta"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["sample.txt", "vocabulary.json", "config.json"])
+def test_a_users_file_with_one_of_our_names_is_never_replaced(name, tiny, cli):
+    Path(name).write_text("mine")
+    cli(**tiny, out=".").refused(name)
+    cli("study", "baseline", "rope", **tiny, out=".").refused("neither empty")
+    assert Path(name).read_text() == "mine"
+
+
+def test_a_resume_keeps_its_precision_and_remembers_what_it_changed(tiny):
+    broken(tiny | {"precision": "bf16"})
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.resume("run", batch_size=2, grad_accum=2, plugins=[InterruptAt(4)])
+    settings = gptlab.resume(
+        "run", device="cpu" if torch.accelerator.is_available() else "auto"
+    ).settings
+    assert [settings[key] for key in ("precision", "batch_size", "grad_accum")] == ["bf16", 2, 2]
