@@ -11,6 +11,7 @@ for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]
 os.environ.update(
     OMP_NUM_THREADS="1",
+    OMP_WAIT_POLICY="passive",
     GPTLAB_CACHE=str(SCRATCH / "cache"),
     NETRC=str(SCRATCH / "netrc"),
     WANDB_BASE_URL="http://127.0.0.1:9",

@@ -34,7 +34,8 @@ def save_files(page):
 
 def flags_of(app):
     commands = [app, *(app[name] for name in app if name[0] != "-")]
-    arguments = [a for command in commands for a in command.assemble_argument_collection()]
+    inherited = {"default_parameter": app.default_parameter}
+    arguments = [a for each in commands for a in each.assemble_argument_collection(**inherited)]
     return {name for argument in arguments for name in argument.names if name.startswith("--")}
 
 

@@ -70,7 +70,7 @@ def test_a_users_own_experiment_file(tiny, cli):
 
 
 def test_sampling(tiny, cli, monkeypatch):
-    gptlab.train(**tiny | {"steps": 60, "eval_every": 60}, out="run")
+    gptlab.train(**tiny | {"steps": 60, "eval_every": 60, "lr": 6e-3}, out="run")
 
     def sample(**flags):
         return cli("sample", "run", max_tokens=30, json=True, **flags).ok().json
@@ -82,7 +82,7 @@ def test_sampling(tiny, cli, monkeypatch):
     text = sample(prompt=prompt, seed=1)["text"]
     assert text.startswith(prompt)
     assert cli("sample", "run", "--prompt", prompt, max_tokens=30, seed=1).out == text + "\n"
-    copied = sample(copied=True, seed=1)
+    copied = sample(copied=True, seed=1, stop=False)
     assert len(copied["longest_copy"]) > 2
     assert copied["longest_copy"] in copied["text"]
     assert copied["longest_copy"] in Path(tiny["data"]).read_text(encoding="utf-8")

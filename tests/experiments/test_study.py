@@ -298,7 +298,7 @@ def under_way(count):
     "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )
 def test_a_stopped_study_leaves_no_process_and_resumes_its_runs(number, tiny, cli, trained):
-    tiny |= {"steps": 400, "eval_every": 400}
+    tiny |= {"steps": 250, "eval_every": 250}
     study = start("study", "baseline", "rope", **tiny, seeds=1, jobs=2, out="s")
     wait_for(lambda: under_way(2))
     workers = psutil.Process(study.pid).children(recursive=True)

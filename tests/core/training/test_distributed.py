@@ -57,16 +57,13 @@ def test_one_batch_two_accumulated_and_two_ranks_give_the_same_gradients(tiny, c
         assert rows(other)[-1]["train/loss"] == pytest.approx(rows("one")[-1]["train/loss"])
 
 
-def test_idle_experts_do_not_hang(tiny):
+def test_a_run_with_idle_experts_resumes_at_another_world_size_and_does_not_hang(tiny):
+    """One window to a batch, so that the balance loss is the same however they are shared."""
     given = tiny | {"context": 4, "batch_size": 1, "grad_accum": 4, "eval_tokens": 20}
-    summary = two_ranks(**given, ffn="moe", moe_experts=32, moe_top_k=1, out="run", json=True).json
-    assert summary["status"] == "finished"
-    assert [rows("run")[0][f"moe/load/layer_0/{expert}"] for expert in range(32)].count(0) >= 24
-
-
-def test_a_run_resumes_at_another_world_size(tiny):
+    given |= {"ffn": "moe", "moe_experts": 32, "moe_top_k": 1}
     with pytest.raises(KeyboardInterrupt):
-        gptlab.train(**tiny, out="run", plugins=[InterruptAt(2)])
-    resumed, whole = two_ranks("resume", "run", json=True).json, gptlab.train(**tiny)
+        gptlab.train(**given, out="run", plugins=[InterruptAt(2)])
+    resumed, whole = two_ranks("resume", "run", json=True).json, gptlab.train(**given)
     assert resumed["val_loss"] == pytest.approx(whole.summary["val_loss"], abs=1e-4)
     assert [row["step"] for row in rows("run")] == [1, 3, 6]
+    assert [rows("run")[-1][f"moe/load/layer_0/{expert}"] for expert in range(32)].count(0) >= 24

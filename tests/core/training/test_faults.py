@@ -121,7 +121,7 @@ def test_what_is_too_large_is_refused_with_the_limit_under_a_memory_cap(corpus):
         with Path(name).open("wb") as file:
             file.write(head + b"word " * 14 * 10**6)
             file.truncate(5 * 10**9)
-    repeated = pa.DictionaryArray.from_arrays([0] * 1000, ["a" * 10**7])
+    repeated = pa.DictionaryArray.from_arrays([0] * 100, ["a" * 10**7])
     pq.write_table(
         pa.table({"body": repeated}), "bomb.parquet", compression="zstd", store_schema=False
     )

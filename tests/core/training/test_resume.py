@@ -133,6 +133,8 @@ def test_the_first_format_still_samples_resumes_and_compares(cli):
     expected = json.loads(Path("old/expected.json").read_text(encoding="utf-8"))
     sampled = cli("sample", "old/run", prompt="the ", temperature=0, max_tokens=12, json=True)
     assert sampled.json["text"] == expected["sample"]
+    scored = cli("eval", "old/run", data="old/corpus.txt", json=True)
+    assert scored.json["loss"] == pytest.approx(expected["checkpoint_loss"], abs=1e-5)
     summary = cli("resume", "old/run", data="old/corpus.txt", json=True).ok().json
     assert summary["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-3)
     assert [row["step"] for row in rows("old/run")] == expected["steps"]
