@@ -12,6 +12,7 @@ from torch import Tensor
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _SLOPE
+_QUERIES = 64
 
 
 def is_plain_cpu(x: Tensor) -> bool:
@@ -69,17 +70,30 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) ->
     if group > 1 and (by_hand or (q.is_cuda and not _has_flash(v, mask))):
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     causal = mask is None and q.shape[-2] > 1
+    if by_hand and causal:
+        return _causal_by_hand(q, k, v, p)
     if by_hand:
-        if causal:
-            mask = q.new_full((q.shape[-2], k.shape[-2]), -math.inf).triu(1)
-        scores = (q * q.shape[-1] ** -0.5) @ k.mT
-        weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
-        return dropout(weights, p) @ v
+        return _by_hand(q, k, v, mask, p)
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]  # fused kernels refuse three axes
     return F.scaled_dot_product_attention(
         q, k, v, mask, dropout_p=p, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
     )
+
+
+def _by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return dropout((scores if mask is None else scores.add_(mask)).softmax(-1), p) @ v
+
+
+def _causal_by_hand(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    """A few queries at a time, with only the keys they can see, skips most of the masked half."""
+    mask = q.new_full((q.shape[-2], k.shape[-2]), -math.inf).triu(1)
+    k, v, end, parts = k.contiguous(), v.contiguous(), 0, []
+    for queries in q.split(_QUERIES, dim=-2):
+        start, end = end, end + queries.shape[-2]
+        parts.append(_by_hand(queries, k[..., :end, :], v[..., :end, :], mask[start:end, :end], p))
+    return torch.cat(parts, dim=-2)
 
 
 def _has_flash(v: Tensor, mask: Tensor | None) -> bool:

@@ -11,6 +11,8 @@ from gptlab.model.kernels import is_plain_cpu
 
 _MIN_ROWS = 256
 _CHUNK_LOGITS = 2**19
+_UNDERFLOW = 80
+"""Past this loss, fp32 cannot hold the probability, so its logarithm must be computed directly."""
 
 
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -45,10 +47,10 @@ class _ChunkedLoss(torch.autograd.Function):
             chunk = slice(start, start + rows)
             inputs, wanted = x[chunk], targets[chunk, None]
             logits = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
-            chosen, top = logits.gather(1, wanted), logits.amax(1, keepdim=True)
             softmax = torch.softmax(logits, 1, out=logits)
-            # From the likeliest token, whose probability cannot underflow as the target's can.
-            losses[chunk] = top - chosen - softmax.amax(1, keepdim=True).log()
+            losses[chunk] = -softmax.gather(1, wanted).log()
+            if losses[chunk].max() > _UNDERFLOW:
+                losses[chunk] = -F.linear(inputs, weight).log_softmax(1).gather(1, wanted)
             if learn:
                 error = softmax.scatter_(1, wanted, -1.0, reduce="add")
                 grad_x[chunk].addmm_(error, weight, beta=0, alpha=1 / count)

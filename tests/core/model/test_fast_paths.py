@@ -60,13 +60,13 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_attention_by_hand(masked):
-    mask = torch.randn(6, 5, 5) if masked else None
+    mask = torch.randn(6, 150, 150) if masked else None
 
     def plain(q, k, v):
         given = mask.double() if masked else None
         return F.scaled_dot_product_attention(q, k, v, given, is_causal=not masked, enable_gqa=True)
 
-    inputs = [randn(2, 6, 5, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 9)]
+    inputs = [randn(2, 6, 150, 8), randn(2, 2, 150, 8), randn(2, 2, 150, 9)]
     assert_same(lambda q, k, v: kernels.attention(q, k, v, mask, p=1e-9), plain, inputs)
     assert (
         kernels.attention(*inputs, mask, p=0.5) - kernels.attention(*inputs, mask, p=0)
