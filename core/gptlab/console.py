@@ -1,5 +1,6 @@
 """Notes and progress bars, on standard error. In a distributed job only rank 0 speaks."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,7 +14,8 @@ def is_leader() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def stderr(any_rank: bool = False) -> Console:
+@functools.cache  # a note appears above a live bar only if they share a console
+def stderr(any_rank: bool) -> Console:
     quiet = not (any_rank or is_leader())
     # A notebook gets plain lines, since a live bar there would need its widgets.
     return Console(
@@ -31,7 +33,7 @@ def note(text: str, any_rank: bool = False) -> None:
 
 
 def progress_bar() -> Progress:
-    console = stderr()
+    console = stderr(False)
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),

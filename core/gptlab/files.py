@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,8 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.mkdir(parents=True)
         try:
             yield scratch / path.name
+            with suppress(OSError):  # safetensors ignores the umask; some drives have no modes
+                (scratch / path.name).chmod(scratch.stat().st_mode & 0o666)
             with (scratch / path.name).open("rb+") as file:
                 os.fsync(file.fileno())
             (scratch / path.name).replace(path)

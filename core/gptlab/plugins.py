@@ -14,6 +14,7 @@ import pluggy
 
 from gptlab import builtin, hooks
 from gptlab.errors import GptlabError
+from gptlab.files import reading
 from gptlab.registry import Origin, Registry, Variant
 
 Plugin = str | os.PathLike[str] | Variant | object
@@ -98,9 +99,10 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
 
 def import_file(path: Path) -> ModuleType:
     """Run a user's file once for each version of its text. It can import its neighbours."""
-    if not path.is_file():
-        raise GptlabError(f"{path} does not exist, or is not a file.")
-    source = path.read_bytes()
+    with reading(path):
+        if not path.is_file():
+            raise GptlabError(f"{path} does not exist, or is not a file.")
+        source = path.read_bytes()
     name = "gptlab_file_" + hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]
     if name in sys.modules:
         return sys.modules[name]

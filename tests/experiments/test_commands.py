@@ -46,6 +46,8 @@ def test_the_run_folder_keeps_its_contract_and_stands_alone(tiny, cli, tmp_path,
         json.loads(path.read_text())["format_version"] == 1 for path in folder.glob("*.json")
     )
 
+    assert len({path.stat().st_mode for path in folder.glob("[!.]*")}) == 1
+
     before = cli("sample", folder, seed=1).ok().out
     shutil.move(folder, "elsewhere")
     monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "empty"))

@@ -169,10 +169,11 @@ def _train(
         if world.leads:
             folder.rewind(progress.logged.get("step", 0))
             loop.listeners = _listeners(setup, folder)
+        ranks = f" over {world.size} ranks" if world.size > 1 else ""
         note(
             f"{'Resuming' if resumes else 'Training'} {record['name']} in {folder.path}: "
             f"{count(setup.cost.params)} parameters, steps {progress.step + 1} to {steps}, "
-            f"on {world.size} × {machine.device.type} in {machine.precision}."
+            f"on {machine.device.type} in {machine.precision}{ranks}."
         )
         status = "failed"
         try:

@@ -12,6 +12,9 @@ from gptlab.registry import CORE_OPTIONS, Registry
 from gptlab.resolve import read_toml
 from gptlab_experiments.catalog import built_in, is_file
 
+BETWEEN_PATHS = "\0"
+"""Joins a glob's files into one word, since cyclopts takes minutes over thousands of them."""
+
 
 def with_hyphens(words: Sequence[str]) -> list[str]:
     """A W&B sweep spells flags with underscores."""
@@ -64,7 +67,7 @@ def with_values_attached(words: Sequence[str], registry: Registry) -> list[str]:
         if kind is bool and not taken and word.lower() in ("true", "false"):
             result[-1] += f"={word}"
         elif name == "--data" and taken and _is_more_data(word, after=result[-1]):
-            result += [name, word]
+            result[-1] += BETWEEN_PATHS + word
         elif get_origin(kind) is tuple and taken and re.fullmatch(r"[\d.]+,?", word):
             result[-1] += f",{word}"
         else:
@@ -79,4 +82,4 @@ def _is_more_data(word: str, after: str) -> bool:
     if is_file(word):
         return is_file(after)
     is_run = any(map(os.path.exists, (f"{word}/config.json", f"{word}/plan.json")))
-    return os.path.lexists(word) and not is_run and word not in built_in()
+    return os.path.lexists(word) and not is_run and not (word.isidentifier() and word in built_in())

@@ -14,7 +14,7 @@ from gptlab.options import Option, key_of, options_of, show
 from gptlab.plugins import load_registry
 from gptlab.registry import Registry
 from gptlab.resolve import Layer, parse_layer
-from gptlab_experiments.cli.arguments import split_toml
+from gptlab_experiments.cli.arguments import BETWEEN_PATHS, split_toml
 from gptlab_experiments.study.design import STUDY_KEYS
 
 _ABSENT = "\0"
@@ -60,7 +60,9 @@ NO_COMMON = Common()
 
 
 def given(flags: object) -> dict[str, Any]:
-    values = vars(flags) if flags is not None else {}
+    values = dict(vars(flags))
+    if values.get("data"):
+        values["data"] = [path for joined in values["data"] for path in joined.split(BETWEEN_PATHS)]
     return {key: value for key, value in values.items() if value not in (None, _ABSENT)}
 
 

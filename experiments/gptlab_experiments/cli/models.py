@@ -14,7 +14,6 @@ from gptlab.model.generate import Sampling
 from gptlab.options import Option, options_of, parse_into
 from gptlab.registry import Registry
 from gptlab.running.trained import READING
-from gptlab.seeds import seed_for
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
 from gptlab_experiments.export.folder import export_run
@@ -36,7 +35,10 @@ def add_commands(app: App, registry: Registry) -> None:
             ),
         ] = None,
         samples: Annotated[
-            int, Parameter(validator=validators.Number(gt=0), help="How many to draw.")
+            int,
+            Parameter(
+                validator=validators.Number(gt=0), help="How many to draw, at successive seeds."
+            ),
         ] = 1,
         copied: Annotated[
             bool,
@@ -58,10 +60,9 @@ def add_commands(app: App, registry: Registry) -> None:
         for text in _typed_prompts() if asks else [prompt or ""]:
             drawn = []
             for index in range(samples):
-                own_seed = (
-                    {"seed": seed_for(seed, index) >> 8} if index and seed is not None else {}
+                pieces = model.stream(
+                    text, **settings | {"seed": None if seed is None else seed + index}
                 )
-                pieces = model.stream(text, **settings | own_seed)
                 continuation = "".join(pieces) if common.json else _echo(text, pieces, index)
                 drawn.append({"text": text + continuation})
                 if copied:

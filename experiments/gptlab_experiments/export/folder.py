@@ -5,7 +5,7 @@ from typing import Any
 
 from gptlab import GptlabError
 from gptlab.data.tokenizer import END_OF_TEXT
-from gptlab.files import replacing, to_json
+from gptlab.files import replacing, to_json, writing
 from gptlab.registry import Registry
 from gptlab.running.stored import open_stored
 from gptlab.training.checkpoints import weights_of, write_tensors
@@ -14,8 +14,9 @@ from gptlab_experiments.export.tokenizer import tokenizer_json
 
 
 def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict[str, Any]:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise GptlabError(f"{folder} is not empty, and is never overwritten. Name a new folder.")
+    with writing(folder):
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise GptlabError(f"{folder} is not empty, and is never overwritten. Name a new one.")
     stored = open_stored(run, registry, weights)
     settings, tokenizer = stored.config.settings(), stored.tokenizer()
     architecture = architecture_of(settings)

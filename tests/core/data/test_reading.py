@@ -14,6 +14,7 @@ from gptlab import GptlabError
 from gptlab.config import DataConfig
 from gptlab.data import decoding, downloads
 from gptlab.data.store import load_corpus
+from gptlab_experiments.cli.arguments import with_values_attached
 from helpers import process
 from helpers.servers import Files, Hub
 
@@ -126,10 +127,11 @@ def test_strays_are_skipped_and_named(cli):
     assert all(name in told for name in (*strays, ".git", "blob.bin"))
 
 
-def test_a_glob_that_the_shell_expanded(cli):
-    files = sorted(Path(write(each(".txt", str))).iterdir())
+def test_a_glob_that_the_shell_expanded(cli, registry):
+    files = sorted(Path(write({f"{day}.txt": "A day." for day in range(3000)})).iterdir())
+    assert len(with_values_attached(["--data", *map(str, files)], registry)) == 2
     found = cli("inspect", "--data", *files, split="100/0/0", context=4, json=True).json
-    assert found["corpus"]["train"]["documents"] == 3
+    assert found["corpus"]["train"]["documents"] == 3000
 
 
 LAUGHS = "".join(f'<!ENTITY e{i + 1} "{f"&e{i};" * 10}">' for i in range(9))

@@ -92,7 +92,8 @@ def test_it_learns_more_than_letter_frequencies(tiny, corpus):
     counts = Counter(corpus.read_bytes())
     unigram = -sum(n * math.log(n / counts.total()) for n in counts.values()) / counts.total()
     assert (
-        gptlab.train(**tiny | {"steps": 150, "eval_every": 150, "lr": 6e-3}).summary["val_loss"] < 0.7 * unigram
+        gptlab.train(**tiny | {"steps": 150, "eval_every": 150, "lr": 6e-3}).summary["val_loss"]
+        < 0.7 * unigram
     )
 
 
