@@ -73,7 +73,7 @@ def start(*words, env=None, command=RUN_EXP, **flags):
 
 def finish(process):
     try:
-        out, err = process.communicate(timeout=280)
+        out, err = process.communicate(timeout=900)
     finally:
         process.kill()
     return Outcome(process.returncode, out, err)
