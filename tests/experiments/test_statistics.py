@@ -58,7 +58,7 @@ def test_few_studies_with_no_effect_name_a_winner_or_loser(arms):
     assert 0.03 < named / STUDIES <= 0.057
 
 
-@pytest.mark.parametrize("arms", [1, 5])
+@pytest.mark.parametrize("arms", [1, pytest.param(5, marks=pytest.mark.slow)])
 def test_a_planted_effect_is_covered(arms):
     covered = sum(all(r.ci[0] <= -0.1 <= r.ci[1] for r in rows) for rows in simulate(arms, -0.1))
     print(f"{covered / STUDIES:.2%} of studies with {arms} arms")

@@ -264,6 +264,7 @@ def test_the_dashboard_is_one_workspace_however_often_it_is_saved():
     assert "val/loss" in view["spec"]
 
 
+@pytest.mark.slow
 def test_without_an_account_the_dashboard_gathers_offline_runs(tiny, cli):
     cli("dashboard", wandb="offline").refused("no W&B runs")
     process("study", "baseline", "rope", **tiny, seeds=1, jobs=2, wandb="offline").ok()
@@ -334,6 +335,7 @@ def gptlab_listeners():
 
 
 @linux_only
+@pytest.mark.slow
 def test_slurm_through_submitits_local_executor_resumes_pre_empted_runs(tiny, cli):
     Path("pre_empts.py").write_text(PRE_EMPTS)
     flags = tiny | {"plugin": "pre_empts.py", "seeds": 1, "json": True}

@@ -20,7 +20,7 @@ _RUNTIME = psutil.Process().memory_info().rss + 150e6
 """Python and torch, whose builds differ in size, and the libraries that a run loads later."""
 _GPT2_BLOCK = 16
 """What a plain block keeps for its backward pass, in copies of the residual stream."""
-_HEAP_SLACK = 1.35
+_HEAP_SLACK = 1.12
 """Freed activations leave holes in a CPU's heap."""
 
 

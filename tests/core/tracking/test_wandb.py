@@ -95,7 +95,7 @@ def test_private_text_reaches_wandb_only_on_request(shared, tiny, tmp_path, monk
     assert (MARKER.encode() in written.replace(bytes(home), b"")) == shared
 
 
-@pytest.mark.parametrize("fault", [401, 503, "silent"])
+@pytest.mark.parametrize("fault", [401, pytest.param(503, marks=pytest.mark.slow), "silent"])
 def test_training_outlives_a_failing_service_and_can_be_synced_later(fault, tiny):
     with Wandb(fault) as server:
         outcome = process(**tiny, out="run", json=True, env=server.env).ok()

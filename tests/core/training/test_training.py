@@ -141,6 +141,7 @@ def test_half_precision_tracks_full(precision, tiny):
     assert half == pytest.approx(full, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_run_works_without_a_compiler(tiny, tmp_path):
     env = {
         "CXX": str(tmp_path / "no-compiler"),
