@@ -64,7 +64,7 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def registry():
-    from gptlab.plugins import load_registry
+    from gptlab.plugins.load import load_registry
 
     return load_registry()
 

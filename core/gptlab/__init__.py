@@ -5,26 +5,21 @@ The names in `__all__` are the public API. Every module beneath this one is priv
 """
 
 from gptlab import events
+from gptlab.api.experiment import Experiment, train
+from gptlab.api.run import Run
+from gptlab.api.train import resume
+from gptlab.api.trained import TrainedModel, load
 from gptlab.checks.runner import Finding, check
-from gptlab.errors import GptlabError
-from gptlab.hooks import hookimpl
-from gptlab.model.attention import Attention
-from gptlab.model.block import Block
-from gptlab.model.context import Context
-from gptlab.model.kernels import gelu
+from gptlab.config.options import option
+from gptlab.config.variants import Variant
+from gptlab.model.attention import Attention, Context, Position
+from gptlab.model.fast import gelu
+from gptlab.model.gpt import Block
 from gptlab.model.layers import FeedForward, FusedLinear
-from gptlab.model.output import Extras, Output
-from gptlab.model.position import Position
-from gptlab.model.roles import declare
-from gptlab.model.spec import Spec
-from gptlab.options import option
-from gptlab.registry import Variant
-from gptlab.running.experiment import Experiment, train
-from gptlab.running.run import Run
-from gptlab.running.train import resume
-from gptlab.running.trained import TrainedModel, load
-from gptlab.training.optimizers import OptimizerSpec
-from gptlab.training.schedules import ScheduleSpec
+from gptlab.model.slots import Extras, Output, Spec, declare
+from gptlab.plugins.hooks import hookimpl
+from gptlab.support.errors import GptlabError
+from gptlab.training.optim import OptimizerSpec, ScheduleSpec
 
 __all__ = [
     "Attention",

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gptlab import Experiment
-from gptlab.plugins import Plugin, as_plugins, load_registry
+from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab_experiments.catalog import find_experiment
 
 __all__ = ["experiment", "run_study"]

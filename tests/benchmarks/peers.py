@@ -17,14 +17,14 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from gptlab.config import MachineConfig
+from gptlab.config.resolve import resolve
+from gptlab.config.schema import MachineConfig
 from gptlab.model.build import build_model, outline
 from gptlab.model.cost import cost_of
 from gptlab.model.generate import Sampling, generate
-from gptlab.plugins import load_registry
-from gptlab.resolve import resolve
-from gptlab.running.bench import make_step, peak_flops
-from gptlab.training.devices import Machine
+from gptlab.plugins.load import load_registry
+from gptlab.tools.bench import make_step, peak_flops
+from gptlab.training.machine import Machine
 
 A = {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch_size": 12}
 B = A | {"context": 128, "batch_size": 16}

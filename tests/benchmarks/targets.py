@@ -36,9 +36,9 @@ def prepare(file):
 
 
 def _prepare_once(folder):
-    from gptlab.config import DataConfig, MachineConfig
+    from gptlab.config.schema import DataConfig, MachineConfig
     from gptlab.data.store import load_corpus
-    from gptlab.training.devices import Machine
+    from gptlab.training.machine import Machine
 
     os.environ["GPTLAB_CACHE"] = "cache"
     path, start = Path(folder, "corpus.txt"), time.perf_counter()
@@ -52,7 +52,7 @@ def overhead():
     """Run it on a terminal, so that the progress bar is drawn."""
     import gptlab
     from gptlab.training.loop import Loop
-    from gptlab.training.trainer import Trainer
+    from gptlab.training.step import Trainer
 
     spent = {"update": 0.0, "_validate": 0.0, "run": 0.0}
 

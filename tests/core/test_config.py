@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptlab.options import show
-from gptlab.plugins import load_registry
-from gptlab.resolve import resolve
+from gptlab.config.options import show
+from gptlab.config.resolve import resolve
+from gptlab.plugins.load import load_registry
 
 REGISTRY = load_registry()
 

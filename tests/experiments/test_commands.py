@@ -8,10 +8,10 @@ import pytest
 
 import gptlab
 import gptlab_experiments
-from gptlab.resolve import resolve
-from gptlab.running.experiment import layers_of
-from gptlab.running.request import make_request
-from gptlab.tracking.naming import differences
+from gptlab.api.experiment import layers_of
+from gptlab.api.request import make_request
+from gptlab.config.diff import differences
+from gptlab.config.resolve import resolve
 from helpers import process, prose
 
 

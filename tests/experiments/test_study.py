@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import gptlab
-from gptlab.plugins import load_registry
+from gptlab.plugins.load import load_registry
 from gptlab_experiments import run_study
 from gptlab_experiments.study import dashboard, execute, worker
 from gptlab_experiments.study.design import public_name

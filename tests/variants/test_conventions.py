@@ -3,10 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import gptlab
-from gptlab.model.context import Context
-from gptlab.resolve import resolve
-from gptlab.training.optimizers import build_optimizer
-from gptlab.training.schedules import build_schedule
+from gptlab import Context
+from gptlab.config.resolve import resolve
+from gptlab.training.optim import build_optimizer, build_schedule
 from helpers.models import SHAPE, fresh, ids, scrambled
 
 

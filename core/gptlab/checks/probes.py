@@ -13,12 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.checks.subject import CPU, VOCABULARY, Subject
-from gptlab.errors import some
-from gptlab.model.cache import Cache
+from gptlab.model.attention import Cache
 from gptlab.model.cost import cost_of
 from gptlab.model.gpt import GPT
-from gptlab.running.inspection import initial_loss
-from gptlab.training import checkpoints
+from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint
+from gptlab.support.errors import some
+from gptlab.tools.inspection import initial_loss
 
 Part = tuple[slice, slice]
 """Rows and times of a batch."""
@@ -149,8 +149,8 @@ def reload(subject: Subject) -> str | None:
     saved, loaded = (subject.trainer(subject.scrambled(seed=seed)) for seed in (0, 1))
     subject.train(saved, steps=2)
     with tempfile.TemporaryDirectory() as folder:
-        checkpoints.save_checkpoint(Path(folder, "checkpoint"), saved, {})
-        checkpoints.load_checkpoint(Path(folder, "checkpoint"), loaded)
+        save_checkpoint(Path(folder, "checkpoint"), saved, {})
+        load_checkpoint(Path(folder, "checkpoint"), loaded)
     if _differ(*(_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
         return "Saving and loading changes the outputs. Keep all state in parameters or buffers."
     for trainer in (saved, loaded):

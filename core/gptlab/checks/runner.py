@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from gptlab.checks.probes import CHECKS
 from gptlab.checks.subject import CPU, SHAPE, VOCABULARY, Subject
-from gptlab.errors import GptlabError, unknown
+from gptlab.config.options import flag
+from gptlab.config.resolve import parse_layer
+from gptlab.config.variants import Registry, Variant
 from gptlab.model.build import outline
-from gptlab.options import flag
-from gptlab.plugins import Plugin, as_plugins, load_registry
-from gptlab.registry import Registry, Variant
-from gptlab.resolve import parse_layer
+from gptlab.plugins.load import Plugin, as_plugins, load_registry
+from gptlab.support.errors import GptlabError, unknown
 
 LEAKS = ("future", "other-rows")
 _ONLY_WARN = ("initial-loss", "overfit")

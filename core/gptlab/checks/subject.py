@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.config import Config
-from gptlab.model.build import build_model
+from gptlab.config.resolve import resolve
+from gptlab.config.schema import Config
+from gptlab.config.variants import Registry
+from gptlab.model.build import build_model, pieces
 from gptlab.model.gpt import GPT
-from gptlab.model.init import pieces
-from gptlab.registry import Registry
-from gptlab.resolve import resolve
-from gptlab.seeds import generator_for
-from gptlab.training.devices import Machine
-from gptlab.training.schedules import build_schedule
-from gptlab.training.trainer import Trainer
+from gptlab.support.seeds import generator_for
+from gptlab.training.machine import Machine
+from gptlab.training.optim import build_schedule
+from gptlab.training.step import Trainer
 
 VOCABULARY = 61
 SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}

@@ -10,9 +10,9 @@ from typing import Any
 
 import webencodings
 
-from gptlab.console import size
 from gptlab.data.sources import Source
-from gptlab.errors import GptlabError
+from gptlab.support.console import size
+from gptlab.support.errors import GptlabError
 
 BLOCK = 2**18
 RECORD_LIMIT = 64 * 10**6

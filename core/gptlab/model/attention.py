@@ -1,17 +1,83 @@
-"""Causal self-attention, in steps that a variant can override one at a time."""
+"""Causal self-attention, and what it is told: the tokens' positions, and their cached past."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from gptlab.model import kernels
-from gptlab.model.context import Context
+from gptlab.model import fast
 from gptlab.model.layers import FusedLinear
-from gptlab.model.output import Extras, Output
-from gptlab.model.roles import declare
-from gptlab.model.spec import Spec
+from gptlab.model.slots import Extras, Output, Spec, declare
+
+
+class Position(nn.Module):
+    """One for each model. Every method does nothing until a scheme overrides it."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+
+    def embed(self, x: Tensor, positions: Tensor) -> Tensor | Output[Tensor]:
+        """Add to the token embeddings, (batch, time, width)."""
+        return x
+
+    def transform(
+        self, q: Tensor, k: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor] | Output[tuple[Tensor, Tensor]]:
+        """Change queries and keys, (batch, head, time, size), before keys are cached."""
+        return q, k
+
+    def bias(self, queries: Tensor, keys: Tensor) -> Tensor | Output[Tensor] | None:
+        """A term to add to the scores, (head, query, key), given the positions of both."""
+        return None
+
+
+class LearnedPosition(Position):
+    """One learned vector for each position, added to the token's. Radford et al., 2019."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.table = nn.Embedding(spec.context, spec.width)
+
+    def embed(self, x: Tensor, positions: Tensor) -> Tensor:
+        vectors: Tensor = self.table(positions)
+        return x + vectors
+
+
+class Cache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+        self._buffers: dict[nn.Module, list[Tensor]] = {}
+
+    def extend(self, owner: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Append `tensors`, whose second-to-last axis is time, and return them with their past."""
+        if owner not in self._buffers:
+            self._buffers[owner] = [
+                new.new_empty(*new.shape[:-2], self.capacity, new.shape[-1]) for new in tensors
+            ]
+        end = self.length + tensors[0].shape[-2]
+        for buffer, new in zip(self._buffers[owner], tensors, strict=True):
+            buffer[..., self.length : end, :] = new
+        return tuple(buffer[..., :end, :] for buffer in self._buffers[owner])
+
+    @property
+    def bytes_per_position(self) -> int:
+        held = sum(buffer.nbytes for buffers in self._buffers.values() for buffer in buffers)
+        return held // self.capacity
+
+
+@dataclass(frozen=True)
+class Context:
+    positions: Tensor
+    """(time,): where each input token stands, counting those in the cache."""
+    position: Position
+    _cache: Cache | None = None
+
+    def remember(self, owner: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """`tensors` (..., time, size), each preceded by what `owner` gave in earlier calls."""
+        return tensors if self._cache is None else self._cache.extend(owner, *tensors)
 
 
 class Attention(nn.Module):
@@ -58,7 +124,7 @@ class Attention(nn.Module):
         if bias is not None:
             bias = torch.where(keys <= context.positions[:, None], bias.to(q.dtype), -math.inf)
         dropout = self.spec.dropout if self.training else 0.0
-        return extras.attach(kernels.attention(q, k, v, bias, dropout))
+        return extras.attach(fast.attention(q, k, v, bias, dropout))
 
     def merge(self, y: Tensor) -> Tensor | Output[Tensor]:
         """From the heads back to the residual stream."""

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from gptlab.model.cache import Cache
+from gptlab.model.attention import Cache
+from gptlab.model.build import pieces
 from gptlab.model.gpt import GPT
-from gptlab.model.init import pieces
-from gptlab.model.roles import WEIGHTED, role_of, walk
-from gptlab.model.spec import Spec
+from gptlab.model.slots import WEIGHTED, Spec, role_of, walk
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gptlab.model.cache import Cache
+from gptlab.config.options import option
+from gptlab.model.attention import Cache
 from gptlab.model.gpt import GPT
-from gptlab.options import option
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,48 @@
 """The whole model: embeddings, blocks, a final norm and the head."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.model.cache import Cache
-from gptlab.model.context import Context
+from gptlab.model.attention import Cache, Context, Position
+from gptlab.model.fast import head_loss
 from gptlab.model.layers import Dropout
-from gptlab.model.loss import head_loss
-from gptlab.model.output import Extras, Output
-from gptlab.model.position import Position
-from gptlab.model.spec import Spec
+from gptlab.model.slots import Extras, Output, Spec
+
+Step = Callable[[Tensor], Tensor]
+
+
+class Block(nn.Module):
+    """x + branch(norm(x)), for attention and then the feed-forward. Radford et al., 2019."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.attn_norm = spec.build("norm")
+        self.attn = spec.build("attn")
+        self.ffn_norm = spec.build("norm")
+        self.ffn = spec.build("ffn")
+        self.dropout = Dropout(spec.dropout)
+
+    def join(self, x: Tensor, norm: Step, branch: Step) -> Tensor:
+        """How a branch and its norm meet the residual stream."""
+        return x + branch(norm(x))
+
+    def forward(self, x: Tensor, context: Context) -> Output[Tensor]:
+        extras = Extras()
+        x = self.join(
+            x,
+            norm=lambda x: extras.take(self.attn_norm(x)),
+            branch=lambda x: self.dropout(extras.take(self.attn(x, context))),
+        )
+        x = self.join(
+            x,
+            norm=lambda x: extras.take(self.ffn_norm(x)),
+            branch=lambda x: self.dropout(extras.take(self.ffn(x))),
+        )
+        return extras.attach(x)
 
 
 class GPT(nn.Module):

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from gptlab.model import kernels
-from gptlab.model.roles import declare
-from gptlab.model.spec import Spec
+from gptlab.model import fast
+from gptlab.model.slots import Spec, declare
 
 
 def layer_norm(spec: Spec) -> nn.Module:
@@ -24,7 +23,7 @@ class FeedForward(nn.Module):
         self.down = declare(nn.Linear(hidden, spec.width, bias=spec.bias), writes_residual=True)
 
     def activate(self, hidden: Tensor) -> Tensor:
-        return kernels.gelu(hidden)
+        return fast.gelu(hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.down(self.activate(self.up(x)))
@@ -44,4 +43,4 @@ class FusedLinear(nn.Linear):
 
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        return kernels.dropout(input, self.p) if self.training and self.p else input
+        return fast.dropout(input, self.p) if self.training and self.p else input

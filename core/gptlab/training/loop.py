@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gptlab.api.prepare import TRAIN_SAMPLE_TOKENS, Setup
 from gptlab.data.batches import gather, share_of
-from gptlab.errors import Interrupted
 from gptlab.events import Event, Listener, Logged, Noted, Stepped
-from gptlab.files import reading
-from gptlab.tracking.run_folder import RunFolder
-from gptlab.training import checkpoints
-from gptlab.training.evaluation import Evaluator, Score
-from gptlab.training.schedules import build_schedule
-from gptlab.training.setup import TRAIN_SAMPLE_TOKENS, Setup
-from gptlab.training.trainer import Batch, Trainer, Update
+from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint, save_weights
+from gptlab.storage.folder import RunFolder
+from gptlab.support.errors import Interrupted
+from gptlab.support.files import reading
+from gptlab.training.evaluate import Evaluator, Score
+from gptlab.training.optim import build_schedule
+from gptlab.training.step import Batch, Trainer, Update
 
 _UPTURN = 0.02
 """Nats above the best validation loss at which a rise is no longer noise."""
@@ -58,7 +58,7 @@ class Loop:
         self.progress = Progress()
         if folder.checkpoint.exists():
             with reading(folder.checkpoint):
-                self.progress = Progress(**checkpoints.load_checkpoint(folder.checkpoint, trainer))
+                self.progress = Progress(**load_checkpoint(folder.checkpoint, trainer))
         self._unread: list[Tensor] = []
         self._told_of_upturn = False
         self._lap_start = self._saved_at = time.perf_counter()
@@ -193,7 +193,7 @@ class Loop:
         if progress.best_val_loss is None or loss < progress.best_val_loss:
             progress.best_step, progress.best_val_loss = progress.step, loss
             if self.world.leads:
-                checkpoints.save_weights(self.folder.best, self.trainer.model, progress.step)
+                save_weights(self.folder.best, self.trainer.model, progress.step)
             return
         is_clear = loss > progress.best_val_loss + _UPTURN
         if (is_clear or progress.step == self.setup.windows.steps) and not self._told_of_upturn:
@@ -223,7 +223,7 @@ class Loop:
             if self.world.leads:
                 self.folder.flush_metrics()
                 state = dataclasses.asdict(self.progress)
-                checkpoints.save_checkpoint(self.folder.checkpoint, self.trainer, state)
+                save_checkpoint(self.folder.checkpoint, self.trainer, state)
         self._saved_at = time.perf_counter()
         if then_stop:
             raise Interrupted

@@ -7,14 +7,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from gptlab.config import Config
-from gptlab.console import count, size
-from gptlab.errors import GptlabError
+from gptlab.config.schema import Config
+from gptlab.config.variants import Registry
 from gptlab.model.build import build_model
-from gptlab.model.loss import chunk_rows
-from gptlab.registry import Registry
-from gptlab.training.devices import Machine, host_memory_limit
-from gptlab.training.distributed import largest_batch
+from gptlab.model.fast import chunk_rows
+from gptlab.support.console import count, size
+from gptlab.support.errors import GptlabError
+from gptlab.training.machine import Machine, host_memory_limit, largest_batch
 
 _RUNTIME = psutil.Process().memory_info().rss + 150e6
 """Python and torch, whose builds differ in size, and the libraries that a run loads later."""

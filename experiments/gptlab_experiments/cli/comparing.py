@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from gptlab.config import OutputConfig
-from gptlab.console import note
-from gptlab.options import options_of, parse_into
-from gptlab.plugins import load_registry
-from gptlab.registry import Registry
-from gptlab.tracking.run_folder import quoted
-from gptlab.tracking.wandb_client import choose_mode, project_name
+from gptlab.config.options import options_of, parse_into
+from gptlab.config.schema import OutputConfig
+from gptlab.config.variants import Registry
+from gptlab.listeners.wandb import choose_mode, project_name
+from gptlab.plugins.load import load_registry
+from gptlab.storage.folder import quoted
+from gptlab.support.console import note
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
 from gptlab_experiments.study import dashboard as dashboards

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from cyclopts import Group, Parameter
 
 from gptlab import Experiment
-from gptlab.config import GROUPS
-from gptlab.options import Option, key_of, options_of, show
-from gptlab.plugins import load_registry
-from gptlab.registry import Registry
-from gptlab.resolve import Layer, parse_layer
+from gptlab.config.options import Option, key_of, options_of, show
+from gptlab.config.resolve import Layer, parse_layer
+from gptlab.config.schema import GROUPS
+from gptlab.config.variants import Registry
+from gptlab.plugins.load import load_registry
 from gptlab_experiments.cli.arguments import BETWEEN_PATHS, split_toml
 from gptlab_experiments.study.design import STUDY_KEYS
 

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter, validators
 
 import gptlab
-from gptlab.console import note
+from gptlab.api.trained import READING
+from gptlab.config.options import Option, options_of, parse_into
+from gptlab.config.variants import Registry
 from gptlab.model.generate import Sampling
-from gptlab.options import Option, options_of, parse_into
-from gptlab.registry import Registry
-from gptlab.running.trained import READING
+from gptlab.support.console import note
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
 from gptlab_experiments.export.folder import export_run

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gptlab.console import count, duration, is_leader, printable, size
-from gptlab.files import to_json
+from gptlab.support.console import count, duration, is_leader, printable, size
+from gptlab.support.files import to_json
 from gptlab_experiments.study.tables import COST_HEADER, HEADER, tables
 
 

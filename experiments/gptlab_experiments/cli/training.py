@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from gptlab import Run
-from gptlab.options import flag, show
-from gptlab.registry import Registry, options_for
-from gptlab.running import bench as benching
-from gptlab.running import inspection
-from gptlab.running.experiment import layers_of
-from gptlab.running.request import Request, make_request
-from gptlab.running.train import RESUMABLE, resume_run, start_run
-from gptlab.tracking.run_folder import RunFolder
+from gptlab.api.experiment import layers_of
+from gptlab.api.request import Request, make_request
+from gptlab.api.train import RESUMABLE, resume_run, start_run
+from gptlab.config.options import flag, show
+from gptlab.config.variants import Registry, options_for
+from gptlab.storage.folder import RunFolder
+from gptlab.tools import bench as benching
+from gptlab.tools import inspection
 from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.comparing import report_study

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
+from gptlab.config.variants import Registry
 from gptlab.data.tokenizer import END_OF_TEXT
-from gptlab.files import replacing, to_json, writing
-from gptlab.registry import Registry
-from gptlab.running.stored import open_stored
-from gptlab.training.checkpoints import weights_of, write_tensors
+from gptlab.storage.checkpoint import weights_of, write_tensors
+from gptlab.storage.sources import open_stored
+from gptlab.support.files import replacing, to_json, writing
 from gptlab_experiments.export.architectures import architecture_of, convert
 from gptlab_experiments.export.tokenizer import tokenizer_json
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
-from gptlab.running.huggingface import byte_alphabet
+from gptlab.storage.huggingface import byte_alphabet
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:

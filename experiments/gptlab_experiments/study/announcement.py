@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from gptlab.console import count, duration, note
+from gptlab.support.console import count, duration, note
 from gptlab_experiments.study import tuning
 from gptlab_experiments.study.design import Cell, StudyOptions
 from gptlab_experiments.study.jobs import JobMaker

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gptlab import GptlabError, provenance
-from gptlab.console import note
-from gptlab.errors import Interrupted
-from gptlab.files import exclusive, fingerprint, write_record
-from gptlab.options import parse_into
-from gptlab.registry import Registry
-from gptlab.resolve import Layer, parse_layer
-from gptlab.running.stored import require_plugins
-from gptlab.tracking.naming import file_name
-from gptlab.tracking.run_folder import RunFolder, quoted
-from gptlab.tracking.wandb_client import choose_mode
+from gptlab import GptlabError
+from gptlab.config.diff import file_name
+from gptlab.config.options import parse_into
+from gptlab.config.resolve import Layer, parse_layer
+from gptlab.config.variants import Registry
+from gptlab.listeners.wandb import choose_mode
+from gptlab.plugins.provenance import plugins_needed
+from gptlab.storage.folder import RunFolder, quoted
+from gptlab.storage.sources import require_plugins
+from gptlab.support.console import note
+from gptlab.support.errors import Interrupted
+from gptlab.support.files import exclusive, fingerprint, write_record
 from gptlab_experiments.study import matching, sharing, tuning
 from gptlab_experiments.study.announcement import announce
 from gptlab_experiments.study.design import (
@@ -149,10 +150,7 @@ class Study:
         from gptlab_experiments.study.report import write_report
 
         plan, options = self.plan, self.options
-        needed = (
-            provenance.plugins_needed(self.registry, c.request.config.settings())
-            for c in self.cells
-        )
+        needed = (plugins_needed(self.registry, c.request.config.settings()) for c in self.cells)
         plan.plugins = list({fingerprint(p): p for plugins in needed for p in plugins}.values())
         plan.write(self.folder)
         note(f"Study in {self.folder}, seeds {self._seeds()[0]} to {self._seeds()[-1]}:")

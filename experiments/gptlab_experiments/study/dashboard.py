@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.files import cache_dir, fingerprint, writing
+from gptlab.support.files import cache_dir, fingerprint, writing
 
 VIEW = "gptlab"
 SECTIONS = {

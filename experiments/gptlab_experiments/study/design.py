@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gptlab import Experiment, GptlabError
-from gptlab.config import BUDGETS, OutputConfig
-from gptlab.files import fingerprint
-from gptlab.options import flag, key_of, option, options_of, show
-from gptlab.plugins import Plugin
-from gptlab.registry import Registry
-from gptlab.resolve import Layer, parse_layer
-from gptlab.running.experiment import layers_of
-from gptlab.running.request import Request, make_request
-from gptlab.tracking.naming import PRIVATE, differences
+from gptlab import Experiment, GptlabError, option
+from gptlab.api.experiment import layers_of
+from gptlab.api.request import Request, make_request
+from gptlab.config.diff import PRIVATE, differences
+from gptlab.config.options import flag, key_of, options_of, show
+from gptlab.config.resolve import Layer, parse_layer
+from gptlab.config.schema import BUDGETS, OutputConfig
+from gptlab.config.variants import Registry
+from gptlab.plugins.load import Plugin
+from gptlab.support.files import fingerprint
 from gptlab_experiments.catalog import find_experiment
 from gptlab_experiments.study.statistics import DEFAULT_MARGIN, MOST_SEEDS
 

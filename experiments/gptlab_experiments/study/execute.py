@@ -6,9 +6,9 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from typing import Protocol
 
-from gptlab.console import note, progress
-from gptlab.registry import Registry
-from gptlab.tracking.run_folder import RunFolder
+from gptlab.config.variants import Registry
+from gptlab.storage.folder import RunFolder
+from gptlab.support.console import note, progress
 from gptlab_experiments.study.jobs import Job
 from gptlab_experiments.study.sharing import gpus
 from gptlab_experiments.study.worker import LOG, Worker, run_job

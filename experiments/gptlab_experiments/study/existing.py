@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from gptlab.console import note
-from gptlab.errors import GptlabError, some, unknown
-from gptlab.files import fingerprint, read_record, reading
-from gptlab.tracking.naming import other_changes
+from gptlab import GptlabError
+from gptlab.config.diff import other_changes
+from gptlab.support.console import note
+from gptlab.support.errors import some, unknown
+from gptlab.support.files import fingerprint, read_record, reading
 from gptlab_experiments.study import fairness
 from gptlab_experiments.study.results import Arm, Group, Result
 from gptlab_experiments.study.verdicts import conclude

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gptlab.console import count
-from gptlab.options import show
-from gptlab.tracking.naming import INCIDENTAL
+from gptlab.config.diff import INCIDENTAL
+from gptlab.config.options import show
+from gptlab.support.console import count
 from gptlab_experiments.study.results import Arm, Result
 
 FLOPS_TOLERANCE = 0.02

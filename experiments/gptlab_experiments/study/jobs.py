@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gptlab import provenance
+from gptlab.api.prepare import check_enough_text, describe_data
+from gptlab.api.request import Request
+from gptlab.config.diff import file_name
+from gptlab.config.variants import Registry
 from gptlab.data.batches import Windows
 from gptlab.data.corpus import Corpus
-from gptlab.files import fingerprint
 from gptlab.model.build import outline
 from gptlab.model.cost import Cost, cost_of
-from gptlab.registry import Registry
-from gptlab.running.fine_tuning import corpus_for
-from gptlab.running.request import Request
-from gptlab.running.stored import open_stored
-from gptlab.tracking.naming import file_name
-from gptlab.tracking.run_folder import RunFolder
-from gptlab.training.devices import target
-from gptlab.training.setup import check_enough_text, describe_data
+from gptlab.plugins.provenance import all_sources, library_versions
+from gptlab.storage.fine_tuning import corpus_for
+from gptlab.storage.folder import RunFolder
+from gptlab.storage.sources import open_stored
+from gptlab.support.files import fingerprint
+from gptlab.training.machine import target
 from gptlab_experiments.study.design import OUTPUT_KEYS, Cell, public_name
 
 _NOT_IN_KEY = {"data", "init_from", "device", "threads", "checkpoint_every", *OUTPUT_KEYS}
@@ -67,7 +67,7 @@ class JobMaker:
         self._folder, self._study, self.registry = folder, study, registry
         self._corpora: dict[object, tuple[Corpus, str | None]] = {}
         self._costs: dict[str, Cost] = {}
-        self._sources = provenance.all_sources(registry)  # once, as they were loaded and checked
+        self._sources = all_sources(registry)  # once, as they were loaded and checked
         self._attempt = secrets.token_hex(8)
 
     def _inputs(self, cell: Cell) -> tuple[Corpus, str | None]:
@@ -101,7 +101,7 @@ class JobMaker:
         settings = {k: v for k, v in config.settings().items() if k not in _NOT_IN_KEY}
         corpus, weights = self._inputs(cell)
         sources = [source or self._attempt for source in self._code(cell).values()]
-        code = sources, provenance.library_versions()["torch"]
+        code = sources, library_versions()["torch"]
         return fingerprint(settings, corpus.describe(), weights, code, target(config.machine))
 
     def job(self, cell: Cell, seed: int, phase: str) -> Job:

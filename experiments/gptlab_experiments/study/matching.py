@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from gptlab import GptlabError
-from gptlab.running.bench import make_step, median_seconds
+from gptlab.api.prepare import compiles
+from gptlab.tools.bench import make_step, median_seconds
 from gptlab.training import memory
-from gptlab.training.devices import Machine
-from gptlab.training.setup import compiles
+from gptlab.training.machine import Machine
 from gptlab_experiments.study.design import Cell
 from gptlab_experiments.study.jobs import JobMaker
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gptlab.files import read_record, reading, write_record
-from gptlab.resolve import Layer
+from gptlab.config.resolve import Layer
+from gptlab.support.files import read_record, reading, write_record
 from gptlab_experiments.study.design import ArmDesign
 
 FILE = "plan.json"

@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from gptlab.console import printable
-from gptlab.files import replacing
+from gptlab.support.console import printable
+from gptlab.support.files import replacing
 from gptlab_experiments.study import fairness
 from gptlab_experiments.study.results import Arm, Group
 from gptlab_experiments.study.verdicts import UNITS, Comparison, label

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gptlab.config import OutputConfig
-from gptlab.console import note
-from gptlab.tracking.wandb_client import Client, choose_mode
+from gptlab.config.schema import OutputConfig
+from gptlab.listeners.wandb import Client, choose_mode
+from gptlab.support.console import note
 from gptlab_experiments.study.design import public_name
 from gptlab_experiments.study.tables import COST_HEADER, HEADER, tables
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from gptlab.files import replacing
+from gptlab.support.files import replacing
 from gptlab_experiments.study import plots
 from gptlab_experiments.study.results import Group
 from gptlab_experiments.study.tables import COST_HEADER, HEADER, tables

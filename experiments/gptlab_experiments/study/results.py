@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gptlab.files import reading
-from gptlab.tracking.run_folder import RunFolder
+from gptlab.storage.folder import RunFolder
+from gptlab.support.files import reading
 
 COSTS = ("params", "active_params", "flops_per_token", "kv_bytes_per_token")
 MEASURED = ("tokens", "epochs", "train_seconds", "tokens_per_second", "peak_memory_mb")

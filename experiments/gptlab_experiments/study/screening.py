@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from gptlab import GptlabError
 from gptlab.checks.runner import LEAKS, check_variant, foreign
-from gptlab.config import SHAPE
-from gptlab.console import note
-from gptlab.registry import Registry, options_for
+from gptlab.config.schema import SHAPE
+from gptlab.config.variants import Registry, options_for
+from gptlab.support.console import note
 from gptlab_experiments.study.design import Cell
 
 

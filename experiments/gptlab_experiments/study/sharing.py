@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from gptlab.training import memory
-from gptlab.training.devices import Machine, usable_cores
+from gptlab.training.machine import Machine, usable_cores
 from gptlab_experiments.study.design import Cell
 from gptlab_experiments.study.jobs import JobMaker
 

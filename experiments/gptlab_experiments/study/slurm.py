@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.console import note
-from gptlab.registry import Registry
+from gptlab.config.variants import Registry
+from gptlab.support.console import note
 from gptlab_experiments.study.design import parse_pairs
 from gptlab_experiments.study.jobs import Job
 from gptlab_experiments.study.worker import Worker

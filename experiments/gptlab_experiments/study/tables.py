@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gptlab.console import count, size
+from gptlab.support.console import count, size
 from gptlab_experiments.study import fairness
 
 HEADER = ("arm", "loss", "bits/byte", "Δ", "95% interval", "verdict", "seeds")

@@ -11,15 +11,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gptlab import GptlabError, provenance
-from gptlab.console import note
-from gptlab.files import read_record, write_record, writing
-from gptlab.plugins import load_registry
-from gptlab.registry import Registry
-from gptlab.resolve import resolve
-from gptlab.running.request import Request
-from gptlab.running.train import resume_run, start_run
-from gptlab.tracking.run_folder import RunFolder
+from gptlab import GptlabError
+from gptlab.api.request import Request
+from gptlab.api.train import resume_run, start_run
+from gptlab.config.resolve import resolve
+from gptlab.config.variants import Registry
+from gptlab.plugins.load import load_registry
+from gptlab.plugins.provenance import all_sources
+from gptlab.storage.folder import RunFolder
+from gptlab.support.console import note
+from gptlab.support.files import read_record, write_record, writing
 from gptlab_experiments.collector import quick_start_and_exit
 
 LOG = "log.txt"
@@ -29,7 +30,7 @@ _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 def run_job(job: Mapping[str, Any], registry: Registry) -> None:
-    settings, now = job["config"], provenance.all_sources(registry)
+    settings, now = job["config"], all_sources(registry)
     if edited := [name for name, source in job["code"].items() if now.get(name) != source]:
         raise GptlabError(f"The code of {edited[0]} changed while the study ran. Run it again.")
     folder = RunFolder(settings["out"])

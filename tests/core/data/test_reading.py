@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gptlab import GptlabError
-from gptlab.config import DataConfig
+from gptlab.config.schema import DataConfig
 from gptlab.data import decoding, downloads
 from gptlab.data.store import load_corpus
 from gptlab_experiments.cli.arguments import with_values_attached

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptlab import GptlabError
-from gptlab.config import DataConfig
+from gptlab.config.schema import DataConfig
 from gptlab.data import text as text_module
 from gptlab.data import vocabularies
 from gptlab.data.copying import longest_copy

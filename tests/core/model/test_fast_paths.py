@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptlab.model import kernels
-from gptlab.model.loss import head_loss
+from gptlab.model import fast
+from gptlab.model.fast import head_loss
 from helpers.models import ids, scrambled
 
 
@@ -31,8 +31,8 @@ def assert_same(fast, plain, inputs):
 @pytest.mark.parametrize("scale", [1, 30])
 def test_gelu(scale):
     x = randn(200, 200, scale=scale)
-    assert "SigmoidGelu" in kernels.gelu(x).grad_fn.name()
-    assert_same(kernels.gelu, lambda x: F.gelu(x, approximate="tanh"), [x])
+    assert "SigmoidGelu" in fast.gelu(x).grad_fn.name()
+    assert_same(fast.gelu, lambda x: F.gelu(x, approximate="tanh"), [x])
 
 
 @pytest.mark.parametrize(("vocabulary", "scale"), [(7, 1), (3000, 1), (3000, 8)])
@@ -50,7 +50,7 @@ def test_chunked_loss(vocabulary, scale):
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
     torch.manual_seed(0)
     x = torch.ones(999, 401, requires_grad=True)
-    y = kernels.dropout(x, p)
+    y = fast.dropout(x, p)
     assert y.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
     lanes = (y == 0).flatten()[:400_000].view(-1, 4).float()
     assert lanes.mean(0).tolist() == pytest.approx([p] * 4, abs=0.006)
@@ -67,9 +67,9 @@ def test_attention_by_hand(masked):
         return F.scaled_dot_product_attention(q, k, v, given, is_causal=not masked, enable_gqa=True)
 
     inputs = [randn(2, 6, 150, 8), randn(2, 2, 150, 8), randn(2, 2, 150, 9)]
-    assert_same(lambda q, k, v: kernels.attention(q, k, v, mask, p=1e-9), plain, inputs)
+    assert_same(lambda q, k, v: fast.attention(q, k, v, mask, p=1e-9), plain, inputs)
     assert (
-        kernels.attention(*inputs, mask, p=0.5) - kernels.attention(*inputs, mask, p=0)
+        fast.attention(*inputs, mask, p=0.5) - fast.attention(*inputs, mask, p=0)
     ).abs().max() > 0.1
 
 

@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 from gptlab import Variant, declare
+from gptlab.config.resolve import resolve
 from gptlab.model.cost import cost_of
-from gptlab.plugins import load_registry
-from gptlab.resolve import resolve
-from gptlab.training.optimizers import build_optimizer
+from gptlab.plugins.load import load_registry
+from gptlab.training.optim import build_optimizer
 from helpers import EXAMPLES
 from helpers.models import fresh, ids
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import gptlab
-from gptlab.plugins import load_registry
-from gptlab.resolve import resolve
-from gptlab.running.bench import make_step
-from gptlab.training.devices import Machine
+from gptlab.config.resolve import resolve
+from gptlab.plugins.load import load_registry
+from gptlab.tools.bench import make_step
+from gptlab.training.machine import Machine
 from helpers import InterruptAt
 
 pytestmark = [

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gptlab
+from gptlab.config.resolve import resolve
 from gptlab.data.batches import Windows
-from gptlab.plugins import load_registry
-from gptlab.resolve import resolve
-from gptlab.training.schedules import build_schedule
+from gptlab.plugins.load import load_registry
+from gptlab.training.optim import build_schedule
 from helpers import outcome_of, process, prose, rows, strict_json
 from helpers.models import fresh
 

@@ -1,0 +1,1 @@
+"""Settings: what each one is, the variants that they name, and how their layers become a Config."""

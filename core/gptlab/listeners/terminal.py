@@ -1,0 +1,55 @@
+"""The listener that shows a run's progress on standard error."""
+
+import time
+from collections.abc import Mapping
+
+from gptlab.events import Ended, Event, Logged, Noted, Sampled, Started, Stepped
+from gptlab.support.console import count, duration, note, progress_bar
+
+_PLAIN_LINE_EVERY = 15.0
+"""Seconds between lines where there is no terminal to draw a bar on."""
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._bar = progress_bar()
+        self._task = self._bar.add_task("Training", detail="")
+        self._steps = 0
+        self._last_line = time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Started(step=step, steps=steps):
+                self._steps = steps
+                self._bar.reset(self._task, total=self._steps, completed=step)
+                self._bar.start()
+            case Stepped(step):
+                self._bar.update(self._task, completed=step)
+            case Logged(metrics):
+                self._show(metrics)
+            case Noted(text):
+                note(text)
+            case Sampled(_, text):
+                self._close()
+                note(f"--- sample ---\n{text}\n--------------")
+            case Ended():
+                self._close()
+
+    def _close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _show(self, row: Mapping[str, float]) -> None:
+        step = int(row["step"])
+        detail = f"loss {row['train/loss']:.3f}  {count(row['perf/tokens_per_second'])} tokens/s"
+        self._bar.update(self._task, detail=detail)
+        is_overdue = self._bar.disable and time.monotonic() - self._last_line > _PLAIN_LINE_EVERY
+        if "train/eval_loss" not in row and not is_overdue:
+            return
+        line = f"step {step:>{len(str(self._steps))}}/{self._steps}  {detail}"
+        if "val/loss" in row:
+            line += f"  val {row['val/loss']:.4f}"
+        if step < self._steps:
+            line += f"  {duration(row['seconds'] / step * (self._steps - step))} left"
+        note(line)
+        self._last_line = time.monotonic()

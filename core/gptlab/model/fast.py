@@ -1,0 +1,159 @@
+"""Faster ways to compute four standard functions on a CPU. Each is tested against torch's own.
+
+The model reads the same without this file: gelu, dropout, attention and the cross-entropy mean
+what they always do.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+_SLOPE = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _SLOPE
+_QUERIES = 64
+
+
+def is_plain_cpu(x: Tensor) -> bool:
+    """GPUs and the compiler have fused kernels of their own, which these would only hide."""
+    return (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def gelu(x: Tensor) -> Tensor:
+    """GPT-2's tanh approximation."""
+    if is_plain_cpu(x) and x.numel() > 16384:
+        y: Tensor = _SigmoidGelu.apply(x)  # type: ignore[no-untyped-call]
+        return y
+    return F.gelu(x, approximate="tanh")
+
+
+class _SigmoidGelu(torch.autograd.Function):
+    """(1 + tanh u) / 2 = sigmoid 2u, and a CPU's sigmoid is several times as fast as its tanh."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        gate = torch.addcmul(x.new_tensor(_SLOPE), x, x, value=_CUBIC).mul_(x).sigmoid_()
+        if not ctx.needs_input_grad[0]:
+            return gate.mul_(x)
+        y = x * gate
+        # The derivative is all that backward needs, and keeping it alone halves what is stored.
+        slope = torch.addcmul(x.new_tensor(_SLOPE), x, x, value=3 * _CUBIC).mul_(y)
+        ctx.save_for_backward(slope.lerp_(x.new_ones(()), gate))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        derivative: Tensor = ctx.saved_tensors[0]
+        return grad * derivative
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """On a CPU, one 64-bit draw decides four elements, with `p` rounded to 1/65,536."""
+    if not is_plain_cpu(x):
+        return F.dropout(x, p)
+    dropped = min(round(p * 2**16), 2**16 - 1)
+    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: x.numel()].view(x.shape).float()
+    return x * draws.ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+    """Attention with dropout `p`. Without an additive `mask` it is causal."""
+    group = q.shape[1] // k.shape[1]
+    by_hand = p > 0 and is_plain_cpu(q)  # the CPU's fused kernel has no dropout
+    if group > 1 and (by_hand or (q.is_cuda and not _has_flash(v, mask))):
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    causal = mask is None and q.shape[-2] > 1
+    if by_hand and causal:
+        return _causal_by_hand(q, k, v, p)
+    if by_hand:
+        return _by_hand(q, k, v, mask, p)
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]  # fused kernels refuse three axes
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, dropout_p=p, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+def _by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return dropout((scores if mask is None else scores.add_(mask)).softmax(-1), p) @ v
+
+
+def _causal_by_hand(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    """A few queries at a time, with only the keys they can see, skips most of the masked half."""
+    mask = q.new_full((q.shape[-2], k.shape[-2]), -math.inf).triu(1)
+    k, v, end, parts = k.contiguous(), v.contiguous(), 0, []
+    for queries in q.split(_QUERIES, dim=-2):
+        start, end = end, end + queries.shape[-2]
+        parts.append(_by_hand(queries, k[..., :end, :], v[..., :end, :], mask[start:end, :end], p))
+    return torch.cat(parts, dim=-2)
+
+
+def _has_flash(v: Tensor, mask: Tensor | None) -> bool:
+    """Of CUDA's fast kernels only flash attention reads shared K/V heads."""
+    half = v.dtype != torch.float32
+    return half and mask is None and torch.cuda.get_device_properties(v.device).major >= 8
+
+
+_MIN_ROWS = 256
+_CHUNK_LOGITS = 2**19
+_UNDERFLOW = 80
+"""Past this loss, fp32 cannot hold the probability, so its logarithm must be computed directly."""
+
+
+def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of `targets` under the logits x · weightᵀ."""
+    x, targets = rearrange(x, "batch time width -> (batch time) width"), targets.flatten()
+    if not is_plain_cpu(x):
+        return F.cross_entropy(F.linear(x, weight).float(), targets)
+    learn = torch.is_grad_enabled()
+    loss: Tensor = _ChunkedLoss.apply(x, weight, targets, learn)  # type: ignore[no-untyped-call]
+    return loss
+
+
+def chunk_rows(vocab_size: int) -> int:
+    return max(_MIN_ROWS, _CHUNK_LOGITS // vocab_size)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """With a large vocabulary, the logits dwarf the rest of the model in memory and time.
+
+    So they are made a few rows at a time in one buffer, and each chunk is turned into its
+    gradients at once: d loss / d logits = softmax − one-hot.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learn: bool) -> Tensor:
+        count, rows = len(x), chunk_rows(len(weight))
+        buffer = x.new_empty(min(rows, count), len(weight))
+        losses = x.new_empty(count, 1)
+        if learn:
+            ctx.grads = grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
+        for start in range(0, count, rows):
+            chunk = slice(start, start + rows)
+            inputs, wanted = x[chunk], targets[chunk, None]
+            logits = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
+            softmax = torch.softmax(logits, 1, out=logits)
+            losses[chunk] = -softmax.gather(1, wanted).log()
+            if losses[chunk].max() > _UNDERFLOW:
+                losses[chunk] = -F.linear(inputs, weight).log_softmax(1).gather(1, wanted)
+            if learn:
+                error = softmax.scatter_(1, wanted, -1.0, reduce="add")
+                grad_x[chunk].addmm_(error, weight, beta=0, alpha=1 / count)
+                grad_weight.addmm_(error.T, inputs, beta=1 if start else 0, alpha=1 / count)
+        return losses.mean()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        # Handed over rather than copied: the weight's gradient is as large as the token table.
+        (grad_x, grad_weight), ctx.grads = ctx.grads, None
+        return grad_x.mul_(grad), grad_weight.mul_(grad), None, None

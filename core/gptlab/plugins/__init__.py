@@ -1,0 +1,1 @@
+"""Finding plugins, and knowing which code a run depends on."""

@@ -1,0 +1,38 @@
+"""The two hooks that a plugin can implement, and GPT-2's own parts, which use the first."""
+
+import pluggy
+
+from gptlab.config.variants import Variant
+from gptlab.events import Listener
+from gptlab.model.attention import Attention, LearnedPosition
+from gptlab.model.gpt import Block
+from gptlab.model.layers import FeedForward, layer_norm
+from gptlab.training.optim import adamw, cosine
+
+hookspec = pluggy.HookspecMarker("gptlab")
+hookimpl = pluggy.HookimplMarker("gptlab")
+
+
+class Hooks:
+    @hookspec
+    def gptlab_variants(self) -> list[Variant]:
+        """The variants that this plugin offers."""
+        raise NotImplementedError
+
+    @hookspec
+    def gptlab_listeners(self) -> list[Listener]:
+        """Listeners for one run's training events. Called anew for every run."""
+        raise NotImplementedError
+
+
+@hookimpl
+def gptlab_variants() -> list[Variant]:
+    return [
+        Variant("norm", "layernorm", layer_norm),
+        Variant("ffn", "gelu", FeedForward),
+        Variant("pos", "learned", LearnedPosition),
+        Variant("attn", "mha", Attention),
+        Variant("block", "prenorm", Block),
+        Variant("optimizer", "adamw", adamw),
+        Variant("schedule", "cosine", cosine),
+    ]

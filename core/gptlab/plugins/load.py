@@ -1,0 +1,125 @@
+"""Finding plugins and filling a fresh registry from them."""
+
+import hashlib
+import importlib.metadata
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from gptlab.config.variants import Origin, Registry, Variant
+from gptlab.plugins import hooks
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import reading
+
+Plugin = str | os.PathLike[str] | Variant | object
+"""A file, one variant, or a module or other object with hooks."""
+
+CORE = Origin("package", "gptlab", importlib.metadata.version("gptlab"), Path(__file__).parents[1])
+
+
+def load_registry(plugins: Iterable[Plugin] = ()) -> Registry:
+    """GPT-2's parts, every installed plugin, and `plugins`."""
+    registry = Registry()
+    _register(registry, hooks, CORE)
+    for entry in sorted(importlib.metadata.entry_points(group="gptlab"), key=lambda e: e.name):
+        _register_installed(registry, entry)
+    seen: list[object] = []
+    for plugin in as_plugins(plugins):
+        _register_given(registry, plugin, Origin("memory", "a Python object"), seen)
+    return registry
+
+
+def as_plugins(given: Iterable[Plugin]) -> tuple[Plugin, ...]:
+    """A lone plugin needs no list around it."""
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def _register_installed(registry: Registry, entry: importlib.metadata.EntryPoint) -> None:
+    assert entry.dist is not None
+    try:
+        plugin = entry.load()
+    except Exception as error:
+        # One broken package should not stop the runs that do not need it.
+        failure = f"{type(error).__name__}: {error}"
+        registry.failures.append(f"Plugin {entry.dist.name} failed to import: {failure}")
+        return
+    top = sys.modules[entry.module.partition(".")[0]]
+    path = Path(next(iter(top.__path__)) if hasattr(top, "__path__") else str(top.__file__))
+    _register(registry, plugin, Origin("package", entry.dist.name, entry.dist.version, path))
+
+
+def _register_given(registry: Registry, plugin: Plugin, origin: Origin, seen: list[object]) -> None:
+    if isinstance(plugin, str | os.PathLike):
+        path = Path(plugin).expanduser().resolve()
+        plugin, origin = import_file(path), Origin("file", path.name, path=path)
+    if plugin in seen:
+        return
+    seen.append(plugin)
+    if origin.path and origin.path not in registry.files:
+        registry.files.append(origin.path)
+    if isinstance(plugin, Variant):
+        registry.add(plugin, origin)
+        return
+    # An experiment's file stands for the plugins that the experiment brings along.
+    experiment = getattr(plugin, "experiment", None)
+    for brought in getattr(experiment, "plugins", ()):
+        _register_given(registry, brought, origin, seen)
+    if not _register(registry, plugin, origin) and experiment is None:
+        raise GptlabError(
+            f"Plugin {origin} has no hook. Define gptlab_variants() or gptlab_listeners() "
+            "and mark it with @gptlab.hookimpl."
+        )
+
+
+def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
+    # A manager of its own tells which plugin each variant came from.
+    manager = pluggy.PluginManager("gptlab")
+    manager.add_hookspecs(hooks.Hooks)
+    try:
+        manager.register(plugin, str(origin))
+        manager.check_pending()
+        variants = [variant for found in manager.hook.gptlab_variants() for variant in found]
+    except Exception as error:
+        raise GptlabError(f"Plugin {origin} failed: {type(error).__name__}: {error}") from error
+    for variant in variants:
+        if not isinstance(variant, Variant):
+            raise GptlabError(f"Plugin {origin} must return a list of gptlab.Variant records.")
+        registry.add(variant, origin)
+    listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
+    registry.listener_hooks += [hook.function for hook in listeners]
+    registry.listens_in_memory |= bool(listeners) and origin.kind == "memory"
+    return bool(manager.get_hookcallers(plugin))
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a user's file once for each version of its text. It can import its neighbours."""
+    with reading(path):
+        if not path.is_file():
+            raise GptlabError(f"{path} does not exist, or is not a file.")
+        source = path.read_bytes()
+    name = "gptlab_file_" + hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]
+    if name in sys.modules:
+        return sys.modules[name]
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.append(str(path.parent))
+    try:
+        # Not importlib: its bytecode cache misses an edit made within the same second.
+        exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f" at line {lines[-1]}" if lines else ""
+        raise GptlabError(
+            f"{path} failed to import{place}: {type(error).__name__}: {error}"
+        ) from error
+    finally:
+        sys.path.remove(str(path.parent))
+    return module

@@ -1,1 +1,0 @@
-"""What can be done with a config or a run: train, resume, load, sample, score, inspect, time."""

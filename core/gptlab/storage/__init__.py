@@ -1,0 +1,1 @@
+"""What lies on disk: a run's folder, its weights, and Hugging Face's GPT-2."""

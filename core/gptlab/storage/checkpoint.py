@@ -1,0 +1,131 @@
+"""Weights and trainer state, as safetensors with JSON beside the tensors. Nothing is pickled."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from gptlab.support.errors import GptlabError, some
+from gptlab.support.files import FORMAT_VERSION, check_version, reading, replacing
+from gptlab.training.step import Trainer
+
+_OPTIMIZER = "optimizer/"
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """The model's live tensors. One that is tied stands once, under its first name."""
+    unique: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        unique.setdefault(id(tensor), (name, tensor.detach()))
+    return dict(unique.values())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        try:
+            safetensors.torch.save_file(stored, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor], **record: Any) -> None:
+    # One key, because safetensors writes several in no fixed order.
+    write_tensors(
+        path, tensors, {"gptlab": json.dumps({"format_version": FORMAT_VERSION} | record)}
+    )
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    with reading(path):
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                yield file
+        except safetensors.SafetensorError as error:
+            raise ValueError(str(error)) from error
+
+
+def _record(file: Any, path: Path) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(file.metadata()["gptlab"])
+    check_version(path, record["format_version"])
+    return record
+
+
+def save_weights(path: Path, model: nn.Module, step: int) -> None:
+    _save(path, weights_of(model), step=step)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """From a weights file or a checkpoint."""
+    with open_tensors(path) as file:
+        _record(file, path)
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names if not name.startswith(_OPTIMIZER)}
+
+
+def mismatches(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
+    wanted = {name: tensor.shape for name, tensor in weights_of(model).items()}
+    found = {name: tensor.shape for name, tensor in weights.items()}
+    return [name for name in wanted | found if wanted.get(name) != found.get(name)]
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
+    if wrong := mismatches(model, weights):
+        raise GptlabError(
+            f"{source} does not fit the model that its config describes: {some(wrong)}. "
+            "If a plugin has changed since, use the version that trained it."
+        )
+    for name, tensor in weights_of(model).items():
+        tensor.copy_(weights[name])
+
+
+def save_checkpoint(path: Path, trainer: Trainer, progress: Mapping[str, Any]) -> None:
+    """One file, so that it is replaced whole or not at all."""
+    tensors = weights_of(trainer.model)
+
+    def set_aside(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            raise GptlabError(
+                f"An optimizer's state holds {value!r}; it may hold tensors and JSON."
+            )
+        name = f"{_OPTIMIZER}{len(tensors)}"
+        tensors[name] = value.detach()
+        return {"tensor": name}
+
+    state = json.dumps(trainer.optimizer.state_dict()["state"], default=set_aside)
+    _save(path, tensors, optimizer=state, scaler=trainer.scaler.state_dict(), progress=progress)
+
+
+def load_checkpoint(path: Path, trainer: Trainer) -> dict[str, Any]:
+    """Restore the trainer, and return the loop's progress."""
+    load_weights(trainer.model, read_weights(path), path)
+    with open_tensors(path) as file:
+        record = _record(file, path)
+
+        def fetch(entry: dict[str, Any]) -> Any:
+            return file.get_tensor(entry["tensor"]).clone() if set(entry) == {"tensor"} else entry
+
+        state = json.loads(record["optimizer"], object_hook=fetch)
+        # Rates and other settings come from the config, so only the state is restored.
+        restored = trainer.optimizer.state_dict() | {"state": {int(i): state[i] for i in state}}
+        trainer.optimizer.load_state_dict(restored)
+        _check_state_shapes(trainer.optimizer)
+        if record["scaler"]:
+            trainer.scaler.load_state_dict(record["scaler"])
+        progress: dict[str, Any] = record["progress"]
+    return progress
+
+
+def _check_state_shapes(optimizer: torch.optim.Optimizer) -> None:
+    """Fused kernels trust these shapes, and would write past a moment that is too small."""
+    for parameter, state in optimizer.state.items():
+        for name in {"exp_avg", "exp_avg_sq"} & set(state):
+            if state[name].shape != parameter.shape:
+                raise ValueError(f"{name} has the wrong shape")

@@ -1,0 +1,159 @@
+"""Reading GPT-2 from a Hugging Face folder, local or on the hub, without transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from gptlab.config.schema import HUB
+from gptlab.data import downloads, vocabularies
+from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
+from gptlab.storage.checkpoint import open_tensors
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import reading
+
+GPT2_BLOCK_NAMES = {
+    "attn_norm": "ln_1",
+    "attn.qkv": "attn.c_attn",
+    "attn.out": "attn.c_proj",
+    "ffn_norm": "ln_2",
+    "ffn.up": "mlp.c_fc",
+    "ffn.down": "mlp.c_proj",
+}
+GPT2_FIXED = {
+    "model_type": "gpt2",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+}
+_GPT2_VOCABULARY = 50257
+
+
+def gpt2_names(layers: int) -> dict[str, str]:
+    """Our modules' names to transformers'."""
+    outer = {"embedding": "wte", "position.table": "wpe", "norm": "ln_f"}
+    return outer | {
+        f"blocks.{layer}.{ours}": f"h.{layer}.{theirs}"
+        for layer in range(layers)
+        for ours, theirs in GPT2_BLOCK_NAMES.items()
+    }
+
+
+def transposed_if_conv1d(name: str, tensor: Tensor) -> Tensor:
+    """transformers' GPT-2 stores its linear layers as (in, out)."""
+    return tensor.T if ".c_" in name and tensor.ndim == 2 else tensor
+
+
+def byte_alphabet() -> list[str]:
+    """The visible character that stands for each byte in Hugging Face's vocabularies."""
+    visible = [value for value in range(256) if chr(value).isprintable() and value != 32]
+    hidden = [value for value in range(256) if value not in visible]
+    return [chr(value if value in visible else 256 + hidden.index(value)) for value in range(256)]
+
+
+class Gpt2Folder:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        path = self._require("config.json")
+        with reading(path):
+            given = json.loads(path.read_bytes())
+            self._check(given)
+            self.vocab_size = int(given["vocab_size"])
+            self.settings: dict[str, Any] = {
+                "layers": given["n_layer"],
+                "heads": given["n_head"],
+                "width": given["n_embd"],
+                "context": given["n_positions"],
+                "tie_embeddings": given.get("tie_word_embeddings", True),
+                "tokenizer": "gpt2" if self.vocab_size == _GPT2_VOCABULARY else None,
+                "data": None,
+                # The defaults suit a tiny model, and would wreck this one or exhaust memory.
+                "lr": 1e-4,
+                "batch_size": 2,
+            }
+
+    def _check(self, given: dict[str, Any]) -> None:
+        wrong = [key for key, value in GPT2_FIXED.items() if given.get(key, value) != value]
+        if given.get("activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"):
+            wrong.append("activation_function")
+        if given.get("n_inner") and given["n_inner"] != 4 * given["n_embd"]:
+            wrong.append("n_inner")
+        if wrong:
+            raise GptlabError(
+                f"{self._name} has {wrong[0]} = {given[wrong[0]]!r}. Of Hugging Face's models, "
+                "gptlab reads those with GPT-2's own architecture."
+            )
+
+    def _find(self, file: str) -> Path | None:
+        if not self._name.startswith(HUB):
+            path = Path(self._name, file)
+            return path if path.is_file() else None
+        import huggingface_hub
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        with downloads.using_hub(self._name):
+            try:
+                return Path(huggingface_hub.hf_hub_download(self._name.removeprefix(HUB), file))
+            except RemoteEntryNotFoundError:
+                return None
+
+    def _require(self, file: str) -> Path:
+        if path := self._find(file):
+            return path
+        raise GptlabError(f"{self._name} has no {file}. Pickled weights are never read.")
+
+    def weight_files(self) -> list[Path]:
+        if whole := self._find("model.safetensors"):
+            return [whole]
+        index = self._find("model.safetensors.index.json") or self._require("model.safetensors")
+        with reading(index):
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return [self._require(shard) for shard in shards]
+
+    def weights(self) -> dict[str, Tensor]:
+        ours = {theirs: name for name, theirs in gpt2_names(self.settings["layers"]).items()}
+        if not self.settings["tie_embeddings"]:
+            ours["lm_head"] = "head"
+        weights = {}
+        for path in self.weight_files():
+            with open_tensors(path) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    module, _, kind = name.removeprefix("transformer.").rpartition(".")
+                    if module in ours:  # the rest are stored masks
+                        tensor = transposed_if_conv1d(name, file.get_tensor(name))
+                        weights[f"{ours[module]}.{kind}"] = tensor
+        return weights
+
+    def tokenizer(self) -> Tokenizer | None:
+        path = self._find("tokenizer.json") or self._find("vocab.json")
+        if path is None:
+            return vocabularies.fixed("gpt2") if self.settings["tokenizer"] else None
+        with reading(path):
+            return self._read_tokenizer(json.loads(path.read_bytes()), path.name == "vocab.json")
+
+    def _read_tokenizer(self, given: Any, is_bare: bool) -> Tokenizer:
+        from tiktoken_ext.openai_public import r50k_pat_str
+
+        ids = given if is_bare else given["model"]["vocab"]
+        added = {} if is_bare else {t["content"]: t["id"] for t in given["added_tokens"]}
+        steps = [] if is_bare else (given["pre_tokenizer"] or {}).get("pretokenizers", [])
+        patterns = [step["pattern"]["Regex"] for step in steps if step["type"] == "Split"]
+        values = {character: value for value, character in enumerate(byte_alphabet())}
+        ranks = {
+            bytes(values[character] for character in token): id
+            for token, id in ids.items()
+            if token != END_OF_TEXT and token not in added and set(token) <= values.keys()
+        }
+        # tiktoken merges in the order of ids, so the file's merges must be in that order too.
+        merges = [] if is_bare else given["model"]["merges"]
+        order = [ids["".join(m.split(" ") if isinstance(m, str) else m)] for m in merges]
+        end_of_text = (ids | added).get(END_OF_TEXT)
+        if end_of_text is None or order != sorted(order) or not ranks.keys() >= set(BYTES):
+            raise GptlabError(f"{self._name} does not have a byte-level BPE like GPT-2's.")
+        if max(end_of_text, *ranks.values()) >= self.vocab_size:
+            raise GptlabError(
+                f"The tokenizer of {self._name} is larger than its model's vocabulary."
+            )
+        return Tokenizer(next(iter(patterns), r50k_pat_str), ranks, end_of_text, self.vocab_size)

@@ -1,0 +1,151 @@
+"""Writing files so that a crash leaves the old version or the new, and reading them back."""
+
+import hashlib
+import itertools
+import json
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+
+from gptlab.support.errors import GptlabError
+
+FORMAT_VERSION = 1
+"""Carried by every stored file. Raising it needs a migration in `check_version`'s callers."""
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("GPTLAB_CACHE") or platformdirs.user_cache_dir("gptlab"))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a read-only folder into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise GptlabError(
+            f"Cannot write {path}: {error.strerror or error}.\n"
+            "Free some space, or choose a folder that can be written (--out, GPTLAB_CACHE)."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` once it is whole and on disk."""
+    # A folder, because a library may put temporary files of its own beside the one it is given.
+    scratch = path.with_name(f".{secrets.token_hex(8)}.partial")
+    with writing(path):
+        scratch.mkdir(parents=True)
+        try:
+            yield scratch / path.name
+            with suppress(OSError):  # safetensors ignores the umask; some drives have no modes
+                (scratch / path.name).chmod(scratch.stat().st_mode & 0o666)
+            with (scratch / path.name).open("rb+") as file:
+                os.fsync(file.fileno())
+            (scratch / path.name).replace(path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """What a killed writer left. Only for the holder of the folder's lock."""
+    for leftover in folder.glob(".*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Hold a run's or a study's folder. The system frees the lock if this process is killed."""
+    refuse_links(folder)
+    lock = filelock.FileLock(folder / ".lock")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise GptlabError(
+                f"{folder} is in use by another process. Wait for it to finish, or stop it."
+            ) from None
+    try:
+        remove_partials(folder)
+        yield
+    finally:
+        lock.release()
+
+
+def refuse_links(folder: Path) -> None:
+    """A folder may come from a stranger, and writing through its links would write outside it."""
+    inside = folder.resolve()
+    # Every other file is replaced by a rename, which does not follow a link.
+    opened = [folder / name for name in (".lock", "metrics.jsonl", "wandb", "runs", "slurm")]
+    for path in itertools.chain(opened, *(each.rglob("*") for each in opened if each.is_dir())):
+        if path.match("wandb/*run-*/logs/debug-core.log"):
+            continue  # W&B's own link to its cache, which it makes and never writes through
+        if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
+            raise GptlabError(f"{path} is a link that leads out of {folder}. Remove it first.")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Valid JSON: NaN and infinity become null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    with replacing(path) as partial:
+        text = to_json({"format_version": FORMAT_VERSION, **record}, indent=1)
+        partial.write_text(text + "\n", encoding="utf-8")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    with reading(path):
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        check_version(path, record["format_version"])
+    return record
+
+
+def check_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise GptlabError(
+            f"{path} has format version {version}, and this gptlab reads up to {FORMAT_VERSION}. "
+            "Upgrade gptlab."
+        )
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the stored file whose content turns out not to be what we wrote."""
+    try:
+        yield
+    except OSError as error:
+        raise GptlabError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+        raise GptlabError(
+            f"{path} is damaged, or gptlab did not write it ({type(error).__name__}: {error})."
+        ) from error
+
+
+def file_hash(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

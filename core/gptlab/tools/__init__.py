@@ -1,0 +1,1 @@
+"""What a model will cost, found without training it."""

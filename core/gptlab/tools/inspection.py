@@ -1,0 +1,145 @@
+"""What a model is made of and will cost, found without training it."""
+
+import dataclasses
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gptlab.api.prepare import describe_data, suggest_compact_vocabulary
+from gptlab.config.schema import Config
+from gptlab.config.variants import Registry
+from gptlab.data import vocabularies
+from gptlab.data.batches import Windows
+from gptlab.data.corpus import Corpus
+from gptlab.model.build import build_model, outline, pieces
+from gptlab.model.cost import cost_of, kv_bytes_per_token
+from gptlab.model.gpt import GPT
+from gptlab.model.slots import Extras
+from gptlab.storage.fine_tuning import corpus_for
+from gptlab.support.seeds import generator_for
+from gptlab.training import memory
+from gptlab.training.machine import host_memory_limit, target
+
+_PARTS = {
+    "pos": "positions",
+    "attn": "attention",
+    "ffn": "feed-forward",
+    "norm": "norms",
+    "block": "blocks' own",
+}
+_PROBE_TOKENS = 512
+
+
+def vocabulary_and_corpus(
+    config: Config, registry: Registry, wants_data: bool
+) -> tuple[int, Corpus | None]:
+    """With --vocab-size, or a fixed vocabulary and no text, nothing needs to be read."""
+    data = config.data
+    outline(config, registry, vocab_size=2)
+    if data.vocab_size and not wants_data:
+        return data.vocab_size, None
+    name = vocabularies.tokenizer_name(dataclasses.replace(data, vocab_size=None))
+    if not data.data and name not in vocabularies.LEARNT and not data.compact_vocab:
+        return vocabularies.fixed(name).size, None
+    corpus = corpus_for(config, registry)
+    describe_data(config, corpus)
+    return corpus.vocab_size, corpus
+
+
+def inspect(config: Config, registry: Registry, wants_data: bool) -> dict[str, Any]:
+    vocab_size, corpus = vocabulary_and_corpus(config, registry, wants_data)
+    shapes = outline(config, registry, vocab_size)
+    cost = cost_of(shapes)
+    if corpus:
+        suggest_compact_vocabulary(config, corpus, cost)
+    # A model meant for a larger machine is still described, from its first block.
+    fits = 4 * cost.params < host_memory_limit() / 2
+    probe = config if fits else config.but(layers=1)
+    memory.check_weights_fit(
+        cost_of(outline(probe, registry, vocab_size)).params, 4, host_memory_limit()
+    )
+    model = build_model(probe, registry, vocab_size).eval()
+    device, precision = target(config.machine)
+    needed = memory.estimate(config, registry, cost.params, vocab_size, device, precision)
+    cache_bytes = kv_bytes_per_token(model) * config.model.layers // probe.model.layers
+    return dataclasses.asdict(cost) | {
+        "vocab_size": vocab_size,
+        "kv_bytes_per_token": cache_bytes if precision == "fp32" else cache_bytes // 2,
+        "initial_loss": initial_loss(model) if fits else None,
+        "uniform_loss": math.log(vocab_size),
+        "parts": _parts(shapes),
+        "shapes": _shapes(model, config),
+        "device": device,
+        "precision": precision,
+        "memory_mb": sum(needed.values()) / 1e6,
+        "memory_parts_mb": {name: value / 1e6 for name, value in needed.items() if value},
+        "steps": planned_steps(config, corpus),
+        "corpus": corpus.describe() if corpus else None,
+    }
+
+
+def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
+    """None when the budget is in epochs of a text that is not at hand, or too short."""
+    tokens = len(corpus.train.tokens) if corpus else 0
+    if config.training.epochs and tokens <= config.model.context:
+        return None
+    return Windows.plan(config, tokens).steps
+
+
+@torch.no_grad()
+def initial_loss(model: GPT) -> float:
+    """On random tokens, where ln(vocabulary) is the best that any model can do."""
+    length = min(model.spec.context, 128)
+    shape = -(-_PROBE_TOKENS // length), length + 1
+    ids = torch.randint(model.spec.vocab_size, shape, generator=generator_for("inspect"))
+    return float(model.eval()(ids[:, :-1], ids[:, 1:]).value)
+
+
+def _parts(model: GPT) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for piece in pieces(model):
+        outer = "head" if piece.module is model.head else "token table"
+        counts[_PARTS.get(piece.role.slot or "", outer)] += piece.values.numel()
+    return dict(counts)
+
+
+@torch.no_grad()
+def _shapes(model: GPT, config: Config) -> list[dict[str, Any]]:
+    """What each layer outside the blocks, and in the first block, gives for one batch."""
+    full = {"batch": config.training.batch_size, "time": config.model.context}
+    seen: dict[str, list[list[int]]] = {}
+
+    def record(name: str, output: Any) -> None:
+        if isinstance(value := Extras().take(output), Tensor):
+            seen.setdefault(name, []).append(list(value.shape))
+
+    watched: list[tuple[str, nn.Module]] = [
+        (name, module)
+        for name, module in model.named_modules()
+        if name
+        and (name.split(".")[:2] == ["blocks", "0"] or not name.startswith("blocks"))
+        and not isinstance(module, nn.Dropout)
+    ]
+    hooks = [
+        module.register_forward_hook(lambda _, __, output, name=name: record(name, output))
+        for name, module in watched
+    ]
+    # Sizes are linear in the batch and the time, so three tiny passes give them at any size.
+    for batch, time in ((1, 1), (2, 1), (1, min(2, full["time"]))):
+        model.logits(torch.zeros(batch, time, dtype=torch.long))
+    for hook in hooks:
+        hook.remove()
+
+    def scaled(one: int, two_rows: int, two_tokens: int) -> int:
+        rows = full["batch"] if two_rows > one else 1
+        return one * rows * (full["time"] if two_tokens > one else 1)
+
+    rows = [{"name": "ids", "shape": list(full.values())}]
+    for name, shapes in seen.items():
+        if len(shapes) == 3 and len({len(shape) for shape in shapes}) == 1:
+            shape = [scaled(*sizes) for sizes in zip(*shapes, strict=True)]
+            rows.append({"name": "logits" if name == "head" else name, "shape": shape})
+    return rows

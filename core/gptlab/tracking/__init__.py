@@ -1,1 +1,0 @@
-"""Listeners to training events: the run folder, the terminal and Weights & Biases."""

@@ -1,0 +1,105 @@
+"""What the builders of optimizers and schedules are told, and GPT-2's AdamW and cosine."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from gptlab.config.schema import Config
+from gptlab.config.variants import Registry
+from gptlab.model.gpt import GPT
+from gptlab.model.layers import FusedLinear
+from gptlab.model.slots import walk
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSpec:
+    """The schedule scales each group's own starting rate, so groups may have different ones."""
+
+    matrices: Mapping[nn.Parameter, list[int]]
+    """The weights of hidden linear layers, each with the rows of the parts fused in it."""
+    tables: list[nn.Parameter]
+    """Embeddings, the head, and every other parameter that decays."""
+    vectors: list[nn.Parameter]
+    """Gains and biases, which do not decay."""
+    lr: float
+    betas: tuple[float, float]
+    weight_decay: float
+
+
+def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
+    """Adam with decoupled weight decay. Loshchilov and Hutter, arXiv 1711.05101."""
+    groups = [
+        {"params": [*spec.matrices, *spec.tables], "weight_decay": spec.weight_decay},
+        {"params": spec.vectors, "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=spec.lr, betas=spec.betas, fused=True)
+
+
+def build_optimizer(model: GPT, config: Config, registry: Registry) -> torch.optim.Optimizer:
+    matrices: dict[nn.Parameter, list[int]] = {}
+    tables: list[nn.Parameter] = []
+    vectors: list[nn.Parameter] = []
+    seen: set[nn.Parameter] = set()
+    for _, module, role in walk(model):
+        for parameter in module.parameters(recurse=False):
+            if parameter in seen or not parameter.requires_grad:
+                continue
+            seen.add(parameter)
+            is_linear = isinstance(module, nn.Linear)
+            if parameter.ndim < 2 or (role.slot == "norm" and not is_linear):
+                vectors.append(parameter)
+            elif isinstance(module, FusedLinear):
+                matrices[parameter] = list(module.parts.values())
+            elif is_linear and module is not model.head:
+                matrices[parameter] = [len(parameter)]
+            else:
+                tables.append(parameter)
+    training = config.training
+    spec = OptimizerSpec(
+        matrices=matrices,
+        tables=tables,
+        vectors=vectors,
+        lr=training.lr,
+        betas=training.betas,
+        weight_decay=training.weight_decay,
+    )
+    built: torch.optim.Optimizer = registry.build(
+        "optimizer", training.optimizer, spec, config.variant_options
+    )
+    return built
+
+
+Schedule = Callable[[int], float]
+"""From an update's number, counting from 1, to its share of the peak rate."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleSpec:
+    steps: int
+    warmup: int
+    """Always fewer than `steps`."""
+    floor: float
+    """The last update's share of the peak rate."""
+
+
+def cosine(spec: ScheduleSpec) -> Schedule:
+    """A linear warm-up, then half a cosine. Loshchilov and Hutter, arXiv 1608.03983."""
+
+    def share(step: int) -> float:
+        if step <= spec.warmup:
+            return step / spec.warmup
+        progress = (step - spec.warmup) / (spec.steps - spec.warmup)
+        return spec.floor + (1 - spec.floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    return share
+
+
+def build_schedule(config: Config, registry: Registry, steps: int) -> Schedule:
+    training = config.training
+    floor = (training.min_lr or 0) / training.lr
+    spec = ScheduleSpec(steps=steps, warmup=training.warmup_steps(steps), floor=floor)
+    built: Schedule = registry.build("schedule", training.schedule, spec, config.variant_options)
+    return built

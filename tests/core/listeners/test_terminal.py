@@ -1,0 +1,14 @@
+from gptlab.support import console
+
+
+def test_a_note_clears_the_bar_before_it_prints(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    console.stderr.cache_clear()
+    try:
+        with console.progress("Working", 2):
+            console.note("[bold]plain\x1b[31m")
+    finally:
+        console.stderr.cache_clear()
+    erase_line = "\x1b[2K"
+    assert f"{erase_line}[bold]plain\ufffd[31m\n" in capsys.readouterr().err
