@@ -78,3 +78,23 @@ def gpt2_tokenizer():
         return fixed("gpt2")
     except GptlabError as error:
         pytest.skip(f"the gpt2 vocabulary cannot be downloaded: {error}")
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The trials that were run. They run in this process, which saves importing torch for each."""
+    from gptlab.support import write_record
+    from gptlab_experiments.study.launch import scheduler, worker
+
+    labels = []
+
+    class InThisProcess:
+        def __init__(self, job, plugins):
+            labels.append(f"{job.labels.arm}, seed {job.settings['seed']}")
+            write_record(job.folder.path / "job.json", job)
+            worker.work(job.folder.path / "job.json", plugins)
+
+        is_running = close = lambda self: False
+
+    monkeypatch.setattr(scheduler, "Worker", InThisProcess)
+    return labels

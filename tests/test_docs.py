@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gptlab
-from gptlab.config.resolve import resolve
+from gptlab.config import resolve
 from gptlab.config.schema import SIZES
 from gptlab_experiments.cli.main import build_app
 from helpers import EXAMPLES, ROOT

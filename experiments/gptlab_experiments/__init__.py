@@ -1,10 +1,11 @@
 """gptlab's experiments, studies and command line. Only the names in `__all__` are public."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 from gptlab import Experiment
-from gptlab.plugins.load import Plugin, as_plugins, load_registry
+from gptlab.plugins import Plugin, as_plugins, load_registry
 from gptlab_experiments.catalog import find_experiment
 
 __all__ = ["experiment", "run_study"]
@@ -19,10 +20,11 @@ def run_study(
     *arms: str | Experiment | dict[str, Any], plugins: Iterable[Plugin] = (), **settings: Any
 ) -> dict[str, Any]:
     """`run-exp study`, with `settings` in the place of flags. Returns what --json prints."""
-    from gptlab_experiments.study import conduct, design
+    from gptlab_experiments.study.arms import plugins_among
+    from gptlab_experiments.study.asking import ask
 
     listed = [*map(repr, arms), *(f"{key}={value!r}" for key, value in settings.items())]
     listed += [f"plugins={plugins!r}"] if plugins else []
-    registry = load_registry([*as_plugins(plugins), *design.plugins_among(arms)])
+    registry = load_registry([*as_plugins(plugins), *plugins_among(arms)])
     command = f"gptlab_experiments.run_study({', '.join(listed)})"
-    return conduct.conduct_study(arms, [settings], registry, command)
+    return dataclasses.asdict(ask(arms, [settings], registry, command))

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import ModuleType
 
 from gptlab import Experiment, GptlabError
-from gptlab.plugins.load import import_file
-from gptlab.support.errors import suggestion
+from gptlab.plugins import import_file
+from gptlab.support import suggestion
 from gptlab_experiments import scripts
 
 

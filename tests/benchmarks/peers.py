@@ -17,14 +17,12 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from gptlab.config.resolve import resolve
-from gptlab.config.schema import MachineConfig
-from gptlab.model.build import build_model, outline
-from gptlab.model.cost import cost_of
-from gptlab.model.generate import Sampling, generate
-from gptlab.plugins.load import load_registry
+from gptlab.config import MachineConfig, resolve
+from gptlab.model import Sampling, build_model, cost_of, outline
+from gptlab.model.generate import generate
+from gptlab.plugins import load_registry
 from gptlab.tools.bench import make_step, peak_flops
-from gptlab.training.machine import Machine
+from gptlab.training import Machine
 
 A = {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch_size": 12}
 B = A | {"context": 128, "batch_size": 16}
@@ -161,7 +159,7 @@ def peer_step(who, config, vocab, machine):
 def generation(who, config, registry, case):
     prompt, count = [1, 2, 3, 4], case.new_tokens
     if who == "gptlab":
-        model = build_model(config, registry, case.vocab)
+        model = build_model(config, case.vocab)
         greedy, nothing = Sampling(count, temperature=0), torch.zeros(0, dtype=torch.long)
         return lambda: list(generate(model, prompt, greedy, torch.Generator(), nothing))
     peer = transformers_model(config, case.vocab).eval()
@@ -176,7 +174,7 @@ def contender(who, name, pipe):
     with machine.active():
         if who == "peak":
             tokens = config.training.windows_per_update * config.model.context
-            flops = cost_of(outline(config, registry, case.vocab)).flops_per_token * tokens
+            flops = cost_of(outline(config, case.vocab)).flops_per_token * tokens
             while pipe.recv():
                 pipe.send((flops / peak_flops(machine), 0))
             return
@@ -184,7 +182,7 @@ def contender(who, name, pipe):
             work = generation(who, config, registry, case)
         elif who in ("gptlab", "compact"):
             vocab = case.vocab if who == "gptlab" else SOSEKI_COMPACT_VOCAB
-            work = make_step(config, registry, vocab, machine)
+            work = make_step(config, vocab, machine)
         else:
             work = peer_step(who, config, case.vocab, machine)
         while pipe.recv():

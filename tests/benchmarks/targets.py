@@ -52,7 +52,7 @@ def overhead():
     """Run it on a terminal, so that the progress bar is drawn."""
     import gptlab
     from gptlab.training.loop import Loop
-    from gptlab.training.step import Trainer
+    from gptlab.training.step import Updater
 
     spent = {"update": 0.0, "_validate": 0.0, "run": 0.0}
 
@@ -67,7 +67,7 @@ def overhead():
 
         setattr(owner, name, timed)
 
-    for owner, name in ((Trainer, "update"), (Loop, "_validate"), (Loop, "run")):
+    for owner, name in ((Updater, "update"), (Loop, "_validate"), (Loop, "run")):
         clock(owner, name)
     gptlab.train(wandb="offline")
     steps, validation, loop = spent.values()

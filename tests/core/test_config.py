@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptlab.config.options import show
-from gptlab.config.resolve import resolve
-from gptlab.plugins.load import load_registry
+from gptlab.config import resolve, show
+from gptlab.plugins import load_registry
 
 REGISTRY = load_registry()
 
@@ -84,7 +83,7 @@ def test_a_file_with_an_unknown_key_is_refused(cli):
 
 def test_swapping_a_variant_drops_the_options_of_the_layer_beneath():
     config = resolve([{"ffn": "moe", "moe_experts": 4}, {"ffn": "gelu"}], REGISTRY)
-    assert config.variant_options == {}
+    assert config.settings == resolve([], REGISTRY).settings
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -110,6 +109,6 @@ def test_swapping_a_variant_drops_the_options_of_the_layer_beneath():
 )
 def test_a_config_survives_json_and_the_command_line(given):
     config = resolve([given], REGISTRY)
-    assert resolve([json.loads(json.dumps(config.settings()))], REGISTRY) == config
-    typed = {key: show(value) for key, value in config.settings().items() if value is not None}
-    assert resolve([typed], REGISTRY) == config
+    assert resolve([json.loads(json.dumps(config.settings))], REGISTRY).settings == config.settings
+    typed = {key: show(value) for key, value in config.settings.items() if value is not None}
+    assert resolve([typed], REGISTRY).settings == config.settings

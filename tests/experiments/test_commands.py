@@ -8,10 +8,8 @@ import pytest
 
 import gptlab
 import gptlab_experiments
-from gptlab.api.experiment import layers_of
-from gptlab.api.request import make_request
-from gptlab.config.diff import differences
-from gptlab.config.resolve import resolve
+from gptlab.api import configure, layers_of
+from gptlab.config import diff, resolve
 from helpers import process, prose
 
 
@@ -29,8 +27,8 @@ from helpers import process, prose
 )
 def test_an_experiment_is_the_baseline_plus_its_change(name, change, registry):
     config = resolve(layers_of(gptlab_experiments.experiment(name)), registry)
-    found = differences(config.settings(), resolve([], registry).settings())
-    assert {key: found[key] for key in found if key not in config.variant_options} == change
+    found = diff(resolve([], registry).settings, config.settings)
+    assert {key: found[key][1] for key in found if key not in registry.owners} == change
 
 
 def test_the_run_folder_keeps_its_contract_and_stands_alone(tiny, cli, tmp_path, monkeypatch):
@@ -183,7 +181,7 @@ def test_bench_reports_figures_that_agree_with_each_other(cli):
 )
 def test_a_name_says_what_was_changed_and_not_what_follows(name, flags, changes, registry):
     own = layers_of(gptlab_experiments.experiment(name))
-    assert make_request(name, own, [flags], registry).changes == changes
+    assert list(configure(name, own, [flags], registry).labels.changes) == changes
 
 
 def test_words_after_data_and_a_training_file_do_not_change_what_is_read(tiny, cli):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from gptlab_experiments.study.statistics import judge
+from gptlab_experiments.study.verdict.statistics import judge
 
 STUDIES = 10_000
 

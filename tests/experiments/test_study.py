@@ -11,31 +11,13 @@ import pytest
 import yaml
 
 import gptlab
-from gptlab.plugins.load import load_registry
 from gptlab_experiments import run_study
-from gptlab_experiments.study import dashboard, execute, worker
-from gptlab_experiments.study.design import public_name
+from gptlab_experiments.study.arms import public_name
+from gptlab_experiments.study.report.wandb import build_workspace
 from helpers import EXAMPLES, ROOT, finish, outcome_of, process, rows, start, wait_for
 from helpers.servers import Wandb
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals")
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The jobs that were run. They run in this process, which saves importing torch for each."""
-    labels = []
-
-    def run(self, jobs):
-        for job in jobs:
-            labels.append(job.label)
-            worker.run_job(
-                json.loads(json.dumps(job.describe())), load_registry(self._registry.files)
-            )
-            yield job
-
-    monkeypatch.setattr(execute.LocalExecutor, "run", run)
-    return labels
 
 
 def runs_of(answer, table=0):
@@ -175,16 +157,25 @@ def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, tr
     assert run_again() == ["baseline", "attn=gated"]
 
 
-def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli, monkeypatch):
+EDITS = """
+import pathlib, gptlab
+def listen(event):
+    if isinstance(event, gptlab.events.Ended):
+        with pathlib.Path({path!r}).open("a") as file:
+            file.write({text!r})
+@gptlab.hookimpl
+def gptlab_listeners():
+    return [listen]
+"""
+
+
+def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
     shutil.copy(EXAMPLES / "gated.py", "gated.py")
-
-    def run(self, jobs):
-        Path("gated.py").write_text(Path("gated.py").read_text() + "# edited")
-        worker.run_job(jobs[-1].describe(), load_registry(["gated.py"]))
-        yield
-
-    monkeypatch.setattr(execute.LocalExecutor, "run", run)
-    cli("study", "baseline", "attn=gated", **tiny, plugin="gated.py").refused("attn=gated changed")
+    Path("edits.py").write_text(EDITS.format(path="gated.py", text="# edited"))
+    words = "study", "baseline", "attn=gated", "--plugin=gated.py", "--plugin=edits.py"
+    outcome = cli(*words, **tiny, seeds=1, jobs=1, json=True)
+    assert (outcome.code, outcome.json["failed_runs"]) == (1, 1)
+    assert "attn=gated changed" in outcome.err
 
 
 def test_a_leak_stops_a_study_and_another_fault_stands_beside_the_verdict(tiny, trained):
@@ -243,7 +234,7 @@ def test_real_workers_log_one_group_and_one_failed_arm_loses_no_other(tiny):
     assert server.history[ids["summary"]][0]["verdicts"]["nrows"] == 3
 
     final = server.summaries[ids["moe"]]
-    workspace = dashboard.build_workspace("team", "gptlab")
+    workspace = build_workspace("team", "gptlab")
     panels = [panel for section in workspace.sections for panel in section.panels]
     assert len(panels) > 10
     for panel in panels:

@@ -2,8 +2,8 @@
 
 import torch
 
-from gptlab.config.resolve import resolve
-from gptlab.model.build import build_model
+from gptlab.config import resolve
+from gptlab.model import build_model
 
 VOCABULARY = 50
 SHAPE = {"layers": 2, "heads": 6, "width": 48, "context": 16}
@@ -12,7 +12,7 @@ MIXTRAL = LLAMA | {"ffn": "moe", "moe_ffn": "swiglu", "bias": False}
 
 
 def fresh(registry, vocabulary=VOCABULARY, **settings):
-    return build_model(resolve([SHAPE | settings], registry), registry, vocabulary)
+    return build_model(resolve([SHAPE | settings], registry), vocabulary)
 
 
 def scrambled(registry, vocabulary=VOCABULARY, **settings):

@@ -3,9 +3,9 @@ import itertools
 import pytest
 import torch
 
-from gptlab.config.variants import MODEL_SLOTS
-from gptlab.model.attention import Cache
-from gptlab.plugins.load import load_registry
+from gptlab.config import MODEL_SLOTS
+from gptlab.model import Cache
+from gptlab.plugins import load_registry
 from helpers.models import VOCABULARY, ids, scrambled
 
 NAMES = [load_registry().names(slot) for slot in MODEL_SLOTS]

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 
 import gptlab
 from gptlab import Context
-from gptlab.config.resolve import resolve
-from gptlab.training.optim import build_optimizer, build_schedule
+from gptlab.config import resolve
+from gptlab.training import build_schedule
+from gptlab.training.optim import build_optimizer
 from helpers.models import SHAPE, fresh, ids, scrambled
 
 
@@ -20,7 +21,7 @@ def test_active_parameters_are_within_one_percent_of_the_baselines(ffn, cli):
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (4, 2), (6, 3), (12, 6), (3, 1)])
 def test_default_kv_heads(heads, kv_heads, registry):
     config = resolve([{"attn": "gqa", "heads": heads, "width": 48}], registry)
-    assert config.settings()["gqa_kv_heads"] == kv_heads
+    assert config.settings["gqa_kv_heads"] == kv_heads
 
 
 def test_gqa_caches_unexpanded_keys_and_values(cli):
@@ -97,14 +98,14 @@ def test_qk_norm_makes_attention_blind_to_the_scale_of_queries_and_keys(registry
 
 def test_wsd_rises_holds_and_falls(registry):
     config = resolve([{"schedule": "wsd", "warmup": 2, "wsd_decay": 0.3}], registry)
-    shares = list(map(build_schedule(config, registry, 10), range(1, 11)))
+    shares = list(map(build_schedule(config, 10), range(1, 11)))
     assert shares == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.7, 0.4, 0.1])
 
 
 def test_muon_matches_torchs_on_each_fused_part_and_adamw_on_the_rest(registry):
     config = resolve([SHAPE, {"optimizer": "muon", "lr": 0.01, "attn": "gqa"}], registry)
     model = scrambled(registry, attn="gqa")
-    optimizer = build_optimizer(model, config, registry)
+    optimizer = build_optimizer(model, config)
     qkv, up, table = model.blocks[0].attn.qkv, model.blocks[0].ffn.up, model.embedding
 
     def watched(get):

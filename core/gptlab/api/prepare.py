@@ -1,60 +1,57 @@
 """Everything that can be settled, or refused, before a run's folder exists."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
-from gptlab.config.schema import STDLIB, Config
-from gptlab.config.variants import Registry
-from gptlab.data import vocabularies
-from gptlab.data.batches import Windows
-from gptlab.data.corpus import Corpus
-from gptlab.model.build import outline
-from gptlab.model.cost import Cost, cost_of
-from gptlab.support.console import count, note, size
-from gptlab.support.errors import GptlabError, some
-from gptlab.training import memory
-from gptlab.training.machine import Machine
+from gptlab.config import STDLIB, Config
+from gptlab.data import Corpus, load_corpus, vocabularies
+from gptlab.model import Cost, cost_of, outline
+from gptlab.storage import open_source
+from gptlab.support import GptlabError, count, note, size, some
+from gptlab.training import TRAIN_SAMPLE_TOKENS, Machine, Prepared, memory
 
-TRAIN_SAMPLE_TOKENS = 8192
-"""How much of the training split is scored, with dropout off, at each validation."""
 _COMPILE_PAYS_FROM_FLOPS = 1e16
 
 
-@dataclass(frozen=True)
-class Setup:
-    config: Config
-    """With nothing left to choose: no `auto`, and no default that depends on the data."""
-    registry: Registry
-    machine: Machine
-    corpus: Corpus
-    windows: Windows
-    cost: Cost
+def corpus_for(config: Config) -> Corpus:
+    """A new run's corpus, under the tokenizer of --init-from if there is one."""
+    source = config.training.init_from
+    tokenizer = open_source(source, config.registry).tokenizer() if source else None
+    corpus = load_corpus(config.data, tokenizer)
+    is_learnt = corpus.tokenizer and (config.data.tokenizer or "bpe") in vocabularies.LEARNT
+    if source and is_learnt and not tokenizer:
+        raise GptlabError(
+            f"{source} has no tokenizer, and one learnt from this text would not be its own. "
+            "Name its --tokenizer, or train on .bin files."
+        )
+    _describe_data(config, corpus)
+    return corpus
 
 
-def prepare(config: Config, registry: Registry, get_corpus: Callable[[], Corpus]) -> Setup:
-    """The model is checked first, since preparing a corpus can take a while."""
+def choose_machine(config: Config) -> Machine:
+    """Refuses a model that cannot fit, before any time goes into its corpus."""
     machine = Machine.choose(config.machine)
-    smallest = cost_of(outline(config, registry, vocab_size=2))
+    smallest = cost_of(outline(config, vocab_size=2))
     memory.check_weights_fit(smallest.params, 16, machine.memory_limit())
+    return machine
 
-    corpus = get_corpus()
-    check_enough_text(config, corpus)
-    cost = cost_of(outline(config, registry, corpus.vocab_size))
-    memory.check_training_fits(config, registry, cost.params, corpus.vocab_size, machine)
 
-    windows = Windows.plan(config, len(corpus.train.tokens))
-    flops = cost.flops_per_token * windows.tokens_seen(windows.steps)
-    settled = config.but(
+def prepare_run(config: Config, corpus: Corpus) -> Prepared:
+    _check_enough_text(config, corpus)
+    return Prepared(config, corpus, cost_of(outline(config, corpus.vocab_size)))
+
+
+def settle(prepared: Prepared, machine: Machine) -> Prepared:
+    """With nothing left to choose: no `auto`, and no default that depends on the data."""
+    config, corpus, cost = prepared.config, prepared.corpus, prepared.cost
+    memory.check_training_fits(config, cost.params, corpus.vocab_size, machine)
+    return prepared.but(
         tokenizer=config.data.tokenizer or ("bpe" if corpus.train.documents else None),
-        stride=windows.stride,
-        eval_every=config.training.eval_every or _validation_interval(config, corpus, windows),
+        eval_every=config.training.eval_every or _validation_interval(prepared),
         device=machine.device.type if ":" not in config.machine.device else config.machine.device,
         precision=machine.precision,
         threads=machine.threads,
-        compile=compiles(config, machine, flops),
+        compile=compiles(config, machine, cost.flops_per_token * prepared.tokens),
     )
-    return Setup(settled, registry, machine, corpus, windows, cost)
 
 
 def compiles(config: Config, machine: Machine, flops: float) -> bool:
@@ -63,7 +60,7 @@ def compiles(config: Config, machine: Machine, flops: float) -> bool:
     return pays if config.machine.compile is None else config.machine.compile
 
 
-def check_enough_text(config: Config, corpus: Corpus) -> None:
+def _check_enough_text(config: Config, corpus: Corpus) -> None:
     have, need = len(corpus.train.tokens), config.model.context + 1
     if have < need:
         text_bytes = sum(split.bytes or 0 for split in corpus.splits.values())
@@ -85,15 +82,16 @@ def check_enough_text(config: Config, corpus: Corpus) -> None:
             )
 
 
-def _validation_interval(config: Config, corpus: Corpus, windows: Windows) -> int:
+def _validation_interval(prepared: Prepared) -> int:
     """Ten validations, or as few as four when they would cost over a twentieth of training."""
-    scored = min(len(corpus.val.tokens), config.training.eval_tokens or math.inf)
+    scored = min(len(prepared.corpus.val.tokens), prepared.config.training.eval_tokens or math.inf)
     # Scoring a token costs a third of training on it.
-    affordable = 0.05 * 3 * windows.tokens_seen(windows.steps) / (scored + TRAIN_SAMPLE_TOKENS)
-    return math.ceil(windows.steps / (10 if affordable >= 10 else 5 if affordable >= 5 else 4))
+    affordable = 0.05 * 3 * prepared.tokens / (scored + TRAIN_SAMPLE_TOKENS)
+    times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
+    return math.ceil(prepared.windows.steps / times)
 
 
-def describe_data(config: Config, corpus: Corpus) -> None:
+def _describe_data(config: Config, corpus: Corpus) -> None:
     if config.data.data == (STDLIB,):
         note("No --data: training on this Python's standard-library source.")
     splits = [f"{count(len(s.tokens))} {name}" for name, s in corpus.splits.items() if s.tokens]

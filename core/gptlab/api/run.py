@@ -1,13 +1,29 @@
-"""A run folder, read from Python."""
+"""A run that lies on disk, and a trained model in memory: sampling from it and scoring it."""
 
+import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gptlab.api.trained import TrainedModel
-from gptlab.config.variants import Registry
-from gptlab.plugins.load import Plugin, load_registry
-from gptlab.storage.folder import RunFolder
+import torch
+
+from gptlab.api.prepare import describe_skipped
+from gptlab.config import (
+    DataConfig,
+    MachineConfig,
+    ReadingConfig,
+    Registry,
+    flag,
+    keys_of,
+    parse_into,
+    parse_layer,
+)
+from gptlab.data import Corpus, Split, Tokenizer, load_corpus, longest_copy
+from gptlab.model import GPT, Sampling, outline, stream_text
+from gptlab.plugins import Plugin, load_registry
+from gptlab.storage import RunFolder, StoredRun, load_model, mismatches, open_source, weights_of
+from gptlab.support import GptlabError, progress, read_as, read_record, unknown
+from gptlab.training import Evaluator, Machine, Summary, memory
 
 
 class Run:
@@ -20,24 +36,31 @@ class Run:
     ) -> None:
         self.folder = RunFolder(folder).path
         self._files = RunFolder(self.folder.absolute())
-        self._record = self._files.read_config()
+        self.record = self._files.read_record()
         self._plugins, self._registry = plugins, _registry
 
     @property
     def settings(self) -> dict[str, Any]:
         """Every resolved option, keyed like the flags."""
-        return dict(self._record["options"])
+        return dict(self.record.options)
 
     @property
     def summary(self) -> dict[str, Any]:
-        return self._files.read_summary()
+        """A run that is going on, or was killed, has only the status `unfinished`."""
+        path = self._files.summary
+        return read_record(path) if path.exists() else {"status": self._files.status()}
+
+    @functools.cached_property
+    def outcome(self) -> Summary:
+        """The summary of a run that has ended."""
+        return read_as(Summary, self._files.summary)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One row for each logged step."""
         return self._files.read_metrics()
 
-    def load(self, weights: str = "last", **machine: Any) -> TrainedModel:
+    def load(self, weights: str = "last", **machine: Any) -> "TrainedModel":
         """The model with its `last` or `best` weights."""
         registry = self._registry or load_registry(self._plugins)
         return TrainedModel(str(self._files.path), registry, weights, machine)
@@ -47,3 +70,149 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
+
+
+def load(
+    source: str | os.PathLike[str],
+    weights: str = "last",
+    *,
+    plugins: Iterable[Plugin] = (),
+    **machine: Any,
+) -> "TrainedModel":
+    """A run folder, a GPT-2 folder or hf:OWNER/NAME. `machine` takes device, precision, threads."""
+    return TrainedModel(os.fspath(source), load_registry(plugins), weights, machine)
+
+
+class TrainedModel:
+    """Made by `gptlab.load` or `Run.load`."""
+
+    def __init__(
+        self, source: str, registry: Registry, weights: str, machine: Mapping[str, Any]
+    ) -> None:
+        if weights not in ("last", "best"):
+            raise unknown("--weights", weights, ("last", "best"))
+        self._machine = Machine.choose(parse_into(MachineConfig, machine))
+        self._registry = registry
+        self._source = open_source(source, registry, weights)
+        self._tokenizer = self._source.tokenizer()
+        self._model = load_model(self._source).to(self._machine.device).eval()
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self._model
+
+    def encode(self, text: str) -> list[int]:
+        return self._text_tokenizer().encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._text_tokenizer().decode(ids)
+
+    def logits(self, ids: Sequence[int]) -> torch.Tensor:
+        """(time, vocabulary): the scores for the token after each of `ids`."""
+        with torch.no_grad(), self._machine.autocast():
+            return self._model.logits(torch.tensor([ids], device=self._machine.device))[0]
+
+    def sample(self, prompt: str = "", **sampling: Any) -> str:
+        """`prompt` and its continuation. The settings are `run-exp sample`'s flags."""
+        return prompt + "".join(self.stream(prompt, **sampling))
+
+    def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
+        """The continuation alone, as it is drawn."""
+        settings = parse_into(Sampling, sampling)
+        pieces = stream_text(self._model, self._text_tokenizer(), prompt, settings)
+        while True:
+            # Entered for each piece, so that the caller's own code runs outside them.
+            with self._machine.active(), self._machine.autocast():
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
+
+    def longest_copy(self, text: str, data: Any = None) -> str:
+        """The longest stretch of `text` that stands verbatim in the run's training split."""
+        moved_to = parse_layer({"data": data}, self._registry)["data"]
+        return longest_copy(text, self._own_corpus(moved_to).train.tokens, self._text_tokenizer())
+
+    def evaluate(
+        self, on: str | None = None, *, context: int | None = None, **reading: Any
+    ) -> dict[str, Any]:
+        """Score the run's `val` (the default) or `test` split, or all of other text, `data=...`.
+
+        With both `on` and `data`, the data is the run's own corpus in a new place.
+        """
+        config = self._source.config
+        given = parse_layer(
+            reading | ({} if context is None else {"context": context}), self._registry
+        )
+        context = given.pop("context", config.model.context)
+        if strange := set(given) - set(keys_of(ReadingConfig)):
+            raise unknown("setting", strange.pop(), keys_of(ReadingConfig))
+        assert context is not None
+        model = self._model if context <= config.model.context else self._stretched(context)
+        is_own = on is not None or not given.get("data")
+        if is_own and (idle := [flag(key) for key in given if key != "data"]):
+            raise GptlabError(f"{idle[0]} applies to other text, named by --data without --on.")
+        split = self._own_split(on or "val", given.get("data")) if is_own else self._whole(given)
+        batch_size = max(1, config.training.batch_size * config.model.context // context)
+        with (
+            self._machine.active(),
+            memory.explaining_exhaustion(config, self._machine),
+            progress("Scoring", len(split.tokens)) as advance,
+        ):
+            evaluator = Evaluator(model, self._machine, context, batch_size, after_batch=advance)
+            limit = config.training.eval_tokens if is_own and on != "test" else None
+            score = evaluator.score(split, self._tokenizer, limit)
+        return score.metrics("") | {
+            "bpb": score.bpb,
+            "tokens": score.tokens,
+            "bytes": score.bytes,
+            "context": context,
+        }
+
+    def _text_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise GptlabError(
+                f"{self._source.name} has no tokenizer, so it cannot read or write text. "
+                "Training on .bin files keeps one only if --tokenizer names it."
+            )
+        return self._tokenizer
+
+    def _stretched(self, context: int) -> GPT:
+        config = self._source.config.but(context=context)
+        shapes = outline(config, self._source.vocab_size)
+        if mismatches(shapes, weights_of(self._model)):
+            raise GptlabError(
+                f"With --pos {config.model.pos}, this model has weights for only "
+                f"{self._source.config.model.context} positions. Use a --context up to that."
+            )
+        return load_model(self._source, config).to(self._machine.device)
+
+    def _own_corpus(self, moved_to: Sequence[str] | None) -> Corpus:
+        source = self._source
+        if not isinstance(source, StoredRun):
+            raise GptlabError(
+                f"{source.name} comes with no text of its own. To score it, pass --data alone."
+            )
+        return source.corpus(moved_to)
+
+    def _own_split(self, on: str, moved_to: Sequence[str] | None) -> Split:
+        if on not in ("val", "test"):
+            raise unknown("--on", on, ("val", "test"))
+        split = self._own_corpus(moved_to).splits[on]
+        if not split.tokens:
+            raise GptlabError(
+                f"This run has no {on} split. Score other text with --data, or train with a "
+                "--split such as 80/10/10."
+            )
+        return split
+
+    def _whole(self, reading: Mapping[str, Any]) -> Split:
+        config = DataConfig(**reading, split="100/0/0", vocab_size=self._source.vocab_size)
+        corpus = load_corpus(config, self._tokenizer)
+        if corpus.tokenizer:
+            self._text_tokenizer()  # or the text's ids would mean nothing to this model
+        describe_skipped(corpus)
+        filled = [split for split in corpus.splits.values() if len(split.tokens)]
+        if len(filled) != 1:
+            raise GptlabError("Name the token files of one split, such as --data val.bin.")
+        return filled[0]

@@ -1,76 +1,101 @@
-"""Starting and resuming a run: the folder, the model and the listeners around the loop."""
+"""Starting and resuming a run: its folder, its model and its listeners, around the loop."""
 
-import contextlib
+import copy
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from gptlab.api.prepare import Setup, describe_data, prepare, suggest_compact_vocabulary
-from gptlab.api.request import Request
+from gptlab.api.prepare import (
+    choose_machine,
+    corpus_for,
+    prepare_run,
+    settle,
+    suggest_compact_vocabulary,
+)
 from gptlab.api.run import Run
-from gptlab.api.trained import stream_text
-from gptlab.config.diff import file_name
-from gptlab.config.options import flag, options_of
-from gptlab.config.resolve import parse_layer
-from gptlab.config.schema import Config, MachineConfig, OutputConfig
-from gptlab.config.variants import Registry
-from gptlab.events import Ended, Listener, Sampled, Started
-from gptlab.listeners.terminal import Terminal
-from gptlab.listeners.wandb import WandbListener, choose_mode
-from gptlab.model.build import build_model
-from gptlab.model.cost import kv_bytes_per_token
-from gptlab.model.generate import Sampling
-from gptlab.model.gpt import GPT
-from gptlab.plugins.load import Plugin, load_registry
-from gptlab.plugins.provenance import core_fingerprint, library_versions, plugins_needed
-from gptlab.storage.checkpoint import save_weights
-from gptlab.storage.fine_tuning import copy_weights, corpus_for
-from gptlab.storage.folder import RunFolder
-from gptlab.storage.sources import open_stored, own_corpus
-from gptlab.support.console import count, is_leader, note
-from gptlab.support.errors import GptlabError, Interrupted
-from gptlab.support.files import exclusive, write_record
-from gptlab.training import memory
-from gptlab.training.loop import DivergedError, Loop
-from gptlab.training.machine import World, is_available, joined, target
-from gptlab.training.signals import stop_requests
-from gptlab.training.step import Trainer
+from gptlab.api.settings import configure
+from gptlab.config import Config, Layer, Registry, flag, parse_layer
+from gptlab.events import Event, Listener, Started
+from gptlab.listeners import FolderWriter, Terminal, WandbListener, choose_mode
+from gptlab.model import GPT, build_model, copy_weights, kv_bytes_per_token
+from gptlab.plugins import (
+    Plugin,
+    as_plugins,
+    core_fingerprint,
+    library_versions,
+    load_registry,
+    plugins_needed,
+)
+from gptlab.storage import (
+    CostRecord,
+    RunFolder,
+    RunRecord,
+    StoredRun,
+    load_checkpoint,
+    load_model,
+    open_source,
+)
+from gptlab.support import (
+    GptlabError,
+    Interrupted,
+    as_stored,
+    count,
+    exclusive,
+    file_name,
+    is_leader,
+    note,
+    write_record,
+)
+from gptlab.training import (
+    Keep,
+    Loop,
+    Machine,
+    Prepared,
+    Progress,
+    Updater,
+    explaining_exhaustion,
+    is_available,
+    target,
+)
 
-RESUMABLE = [option.key for group in (MachineConfig, OutputConfig) for option in options_of(group)]
-RESUMABLE.remove("out")
-RESUMABLE += ["data", "batch_size", "grad_accum", "checkpoint_every"]
-"""What a resume may change, since none of it alters what is learnt beyond rounding."""
+
+class Experiment:
+    """Settings are spelt like the flags, with underscores: `Experiment("mine", pos="rope")`."""
+
+    def __init__(self, name: str, /, *, plugins: Iterable[Plugin] = (), **settings: Any) -> None:
+        self.name = name
+        self.plugins = as_plugins(plugins)
+        self._layers: tuple[Layer, ...] = (settings,)
+
+    def but(self, name: str, /, *, plugins: Iterable[Plugin] = (), **settings: Any) -> "Experiment":
+        """A new experiment: this one with some changes."""
+        changed = copy.copy(self)
+        changed.name = name
+        changed.plugins = self.plugins + as_plugins(plugins)
+        changed._layers = (*self._layers, settings)
+        return changed
+
+    def run(self, *, plugins: Iterable[Plugin] = (), **settings: Any) -> Run:
+        """Train it, with `settings` in the place of flags."""
+        registry = load_registry(self.plugins + as_plugins(plugins))
+        return start_run(configure(self.name, self._layers, [settings], registry))
+
+    def __repr__(self) -> str:
+        settings = {key: value for layer in self._layers for key, value in layer.items()}
+        listed = "".join(f", {key}={value!r}" for key, value in settings.items())
+        return f"Experiment({self.name!r}{listed})"
 
 
-def start_run(request: Request, registry: Registry) -> Run:
-    config, leads = request.config, is_leader()
-    folder = RunFolder(config.output.out or "")
-    if leads and config.output.out:
-        folder.refuse_if_taken(registry.files)
-        if str(folder.path.absolute()) in (config.data.data or ()):
-            raise GptlabError(
-                "--out and --data are one folder, so the run would read its own files."
-            )
-    if leads:
-        choose_mode(config.output.wandb)
-    setup = prepare(config, registry, lambda: corpus_for(config, registry))
-    describe_data(setup.config, setup.corpus)
-    suggest_compact_vocabulary(setup.config, setup.corpus, setup.cost)
-    model = _initial_model(setup)
-    record = _record(request, setup, model)
-    with joined(setup.machine.device) as world, contextlib.ExitStack() as stack:
-        if leads:
-            folder = folder if config.output.out else RunFolder.fresh(file_name(request.name))
-            stack.enter_context(exclusive(folder.path))
-            folder.refuse_if_taken(registry.files)
-            write_record(folder.data_files, {"files": setup.corpus.files})
-            if setup.corpus.tokenizer:
-                setup.corpus.tokenizer.save(folder.vocabulary)
-            write_record(folder.config, record)  # last: this file makes the folder a run
-        folder = RunFolder(world.share(folder.path))
-        _train(setup, model, folder, record, world, resumes=False)
-    return Run(folder.path, _registry=registry)
+def layers_of(experiment: Experiment) -> tuple[Layer, ...]:
+    return experiment._layers
+
+
+def train(*, plugins: Iterable[Plugin] = (), **settings: Any) -> Run:
+    """Train GPT-2, changed by `settings`: `train(norm="rmsnorm", steps=200)`."""
+    return Experiment("baseline").run(plugins=plugins, **settings)
 
 
 def resume(
@@ -80,143 +105,149 @@ def resume(
     return resume_run(RunFolder(folder), settings, load_registry(plugins))
 
 
-def resume_run(folder: RunFolder, settings: Mapping[str, Any], registry: Registry) -> Run:
-    record = folder.read_config()
-    with exclusive(folder.path) if is_leader() else contextlib.nullcontext():
-        status = folder.status()
-        if status == "diverged":
+def start_run(config: Config) -> Run:
+    folder, files = RunFolder(config.output.out or ""), config.registry.files
+    if is_leader():
+        if config.output.out:
+            folder.refuse_if_taken(files)
+            if str(folder.path.absolute()) in (config.data.data or ()):
+                raise GptlabError(
+                    "--out and --data are one folder, so the run would read its own files."
+                )
+        choose_mode(config.output.wandb)
+    machine = choose_machine(config)
+    prepared = settle(prepare_run(config, corpus_for(config)), machine)
+    suggest_compact_vocabulary(prepared.config, prepared.corpus, prepared.cost)
+    model = _initial_model(prepared, machine, config.training.init_from)
+    record = _record(prepared, model)
+    with machine.joined() as machine, ExitStack() as stack:
+        if is_leader():
+            folder = folder if config.output.out else RunFolder.fresh(file_name(record.name))
+            stack.enter_context(exclusive(folder.path))
+            folder.refuse_if_taken(files)
+            write_record(folder.data_files, {"files": prepared.corpus.files})
+            if prepared.corpus.tokenizer:
+                prepared.corpus.tokenizer.save(folder.vocabulary)
+            write_record(folder.config, record)  # last: this file makes the folder a run
+        folder = RunFolder(machine.share(str(folder.path)))
+        _train("Training", prepared, machine, model, folder, record)
+    return Run(folder.path, _registry=config.registry)
+
+
+def resume_run(folder: RunFolder, settings: Layer, registry: Registry) -> Run:
+    run = Run(folder.path, _registry=registry)
+    with exclusive(folder.path) if is_leader() else nullcontext():
+        if folder.status() == "diverged":
             raise GptlabError(
                 f"{folder.path} diverged, and would again. Retrain with a lower --lr."
             )
-        if status == "finished":
+        if folder.status() == "finished":
             note(f"{folder.path} has already finished.")
-            return Run(folder.path, _registry=registry)
-        stored = open_stored(str(folder.path), registry)
+            return run
+        stored = StoredRun(str(folder.path), registry)
         config = _resumed_config(stored.config, parse_layer(settings, registry))
-        setup = prepare(
-            config, registry, lambda: own_corpus(folder, config.data, stored.tokenizer())
-        )
-        now = plugins_needed(registry, config.settings())
-        for plugin in (plugin for plugin in now if plugin not in record["plugins"]):
-            note(f"{plugin['name']} is not the code that began this run, so results may differ.")
-        if setup.config != stored.config and is_leader():
-            record["options"] = setup.config.settings()  # so that the next resume keeps them
-            write_record(folder.config, record)
-        model = _initial_model(setup, inherits=not folder.checkpoint.exists())
-        with joined(setup.machine.device) as world:
-            _train(setup, model, folder, record, world, resumes=True)
-    return Run(folder.path, _registry=registry)
+        machine = choose_machine(config)
+        prepared = settle(prepare_run(config, stored.corpus(config.data.data)), machine)
+        for plugin in plugins_needed(config):
+            if plugin not in stored.record.plugins:
+                note(f"{plugin.name} is not the code that began this run, so results may differ.")
+        record = dataclasses.replace(stored.record, options=prepared.config.settings)
+        if prepared.config.settings != stored.config.settings and is_leader():
+            write_record(folder.config, record)  # so that the next resume keeps the changes
+        init_from = None if folder.checkpoint.exists() else config.training.init_from
+        model = _initial_model(prepared, machine, init_from)
+        with machine.joined() as machine:
+            _train("Resuming", prepared, machine, model, folder, record)
+    return run
 
 
-def _resumed_config(stored: Config, changes: Mapping[str, Any]) -> Config:
-    if fixed := [flag(key) for key in changes if key not in RESUMABLE]:
+def check_same_updates(before: Config, after: Config) -> None:
+    if after.training.windows_per_update != (windows := before.training.windows_per_update):
+        raise GptlabError(f"--batch-size times --grad-accum must stay {windows}.")
+
+
+def _resumed_config(stored: Config, changes: Layer) -> Config:
+    if fixed := [flag(key) for key in changes if not stored.registry.options[key].resumable]:
         raise GptlabError(f"A resumed run keeps its {', '.join(fixed)}. Try --init-from instead.")
-    was, wanted = stored.machine.device, changes.get("device", stored.machine.device)
-    if "device" not in changes and not is_available(was):
-        wanted = "auto"
-    stored = stored.but(device=wanted)
+    was = stored.machine.device
+    stored = stored.but(device=changes.get("device", was if is_available(was) else "auto"))
     if target(stored.machine)[0] != was.partition(":")[0]:
         stored = stored.but(precision="auto", compile=None, threads=None)  # chosen for the other
     config = stored.but(**changes)
-    if config.training.windows_per_update != stored.training.windows_per_update:
-        raise GptlabError(
-            f"--batch-size times --grad-accum must stay {stored.training.windows_per_update}."
-        )
+    check_same_updates(stored, config)
     return config
 
 
-def _initial_model(setup: Setup, inherits: bool = True) -> GPT:
-    with memory.explaining_exhaustion(setup.config, setup.machine):
-        model = build_model(setup.config, setup.registry, setup.corpus.vocab_size)
-        if inherits and setup.config.training.init_from:
-            copy_weights(model, setup.config, setup.registry)
-        return model.to(setup.machine.device)
+def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) -> GPT:
+    config = prepared.config
+    with explaining_exhaustion(config, machine):
+        model = build_model(config, prepared.corpus.vocab_size)
+        if init_from:
+            copy_weights(load_model(open_source(init_from, config.registry)), model)
+        return model.to(machine.device)
 
 
-def _record(request: Request, setup: Setup, model: GPT) -> dict[str, Any]:
-    settings = setup.config.settings() | {"out": None}
-    return {key: value for key, value in vars(request).items() if key != "config"} | {
-        "options": settings,
-        "steps": setup.windows.steps,
-        "cost": dataclasses.asdict(setup.cost) | {"kv_bytes_per_token": kv_bytes_per_token(model)},
-        "data": setup.corpus.describe(),
-        "source": core_fingerprint(),
-        "versions": library_versions(),
-        "plugins": plugins_needed(setup.registry, settings),
-    }
-
-
-def _listeners(setup: Setup, folder: RunFolder) -> list[Listener]:
-    listeners: list[Listener] = [Terminal(), folder]
-    if choose_mode(setup.config.output.wandb) != "disabled":
-        listeners.append(WandbListener(setup.config))
-    return listeners + [listener for hook in setup.registry.listener_hooks for listener in hook()]
+def _record(prepared: Prepared, model: GPT) -> RunRecord:
+    config = prepared.config
+    return RunRecord(
+        **vars(config.labels),
+        options=config.settings | {"out": None},
+        steps=prepared.windows.steps,
+        cost=CostRecord(**vars(prepared.cost), kv_bytes_per_token=kv_bytes_per_token(model)),
+        data=prepared.corpus.describe(),
+        source=core_fingerprint(),
+        versions=library_versions(),
+        plugins=plugins_needed(config),
+    )
 
 
 def _train(
-    setup: Setup,
+    verb: str,
+    prepared: Prepared,
+    machine: Machine,
     model: GPT,
     folder: RunFolder,
-    record: Mapping[str, Any],
-    world: World,
-    resumes: bool,
+    record: RunRecord,
 ) -> None:
-    config, machine, steps = setup.config, setup.machine, setup.windows.steps
-    go_on = f"Continue with:\n  {folder.resume_command(setup.registry.files)}"
-    with machine.active(), memory.explaining_exhaustion(config, machine), stop_requests() as stop:
-        loop = Loop(setup, Trainer(model, config, setup.registry, machine, world), folder, stop)
-        progress = loop.progress
-        if world.leads:
+    config, steps = prepared.config, prepared.windows.steps
+    go_on = f"Continue with:\n  {folder.resume_command(config.registry.files)}"
+    with machine.active(), explaining_exhaustion(config, machine):
+        updater, saved = Updater(model, config, machine), folder.checkpoint
+        progress = load_checkpoint(saved, updater) if saved.exists() else Progress()
+        loop = Loop(prepared, updater, progress)
+        if is_leader():
             folder.rewind(progress.logged.get("step", 0))
-            loop.listeners = _listeners(setup, folder)
-        ranks = f" over {world.size} ranks" if world.size > 1 else ""
+            loop.listeners = [
+                Terminal(),
+                FolderWriter(folder, updater),
+                *_listeners(config, record),
+            ]
+        ranks = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
         note(
-            f"{'Resuming' if resumes else 'Training'} {record['name']} in {folder.path}: "
-            f"{count(setup.cost.params)} parameters, steps {progress.step + 1} to {steps}, "
+            f"{verb} {record.name} in {folder.path}: {count(prepared.cost.params)} parameters, "
+            f"steps {progress.step + 1} to {steps}, "
             f"on {machine.device.type} in {machine.precision}{ranks}."
         )
-        status = "failed"
         try:
-            loop.emit(Started(folder.path, record, model, progress.step, steps))
-            loop.run()
-            if world.leads:
-                save_weights(folder.last, model, steps)
-                _sample(loop)
-            status = "finished"
-        except DivergedError:
-            status = "diverged"
-            kept = " The last good checkpoint is kept." if folder.checkpoint.exists() else ""
-            note(f"The run diverged: its loss or weights are NaN or infinite.{kept} Lower --lr.")
+            status = loop.run(Started(folder.path, as_stored(record), model, progress.step, steps))
         except KeyboardInterrupt as interruption:
-            status = "interrupted"
-            saved = (
-                f"Saved at step {progress.step}. " if isinstance(interruption, Interrupted) else ""
-            )
-            raise Interrupted(saved + go_on) from None
+            raise Interrupted(f"{interruption} {go_on}".lstrip()) from None
         except GptlabError as error:
             raise GptlabError(f"{error}\n{go_on}") from error
-        finally:
-            _end(loop, status)
-        if status == "finished" and world.leads:
-            folder.checkpoint.unlink(missing_ok=True)
-        world.sum([0])  # no rank returns before the summary is written
+        if status == "diverged":
+            kept = " The last good checkpoint is kept." if saved.exists() else ""
+            note(f"The run diverged: its loss or weights are NaN or infinite.{kept} Lower --lr.")
+        machine.sum([0])  # no rank returns before the summary is written
 
 
-def _sample(loop: Loop) -> None:
-    if tokenizer := loop.setup.corpus.tokenizer:
-        sampling = Sampling(max_tokens=100, seed=loop.training.seed, stop=False)
-        with loop.setup.machine.autocast():
-            text = "".join(stream_text(loop.trainer.model, tokenizer, "", sampling))
-        loop.emit(Sampled(loop.progress.step, text))
+def _listeners(config: Config, record: RunRecord) -> Iterator[Callable[[Event | Keep], None]]:
+    """W&B's, and the plugins', which hear only the public events."""
+    if choose_mode(config.output.wandb) != "disabled":
+        yield WandbListener(config, record)
+    for listener in [listener for hook in config.registry.listener_hooks for listener in hook()]:
+        yield functools.partial(_tell, listener)
 
 
-def _end(loop: Loop, status: str) -> None:
-    """Every listener hears of the end, and a full disk does not hide why the run failed."""
-    event, errors = Ended(loop.summary(status)), []
-    for listener in loop.listeners:
-        try:
-            listener(event)
-        except GptlabError as error:
-            errors.append(error)
-    if errors and status != "failed":
-        raise errors[0]
+def _tell(listener: Listener, event: Event | Keep) -> None:
+    if not isinstance(event, Keep):
+        listener(event)

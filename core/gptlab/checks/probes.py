@@ -13,12 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.checks.subject import CPU, VOCABULARY, Subject
-from gptlab.model.attention import Cache
-from gptlab.model.cost import cost_of
-from gptlab.model.gpt import GPT
-from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint
-from gptlab.support.errors import some
-from gptlab.tools.inspection import initial_loss
+from gptlab.model import GPT, Cache, cost_of
+from gptlab.storage import load_checkpoint, save_checkpoint
+from gptlab.support import some
+from gptlab.training import Progress, initial_loss
 
 Part = tuple[slice, slice]
 """Rows and times of a batch."""
@@ -146,16 +144,16 @@ def bf16(subject: Subject) -> str | None:
 
 def reload(subject: Subject) -> str | None:
     ids = subject.ids("reload")
-    saved, loaded = (subject.trainer(subject.scrambled(seed=seed)) for seed in (0, 1))
+    saved, loaded = (subject.updater(subject.scrambled(seed=seed)) for seed in (0, 1))
     subject.train(saved, steps=2)
     with tempfile.TemporaryDirectory() as folder:
-        save_checkpoint(Path(folder, "checkpoint"), saved, {})
+        save_checkpoint(Path(folder, "checkpoint"), saved, Progress())
         load_checkpoint(Path(folder, "checkpoint"), loaded)
-    if _differ(*(_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
+    if _differ(*(_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
         return "Saving and loading changes the outputs. Keep all state in parameters or buffers."
-    for trainer in (saved, loaded):
-        subject.train(trainer, steps=2)
-    if _differ(*(_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
+    for updater in (saved, loaded):
+        subject.train(updater, steps=2)
+    if _differ(*(_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
         return (
             "Training goes on differently after loading. Keep state in buffers or optimizer.state."
         )
@@ -186,7 +184,7 @@ def flops(subject: Subject) -> str | None:
 
 
 def overfit(subject: Subject) -> str | None:
-    loss = subject.train(subject.trainer(subject.fresh()), steps=40)
+    loss = subject.train(subject.updater(subject.fresh()), steps=40)
     if not loss < math.log(VOCABULARY) / 2:
         return (
             f"40 steps on one batch only reach a loss of {loss:.2f}. Look for a path that blocks "
@@ -198,9 +196,9 @@ def overfit(subject: Subject) -> str | None:
 def effect(subject: Subject) -> str | None:
     outputs = []
     for each in (subject, dataclasses.replace(subject, choices=subject.without)):
-        trainer = each.trainer(each.scrambled())
-        each.train(trainer, steps=6)
-        outputs.append(_logits(trainer.model.eval(), subject.ids("effect")))
+        updater = each.updater(each.scrambled())
+        each.train(updater, steps=6)
+        outputs.append(_logits(updater.model.eval(), subject.ids("effect")))
     if torch.allclose(outputs[0], outputs[1], rtol=0, atol=1e-3):
         return (
             "After a few steps the model is the same as without this variant. Look for a result "

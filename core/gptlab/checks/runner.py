@@ -7,12 +7,10 @@ from typing import Any, Literal
 
 from gptlab.checks.probes import CHECKS
 from gptlab.checks.subject import CPU, SHAPE, VOCABULARY, Subject
-from gptlab.config.options import flag
-from gptlab.config.resolve import parse_layer
-from gptlab.config.variants import Registry, Variant
-from gptlab.model.build import outline
-from gptlab.plugins.load import Plugin, as_plugins, load_registry
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.config import Registry, Variant, flag, parse_layer
+from gptlab.model import outline
+from gptlab.plugins import Plugin, as_plugins, load_registry
+from gptlab.support import GptlabError, unknown
 
 LEAKS = ("future", "other-rows")
 _ONLY_WARN = ("initial-loss", "overfit")
@@ -89,7 +87,7 @@ def check_variant(
 
 def _can_be_built(subject: Subject) -> bool:
     try:
-        outline(subject.config(), subject.registry, VOCABULARY)
+        outline(subject.config(), VOCABULARY)
     except Exception:
         return False
     return True

@@ -7,15 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.config.resolve import resolve
-from gptlab.config.schema import Config
-from gptlab.config.variants import Registry
-from gptlab.model.build import build_model, pieces
-from gptlab.model.gpt import GPT
-from gptlab.support.seeds import generator_for
-from gptlab.training.machine import Machine
-from gptlab.training.optim import build_schedule
-from gptlab.training.step import Trainer
+from gptlab.config import Config, Registry, resolve
+from gptlab.model import GPT, build_model, pieces
+from gptlab.support import generator_for
+from gptlab.training import Machine, Updater, build_schedule
 
 VOCABULARY = 61
 SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}
@@ -45,7 +40,7 @@ class Subject:
         )
 
     def fresh(self, **changes: Any) -> GPT:
-        return build_model(self.config(**changes), self.registry, VOCABULARY)
+        return build_model(self.config(**changes), VOCABULARY)
 
     def scrambled(self, **changes: Any) -> GPT:
         """Initial weights make attention uniform and keep zeroed gates shut, which hides bugs."""
@@ -55,12 +50,12 @@ class Subject:
             piece.values.add_(noise, alpha=0.2)
         return model
 
-    def trainer(self, model: GPT) -> Trainer:
-        return Trainer(model, self.config(), self.registry, CPU)
+    def updater(self, model: GPT) -> Updater:
+        return Updater(model, self.config(), CPU)
 
-    def train(self, trainer: Trainer, steps: int) -> float:
+    def train(self, updater: Updater, steps: int) -> float:
         """On one batch, again and again. Returns the last loss."""
-        schedule = build_schedule(self.config(), self.registry, steps)
-        batches = trainer.batches(self.ids("train"), in_update=4)
-        updates = [trainer.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
+        schedule = build_schedule(self.config(), steps)
+        batches = updater.batches(self.ids("train"), in_update=4)
+        updates = [updater.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
         return float(updates[-1].loss)

@@ -8,11 +8,11 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.support import GptlabError, unknown
 
 T = TypeVar("T")
 
@@ -45,8 +45,12 @@ def option(
     `derive` computes the value from the model's shape when the option is left at None.
     """
     bounds = {"above": above, "at_least": at_least, "below": below, "at_most": at_most}
-    metadata = {"help": help, "bounds": bounds, "slot": slot, "derive": derive}
-    return dataclasses.field(default=default, metadata={"gptlab": metadata})
+    return setting(default, help, **bounds, slot=slot, derive=derive)
+
+
+def setting(default: T, help: str, **traits: Any) -> T:
+    """`option` for gptlab's own flags, which may have any of the traits of an `Option`."""
+    return dataclasses.field(default=default, metadata={"gptlab": {"help": help, **traits}})
 
 
 def flag(key: str) -> str:
@@ -68,15 +72,34 @@ def show(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Option:
+    """One setting, and all that the rest of gptlab needs to know about it."""
+
     key: str
     field: str
     kind: Any
     optional: bool
     default: Any
     help: str = ""
-    bounds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    above: float | None = None
+    at_least: float | None = None
+    below: float | None = None
+    at_most: float | None = None
     slot: str | None = None
     derive: Callable[[Any], Any] | None = None
+    """Its value when left at None, from an object with the settings before it as attributes."""
+    affects: Literal["experiment", "run", "nothing"] = "experiment"
+    """Another value makes another experiment, another run of the same one, or the same run.
+
+    Names and comparisons tell of the first kind. A study retrains for either of the first two.
+    """
+    private: bool = False
+    """It tells of the user's own files, so W&B does not get it."""
+    resumable: bool = False
+    """A resume may change it, since that alters what is learnt by no more than rounding."""
+    is_path: bool = False
+    """It is stored in full, and counts by the content that it leads to."""
+    inherit: Literal["fixed", "vocabulary", "shape"] | None = None
+    """--init-from decides it: always, if it has a tokenizer, or unless a flag says otherwise."""
 
     def parse(self, value: Any) -> Any:
         """The typed value, whether it came from a flag, TOML, JSON or Python."""
@@ -104,8 +127,8 @@ class Option:
             parsed = _convert(value, kind)
         except (KeyError, ValueError, OverflowError):
             raise self._refusal(value, _KINDS[kind]) from None
-        for name, limit in self.bounds.items():
-            if limit is not None and not _BOUNDS[name](parsed, limit):
+        for name, holds in _BOUNDS.items():
+            if (limit := getattr(self, name)) is not None and not holds(parsed, limit):
                 raise self._refusal(value, f"{name.replace('_', ' ')} {show(limit)}")
         return parsed
 
@@ -151,6 +174,10 @@ def options_of(owner: type, prefix: str = "") -> tuple[Option, ...]:
     return tuple(found)
 
 
+def keys_of(owner: type) -> list[str]:
+    return [option.key for option in options_of(owner)]
+
+
 def parse_into(owner: type[T], given: Mapping[str, Any]) -> T:
     options = {option.key: option for option in options_of(cast(type, owner))}
     for key in given.keys() - options.keys():
@@ -164,3 +191,12 @@ def _without_none(hint: Any) -> tuple[Any, bool]:
         if len(kinds) == 1:
             return kinds[0], True
     return hint, False
+
+
+def with_derived(values: Mapping[str, Any], options: Iterable[Option]) -> dict[str, Any]:
+    """`values`, with each of `options` that is absent at its default, and derived if None."""
+    filled = dict(values)
+    for each in options:
+        if filled.setdefault(each.key, each.default) is None and each.derive:
+            filled[each.key] = each.derive(types.SimpleNamespace(**filled))
+    return filled

@@ -1,13 +1,14 @@
-"""Everything that a run can be told, as frozen dataclasses. A field's name is its flag."""
+"""Everything that a run can be told. One field is a flag, a TOML key and a W&B column.
 
-import dataclasses
+Its traits, which `Option` explains, say how names, reuse, privacy and resuming treat it.
+"""
+
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gptlab.config.options import option
-from gptlab.support.errors import GptlabError
+from gptlab.config.options import Option, options_of, setting
+from gptlab.support import GptlabError
 
 STDLIB = "python-stdlib"
 TINY_SHAKESPEARE = "tinyshakespeare"
@@ -15,7 +16,8 @@ HUB = "hf:"
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
-_TUNED_RATE, _TUNED_WIDTH = 2e-3, 256
+_DERIVED: Any = None
+"""The default of a setting that is derived unless given, and cannot be given as None."""
 
 SHAPE = ("layers", "heads", "width", "context")
 SIZES = {
@@ -30,24 +32,31 @@ SIZES = {
 }
 
 
+def _default_rate(width: int) -> float:
+    """The rate that suits the default model would wreck a wide one, so it falls as 1 / width."""
+    return float(f"{2e-3 * min(1, 256 / width):.2g}")
+
+
 @dataclass(frozen=True)
 class ModelConfig:
-    norm: str = option("layernorm", "Normalisation.", slot="norm")
-    ffn: str = option("gelu", "Feed-forward network.", slot="ffn")
-    pos: str = option("learned", "Position scheme.", slot="pos")
-    attn: str = option("mha", "Attention.", slot="attn")
-    block: str = option("prenorm", "How a block joins its parts.", slot="block")
-    qk_norm: str | None = option(None, "A norm to apply to queries and keys.", slot="norm")
-    layers: int = option(SIZES["tiny"][0], "Number of blocks.", above=0, at_most=1024)
-    heads: int = option(SIZES["tiny"][1], "Attention heads.", above=0)
-    width: int = option(SIZES["tiny"][2], "Width of the residual stream.", above=0, at_most=2**20)
-    context: int = option(SIZES["tiny"][3], "Tokens in a window.", above=0, at_most=2**24)
-    dropout: float = option(0.0, "On embeddings, attention and branches.", at_least=0, below=1)
-    bias: bool = option(True, "Biases in linear layers and norms.")
-    qkv_bias: bool | None = option(
-        None, "Biases on q, k and v; follows --bias.", derive=lambda model: model.bias
+    norm: str = setting("layernorm", "Normalisation.", slot="norm")
+    ffn: str = setting("gelu", "Feed-forward network.", slot="ffn")
+    pos: str = setting("learned", "Position scheme.", slot="pos")
+    attn: str = setting("mha", "Attention.", slot="attn")
+    block: str = setting("prenorm", "How a block joins its parts.", slot="block")
+    qk_norm: str | None = setting(None, "A norm to apply to queries and keys.", slot="norm")
+    layers: int = setting(4, "Number of blocks.", above=0, at_most=1024, inherit="fixed")
+    heads: int = setting(4, "Attention heads.", above=0, inherit="fixed")
+    width: int = setting(128, "Of the residual stream.", above=0, at_most=2**20, inherit="fixed")
+    context: int = setting(64, "Tokens in a window.", above=0, at_most=2**24, inherit="shape")
+    dropout: float = setting(0.0, "On embeddings, attention and branches.", at_least=0, below=1)
+    bias: bool = setting(True, "Biases in linear layers and norms.", inherit="shape")
+    qkv_bias: bool | None = setting(
+        None, "Biases on q, k and v; follows --bias.", derive=lambda s: s.bias, inherit="shape"
     )
-    tie_embeddings: bool = option(True, "Share the token table with the output head.")
+    tie_embeddings: bool = setting(
+        True, "Share the token table with the output head.", inherit="fixed"
+    )
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -58,24 +67,46 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class DataConfig:
-    data: tuple[str, ...] | None = option(
-        (STDLIB,), f"Files, folders, globs, {HUB}OWNER/NAME or {TINY_SHAKESPEARE}."
+class ReadingConfig:
+    """Which text to read. `eval` takes these too."""
+
+    data: tuple[str, ...] | None = setting(
+        (STDLIB,),
+        f"Files, folders, globs, {HUB}OWNER/NAME or {TINY_SHAKESPEARE}.",
+        is_path=True,
+        private=True,
+        resumable=True,
     )
-    field: str | None = option(None, "The XML element, JSON key or Parquet column with the text.")
-    encoding: str | None = option(None, "Encoding of files that are not UTF-8, such as shift_jis.")
-    max_documents: int | None = option(None, "Read only the first documents.", above=0)
-    split: str | None = option(
+    field: str | None = setting(
+        None, "The XML element, JSON key or Parquet column with the text.", private=True
+    )
+    encoding: str | None = setting(None, "Encoding of files that are not UTF-8, such as shift_jis.")
+    max_documents: int | None = setting(None, "Read only the first documents.", above=0)
+
+
+@dataclass(frozen=True)
+class DataConfig(ReadingConfig):
+    split: str | None = setting(
         None, "TRAIN/VAL/TEST percentages. By default the last 10%, at most 128 KiB, validates."
     )
-    tokenizer: str | None = option(
-        None, "bpe (the default for text), char, byte, gpt2, cl100k_base or o200k_base."
+    tokenizer: str | None = setting(
+        None,
+        "bpe (the default for text), char, byte, gpt2, cl100k_base or o200k_base.",
+        inherit="vocabulary",
     )
-    vocab_size: int | None = option(
-        None, "Tokens in all, bytes and end-of-text included.", above=1, at_most=2**24
+    vocab_size: int | None = setting(
+        None,
+        "Tokens in all, bytes and end-of-text included.",
+        above=1,
+        at_most=2**24,
+        inherit="vocabulary",
     )
-    compact_vocab: bool = option(False, "Keep only the tokens that the training split uses.")
-    stride: int | None = option(None, "Tokens between windows; the context by default.", above=0)
+    compact_vocab: bool = setting(
+        False, "Keep only the tokens that the training split uses.", inherit="vocabulary"
+    )
+    stride: int | None = setting(
+        None, "Tokens between windows; the context by default.", above=0, derive=lambda s: s.context
+    )
 
     def __post_init__(self) -> None:
         self.shares()
@@ -97,28 +128,44 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    optimizer: str = option("adamw", "Optimizer.", slot="optimizer")
-    schedule: str = option("cosine", "Learning-rate schedule.", slot="schedule")
-    steps: int | None = option(None, f"Budget in updates; {DEFAULT_STEPS} by default.", above=0)
-    tokens: int | None = option(None, "Budget in tokens, such as 10M.", above=0)
-    epochs: int | None = option(None, "Budget in passes over the training windows.", above=0)
-    batch_size: int = option(16, "Windows in one forward pass.", above=0)
-    grad_accum: int = option(1, "Batches in one update.", above=0, at_most=2**16)
-    lr: float = option(
-        _TUNED_RATE, "Peak learning rate; by default less past width 256.", above=0, at_most=1e30
+    optimizer: str = setting("adamw", "Optimizer.", slot="optimizer")
+    schedule: str = setting("cosine", "Learning-rate schedule.", slot="schedule")
+    steps: int | None = setting(None, f"Budget in updates; {DEFAULT_STEPS} by default.", above=0)
+    tokens: int | None = setting(None, "Budget in tokens, such as 10M.", above=0)
+    epochs: int | None = setting(None, "Budget in passes over the training windows.", above=0)
+    batch_size: int = setting(16, "Windows in one forward pass.", above=0, resumable=True)
+    grad_accum: int = setting(1, "Batches in one update.", above=0, at_most=2**16, resumable=True)
+    lr: float = setting(
+        _DERIVED,
+        "Peak learning rate; 0.002, and less past width 256.",
+        above=0,
+        at_most=1e30,
+        derive=lambda s: _default_rate(s.width),
     )
-    min_lr: float | None = option(None, "Last learning rate; a tenth of --lr.", at_least=0)
-    warmup: str = option("20%", "Warm-up, as steps (100) or a share of them (2%).")
-    weight_decay: float = option(0.1, "Decay of matrices and tables.", at_least=0)
-    betas: tuple[float, float] = option((0.8, 0.99), "AdamW's betas.", at_least=0, below=1)
-    grad_clip: float = option(1.0, "Largest gradient norm; 0 turns clipping off.", at_least=0)
-    eval_every: int | None = option(None, "Steps between validations.", above=0)
-    eval_tokens: int | None = option(None, "Validate on only the first tokens.", above=1)
-    log_every: int = option(10, "Steps between logged rows.", above=0)
-    checkpoint_every: str = option("10m", "Steps (500) or time (30s, 10m, 1h) between saves.")
-    seed: int = option(0, "Keys the initial weights, the batches and dropout.", at_least=0)
-    init_salt: int = option(0, "Other initial weights with the same batches.", at_least=0)
-    init_from: str | None = option(None, f"A run, a GPT-2 folder or {HUB}OWNER/NAME to fine-tune.")
+    min_lr: float | None = setting(
+        None,
+        "Last learning rate; a tenth of --lr.",
+        at_least=0,
+        derive=lambda s: float(f"{s.lr / 10:.12g}"),
+    )
+    warmup: str = setting("20%", "Warm-up, as steps (100) or a share of them (2%).")
+    weight_decay: float = setting(0.1, "Decay of matrices and tables.", at_least=0)
+    betas: tuple[float, float] = setting((0.8, 0.99), "AdamW's betas.", at_least=0, below=1)
+    grad_clip: float = setting(1.0, "Largest gradient norm; 0 turns clipping off.", at_least=0)
+    eval_every: int | None = setting(None, "Steps between validations.", above=0, affects="run")
+    eval_tokens: int | None = setting(None, "Validate on only the first tokens.", above=1)
+    log_every: int = setting(10, "Steps between logged rows.", above=0, affects="run")
+    checkpoint_every: str = setting(
+        "10m",
+        "Steps (500) or time (30s, 10m, 1h) between saves.",
+        affects="nothing",
+        resumable=True,
+    )
+    seed: int = setting(0, "Keys initial weights, batches and dropout.", at_least=0, affects="run")
+    init_salt: int = setting(0, "Other initial weights with the same batches.", at_least=0)
+    init_from: str | None = setting(
+        None, f"A run, a GPT-2 folder or {HUB}OWNER/NAME to fine-tune.", is_path=True, private=True
+    )
 
     def __post_init__(self) -> None:
         self.warmup_steps(1)
@@ -153,12 +200,19 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
-class MachineConfig:
-    device: str = option("auto", "auto, cpu, mps, cuda or cuda:N.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Arithmetic.")
-    compile: bool | None = option(None, "torch.compile; by default on for long runs on CUDA.")
-    threads: int | None = option(None, "CPU threads.", above=0, at_most=1024)
-    activation_checkpointing: bool = option(False, "Recompute activations to save memory.")
+class DeviceConfig:
+    """Where to compute. `sample` and `eval` take these too."""
+
+    # Which card it is affects nothing. Its type does, and a study counts that.
+    device: str = setting(
+        "auto", "auto, cpu, mps, cuda or cuda:N.", affects="nothing", resumable=True
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "Arithmetic.", resumable=True
+    )
+    threads: int | None = setting(
+        None, "CPU threads.", above=0, at_most=1024, affects="nothing", resumable=True
+    )
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,2})?", self.device):
@@ -168,13 +222,36 @@ class MachineConfig:
 
 
 @dataclass(frozen=True)
-class OutputConfig:
-    out: str | None = option(None, "The folder to write; a new one under runs/ by default.")
-    wandb: Literal["auto", "online", "offline", "disabled"] = option(
-        "auto", "auto is online with credentials and offline without."
+class MachineConfig(DeviceConfig):
+    compile: bool | None = setting(
+        None, "torch.compile; by default on for long runs on CUDA.", affects="run", resumable=True
     )
-    wandb_project: str = option("gptlab", "W&B project.")
-    wandb_text: bool = option(False, "Let W&B have samples and paths of your own corpus.")
+    activation_checkpointing: bool = setting(
+        False, "Recompute activations to save memory.", affects="run", resumable=True
+    )
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    out: str | None = setting(
+        None,
+        "The folder to write; a new one under runs/ by default.",
+        affects="nothing",
+        private=True,
+    )
+    wandb: Literal["auto", "online", "offline", "disabled"] = setting(
+        "auto",
+        "auto is online with credentials and offline without.",
+        affects="nothing",
+        resumable=True,
+    )
+    wandb_project: str = setting("gptlab", "W&B project.", affects="nothing", resumable=True)
+    wandb_text: bool = setting(
+        False,
+        "Let W&B have samples and paths of your own corpus.",
+        affects="nothing",
+        resumable=True,
+    )
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[^/\\#?%:]{1,128}", self.wandb_project):
@@ -188,39 +265,9 @@ GROUPS: dict[str, type] = {
     "machine": MachineConfig,
     "output": OutputConfig,
 }
+CORE_OPTIONS = {option.key: option for group in GROUPS.values() for option in options_of(group)}
+SIZE = Option("size", "size", Literal[tuple(SIZES)], True, None, "A preset shape.")
+"""Not a setting, but short for four."""
 
-
-@dataclass(frozen=True)
-class Config:
-    model: ModelConfig
-    data: DataConfig
-    training: TrainConfig
-    machine: MachineConfig
-    output: OutputConfig
-    variant_options: Mapping[str, Any]
-    """Options of the selected variants, by prefixed key."""
-
-    def settings(self) -> dict[str, Any]:
-        """One flat mapping, keyed like the flags."""
-        groups = [dataclasses.asdict(getattr(self, name)) for name in GROUPS]
-        return {key: value for group in groups for key, value in group.items()} | dict(
-            self.variant_options
-        )
-
-    def but(self, **changes: Any) -> "Config":
-        """A copy with some core settings replaced by values that are already valid."""
-        groups = {}
-        for name in GROUPS:
-            group = getattr(self, name)
-            own = {key: value for key, value in changes.items() if hasattr(group, key)}
-            groups[name] = dataclasses.replace(group, **own)
-        return dataclasses.replace(self, **groups)
-
-
-def default_rate(width: int) -> float:
-    """The rate that suits the default model would wreck a wide one, so it falls as 1 / width."""
-    return float(f"{_TUNED_RATE * min(1, _TUNED_WIDTH / width):.2g}")
-
-
-def is_path(source: str) -> bool:
-    return source not in (STDLIB, TINY_SHAKESPEARE) and not source.startswith(HUB)
+MODEL_SLOTS = tuple(option.key for option in options_of(ModelConfig) if option.slot == option.key)
+SLOTS = tuple(key for key, option in CORE_OPTIONS.items() if option.slot == key)

@@ -8,17 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gptlab.config.options import Option, flag, key_of, options_of
-from gptlab.config.schema import GROUPS, SIZES
+from gptlab.config.schema import CORE_OPTIONS, SIZE, SLOTS
 from gptlab.events import Listener
-from gptlab.support.errors import GptlabError, unknown
-
-MODEL_SLOTS = ("norm", "ffn", "pos", "attn", "block")
-SLOTS = (*MODEL_SLOTS, "optimizer", "schedule")
-
-SIZE = Option("size", "size", Literal[tuple(SIZES)], True, None, "A preset shape.")
-CORE_OPTIONS = {option.key: option for group in GROUPS.values() for option in options_of(group)} | {
-    "size": SIZE
-}
+from gptlab.support import GptlabError, unknown
 
 
 @dataclass(frozen=True)
@@ -66,7 +58,7 @@ class Origin:
 class Registry:
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str], tuple[Variant, Origin]] = {}
-        self.options: dict[str, Option] = dict(CORE_OPTIONS)
+        self.options: dict[str, Option] = CORE_OPTIONS | {"size": SIZE}
         self.owners: dict[str, Variant] = {}
         self.listener_hooks: list[Callable[[], list[Listener]]] = []
         self.listens_in_memory = False
@@ -132,10 +124,3 @@ class Registry:
         for option in CORE_OPTIONS.values():
             visit(option, ())
         return found
-
-    def build(self, slot: str, name: str, spec: Any, values: Mapping[str, Any]) -> Any:
-        variant = self.get(slot, name)
-        if variant.options is None:
-            return variant.build(spec)
-        given = {o.field: values[o.key] for o in options_for(variant) if o.key in values}
-        return variant.build(spec, variant.options(**given))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gptlab.data.tokenizer import Tokenizer
+from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
 
 
 class Tokens:
@@ -50,8 +50,26 @@ class Split:
     documents: int | None = None
     distinct_tokens: int | None = None
 
-    def describe(self) -> dict[str, Any]:
-        return vars(self) | {"tokens": len(self.tokens)}
+
+@dataclass(frozen=True)
+class SplitRecord:
+    tokens: int
+    fingerprint: str
+    bytes: int | None
+    documents: int | None
+    distinct_tokens: int | None
+
+
+@dataclass(frozen=True)
+class CorpusRecord:
+    """Counts and fingerprints only: nothing here reveals the text or its files."""
+
+    fingerprint: str
+    vocab_size: int
+    tokenizer_fingerprint: str | None
+    train: SplitRecord
+    val: SplitRecord
+    test: SplitRecord
 
 
 @dataclass(frozen=True)
@@ -73,10 +91,32 @@ class Corpus:
     def val(self) -> Split:
         return self.splits["val"]
 
-    def describe(self) -> dict[str, Any]:
-        """Counts and fingerprints only: nothing here reveals the text or its files."""
-        return {
-            "fingerprint": self.fingerprint,
-            "vocab_size": self.vocab_size,
-            "tokenizer_fingerprint": self.tokenizer.fingerprint if self.tokenizer else None,
-        } | {name: split.describe() for name, split in self.splits.items()}
+    def describe(self) -> CorpusRecord:
+        splits = {
+            name: SplitRecord(len(s.tokens), s.fingerprint, s.bytes, s.documents, s.distinct_tokens)
+            for name, s in self.splits.items()
+        }
+        tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
+        return CorpusRecord(self.fingerprint, self.vocab_size, tokenizer, **splits)
+
+
+def longest_copy(sample: str, tokens: Tokens, tokenizer: Tokenizer) -> str:
+    """The longest stretch of `sample` that stands, letter for letter, in `tokens`.
+
+    Text is compared rather than ids, since a model can spell the same text with other tokens.
+    """
+    longest, carried = "", b""
+    overlap = len(sample.encode())
+    for chunk in tokens.chunks():
+        raw = carried + tokenizer.to_bytes(chunk.tolist())
+        text, carried = raw.decode(errors="ignore"), raw[max(0, len(raw) - overlap) :]
+        text = text.replace(END_OF_TEXT, "\0")
+        for stretch in sample.split(END_OF_TEXT):
+            start = 0
+            while start + len(longest) < len(stretch):
+                candidate = stretch[start : start + len(longest) + 1]
+                if candidate in text:
+                    longest = candidate
+                else:
+                    start += 1
+    return longest

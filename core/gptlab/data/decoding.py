@@ -11,8 +11,7 @@ from typing import Any
 import webencodings
 
 from gptlab.data.sources import Source
-from gptlab.support.console import size
-from gptlab.support.errors import GptlabError
+from gptlab.support import GptlabError, size
 
 BLOCK = 2**18
 RECORD_LIMIT = 64 * 10**6

@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 
-from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
+from gptlab.config import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
 from gptlab.data import downloads
-from gptlab.support.errors import GptlabError, some, suggestion
-from gptlab.support.files import file_hash, fingerprint, reading
+from gptlab.support import GptlabError, file_hash, fingerprint, reading, some, suggestion
 
 _FORMATS = {".xml": "xml", ".parquet": "parquet", ".bin": "tokens"}
 _FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")

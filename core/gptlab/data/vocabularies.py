@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from gptlab.config.schema import DataConfig
+from gptlab.config import DataConfig
 from gptlab.data import downloads
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.support import GptlabError, unknown
 
 DEFAULT_BPE_SIZE = 4096
 BPE_SAMPLE = 16 * 10**6
@@ -80,10 +80,10 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """Short text may give fewer tokens than asked."""
     import rustbpe
 
-    trainer = rustbpe.Tokenizer()
+    updater = rustbpe.Tokenizer()
     merged = size - 1  # end-of-text is not merged
-    trainer.train_from_iterator(iter(texts), merged, buffer_size=256, pattern=_WORDS)
-    ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
+    updater.train_from_iterator(iter(texts), merged, buffer_size=256, pattern=_WORDS)
+    ranked = sorted(updater.get_mergeable_ranks(), key=lambda pair: pair[1])
     return Tokenizer.of(_WORDS, (bytes(token) for token, _ in ranked))
 
 

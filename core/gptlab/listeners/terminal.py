@@ -4,7 +4,8 @@ import time
 from collections.abc import Mapping
 
 from gptlab.events import Ended, Event, Logged, Noted, Sampled, Started, Stepped
-from gptlab.support.console import count, duration, note, progress_bar
+from gptlab.support import count, duration, note, progress_bar
+from gptlab.training import Keep
 
 _PLAIN_LINE_EVERY = 15.0
 """Seconds between lines where there is no terminal to draw a bar on."""
@@ -17,7 +18,7 @@ class Terminal:
         self._steps = 0
         self._last_line = time.monotonic()
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: Event | Keep) -> None:
         match event:
             case Started(step=step, steps=steps):
                 self._steps = steps

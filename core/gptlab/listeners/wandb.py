@@ -9,13 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gptlab.config.diff import PRIVATE
-from gptlab.config.schema import STDLIB, TINY_SHAKESPEARE, Config, OutputConfig
+from gptlab.config import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, Config, OutputConfig
 from gptlab.events import Ended, Event, Logged, Sampled, Started
-from gptlab.storage.folder import quoted
-from gptlab.support.console import note
-from gptlab.support.errors import GptlabError
-from gptlab.support.files import read_record, write_record
+from gptlab.storage import RunRecord
+from gptlab.support import GptlabError, note, quoted, read_record, write_record
+from gptlab.training import Keep
 
 INIT_SECONDS = 8.0
 FINISH_SECONDS = 6.0
@@ -72,7 +70,7 @@ def project_name(output: OutputConfig) -> str:
     )
 
 
-class Client:
+class WandbRun:
     """One W&B run, kept under `folder` and continued if the folder has had one."""
 
     def __init__(
@@ -156,11 +154,11 @@ def may_share_text(config: Config) -> bool:
 
 
 class WandbListener:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._client: Client | None = None
+    def __init__(self, config: Config, record: RunRecord) -> None:
+        self._config, self._record = config, record
+        self._client: WandbRun | None = None
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: Event | Keep) -> None:
         try:
             self._handle(event)
         except GptlabError:
@@ -169,7 +167,7 @@ class WandbListener:
             self._client = None
             note(f"W&B failed ({type(error).__name__}: {error}). Training goes on without it.")
 
-    def _handle(self, event: Event) -> None:
+    def _handle(self, event: Event | Keep) -> None:
         if isinstance(event, Started):
             self._client = self._start(event)
         if self._client is None:
@@ -188,38 +186,37 @@ class WandbListener:
                 run.summary.update(dict(summary))
                 self._client.finish(0 if summary["status"] == "finished" else 1)
 
-    def _start(self, event: Started) -> Client:
-        record = event.record
-        arm = record.get("arm") or " ".join([record["name"], *record["changes"]])
+    def _start(self, event: Started) -> WandbRun:
+        record = self._record
+        arm = record.arm or " ".join([record.name, *record.changes])
         # What the dashboard averages: seeds of one arm, in one study or on one text.
-        curve = f"{arm} ({(record.get('study') or record['data']['fingerprint'])[-6:]})"
+        curve = f"{arm} ({(record.study or record.data.fingerprint)[-6:]})"
         seed = self._config.training.seed
-        client = Client(
+        client = WandbRun(
             event.folder,
             self._config.output,
             name=f"{arm} seed={seed}" if seed else arm,
-            group=record.get("study") or arm,
-            job_type=arm if record.get("study") else "train",
-            tags=[record["name"], *record["variants"], *record["changes"]],
-            config=self._columns(record) | {"arm": arm, "curve": curve},
+            group=record.study or arm,
+            job_type=arm if record.study else "train",
+            tags=[record.name, *record.variants, *record.changes],
+            config=self._columns() | {"arm": arm, "curve": curve},
         )
         for axis in AXES:
             client.run.define_metric(axis, hidden=True)
         client.run.define_metric("*", step_metric="step")
         return client
 
-    def _columns(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        hidden = ("out",) if may_share_text(self._config) else PRIVATE
-        data = record["data"]
-        return (
-            {key: value for key, value in record["options"].items() if key not in hidden}
-            | {key: record.get(key) for key in ("experiment", "study", "study_phase")}
-            | dict(record["cost"])
-            | {
-                "variant": record["name"],
-                "model_vocab_size": data["vocab_size"],
-                "data_fingerprint": data["fingerprint"],
-                "val_fingerprint": data["val"]["fingerprint"],
-                "versions": record["versions"],
-            }
-        )
+    def _columns(self) -> dict[str, Any]:
+        record = self._record
+        private = [key for key, option in CORE_OPTIONS.items() if option.private]
+        hidden = ["out"] if may_share_text(self._config) else private
+        return {
+            **{key: value for key, value in record.options.items() if key not in hidden},
+            **{key: getattr(record, key) for key in ("experiment", "study", "study_phase")},
+            **vars(record.cost),
+            "variant": record.name,
+            "model_vocab_size": record.data.vocab_size,
+            "data_fingerprint": record.data.fingerprint,
+            "val_fingerprint": record.data.val.fingerprint,
+            "versions": record.versions,
+        }

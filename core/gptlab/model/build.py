@@ -11,47 +11,45 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gptlab.config.schema import Config
-from gptlab.config.variants import Registry
+from gptlab.config import Config
 from gptlab.model.attention import Position
 from gptlab.model.gpt import GPT
 from gptlab.model.layers import FusedLinear
 from gptlab.model.slots import WEIGHTED, Role, Spec, assign, walk
-from gptlab.support.errors import GptlabError
-from gptlab.support.seeds import generator_for, seed_for
+from gptlab.support import GptlabError, generator_for, seed_for
 
 
-def build_model(config: Config, registry: Registry, vocab_size: int) -> GPT:
-    model = assemble(config, registry, vocab_size)
+def build_model(config: Config, vocab_size: int) -> GPT:
+    model = build_uninitialised(config, vocab_size)
     initialise(model, config.model.layers, _init_key(config))
     return model
 
 
-def outline(config: Config, registry: Registry, vocab_size: int) -> GPT:
+def outline(config: Config, vocab_size: int) -> GPT:
     """The model's shapes without its memory. An impossible shape fails here, before any work."""
     try:
         with torch.device("meta"):
-            return assemble(config, registry, vocab_size)
+            return build_uninitialised(config, vocab_size)
     except (RuntimeError, NotImplementedError):
         # A plugin's constructor may read values, which tensors on the meta device do not have.
-        return assemble(config, registry, vocab_size)
+        return build_uninitialised(config, vocab_size)
 
 
-def assemble(config: Config, registry: Registry, vocab_size: int) -> GPT:
+def build_uninitialised(config: Config, vocab_size: int) -> GPT:
     """A model whose weights are about to be initialised or loaded."""
     shape = config.model
     built: Counter[tuple[str, int]] = Counter()
 
     def build(slot: str, name: str | None, spec: Spec) -> nn.Module:
-        name = name or getattr(shape, slot)
         built[slot, spec.layer] += 1
         # Whatever a constructor draws for itself is keyed too, and disturbs no other part.
         with torch.random.fork_rng(devices=[]):
             key = seed_for(*_init_key(config), slot, spec.layer, built[slot, spec.layer])
             torch.default_generator.manual_seed(key)
-            module: nn.Module = registry.build(slot, name, spec, config.variant_options)
+            module: nn.Module = config.build(slot, spec, name)
         wanted = Position if slot == "pos" else nn.Module
         if not isinstance(module, wanted):
+            name = name or config.settings[slot]
             raise GptlabError(f"--{slot} {name} must build a {wanted.__name__}, not {module!r}.")
         return assign(module, slot=slot, layer=spec.layer)
 

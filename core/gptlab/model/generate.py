@@ -1,15 +1,19 @@
 """Drawing tokens one at a time."""
 
+import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gptlab.config.options import option
+from gptlab.config import option
+from gptlab.data import Tokenizer
 from gptlab.model.attention import Cache
 from gptlab.model.gpt import GPT
+from gptlab.support import generator_for
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,13 @@ def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     point = torch.rand((), generator=generator, dtype=mass.dtype) * mass[-1]
     choice = int(torch.searchsorted(mass, point, right=True))
     return choice if ids is None else int(ids[choice])
+
+
+def stream_text(model: GPT, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> Iterator[str]:
+    seed = os.urandom(8) if sampling.seed is None else sampling.seed
+    banned = torch.tensor(tokenizer.textless_ids, dtype=torch.long)
+    start = tokenizer.encode(prompt) or [tokenizer.end_of_text]
+    ids = generate(model, start, sampling, generator_for("sample", seed), banned)
+    if sampling.stop:
+        ids = itertools.takewhile(lambda id: id != tokenizer.end_of_text, ids)
+    return tokenizer.stream(ids)

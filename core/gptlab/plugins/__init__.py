@@ -1,1 +1,12 @@
 """Finding plugins, and knowing which code a run depends on."""
+
+from gptlab.plugins.hooks import hookimpl
+from gptlab.plugins.load import CORE, Plugin, as_plugins, import_file, load_registry
+from gptlab.plugins.provenance import (
+    PluginRecord,
+    code_of,
+    core_fingerprint,
+    library_versions,
+    plugins_needed,
+    require_plugins,
+)

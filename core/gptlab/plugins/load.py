@@ -12,10 +12,9 @@ from typing import Any
 
 import pluggy
 
-from gptlab.config.variants import Origin, Registry, Variant
+from gptlab.config import Origin, Registry, Variant
 from gptlab.plugins import hooks
-from gptlab.support.errors import GptlabError
-from gptlab.support.files import reading
+from gptlab.support import GptlabError, reading
 
 Plugin = str | os.PathLike[str] | Variant | object
 """A file, one variant, or a module or other object with hooks."""

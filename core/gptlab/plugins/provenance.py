@@ -4,13 +4,14 @@ import ast
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from gptlab.config.variants import Origin, Registry
+from gptlab.config import Config, Origin, Registry, flag
 from gptlab.plugins.load import CORE
-from gptlab.support.files import file_hash, fingerprint
+from gptlab.support import GptlabError, file_hash, fingerprint
 
 
 def library_versions() -> dict[str, str]:
@@ -21,33 +22,53 @@ def library_versions() -> dict[str, str]:
 _version = functools.cache(importlib.metadata.version)
 
 
-def plugins_needed(registry: Registry, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """One record for each plugin that supplies a selected variant."""
-    supplied: dict[Origin, list[list[str]]] = {}
-    for variant in registry.selected(settings):
-        supplied.setdefault(registry.origin(variant), []).append([variant.slot, variant.name])
+@dataclass(frozen=True)
+class PluginRecord:
+    kind: Literal["package", "file", "memory"]
+    name: str
+    version: str | None
+    source: str | None
+    variants: tuple[tuple[str, str], ...]
+    """Those that a run uses, each as its slot and its name."""
+
+
+def plugins_needed(config: Config) -> list[PluginRecord]:
+    supplied: dict[Origin, list[tuple[str, str]]] = {}
+    for variant in config.variants:
+        origin = config.registry.origin(variant)
+        supplied.setdefault(origin, []).append((variant.slot, variant.name))
     return [
-        {
-            "kind": origin.kind,
-            "name": origin.name,
-            "version": origin.version,
-            "source": source_fingerprint(origin),
-            "variants": variants,
-        }
+        PluginRecord(
+            origin.kind, origin.name, origin.version, source_fingerprint(origin), (*variants,)
+        )
         for origin, variants in supplied.items()
     ]
 
 
-def all_sources(registry: Registry) -> dict[str, str | None]:
-    """Fingerprints of the `core`, and of the code behind each SLOT=NAME."""
-    sources = {origin: source_fingerprint(origin) for origin in set(map(registry.origin, registry))}
-    return {"core": core_fingerprint()} | {
-        f"{v.slot}={v.name}": sources[registry.origin(v)] for v in registry
-    }
+def require_plugins(folder: Path, plugins: Iterable[PluginRecord], registry: Registry) -> None:
+    """A stored file only names its plugins. Running one always takes the user's own --plugin."""
+    missing = []
+    for plugin in plugins:
+        absent = [f"{flag(s)} {n}" for s, n in plugin.variants if (s, n) not in registry]
+        remedy = {
+            "package": f"install the package {plugin.name}, if you trust it",
+            "file": f"pass --plugin with the path of {plugin.name}, if you trust it",
+            "memory": "it was defined in Python; pass it in plugins=[...] or with --plugin",
+        }[plugin.kind]
+        missing += [f"  {', '.join(absent)}: {remedy}."] if absent else []
+    if missing:
+        lines = [f"{folder} needs plugins that are not loaded:", *missing, *registry.failures]
+        raise GptlabError("\n".join(lines))
 
 
-def core_fingerprint() -> str | None:
-    return source_fingerprint(CORE)
+def code_of(config: Config) -> dict[str, str | None]:
+    """Fingerprints of the `core`, and of the code behind each SLOT=NAME. None if it has no file."""
+    origins = {f"{v.slot}={v.name}": config.registry.origin(v) for v in config.variants}
+    return {name: source_fingerprint(origin) for name, origin in ({"core": CORE} | origins).items()}
+
+
+def core_fingerprint() -> str:
+    return str(source_fingerprint(CORE))
 
 
 def source_fingerprint(origin: Origin) -> str | None:

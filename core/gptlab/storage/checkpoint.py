@@ -1,4 +1,4 @@
-"""Weights and trainer state, as safetensors with JSON beside the tensors. Nothing is pickled."""
+"""Weights and updater state, as safetensors with JSON beside the tensors. Nothing is pickled."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,9 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from gptlab.support.errors import GptlabError, some
-from gptlab.support.files import FORMAT_VERSION, check_version, reading, replacing
-from gptlab.training.step import Trainer
+from gptlab.support import FORMAT_VERSION, GptlabError, check_version, reading, replacing, some
+from gptlab.training import Progress, Updater
 
 _OPTIMIZER = "optimizer/"
 
@@ -86,9 +85,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
         tensor.copy_(weights[name])
 
 
-def save_checkpoint(path: Path, trainer: Trainer, progress: Mapping[str, Any]) -> None:
+def save_checkpoint(path: Path, updater: Updater, progress: Progress) -> None:
     """One file, so that it is replaced whole or not at all."""
-    tensors = weights_of(trainer.model)
+    tensors = weights_of(updater.model)
 
     def set_aside(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -99,13 +98,14 @@ def save_checkpoint(path: Path, trainer: Trainer, progress: Mapping[str, Any]) -
         tensors[name] = value.detach()
         return {"tensor": name}
 
-    state = json.dumps(trainer.optimizer.state_dict()["state"], default=set_aside)
-    _save(path, tensors, optimizer=state, scaler=trainer.scaler.state_dict(), progress=progress)
+    state = json.dumps(updater.optimizer.state_dict()["state"], default=set_aside)
+    scaler = updater.scaler.state_dict()
+    _save(path, tensors, optimizer=state, scaler=scaler, progress=vars(progress))
 
 
-def load_checkpoint(path: Path, trainer: Trainer) -> dict[str, Any]:
-    """Restore the trainer, and return the loop's progress."""
-    load_weights(trainer.model, read_weights(path), path)
+def load_checkpoint(path: Path, updater: Updater) -> Progress:
+    """Restore the updater, and return the loop's progress."""
+    load_weights(updater.model, read_weights(path), path)
     with open_tensors(path) as file:
         record = _record(file, path)
 
@@ -114,13 +114,12 @@ def load_checkpoint(path: Path, trainer: Trainer) -> dict[str, Any]:
 
         state = json.loads(record["optimizer"], object_hook=fetch)
         # Rates and other settings come from the config, so only the state is restored.
-        restored = trainer.optimizer.state_dict() | {"state": {int(i): state[i] for i in state}}
-        trainer.optimizer.load_state_dict(restored)
-        _check_state_shapes(trainer.optimizer)
+        restored = updater.optimizer.state_dict() | {"state": {int(i): state[i] for i in state}}
+        updater.optimizer.load_state_dict(restored)
+        _check_state_shapes(updater.optimizer)
         if record["scaler"]:
-            trainer.scaler.load_state_dict(record["scaler"])
-        progress: dict[str, Any] = record["progress"]
-    return progress
+            updater.scaler.load_state_dict(record["scaler"])
+        return Progress(**record["progress"])
 
 
 def _check_state_shapes(optimizer: torch.optim.Optimizer) -> None:

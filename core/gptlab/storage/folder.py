@@ -1,21 +1,37 @@
-"""The files of one run, and the listener that writes its metrics and summary."""
+"""The files of one run."""
 
 import json
 import os
-import shlex
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gptlab.events import Ended, Event, Logged, Sampled
-from gptlab.support.errors import GptlabError
-from gptlab.support.files import read_record, reading, replacing, to_json, write_record, writing
+from gptlab.config import Labels
+from gptlab.data import CorpusRecord
+from gptlab.model import Cost
+from gptlab.plugins import PluginRecord
+from gptlab.support import GptlabError, quoted, read_as, reading, replacing, to_json, writing
+from gptlab.training import Summary
 
 
-def quoted(path: object) -> str:
-    """For a command that the user will paste."""
-    return f'"{path}"' if os.name == "nt" else shlex.quote(str(path))
+@dataclass(frozen=True)
+class CostRecord(Cost):
+    kv_bytes_per_token: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord(Labels):
+    """config.json."""
+
+    options: dict[str, Any]
+    steps: int
+    cost: CostRecord
+    data: CorpusRecord
+    source: str
+    versions: dict[str, str]
+    plugins: list[PluginRecord]
 
 
 class RunFolder:
@@ -66,25 +82,15 @@ class RunFolder:
         plugins = "".join(f" --plugin {quoted(file)}" for file in plugin_files)
         return f"run-exp resume {quoted(self.path)}{plugins}"
 
-    def read_config(self) -> dict[str, Any]:
+    def read_record(self) -> RunRecord:
         with reading(self.config):
             if not self.config.is_file():
                 raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
-        record = read_record(self.config)
-        kinds = {"name": str, "options": dict, "data": dict, "plugins": list, "changes": list}
-        with reading(self.config):
-            for key, kind in kinds.items():
-                if not isinstance(record[key], kind):
-                    raise TypeError(f"{key} is not a {kind.__name__}")
-        return record
-
-    def read_summary(self) -> dict[str, Any]:
-        """A run that is going on, or was killed, has only the status `unfinished`."""
-        return read_record(self.summary) if self.summary.exists() else {"status": "unfinished"}
+        return read_as(RunRecord, self.config)
 
     def status(self) -> str:
-        with reading(self.summary):
-            return str(self.read_summary()["status"])
+        """A run that is going on, or was killed, is `unfinished`."""
+        return read_as(Summary, self.summary).status if self.summary.exists() else "unfinished"
 
     def has_ended(self) -> bool:
         """For good: there is nothing left to resume."""
@@ -111,25 +117,7 @@ class RunFolder:
         with reading(self.metrics):
             rows = [row for row in self.read_metrics() if row["step"] <= step]
         with replacing(self.metrics) as partial:
-            partial.write_text("".join(map(_line, rows)), encoding="utf-8", newline="")
+            partial.write_text(
+                "".join(to_json(row) + "\n" for row in rows), encoding="utf-8", newline=""
+            )
             self.summary.unlink(missing_ok=True)
-
-    def flush_metrics(self) -> None:
-        """So that a checkpoint is never ahead of the metrics after a power cut."""
-        with writing(self.metrics), self.metrics.open("ab") as file:
-            os.fsync(file.fileno())
-
-    def __call__(self, event: Event) -> None:
-        match event:
-            case Logged(metrics):
-                with writing(self.metrics), self.metrics.open("ab") as file:
-                    file.write(_line(metrics).encode())
-            case Sampled(_, text):
-                with replacing(self.sample) as partial:
-                    partial.write_text(text, encoding="utf-8")
-            case Ended(summary):
-                write_record(self.summary, summary)
-
-
-def _line(row: Mapping[str, Any]) -> str:
-    return to_json(row) + "\n"

@@ -2,16 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from gptlab.config.schema import HUB
-from gptlab.data import downloads, vocabularies
-from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
+from gptlab.config import HUB, Layer, Registry, resolve
+from gptlab.data import BYTES, END_OF_TEXT, Tokenizer, downloads, vocabularies
 from gptlab.storage.checkpoint import open_tensors
-from gptlab.support.errors import GptlabError
-from gptlab.support.files import reading
+from gptlab.support import GptlabError, reading
 
 GPT2_BLOCK_NAMES = {
     "attn_norm": "ln_1",
@@ -54,14 +52,17 @@ def byte_alphabet() -> list[str]:
 
 
 class Gpt2Folder:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    defaults: ClassVar[Layer] = {"lr": 1e-4, "batch_size": 2}
+    """gptlab's own suit a tiny model, and would wreck this one or exhaust memory."""
+
+    def __init__(self, name: str, registry: Registry) -> None:
+        self.name = name
         path = self._require("config.json")
         with reading(path):
             given = json.loads(path.read_bytes())
             self._check(given)
             self.vocab_size = int(given["vocab_size"])
-            self.settings: dict[str, Any] = {
+            settings = {
                 "layers": given["n_layer"],
                 "heads": given["n_head"],
                 "width": given["n_embd"],
@@ -69,10 +70,8 @@ class Gpt2Folder:
                 "tie_embeddings": given.get("tie_word_embeddings", True),
                 "tokenizer": "gpt2" if self.vocab_size == _GPT2_VOCABULARY else None,
                 "data": None,
-                # The defaults suit a tiny model, and would wreck this one or exhaust memory.
-                "lr": 1e-4,
-                "batch_size": 2,
             }
+        self.config = resolve([self.defaults, settings], registry)
 
     def _check(self, given: dict[str, Any]) -> None:
         wrong = [key for key, value in GPT2_FIXED.items() if given.get(key, value) != value]
@@ -82,27 +81,27 @@ class Gpt2Folder:
             wrong.append("n_inner")
         if wrong:
             raise GptlabError(
-                f"{self._name} has {wrong[0]} = {given[wrong[0]]!r}. Of Hugging Face's models, "
+                f"{self.name} has {wrong[0]} = {given[wrong[0]]!r}. Of Hugging Face's models, "
                 "gptlab reads those with GPT-2's own architecture."
             )
 
     def _find(self, file: str) -> Path | None:
-        if not self._name.startswith(HUB):
-            path = Path(self._name, file)
+        if not self.name.startswith(HUB):
+            path = Path(self.name, file)
             return path if path.is_file() else None
         import huggingface_hub
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
-        with downloads.using_hub(self._name):
+        with downloads.using_hub(self.name):
             try:
-                return Path(huggingface_hub.hf_hub_download(self._name.removeprefix(HUB), file))
+                return Path(huggingface_hub.hf_hub_download(self.name.removeprefix(HUB), file))
             except RemoteEntryNotFoundError:
                 return None
 
     def _require(self, file: str) -> Path:
         if path := self._find(file):
             return path
-        raise GptlabError(f"{self._name} has no {file}. Pickled weights are never read.")
+        raise GptlabError(f"{self.name} has no {file}. Pickled weights are never read.")
 
     def weight_files(self) -> list[Path]:
         if whole := self._find("model.safetensors"):
@@ -113,8 +112,8 @@ class Gpt2Folder:
         return [self._require(shard) for shard in shards]
 
     def weights(self) -> dict[str, Tensor]:
-        ours = {theirs: name for name, theirs in gpt2_names(self.settings["layers"]).items()}
-        if not self.settings["tie_embeddings"]:
+        ours = {theirs: name for name, theirs in gpt2_names(self.config.model.layers).items()}
+        if not self.config.model.tie_embeddings:
             ours["lm_head"] = "head"
         weights = {}
         for path in self.weight_files():
@@ -129,7 +128,7 @@ class Gpt2Folder:
     def tokenizer(self) -> Tokenizer | None:
         path = self._find("tokenizer.json") or self._find("vocab.json")
         if path is None:
-            return vocabularies.fixed("gpt2") if self.settings["tokenizer"] else None
+            return vocabularies.fixed("gpt2") if self.config.data.tokenizer else None
         with reading(path):
             return self._read_tokenizer(json.loads(path.read_bytes()), path.name == "vocab.json")
 
@@ -151,9 +150,9 @@ class Gpt2Folder:
         order = [ids["".join(m.split(" ") if isinstance(m, str) else m)] for m in merges]
         end_of_text = (ids | added).get(END_OF_TEXT)
         if end_of_text is None or order != sorted(order) or not ranks.keys() >= set(BYTES):
-            raise GptlabError(f"{self._name} does not have a byte-level BPE like GPT-2's.")
+            raise GptlabError(f"{self.name} does not have a byte-level BPE like GPT-2's.")
         if max(end_of_text, *ranks.values()) >= self.vocab_size:
             raise GptlabError(
-                f"The tokenizer of {self._name} is larger than its model's vocabulary."
+                f"The tokenizer of {self.name} is larger than its model's vocabulary."
             )
         return Tokenizer(next(iter(patterns), r50k_pat_str), ranks, end_of_text, self.vocab_size)

@@ -2,142 +2,103 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from gptlab.config.options import flag
-from gptlab.config.resolve import resolve
-from gptlab.config.schema import HUB, Config, DataConfig
-from gptlab.config.variants import Registry
-from gptlab.data.corpus import Corpus
-from gptlab.data.store import load_corpus
-from gptlab.data.tokenizer import Tokenizer
-from gptlab.model.build import assemble, outline
-from gptlab.model.cost import cost_of
-from gptlab.model.gpt import GPT
+from gptlab.config import HUB, Config, Layer, Registry, resolve
+from gptlab.data import Corpus, Tokenizer, load_corpus
+from gptlab.model import GPT, build_uninitialised, cost_of, outline
+from gptlab.plugins import require_plugins
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
-from gptlab.support.errors import GptlabError, some
-from gptlab.support.files import file_hash, fingerprint, read_record, reading
-from gptlab.training import memory
-from gptlab.training.machine import host_memory_limit
+from gptlab.support import GptlabError, read_record, reading, some
+from gptlab.training import check_weights_fit, host_memory_limit
 
 
-@dataclass(frozen=True)
-class Stored:
+class ModelSource(Protocol):
     name: str
     config: Config
     vocab_size: int
-    tokenizer: Callable[[], Tokenizer | None]
-    weight_files: Callable[[], list[Path]]
-    read_weights: Callable[[], dict[str, Tensor]]
-    folder: RunFolder | None = None
+    defaults: ClassVar[Layer]
+    """For fine-tuning it."""
 
-    def model(self, registry: Registry, config: Config | None = None) -> GPT:
-        config = config or self.config
-        params = cost_of(outline(config, registry, self.vocab_size)).params
-        memory.check_weights_fit(params, 4, host_memory_limit())
-        model = assemble(config, registry, self.vocab_size)
-        load_weights(model, self.read_weights(), self.name)
-        return model
-
-    def fingerprint(self) -> str:
-        return fingerprint([file_hash(path) for path in self.weight_files()])
+    def tokenizer(self) -> Tokenizer | None: ...
+    def weight_files(self) -> list[Path]: ...
+    def weights(self) -> dict[str, Tensor]: ...
 
 
-def open_stored(name: str, registry: Registry, weights: str = "last") -> Stored:
-    folder = RunFolder(name)
-    if name.startswith(HUB) or _is_huggingface(folder.path):
-        if weights != "last":
-            raise GptlabError(f"{name} has one set of weights. Drop --weights.")
-        gpt2 = Gpt2Folder(name if name.startswith(HUB) else str(folder.path))
-        config = resolve([gpt2.settings], registry)
-        return Stored(
-            name, config, gpt2.vocab_size, gpt2.tokenizer, gpt2.weight_files, gpt2.weights
-        )
-    record = folder.read_config()
-    with reading(folder.config):
-        vocab_size = int(record["data"]["vocab_size"])
-        has_tokenizer = bool(record["data"]["tokenizer_fingerprint"])
+class StoredRun:
+    defaults: ClassVar[Layer] = {}
 
-    def tokenizer() -> Tokenizer | None:
-        loaded = Tokenizer.load(folder.vocabulary) if has_tokenizer else None
-        if loaded and loaded.size != vocab_size:
-            raise GptlabError(f"{folder.vocabulary} is not the vocabulary of this run.")
+    def __init__(self, name: str, registry: Registry, weights: str = "last") -> None:
+        self.name, self.folder, self._weights = name, RunFolder(name), weights
+        self.record = self.folder.read_record()
+        self.vocab_size = self.record.data.vocab_size
+        require_plugins(self.folder.path, self.record.plugins, registry)
+        try:
+            self.config = resolve([self.record.options | {"out": None}], registry)
+        except GptlabError as error:
+            raise GptlabError(f"{self.folder.config}: {error}") from error
+
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.record.data.tokenizer_fingerprint:
+            return None
+        loaded = Tokenizer.load(self.folder.vocabulary)
+        if loaded.size != self.vocab_size:
+            raise GptlabError(f"{self.folder.vocabulary} is not the vocabulary of this run.")
         return loaded
 
-    return Stored(
-        name,
-        stored_config(folder, record, registry),
-        vocab_size,
-        tokenizer,
-        lambda: [folder.weights(weights)],
-        lambda: read_weights(folder.weights(weights)),
-        folder,
-    )
+    def weight_files(self) -> list[Path]:
+        return [self.folder.weights(self._weights)]
+
+    def weights(self) -> dict[str, Tensor]:
+        return read_weights(*self.weight_files())
+
+    def corpus(self, moved_to: Sequence[str] | None = None) -> Corpus:
+        """Refuses text that is not, to the byte, what the run first read."""
+        config = dataclasses.replace(
+            self.config.data, data=tuple(moved_to or self.config.data.data or ())
+        )
+        tokenizer, expected = self.tokenizer(), self.record.data.fingerprint
+        remedy = "If the run's text has moved, point to it with --data."
+        try:
+            corpus = load_corpus(config, tokenizer)
+        except GptlabError as error:
+            raise GptlabError(f"{error}\n{remedy}") from error
+        if corpus.fingerprint == expected:
+            return corpus
+        with reading(self.folder.data_files):
+            before, now = dict(read_record(self.folder.data_files)["files"]), corpus.files
+        kinds = {
+            "changed": [name for name in before if now.get(name, before[name]) != before[name]],
+            "missing": [name for name in before if name not in now],
+            "new": [name for name in now if name not in before],
+        }
+        details = "".join(f"\n  {kind}: {some(names)}" for kind, names in kinds.items() if names)
+        raise GptlabError(
+            f"The data at {some(config.data or ())} has changed since {self.folder.path} was "
+            f"trained on it (fingerprint {corpus.fingerprint}, not {expected}).{details}\n{remedy}"
+        )
 
 
-def _is_huggingface(folder: Path) -> bool:
-    path = folder / "config.json"
+def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSource:
+    path = RunFolder(name).config
     with reading(path):
-        return path.is_file() and "model_type" in json.loads(path.read_bytes())
+        is_ours = not (path.is_file() and "model_type" in json.loads(path.read_bytes()))
+    if is_ours and not name.startswith(HUB):
+        return StoredRun(name, registry, weights)
+    if weights != "last":
+        raise GptlabError(f"{name} has one set of weights. Drop --weights.")
+    return Gpt2Folder(name if name.startswith(HUB) else str(path.parent), registry)
 
 
-def stored_config(folder: RunFolder, record: Mapping[str, Any], registry: Registry) -> Config:
-    require_plugins(folder.config, record["plugins"], registry)
-    try:
-        return resolve([record["options"] | {"out": None}], registry)
-    except GptlabError as error:
-        raise GptlabError(f"{folder.config}: {error}") from error
-
-
-def require_plugins(file: Path, plugins: Iterable[Mapping[str, Any]], registry: Registry) -> None:
-    """A stored file only names its plugins. Running one always takes the user's own --plugin."""
-    missing = []
-    with reading(file):
-        for plugin in plugins:
-            absent = [f"{flag(s)} {n}" for s, n in plugin["variants"] if (s, n) not in registry]
-            remedy = {
-                "package": f"install the package {plugin['name']}, if you trust it",
-                "file": f"pass --plugin with the path of {plugin['name']}, if you trust it",
-                "memory": "it was defined in Python; pass it in plugins=[...] or with --plugin",
-            }[plugin["kind"]]
-            missing += [f"  {', '.join(absent)}: {remedy}."] if absent else []
-    if missing:
-        lines = [f"{file.parent} needs plugins that are not loaded:", *missing, *registry.failures]
-        raise GptlabError("\n".join(lines))
-
-
-def own_corpus(
-    folder: RunFolder, config: DataConfig, tokenizer: Tokenizer | None, moved_to: Sequence[str] = ()
-) -> Corpus:
-    """Refuses text that is not, to the byte, what the run first read."""
-    config = dataclasses.replace(config, data=tuple(moved_to) or config.data)
-    remedy = "If the run's text has moved, point to it with --data."
-    try:
-        corpus = load_corpus(config, tokenizer)
-    except GptlabError as error:
-        raise GptlabError(f"{error}\n{remedy}") from error
-    with reading(folder.config):
-        expected = folder.read_config()["data"]["fingerprint"]
-    if corpus.fingerprint == expected:
-        return corpus
-    with reading(folder.data_files):
-        before = dict(read_record(folder.data_files)["files"])
-    kinds = {
-        "changed": [
-            name for name in before if corpus.files.get(name, before[name]) != before[name]
-        ],
-        "missing": [name for name in before if name not in corpus.files],
-        "new": [name for name in corpus.files if name not in before],
-    }
-    details = "".join(f"\n  {kind}: {some(names)}" for kind, names in kinds.items() if names)
-    raise GptlabError(
-        f"The data at {some(config.data or ())} has changed since {folder.path} was trained on it "
-        f"(fingerprint {corpus.fingerprint}, not {expected}).{details}\n{remedy}"
-    )
+def load_model(source: ModelSource, config: Config | None = None) -> GPT:
+    config = config or source.config
+    check_weights_fit(cost_of(outline(config, source.vocab_size)).params, 4, host_memory_limit())
+    model = build_uninitialised(config, source.vocab_size)
+    load_weights(model, source.weights(), source.name)
+    return model

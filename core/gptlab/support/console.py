@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -72,3 +73,8 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * unit:
             return f"{seconds / unit:.1f} {name}"
     return f"{seconds:.0f} s"
+
+
+def quoted(path: object) -> str:
+    """For a command that the user will paste."""
+    return f'"{path}"' if os.name == "nt" else shlex.quote(str(path))

@@ -1,21 +1,26 @@
 """Writing files so that a crash leaves the old version or the new, and reading them back."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
 import math
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import platformdirs
+import pydantic
 
 from gptlab.support.errors import GptlabError
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 """Carried by every stored file. Raising it needs a migration in `check_version`'s callers."""
@@ -94,24 +99,30 @@ def refuse_links(folder: Path) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Valid JSON: NaN and infinity become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False)
+    """Valid JSON: a dataclass becomes an object, and NaN and infinity become null."""
+    return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 
-def _finite(value: Any) -> Any:
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value))
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_plain(item) for item in value]
     return value
 
 
-def write_record(path: Path, record: Mapping[str, Any]) -> None:
+def as_stored(record: Any) -> dict[str, Any]:
+    """A dataclass or a mapping, as it reads in its file."""
+    return {"format_version": FORMAT_VERSION, **_plain(record)}
+
+
+def write_record(path: Path, record: Any) -> None:
     with replacing(path) as partial:
-        text = to_json({"format_version": FORMAT_VERSION, **record}, indent=1)
-        partial.write_text(text + "\n", encoding="utf-8")
+        partial.write_text(to_json(as_stored(record), indent=1) + "\n", encoding="utf-8")
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -119,6 +130,17 @@ def read_record(path: Path) -> dict[str, Any]:
         record: dict[str, Any] = json.loads(path.read_bytes())
         check_version(path, record["format_version"])
     return record
+
+
+def read_as(kind: type[T], path: Path) -> T:
+    """A stored file as a dataclass. Keys that it has no field for are passed over."""
+    record = read_record(path)
+    with reading(path):
+        try:
+            return pydantic.TypeAdapter(kind).validate_python(record)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 def check_version(path: Path, version: int) -> None:
@@ -148,4 +170,8 @@ def file_hash(path: Path) -> str:
 
 
 def fingerprint(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(_plain(values), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w+=,-]+", "_", name)[:60].strip("-_") or "run"

@@ -1,36 +1,33 @@
 """Timing training steps, against what this device can do."""
 
 import functools
+import gc
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from gptlab.api.prepare import compiles
-from gptlab.config.schema import Config
-from gptlab.config.variants import Registry
-from gptlab.model.build import build_model, outline
-from gptlab.model.cost import cost_of
-from gptlab.support.seeds import generator_for
+from gptlab.api import compiles
+from gptlab.config import Config
+from gptlab.model import build_model, cost_of, outline
+from gptlab.support import generator_for
 from gptlab.tools.inspection import planned_steps, vocabulary_and_corpus
-from gptlab.training import memory
-from gptlab.training.machine import DTYPES, Machine
-from gptlab.training.step import Trainer
+from gptlab.training import DTYPES, Machine, Prepared, Updater, memory
 
 
-def make_step(
-    config: Config, registry: Registry, vocab_size: int, machine: Machine
-) -> Callable[[], None]:
+def make_step(config: Config, vocab_size: int, machine: Machine) -> Callable[[], None]:
     """The real update, on random tokens."""
-    trainer = Trainer(build_model(config, registry, vocab_size), config, registry, machine)
+    updater = Updater(build_model(config, vocab_size), config, machine)
     shape = config.training.windows_per_update, config.model.context + 1
     generator = generator_for("bench")
 
     def step() -> None:
         windows = torch.randint(vocab_size, shape, generator=generator)
-        trainer.update(1, trainer.batches(windows, len(windows)), rate_share=0.1)
+        updater.update(1, updater.batches(windows, len(windows)), rate_share=0.1)
 
     return step
 
@@ -67,18 +64,18 @@ def peak_flops(machine: Machine) -> float:
     return best
 
 
-def bench(config: Config, registry: Registry, wants_data: bool) -> dict[str, Any]:
+def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     machine = Machine.choose(config.machine)
-    vocab_size, corpus = vocabulary_and_corpus(config, registry, wants_data)
-    cost = cost_of(outline(config, registry, vocab_size))
-    memory.check_training_fits(config, registry, cost.params, vocab_size, machine)
+    vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
+    cost = cost_of(outline(config, vocab_size))
+    memory.check_training_fits(config, cost.params, vocab_size, machine)
     steps = planned_steps(config, corpus)
     tokens = config.training.windows_per_update * config.model.context
     config = config.but(
         compile=compiles(config, machine, cost.flops_per_token * tokens * (steps or 0))
     )
     with machine.active(), memory.explaining_exhaustion(config, machine):
-        step = median_seconds(make_step(config, registry, vocab_size, machine), machine, budget=3)
+        step = median_seconds(make_step(config, vocab_size, machine), machine, budget=3)
         peak_memory = machine.peak_memory()
         peak = peak_flops(machine)
     return {
@@ -95,3 +92,22 @@ def bench(config: Config, registry: Registry, wants_data: bool) -> dict[str, Any
         "threads": machine.threads,
         "compile": config.machine.compile,
     }
+
+
+def step_seconds(runs: Sequence[Prepared], rounds: int) -> list[float | None]:
+    """Timed in turns, so that a machine's drift falls on all alike. None for one that fails."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _, (run, own) in itertools.product(range(rounds), zip(runs, times, strict=True)):
+        machine = Machine.choose(run.config.machine)
+        # An estimate is not worth a minute of compiling; a matched budget is.
+        flops = run.cost.flops_per_token * run.tokens
+        config = run.config.but(compile=rounds > 1 and compiles(run.config, machine, flops))
+        # If it fails, so will its run, in its own log.
+        with suppress(Exception), machine.active():
+            step = make_step(config, run.corpus.vocab_size, machine)
+            own.append(median_seconds(step, machine, budget=0.2, least=1))
+            del step
+        if machine.device.type == "cuda":  # the workers need this memory
+            gc.collect()
+            torch.cuda.empty_cache()
+    return [statistics.median(own) if own else None for own in times]

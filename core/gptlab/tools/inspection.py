@@ -8,20 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.api.prepare import describe_data, suggest_compact_vocabulary
-from gptlab.config.schema import Config
-from gptlab.config.variants import Registry
-from gptlab.data import vocabularies
-from gptlab.data.batches import Windows
-from gptlab.data.corpus import Corpus
-from gptlab.model.build import build_model, outline, pieces
-from gptlab.model.cost import cost_of, kv_bytes_per_token
-from gptlab.model.gpt import GPT
-from gptlab.model.slots import Extras
-from gptlab.storage.fine_tuning import corpus_for
-from gptlab.support.seeds import generator_for
-from gptlab.training import memory
-from gptlab.training.machine import host_memory_limit, target
+from gptlab.api import corpus_for, suggest_compact_vocabulary
+from gptlab.config import Config
+from gptlab.data import Corpus, Windows, vocabularies
+from gptlab.model import GPT, Extras, build_model, cost_of, kv_bytes_per_token, outline, pieces
+from gptlab.training import host_memory_limit, initial_loss, memory, target
 
 _PARTS = {
     "pos": "positions",
@@ -30,40 +21,34 @@ _PARTS = {
     "norm": "norms",
     "block": "blocks' own",
 }
-_PROBE_TOKENS = 512
 
 
-def vocabulary_and_corpus(
-    config: Config, registry: Registry, wants_data: bool
-) -> tuple[int, Corpus | None]:
+def vocabulary_and_corpus(config: Config, wants_data: bool) -> tuple[int, Corpus | None]:
     """With --vocab-size, or a fixed vocabulary and no text, nothing needs to be read."""
     data = config.data
-    outline(config, registry, vocab_size=2)
+    outline(config, vocab_size=2)
     if data.vocab_size and not wants_data:
         return data.vocab_size, None
     name = vocabularies.tokenizer_name(dataclasses.replace(data, vocab_size=None))
     if not data.data and name not in vocabularies.LEARNT and not data.compact_vocab:
         return vocabularies.fixed(name).size, None
-    corpus = corpus_for(config, registry)
-    describe_data(config, corpus)
+    corpus = corpus_for(config)
     return corpus.vocab_size, corpus
 
 
-def inspect(config: Config, registry: Registry, wants_data: bool) -> dict[str, Any]:
-    vocab_size, corpus = vocabulary_and_corpus(config, registry, wants_data)
-    shapes = outline(config, registry, vocab_size)
+def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
+    vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
+    shapes = outline(config, vocab_size)
     cost = cost_of(shapes)
     if corpus:
         suggest_compact_vocabulary(config, corpus, cost)
     # A model meant for a larger machine is still described, from its first block.
     fits = 4 * cost.params < host_memory_limit() / 2
     probe = config if fits else config.but(layers=1)
-    memory.check_weights_fit(
-        cost_of(outline(probe, registry, vocab_size)).params, 4, host_memory_limit()
-    )
-    model = build_model(probe, registry, vocab_size).eval()
+    memory.check_weights_fit(cost_of(outline(probe, vocab_size)).params, 4, host_memory_limit())
+    model = build_model(probe, vocab_size).eval()
     device, precision = target(config.machine)
-    needed = memory.estimate(config, registry, cost.params, vocab_size, device, precision)
+    needed = memory.estimate(config, cost.params, vocab_size, device, precision)
     cache_bytes = kv_bytes_per_token(model) * config.model.layers // probe.model.layers
     return dataclasses.asdict(cost) | {
         "vocab_size": vocab_size,
@@ -77,7 +62,7 @@ def inspect(config: Config, registry: Registry, wants_data: bool) -> dict[str, A
         "memory_mb": sum(needed.values()) / 1e6,
         "memory_parts_mb": {name: value / 1e6 for name, value in needed.items() if value},
         "steps": planned_steps(config, corpus),
-        "corpus": corpus.describe() if corpus else None,
+        "corpus": dataclasses.asdict(corpus.describe()) if corpus else None,
     }
 
 
@@ -87,15 +72,6 @@ def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
     if config.training.epochs and tokens <= config.model.context:
         return None
     return Windows.plan(config, tokens).steps
-
-
-@torch.no_grad()
-def initial_loss(model: GPT) -> float:
-    """On random tokens, where ln(vocabulary) is the best that any model can do."""
-    length = min(model.spec.context, 128)
-    shape = -(-_PROBE_TOKENS // length), length + 1
-    ids = torch.randint(model.spec.vocab_size, shape, generator=generator_for("inspect"))
-    return float(model.eval()(ids[:, :-1], ids[:, 1:]).value)
 
 
 def _parts(model: GPT) -> dict[str, int]:

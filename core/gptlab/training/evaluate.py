@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gptlab.data.batches import scoring_batches
-from gptlab.data.corpus import Split
-from gptlab.data.tokenizer import Tokenizer
-from gptlab.model.gpt import GPT
-from gptlab.training.machine import ALONE, Machine, World
+from gptlab.data import Corpus, Split, Tokenizer, gather, scoring_batches
+from gptlab.model import GPT
+from gptlab.support import generator_for
+from gptlab.training.machine import Machine
+
+TRAIN_SAMPLE_TOKENS = 8192
+"""How much of the training split is scored, with dropout off, at each validation."""
+_PROBE_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,19 @@ class Evaluator:
     machine: Machine
     context: int
     batch_size: int
-    world: World = ALONE
     after_batch: Callable[[int], None] = lambda tokens: None
+
+    def validate(self, corpus: Corpus, limit: int | None) -> dict[str, float]:
+        """A run's metrics: on a sample of the training split, and on the validation split."""
+        # The same evenly spaced windows every time, so that the gap to validation means something.
+        whole = (len(corpus.train.tokens) - 1) // self.context
+        wanted = min(whole, math.ceil(TRAIN_SAMPLE_TOKENS / self.context))
+        starts = [index * whole // wanted * self.context for index in range(wanted)]
+        sample = gather(corpus.train.tokens, starts, self.context).split(self.batch_size)
+        metrics = {"train/eval_loss": self.mean_loss(sample)[0]}
+        if len(corpus.val.tokens) > (corpus.tokenizer is None):
+            metrics |= self.score(corpus.val, corpus.tokenizer, limit).metrics("val/")
+        return metrics
 
     def score(self, split: Split, tokenizer: Tokenizer | None, limit: int | None = None) -> Score:
         """Over the whole split, or its first `limit` tokens."""
@@ -60,7 +74,7 @@ class Evaluator:
         """With the number of tokens scored. Each batch goes to exactly one rank."""
         self.model.eval()
         losses, sizes = [], []
-        for batch in itertools.islice(batches, self.world.rank, None, self.world.size):
+        for batch in itertools.islice(batches, self.machine.rank, None, self.machine.ranks):
             windows = self.machine.upload(batch)
             with self.machine.autocast():
                 losses.append(self.model(windows[:, :-1], windows[:, 1:]).value)
@@ -68,5 +82,14 @@ class Evaluator:
             self.after_batch(sizes[-1])
         means = torch.stack(losses).tolist() if losses else []
         own = sum(mean * size for mean, size in zip(means, sizes, strict=True))
-        nats, tokens = self.world.sum([own, sum(sizes)])
+        nats, tokens = self.machine.sum([own, sum(sizes)])
         return nats / tokens, int(tokens)
+
+
+@torch.no_grad()
+def initial_loss(model: GPT) -> float:
+    """On random tokens, where ln(vocabulary) is the best that any model can do."""
+    length = min(model.spec.context, 128)
+    shape = -(-_PROBE_TOKENS // length), length + 1
+    ids = torch.randint(model.spec.vocab_size, shape, generator=generator_for("inspect"))
+    return float(model.eval()(ids[:, :-1], ids[:, 1:]).value)

@@ -1,5 +1,6 @@
 """Where a run computes: its device, its precision, and its place among torchrun's processes."""
 
+import dataclasses
 import os
 import re
 import sys
@@ -12,8 +13,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from gptlab.config.schema import MachineConfig, TrainConfig
-from gptlab.support.errors import GptlabError
+from gptlab.config import DeviceConfig, TrainConfig
+from gptlab.support import GptlabError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -23,9 +24,11 @@ class Machine:
     device: torch.device
     precision: str
     threads: int
+    rank: int = 0
+    ranks: int = 1
 
     @classmethod
-    def choose(cls, config: MachineConfig) -> "Machine":
+    def choose(cls, config: DeviceConfig) -> "Machine":
         name = config.device
         if name == "auto":
             name = next(kind for kind in ("cuda", "mps", "cpu") if is_available(kind))
@@ -61,6 +64,38 @@ class Machine:
         finally:
             torch.set_num_threads(threads)
             torch.set_float32_matmul_precision(matmul)
+
+    @contextmanager
+    def joined(self) -> Iterator["Machine"]:
+        """This machine as one of the processes that torchrun started, if it did."""
+        if world_size() == 1:
+            yield self
+            return
+        ours = not dist.is_initialized()
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if ours:
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+        try:
+            yield dataclasses.replace(self, rank=dist.get_rank(), ranks=dist.get_world_size())
+        finally:
+            if ours:
+                dist.destroy_process_group()
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Over all ranks."""
+        if self.ranks == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def share(self, text: str) -> str:
+        """Rank 0's `text`."""
+        shared = [text]
+        if self.ranks > 1:
+            dist.broadcast_object_list(shared, device=self.device)
+        return shared[0]
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.precision == "fp32":
@@ -103,7 +138,7 @@ class Machine:
         return host_memory_limit()
 
 
-def target(config: MachineConfig) -> tuple[str, str]:
+def target(config: DeviceConfig) -> tuple[str, str]:
     """The device type and precision that a run would have, even on a GPU that is not here."""
     if is_available(config.device):
         machine = Machine.choose(config)
@@ -147,35 +182,6 @@ def _control_group(name: str) -> list[int]:
     )
 
 
-@dataclass(frozen=True)
-class World:
-    rank: int = 0
-    size: int = 1
-    device: torch.device | None = None
-
-    @property
-    def leads(self) -> bool:
-        return self.rank == 0
-
-    def sum(self, values: Sequence[float]) -> list[float]:
-        if self.size == 1:
-            return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
-        return totals.tolist()
-
-    def share(self, path: Path) -> Path:
-        """The leader's `path`."""
-        if self.size == 1:
-            return path
-        shared = [str(path)]
-        dist.broadcast_object_list(shared, device=self.device)
-        return Path(shared[0])
-
-
-ALONE = World()
-
-
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
@@ -183,20 +189,3 @@ def world_size() -> int:
 def largest_batch(training: TrainConfig) -> int:
     """Ranks share an update's windows, so one may get fewer than --batch-size."""
     return min(training.batch_size, -(-training.windows_per_update // world_size()))
-
-
-@contextmanager
-def joined(device: torch.device) -> Iterator[World]:
-    if world_size() == 1:
-        yield ALONE
-        return
-    ours = not dist.is_initialized()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield World(dist.get_rank(), dist.get_world_size(), device)
-    finally:
-        if ours:
-            dist.destroy_process_group()

@@ -7,12 +7,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from gptlab.config.schema import Config
-from gptlab.config.variants import Registry
-from gptlab.model.build import build_model
-from gptlab.model.fast import chunk_rows
-from gptlab.support.console import count, size
-from gptlab.support.errors import GptlabError
+from gptlab.config import Config
+from gptlab.model import build_model, chunk_rows
+from gptlab.support import GptlabError, count, size
 from gptlab.training.machine import Machine, host_memory_limit, largest_batch
 
 _RUNTIME = psutil.Process().memory_info().rss + 150e6
@@ -24,7 +21,7 @@ _HEAP_SLACK = 1.12
 
 
 def estimate(
-    config: Config, registry: Registry, params: int, vocab_size: int, device: str, precision: str
+    config: Config, params: int, vocab_size: int, device: str, precision: str
 ) -> dict[str, int]:
     """Peak bytes by purpose. It needs no GPU, whatever `device` is."""
     model = config.model
@@ -32,7 +29,7 @@ def estimate(
     plain = device == "cpu" and precision == "fp32"
     stream = 4 * tokens * model.width
     try:
-        block = tokens * _saved_per_token(config, registry, plain, precision != "fp32")
+        block = tokens * _saved_per_token(config, plain, precision != "fp32")
     except Exception:  # a plugin need not work in the probe's one layer and short windows
         block = _GPT2_BLOCK * stream
     # The backward pass of one block needs about as much again as the block stored.
@@ -55,11 +52,11 @@ def estimate(
     return {name: round(value) for name, value in parts.items()}
 
 
-def _saved_per_token(config: Config, registry: Registry, plain: bool, half: bool) -> float:
+def _saved_per_token(config: Config, plain: bool, half: bool) -> float:
     """Bytes that one block keeps for its backward pass, from a real block on short windows."""
     # Only the plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
     probe = config.but(layers=1, context=16, dropout=config.model.dropout if plain else 0.0)
-    model = build_model(probe, registry, vocab_size=2)
+    model = build_model(probe, vocab_size=2)
 
     def saved(rows: int, length: int) -> int:
         storages: dict[int, Tensor] = {}
@@ -99,13 +96,11 @@ def _excess(needed_and_limit: tuple[int, int]) -> int:
     return needed_and_limit[0] - needed_and_limit[1]
 
 
-def check_training_fits(
-    config: Config, registry: Registry, params: int, vocab_size: int, machine: Machine
-) -> int:
+def check_training_fits(config: Config, params: int, vocab_size: int, machine: Machine) -> int:
     """Returns the estimate, in bytes."""
     limit = machine.memory_limit()
     check_weights_fit(params, 16, limit)
-    parts = estimate(config, registry, params, vocab_size, machine.device.type, machine.precision)
+    parts = estimate(config, params, vocab_size, machine.device.type, machine.precision)
     needed, per_batch = sum(parts.values()), parts["activations"] + parts["logits"]
     # A GPU fails at once and cleanly, so it gets the benefit of the doubt. A CPU is killed.
     if needed > limit * (2 if machine.device.type == "cuda" else 1):

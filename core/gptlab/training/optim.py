@@ -7,11 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from gptlab.config.schema import Config
-from gptlab.config.variants import Registry
-from gptlab.model.gpt import GPT
-from gptlab.model.layers import FusedLinear
-from gptlab.model.slots import walk
+from gptlab.config import Config
+from gptlab.model import GPT, FusedLinear, walk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +35,7 @@ def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=spec.lr, betas=spec.betas, fused=True)
 
 
-def build_optimizer(model: GPT, config: Config, registry: Registry) -> torch.optim.Optimizer:
+def build_optimizer(model: GPT, config: Config) -> torch.optim.Optimizer:
     matrices: dict[nn.Parameter, list[int]] = {}
     tables: list[nn.Parameter] = []
     vectors: list[nn.Parameter] = []
@@ -66,9 +63,7 @@ def build_optimizer(model: GPT, config: Config, registry: Registry) -> torch.opt
         betas=training.betas,
         weight_decay=training.weight_decay,
     )
-    built: torch.optim.Optimizer = registry.build(
-        "optimizer", training.optimizer, spec, config.variant_options
-    )
+    built: torch.optim.Optimizer = config.build("optimizer", spec)
     return built
 
 
@@ -97,9 +92,9 @@ def cosine(spec: ScheduleSpec) -> Schedule:
     return share
 
 
-def build_schedule(config: Config, registry: Registry, steps: int) -> Schedule:
+def build_schedule(config: Config, steps: int) -> Schedule:
     training = config.training
     floor = (training.min_lr or 0) / training.lr
     spec = ScheduleSpec(steps=steps, warmup=training.warmup_steps(steps), floor=floor)
-    built: Schedule = registry.build("schedule", training.schedule, spec, config.variant_options)
+    built: Schedule = config.build("schedule", spec)
     return built

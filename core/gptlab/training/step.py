@@ -8,13 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gptlab.config.schema import Config
-from gptlab.config.variants import Registry
-from gptlab.model.gpt import GPT
-from gptlab.model.slots import Extras, Output
-from gptlab.support.console import note
-from gptlab.support.seeds import seed_for
-from gptlab.training.machine import ALONE, Machine, World, largest_batch
+from gptlab.config import Config
+from gptlab.model import GPT, Extras, Output
+from gptlab.support import note, seed_for
+from gptlab.training.machine import Machine, largest_batch
 from gptlab.training.optim import build_optimizer
 
 
@@ -34,27 +31,25 @@ class Update(NamedTuple):
     extras: Extras
 
 
-class Trainer:
-    def __init__(
-        self, model: GPT, config: Config, registry: Registry, machine: Machine, world: World = ALONE
-    ) -> None:
+class Updater:
+    def __init__(self, model: GPT, config: Config, machine: Machine) -> None:
         self.model = model.to(machine.device)
-        self.config, self.machine, self.world = config, machine, world
+        self.config, self.machine = config, machine
         model.recompute_activations = config.machine.activation_checkpointing
-        self.optimizer = build_optimizer(model, config, registry)
+        self.optimizer = build_optimizer(model, config)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = list(model.parameters())
         # fp16 needs its gradients scaled up, or the small ones round to zero.
         self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
         # `model` stays plain, so that checkpoints never depend on these wrappers.
         self._shared: Any = model
-        if world.size > 1:
+        if machine.ranks > 1:
             self._shared = DistributedDataParallel(model, gradient_as_bucket_view=True)
         self._forward = self._compiled() if config.machine.compile else self._shared
 
     def _locally(self) -> AbstractContextManager[object]:
         """Within it, gradients are not exchanged between ranks."""
-        return self._shared.no_sync() if self.world.size > 1 else nullcontext()
+        return self._shared.no_sync() if self.machine.ranks > 1 else nullcontext()
 
     def _compiled(self) -> Any:
         """Compiling is lazy, so one pass is run here, where a failure can still be survived."""
@@ -88,14 +83,14 @@ class Trainer:
         self.optimizer.zero_grad()
         losses, extras = [], Extras()
         for index, (windows, weight) in enumerate(batches):
-            seed = seed_for("dropout", self.config.training.seed, step, index, self.world.rank)
+            seed = seed_for("dropout", self.config.training.seed, step, index, self.machine.rank)
             self.machine.reseed(seed)
             with nullcontext() if index == len(batches) - 1 else self._locally():
                 with self.machine.autocast():
                     output: Output[Tensor] = self._forward(windows[:, :-1], windows[:, 1:])
                 total = sum(output.losses.values(), output.value)
                 # DDP averages over ranks, and the weights already sum to one over all of them.
-                self.scaler.scale(total * (weight * self.world.size)).backward()
+                self.scaler.scale(total * (weight * self.machine.ranks)).backward()
             losses.append(output.value.detach() * weight)
             logged = {name: loss.detach() for name, loss in output.losses.items()}
             extras.take(Output(total, metrics={**logged, **output.metrics}))

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
-from gptlab.config.options import flag, key_of
-from gptlab.config.resolve import read_toml
-from gptlab.config.variants import CORE_OPTIONS, Registry
+from gptlab.config import CORE_OPTIONS, Registry, flag, key_of, read_toml
 from gptlab_experiments.catalog import built_in, is_file
 
 BETWEEN_PATHS = "\0"

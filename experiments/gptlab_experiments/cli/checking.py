@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 import gptlab
-from gptlab.checks.subject import SHAPE
-from gptlab.config.variants import Registry
+from gptlab.checks import SHAPE
+from gptlab.config import Registry
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
 

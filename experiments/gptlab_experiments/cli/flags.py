@@ -9,13 +9,20 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from cyclopts import Group, Parameter
 
 from gptlab import Experiment
-from gptlab.config.options import Option, key_of, options_of, show
-from gptlab.config.resolve import Layer, parse_layer
-from gptlab.config.schema import GROUPS
-from gptlab.config.variants import Registry
-from gptlab.plugins.load import load_registry
+from gptlab.config import (
+    GROUPS,
+    Layer,
+    Option,
+    Registry,
+    key_of,
+    keys_of,
+    options_of,
+    parse_layer,
+    show,
+)
+from gptlab.plugins import load_registry
 from gptlab_experiments.cli.arguments import BETWEEN_PATHS, split_toml
-from gptlab_experiments.study.design import STUDY_KEYS
+from gptlab_experiments.study.plan import StudyOptions
 
 _ABSENT = "\0"
 """No argument can hold this, whereas `--qk-norm None` is a value that overrides a lower layer."""
@@ -26,7 +33,7 @@ _GROUPS = {
     )
 }
 _GROUP_OF = {option.key: name for name, group in GROUPS.items() for option in options_of(group)}
-_GROUP_OF |= {"size": "model"} | dict.fromkeys(STUDY_KEYS, "study")
+_GROUP_OF |= {"size": "model"} | dict.fromkeys(keys_of(StudyOptions), "study")
 
 
 @Parameter(name="*", group=Group("Any command", sort_key=99))
@@ -50,7 +57,8 @@ class Common:
         from_file = {key_of(key): value for key, value in self.layers(flags)[0].items()}
         if others := {key: from_file[key] for key in from_file if not hasattr(flags, key)}:
             parse_layer(
-                {key: others[key] for key in others.keys() - set(STUDY_KEYS)}, self.registry()
+                {key: others[key] for key in others.keys() - set(keys_of(StudyOptions))},
+                self.registry(),
             )
         own = from_file.keys() - others.keys() - set(only_typed)
         return {key: from_file[key] for key in own} | given(flags)

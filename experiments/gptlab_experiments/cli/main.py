@@ -10,8 +10,8 @@ from typing import NoReturn
 import cyclopts
 
 from gptlab import GptlabError
-from gptlab.plugins.load import CORE, load_registry
-from gptlab.support.console import note
+from gptlab.plugins import CORE, load_registry
+from gptlab.support import note
 from gptlab_experiments.catalog import find_experiment
 from gptlab_experiments.cli import arguments, checking, comparing, models, training
 from gptlab_experiments.collector import quick_start_and_exit

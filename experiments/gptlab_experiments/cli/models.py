@@ -9,18 +9,24 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter, validators
 
 import gptlab
-from gptlab.api.trained import READING
-from gptlab.config.options import Option, options_of, parse_into
-from gptlab.config.variants import Registry
-from gptlab.model.generate import Sampling
-from gptlab.support.console import note
+from gptlab.config import (
+    DeviceConfig,
+    Option,
+    ReadingConfig,
+    Registry,
+    keys_of,
+    options_of,
+    parse_into,
+)
+from gptlab.model import Sampling
+from gptlab.support import note
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
 from gptlab_experiments.export.folder import export_run
 
 Source = Annotated[str, Parameter(help="A run folder, a GPT-2 folder or hf:OWNER/NAME.")]
 Weights = Annotated[Literal["last", "best"], Parameter(help="The final or best-validating ones.")]
-_MACHINE = ("device", "precision", "threads")
+_MACHINE = tuple(keys_of(DeviceConfig))
 
 
 def add_commands(app: App, registry: Registry) -> None:
@@ -85,7 +91,7 @@ def add_commands(app: App, registry: Registry) -> None:
     ) -> None:
         """Score a model on its validation or test split, or on other text."""
         # A file's data is the training text, and scoring all of that would flatter the model.
-        settings = common.settings(flags, only_typed=READING)
+        settings = common.settings(flags, only_typed=keys_of(ReadingConfig))
         model = gptlab.load(run, weights, plugins=common.plugins(), **_take(settings, _MACHINE))
         score = model.evaluate(on, **settings)
         if common.json:
@@ -120,7 +126,7 @@ def add_commands(app: App, registry: Registry) -> None:
     moved = dataclasses.replace(*core("data"), help="For --copied: where the text has moved to.")
     sampling = [*options_of(Sampling), moved, *core(*_MACHINE)]
     app.command(with_flags(sample, flags_for(sampling, registry, grouped=False)))
-    scoring = core(*READING, "context", *_MACHINE)
+    scoring = core(*keys_of(ReadingConfig), "context", *_MACHINE)
     app.command(with_flags(eval, flags_for(scoring, registry, grouped=False)))
 
 

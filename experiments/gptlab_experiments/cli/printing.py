@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gptlab.support.console import count, duration, is_leader, printable, size
-from gptlab.support.files import to_json
-from gptlab_experiments.study.tables import COST_HEADER, HEADER, tables
+from gptlab.support import count, duration, is_leader, printable, size, to_json
+from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
+from gptlab_experiments.study.verdict.answer import Answer
 
 
-def print_json(result: Mapping[str, Any]) -> None:
+def print_json(result: object) -> None:
     if is_leader():
         print(to_json(result))
 
@@ -121,10 +121,10 @@ def print_bench(found: Mapping[str, Any]) -> None:
     print_pairs(f"{count(found['params'])} parameters on {where}", pairs)
 
 
-def print_answer(answer: Mapping[str, Any]) -> None:
+def print_answer(answer: Answer) -> None:
     """Verdicts and costs are one table where the terminal has room, and otherwise two."""
     header, split = [*HEADER, *COST_HEADER], len(HEADER)
-    for table in tables(answer):
+    for table in text_tables(answer):
         needed = sum(max(map(len, column)) + 3 for column in zip(header, *table.rows, strict=True))
         if needed <= _console().width:
             print_table(table.title, header, table.rows, right=range(1, len(header)))
@@ -132,10 +132,6 @@ def print_answer(answer: Mapping[str, Any]) -> None:
             print_table(table.title, HEADER, [row[:split] for row in table.rows], range(1, split))
             costs = [[row[0], *row[split:]] for row in table.rows]
             print_table("", ["arm", *COST_HEADER], costs, right=range(1, split))
-        for remark in table.remarks:
-            print_text(remark["sentence"])
-            if remark["differs"]:
-                print_text(f"  Differs in: {remark['differs']}.")
-            if remark["caveats"]:
-                print_text(f"  Bear in mind: {'; '.join(remark['caveats'])}.")
+        for remarks in table.remarks:
+            print_text("\n  ".join(remarks))
         print_text()

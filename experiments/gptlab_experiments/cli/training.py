@@ -6,63 +6,61 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from gptlab import Run
-from gptlab.api.experiment import layers_of
-from gptlab.api.request import Request, make_request
-from gptlab.api.train import RESUMABLE, resume_run, start_run
-from gptlab.config.options import flag, show
-from gptlab.config.variants import Registry, options_for
-from gptlab.storage.folder import RunFolder
-from gptlab.tools import bench as benching
-from gptlab.tools import inspection
+from gptlab.api import configure, layers_of, resume_run, start_run
+from gptlab.config import Config, Registry, flag, options_for, show
+from gptlab.storage import RunFolder
+from gptlab.tools import inspect_model, time_training
 from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.comparing import report_study
 from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
-from gptlab_experiments.study.conduct import conduct_study
-from gptlab_experiments.study.plan import Plan
+from gptlab_experiments.study.asking import ask
+from gptlab_experiments.study.plan import is_study
 
 ExperimentName = Annotated[str, Parameter(help="A name from `run-exp list`, or a .py file.")]
 
 
 def add_commands(app: App, registry: Registry) -> None:
-    def request(name: str, common: Common, flags: Any) -> tuple[Request, Registry]:
+    def request(name: str, common: Common, flags: Any) -> Config:
         experiment = find_experiment(name)
         registry = common.registry(experiment)
         own = layers_of(experiment)
-        return make_request(experiment.name, own, common.layers(flags), registry), registry
+        return configure(experiment.name, own, common.layers(flags), registry)
 
     def train(
         experiment: ExperimentName = "baseline", *, flags: Any = None, common: Common = NO_COMMON
     ) -> int:
-        return _report(start_run(*request(experiment, common, flags)), common)
+        return _report(start_run(request(experiment, common, flags)), common)
 
     def resume(run: Path, /, *, flags: Any = None, common: Common = NO_COMMON) -> int:
         """Continue a run from its last checkpoint, or a study from its plan."""
         settings, registry = common.settings(flags), common.registry()
-        if Plan.read(run):
-            return report_study(conduct_study([], [settings | {"out": run}], registry, ""), common)
+        if is_study(run):
+            return report_study(ask([], [settings | {"out": run}], registry, ""), common)
         return _report(resume_run(RunFolder(run), settings, registry), common)
 
     def inspect(
         experiment: ExperimentName = "baseline", /, *, flags: Any = None, common: Common = NO_COMMON
     ) -> None:
         """Show a model's parameters, shapes, costs and memory, without training it."""
-        asked, registry = request(experiment, common, flags)
-        found = inspection.inspect(asked.config, registry, "data" in common.settings(flags))
+        config = request(experiment, common, flags)
+        found = inspect_model(config, "data" in common.settings(flags))
         (printing.print_json if common.json else printing.print_inspection)(found)
 
     def bench(
         experiment: ExperimentName = "baseline", /, *, flags: Any = None, common: Common = NO_COMMON
     ) -> None:
         """Time the training step, against this device's measured peak."""
-        asked, registry = request(experiment, common, flags)
-        found = benching.bench(asked.config, registry, "data" in common.settings(flags))
+        config = request(experiment, common, flags)
+        found = time_training(config, "data" in common.settings(flags))
         (printing.print_json if common.json else printing.print_bench)(found)
 
     everything = flags_for(registry.options.values(), registry)
     app.default(with_flags(train, everything))
     app.command(
-        with_flags(resume, flags_for(map(registry.options.__getitem__, RESUMABLE), registry))
+        with_flags(
+            resume, flags_for([o for o in registry.options.values() if o.resumable], registry)
+        )
     )
     app.command(with_flags(inspect, everything))
     app.command(with_flags(bench, everything))

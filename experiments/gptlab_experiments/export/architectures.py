@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gptlab import GptlabError
-from gptlab.config.options import flag, show
-from gptlab.storage.huggingface import GPT2_FIXED, gpt2_names, transposed_if_conv1d
+from gptlab.config import flag, show
+from gptlab.storage import GPT2_FIXED, gpt2_names, transposed_if_conv1d
 
 Settings = Mapping[str, Any]
 Weights = dict[str, Tensor]

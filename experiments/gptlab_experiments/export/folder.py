@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.config.variants import Registry
-from gptlab.data.tokenizer import END_OF_TEXT
-from gptlab.storage.checkpoint import weights_of, write_tensors
-from gptlab.storage.sources import open_stored
-from gptlab.support.files import replacing, to_json, writing
+from gptlab.config import Registry
+from gptlab.data import END_OF_TEXT
+from gptlab.storage import load_model, open_source, weights_of, write_tensors
+from gptlab.support import replacing, to_json, writing
 from gptlab_experiments.export.architectures import architecture_of, convert
 from gptlab_experiments.export.tokenizer import tokenizer_json
 
@@ -17,10 +16,10 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
     with writing(folder):
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise GptlabError(f"{folder} is not empty, and is never overwritten. Name a new one.")
-    stored = open_stored(run, registry, weights)
-    settings, tokenizer = stored.config.settings(), stored.tokenizer()
+    source = open_source(run, registry, weights)
+    settings, tokenizer = source.config.settings, source.tokenizer()
     architecture = architecture_of(settings)
-    config, tensors = convert(architecture, settings, weights_of(stored.model(registry)))
+    config, tensors = convert(architecture, settings, weights_of(load_model(source)))
     ends = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer and tokenizer.end_of_text)
     files: dict[str, dict[str, Any]] = {}
     if tokenizer:

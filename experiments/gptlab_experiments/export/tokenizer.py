@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
-from gptlab.storage.huggingface import byte_alphabet
+from gptlab.data import END_OF_TEXT, Tokenizer
+from gptlab.storage import byte_alphabet
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Studies: plan the runs, execute them, and say what they show."""
+"""Training arms over paired seeds, and judging them. Start at study.py."""

@@ -1,50 +1,34 @@
 """`compare`: arms and verdicts from runs that already exist."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
-from gptlab import GptlabError
-from gptlab.config.diff import other_changes
-from gptlab.support.console import note
-from gptlab.support.errors import some, unknown
-from gptlab.support.files import fingerprint, read_record, reading
-from gptlab_experiments.study import fairness
-from gptlab_experiments.study.results import Arm, Group, Result
-from gptlab_experiments.study.verdicts import conclude
+from gptlab import GptlabError, Run
+from gptlab.config import CORE_OPTIONS, other_changes
+from gptlab.storage import RunFolder
+from gptlab.support import note, read_as, reading, some, unknown
+from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.plan import ANSWER, PLAN, is_study
+from gptlab_experiments.study.verdict import fairness
+from gptlab_experiments.study.verdict.answer import Answer, ArmSummary, StudyAnswer
+from gptlab_experiments.study.verdict.compare import conclude
 
 
 def compare_runs(
     paths: Sequence[Path], control: str | None, margin: float, picture: Path
-) -> dict[str, Any]:
-    from gptlab_experiments.study import plots
+) -> Answer:
+    from gptlab_experiments.study.report import plots
 
     folders = list({folder.resolve(): folder for folder in _folders(paths)}.values())
-    studies = [folder for folder in folders if (folder / "plan.json").exists()]
-    by_corpus: dict[str, list[Result]] = {}
-    for folder in (folder for folder in folders if folder not in studies):
-        if result := Result.read(folder):
-            by_corpus.setdefault(result.record["data"]["fingerprint"], []).append(result)
-        else:
-            note(f"Skipped {folder}: it has not finished.")
-    groups = [Group(_arms(results), _title(results[0])) for results in by_corpus.values()]
-    for group in groups:
-        _put_first(group, min(group.arms, key=lambda arm: _distance_from_baseline(arm.example)))
-    groups += [group for folder in studies for group in _groups_of_study(folder)]
-    if not groups:
+    tables = _tables_of_runs([folder for folder in folders if not is_study(folder)])
+    tables += [table for folder in filter(is_study, folders) for table in _tables_of_study(folder)]
+    if not tables:
         raise GptlabError(f"There is no finished run in {some(map(str, paths)) or 'no folder'}.")
-    arms = [arm for group in groups for arm in group.arms]
-    if control and not any(_answers_to(arm, control) for arm in arms):
-        raise unknown("--control", control, dict.fromkeys(arm.name for arm in arms))
-    for group in groups:
-        if asked := [arm for arm in group.arms if control and _answers_to(arm, control)]:
-            _put_first(group, min(asked, key=lambda arm: (arm.name != control, len(arm.name))))
-    plots.save(plots.loss_curves(groups), picture)
-    return conclude(groups, margin) | {"plot": str(picture)}
-
-
-def _put_first(group: Group, control: Arm) -> None:
-    group.arms.sort(key=lambda arm: arm is not control)
+    if control:
+        _put_first(control, tables)
+    plots.save(plots.loss_curves(tables), picture)
+    return conclude(tables, margin)
 
 
 def _folders(paths: Sequence[Path]) -> Iterator[Path]:
@@ -56,84 +40,94 @@ def _folders(paths: Sequence[Path]) -> Iterator[Path]:
                 if not matches:  # Windows' shells leave a glob to the program
                     raise GptlabError(f"{path} does not exist.")
                 yield from _folders(matches)
-            elif (path / "config.json").exists() or (path / "plan.json").exists():
+            elif (path / "config.json").exists() or is_study(path):
                 yield path
-            elif any(path.glob("*/config.json")) or any(path.glob("*/plan.json")):
+            elif any(path.glob("*/config.json")) or any(path.glob(f"*/{PLAN}")):
                 yield from _folders(sorted(path.iterdir()))
             else:
                 note(f"Skipped {path}: it is not a run folder, having no config.json.")
 
 
-def _groups_of_study(folder: Path) -> list[Group]:
+def _tables_of_study(folder: Path) -> list[list[Arm]]:
     """As in its last answer. The folder may also hold rate searches and outdated runs."""
-    path = folder / "study.json"
-    if not path.exists():
+    if not (folder / ANSWER).exists():
         note(f"Skipped {folder}: the study has not finished.")
         return []
+    answer = read_as(StudyAnswer, folder / ANSWER)
+    vary = {row.table: row.vary for row in answer.comparisons}
 
-    def arm(described: dict[str, Any]) -> Arm:
+    def arm(summary: ArmSummary, index: int) -> Arm:
         # By name alone, since the folder may have moved, even from Windows.
-        runs = (
-            Result.read(folder / "runs" / PureWindowsPath(run).name) for run in described["runs"]
+        runs = _ended(folder / "runs" / PureWindowsPath(run).name for run in summary.runs)
+        title = f"{folder.name} {answer.tables[index].title}".strip()
+        by_seed = {run.settings["seed"]: run for run in runs}
+        return Arm(summary.name, vary.get(index), title, bool(answer.tuning), runs=by_seed)
+
+    return [[arm(each, index) for each in table.arms] for index, table in enumerate(answer.tables)]
+
+
+def _ended(folders: Iterable[Path]) -> Iterator[Run]:
+    for run in map(Run, folders):
+        if RunFolder(run.folder).has_ended():
+            yield run
+        else:
+            note(f"Skipped {run.folder}: it has not finished.")
+
+
+def _tables_of_runs(folders: Sequence[Path]) -> list[list[Arm]]:
+    """One for each corpus, with the arm nearest to the baseline as its control."""
+    tables: dict[str, list[Arm]] = {}
+    for run in _ended(folders):
+        _add(run, tables.setdefault(run.record.data.fingerprint, []))
+    for text, table in tables.items():
+        title = (
+            f"{some((Path(path).name for path in table[0].example.settings['data']), 2)} ({text})"
         )
-        return Arm(
-            described["name"], {result.settings["seed"]: result for result in runs if result}
-        )
-
-    answer = read_record(path)
-    with reading(path):
-        vary = {row["table"]: row["vary"] for row in answer["comparisons"]}
-        return [
-            Group(
-                [arm(described) for described in table["arms"]],
-                f"{folder.name} {table['title']}".strip(),
-                vary[index],
-                tuned=bool(answer["tuning"]),
-            )
-            for index, table in enumerate(answer["tables"])
-        ]
+        names: list[str] = []
+        for arm in table:
+            # Of runs with one name, the plainest keeps it, and the others say how they differ.
+            namesakes = (other for other in table if other.example.record.name == arm.name)
+            plainest = min(namesakes, key=_distance_from_baseline).example
+            changes = other_changes(plainest.settings, arm.example.settings, CORE_OPTIONS)
+            names.append(name := " ".join([arm.name, *changes]))
+            arm.name = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
+            arm.title = title
+        table.insert(0, table.pop(table.index(min(table, key=_distance_from_baseline))))
+    return list(tables.values())
 
 
-def _title(result: Result) -> str:
-    names = some((Path(source).name for source in result.settings["data"]), 2)
-    return f"{names} ({result.record['data']['fingerprint']})"
-
-
-def _arms(results: Sequence[Result]) -> list[Arm]:
-    by_config: dict[str, Arm] = {}
-    for result in results:
-        arm = by_config.setdefault(fingerprint(fairness.facts(result)), Arm(result.record["name"]))
-        seed = result.settings["seed"]
-        *older, arm.results[seed] = sorted(
-            filter(None, [arm.results.get(seed), result]), key=_ended
-        )
-        for repeat in older:
-            note(f"Skipped {repeat.folder}: {arm.results[seed].folder} repeats it, seed and all.")
-    arms = list(by_config.values())
-    names: list[str] = []
-    for arm in arms:
-        # Of runs with one name, the plainest keeps it, and the others say how they differ.
-        namesakes = (other for other in arms if other.example.record["name"] == arm.name)
-        plainest = min(namesakes, key=lambda other: _distance_from_baseline(other.example))
-        changes = other_changes(arm.example.settings, plainest.example.settings)
-        names.append(" ".join([arm.name, *changes]))
-        repeats = names.count(names[-1])
-        arm.name = names[-1] if repeats == 1 else f"{names[-1]} ({repeats})"
-    return arms
-
-
-def _ended(result: Result) -> float:
-    return (result.folder / "summary.json").stat().st_mtime
-
-
-def _answers_to(arm: Arm, name: str) -> bool:
-    return name == arm.name or any(
-        name in (result.record["name"], result.folder.name)
-        or Path(name).resolve() == result.folder.resolve()
-        for result in arm.results.values()
+def _add(run: Run, table: list[Arm]) -> None:
+    """To the arm whose runs differ from it only in their seed."""
+    for arm in table:
+        if not any(fairness.differences(other, run) for other in arm.runs.values()):
+            break
+    else:
+        table.append(arm := Arm(run.record.name))
+    seed = run.settings["seed"]
+    *older, arm.runs[seed] = sorted(
+        filter(None, [arm.runs.get(seed), run]),
+        key=lambda each: RunFolder(each.folder).summary.stat().st_mtime,
     )
+    for repeat in older:
+        note(f"Skipped {repeat.folder}: {arm.runs[seed].folder} repeats it, seed and all.")
 
 
-def _distance_from_baseline(result: Result) -> tuple[int, ...]:
-    record = result.record
-    return record["name"] != "baseline", len(record["variants"]), len(record["changes"])
+def _distance_from_baseline(arm: Arm) -> tuple[int, ...]:
+    record = arm.example.record
+    return record.name != "baseline", len(record.variants), len(record.changes)
+
+
+def _put_first(name: str, tables: Sequence[list[Arm]]) -> None:
+    def answers(arm: Arm) -> bool:
+        return name == arm.name or any(
+            name in (run.record.name, run.folder.name)
+            or Path(name).resolve() == run.folder.resolve()
+            for run in arm.runs.values()
+        )
+
+    if not any(map(answers, itertools.chain(*tables))):
+        raise unknown("--control", name, dict.fromkeys(a.name for a in itertools.chain(*tables)))
+    for table in tables:
+        if asked := list(filter(answers, table)):
+            control = min(asked, key=lambda arm: (arm.name != name, len(arm.name)))
+            table.insert(0, table.pop(table.index(control)))

@@ -1,44 +1,64 @@
-"""plan.json: what a study folder needs in order to go on, here or on another day."""
+"""What a study was asked, as plain data that its folder keeps in plan.json."""
 
-import dataclasses
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from gptlab.config.resolve import Layer
-from gptlab.support.files import read_record, reading, write_record
-from gptlab_experiments.study.design import ArmDesign
+from gptlab import option
+from gptlab.config import Layer, OutputConfig, keys_of, parse_into
+from gptlab.support import file_name, fingerprint, reading
+from gptlab_experiments.study.verdict.statistics import DEFAULT_MARGIN, MOST_SEEDS
 
-FILE = "plan.json"
+PLAN, ANSWER, REPORT = "plan.json", "study.json", "report.html"
 
 
-@dataclass
+@dataclass(frozen=True)
+class StudyOptions:
+    seeds: int = option(5, "Runs for each arm.", above=0, at_most=MOST_SEEDS)
+    vary: str | None = option(None, "KEY=A,B,C repeats the comparison at each value.")
+    tune_lr: bool = option(False, "Search each arm's rate, then confirm on fresh seeds.")
+    match: Literal["tokens", "flops", "time"] | None = option(
+        None, "Set each arm's steps so that this budget equals the control's."
+    )
+    margin: float = option(
+        DEFAULT_MARGIN, "Nats per token that count as no difference.", at_least=0
+    )
+    jobs: int | None = option(None, "Runs at once; by default what finishes soonest.", above=0)
+    slurm: str | None = option(None, "Send runs to Slurm with these submitit KEY=VALUE settings.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one arm is made: an experiment's `own` layers, and the `changes` that beat the flags."""
+
+    name: str
+    experiment: str
+    own: list[Layer]
+    changes: list[Layer]
+
+
+@dataclass(frozen=True)
 class Plan:
-    arms: list[ArmDesign]
+    arms: list[Recipe]
     flags: list[Layer]
     options: dict[str, Any]
+    """The StudyOptions that were given."""
     command: str
-    name: str = ""
-    """The W&B group."""
-    plugins: list[dict[str, Any]] = field(default_factory=list)
-    threads: int | None = None
-    """Kept, because the last bits of a loss depend on it."""
-    steps: dict[str, list[int]] = field(default_factory=dict)
-    """Matched steps, by the arms' keys. Timing again would give others, and reuse nothing."""
-    looks: dict[str, int] = field(default_factory=dict)
-    """The fewest seeds at which each comparison has been answered."""
-    published: str | None = None
-    """A fingerprint of the verdicts that W&B already has."""
 
-    @classmethod
-    def read(cls, folder: Path) -> "Plan | None":
-        with reading(folder / FILE):
-            if not (folder / FILE).exists():
-                return None
-            record = read_record(folder / FILE)
-            del record["format_version"]
-            record["arms"] = [ArmDesign(**arm) for arm in record["arms"]]
-            return cls(**record)
+    @property
+    def settings(self) -> StudyOptions:
+        return parse_into(StudyOptions, self.options)
 
-    def write(self, folder: Path) -> None:
-        write_record(folder / FILE, dataclasses.asdict(self))
+    def name(self, shown: Callable[[str], str] = str) -> str:
+        """The same for the same question, so that asking again finds the runs."""
+        output = keys_of(OutputConfig)
+        flags = [{k: v for k, v in layer.items() if k not in output} for layer in self.flags]
+        asked = {key: self.options.get(key) for key in ("vary", "tune_lr", "match")}
+        names = file_name("-vs-".join(shown(arm.name) for arm in self.arms[:2]))
+        return f"study-{names}-{fingerprint(self.arms, [*filter(None, flags)], asked)[:6]}"
+
+
+def is_study(folder: Path) -> bool:
+    with reading(folder / PLAN):
+        return (folder / PLAN).exists()

@@ -10,7 +10,7 @@ from torch import nn
 import gptlab
 from gptlab import Attention, FeedForward, Variant
 from gptlab.checks.probes import CHECKS
-from gptlab.plugins.load import load_registry
+from gptlab.plugins import load_registry
 from helpers import EXAMPLES
 
 

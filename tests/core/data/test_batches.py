@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptlab.config.resolve import resolve
-from gptlab.data.batches import Windows, scoring_batches, share_of
+from gptlab.config import resolve
+from gptlab.data import Windows, scoring_batches, share_of
 from gptlab.data.corpus import Tokens
-from gptlab.plugins.load import load_registry
+from gptlab.plugins import load_registry
 
 REGISTRY = load_registry()
 seeded = settings(derandomize=True, deadline=None, database=None)

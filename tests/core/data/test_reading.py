@@ -11,9 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from gptlab import GptlabError
-from gptlab.config.schema import DataConfig
-from gptlab.data import decoding, downloads
-from gptlab.data.store import load_corpus
+from gptlab.config import DataConfig
+from gptlab.data import decoding, downloads, load_corpus
 from gptlab_experiments.cli.arguments import with_values_attached
 from helpers import process
 from helpers.servers import Files, Hub

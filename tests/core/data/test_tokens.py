@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptlab import GptlabError
-from gptlab.config.schema import DataConfig
+from gptlab.config import DataConfig
+from gptlab.data import load_corpus, longest_copy, vocabularies
 from gptlab.data import text as text_module
-from gptlab.data import vocabularies
-from gptlab.data.copying import longest_copy
-from gptlab.data.store import load_corpus
 from gptlab.data.text import Text
 from helpers import prose
 from helpers.servers import Files

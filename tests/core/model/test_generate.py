@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 import torch
 
-from gptlab.api.trained import stream_text
-from gptlab.data.tokenizer import BYTES, Tokenizer
-from gptlab.model.generate import Sampling, draw, generate
+from gptlab.data import BYTES, Tokenizer
+from gptlab.model import Sampling, stream_text
+from gptlab.model.generate import draw, generate
 from helpers.models import scrambled
 
 NOTHING = torch.zeros(0, dtype=torch.long)

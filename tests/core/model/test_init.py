@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from gptlab import Variant, declare
-from gptlab.config.resolve import resolve
-from gptlab.model.cost import cost_of
-from gptlab.plugins.load import load_registry
+from gptlab.config import resolve
+from gptlab.model import cost_of
+from gptlab.plugins import load_registry
 from gptlab.training.optim import build_optimizer
 from helpers import EXAMPLES
 from helpers.models import fresh, ids
@@ -49,7 +49,7 @@ def test_a_plugin_of_ordinary_layers_gets_init_decay_and_costs():
     assert torch.equal(plain.weight, fresh(registry, ffn="plain").blocks[0].ffn.weight)
     assert not torch.equal(plain.weight, model.blocks[1].ffn.weight)
 
-    groups = build_optimizer(model, resolve([], registry), registry).param_groups
+    groups = build_optimizer(model, resolve([], registry)).param_groups
     decay = {parameter: group["weight_decay"] for group in groups for parameter in group["params"]}
     assert [decay[p] for p in (plain.bias_like.weight, plain.zzz.bias, plain.weight)] == [0.1, 0, 0]
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import gptlab
-from gptlab.config.resolve import resolve
-from gptlab.plugins.load import load_registry
+from gptlab.config import resolve
+from gptlab.plugins import load_registry
 from gptlab.tools.bench import make_step
-from gptlab.training.machine import Machine
+from gptlab.training import Machine
 from helpers import InterruptAt
 
 pytestmark = [
@@ -40,7 +40,7 @@ def test_a_step_never_makes_the_host_wait(settings, registry):
     config = resolve([settings, {"device": "cuda"}], registry)
     if settings and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("older cards run the experts one by one")
-    step = make_step(config, registry, 512, Machine.choose(config.machine))
+    step = make_step(config, 512, Machine.choose(config.machine))
     step()
     torch.cuda.set_sync_debug_mode("error")
     try:

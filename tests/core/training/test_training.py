@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gptlab
-from gptlab.config.resolve import resolve
-from gptlab.data.batches import Windows
-from gptlab.plugins.load import load_registry
-from gptlab.training.optim import build_schedule
+from gptlab.config import resolve
+from gptlab.data import Windows
+from gptlab.plugins import load_registry
+from gptlab.training import build_schedule
 from helpers import outcome_of, process, prose, rows, strict_json
 from helpers.models import fresh
 
@@ -117,7 +117,7 @@ def test_an_upturn_is_told_and_the_best_weights_are_kept(tiny, cli):
 )
 def test_a_schedule_starts_above_zero_rises_then_falls_to_its_minimum(name, steps, warmup, unit):
     config = resolve([{"schedule": name, "warmup": f"{warmup}{unit}"}], REGISTRY)
-    shares = list(map(build_schedule(config, REGISTRY, steps), range(1, steps + 1)))
+    shares = list(map(build_schedule(config, steps), range(1, steps + 1)))
     top = shares.index(max(shares))
     assert shares[: top + 1] == sorted(shares[: top + 1])
     assert shares[top:] == sorted(shares[top:], reverse=True)

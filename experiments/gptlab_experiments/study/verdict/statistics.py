@@ -4,7 +4,7 @@ import bisect
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ DEFAULT_MARGIN = 0.02
 MOST_SEEDS = 1000
 
 
-@dataclass(frozen=True)
-class Judgement:
+class Judgement(NamedTuple):
     delta: float
     ci: tuple[float, float] | None
     verdict: str | None

@@ -1,17 +1,16 @@
-"""The executor that sends a study's runs to a Slurm cluster, through submitit."""
+"""The launcher that sends a study's runs to a Slurm cluster, through submitit."""
 
 import secrets
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.config.variants import Registry
-from gptlab.support.console import note
-from gptlab_experiments.study.design import parse_pairs
-from gptlab_experiments.study.jobs import Job
-from gptlab_experiments.study.worker import Worker
+from gptlab.config import Registry
+from gptlab.support import note
+from gptlab_experiments.study.arms import parse_pairs
+from gptlab_experiments.study.launch.worker import Job, Worker
 
 _ATTEMPTS = 20
 _COMMON = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "name")
@@ -21,12 +20,12 @@ _COMMON = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "name")
 class Task:
     """What runs on the node: the same worker as at home."""
 
-    def __init__(self, job: Mapping[str, Any], plugins: Sequence[Path]) -> None:
-        self._job, self._plugins = job, plugins
+    def __init__(self, job: Job, plugins: Sequence[Path]) -> None:
+        self.job, self._plugins = job, plugins
         self._worker: Worker | None = None
 
     def __call__(self) -> None:
-        self._worker = Worker(self._job, self._plugins)
+        self._worker = Worker(self.job, self._plugins)
         while self._worker.is_running():
             time.sleep(0.2)
 
@@ -36,10 +35,12 @@ class Task:
 
         if self._worker:
             self._worker.close()
-        return DelayedSubmission(Task(self._job, self._plugins))
+        return DelayedSubmission(Task(self.job, self._plugins))
 
 
-class SlurmExecutor:
+class SlurmLauncher:
+    poll_seconds = 0.5
+
     def __init__(
         self, folder: Path, settings: str, registry: Registry, at_once: int | None
     ) -> None:
@@ -48,7 +49,7 @@ class SlurmExecutor:
         except ImportError:
             raise GptlabError("--slurm needs submitit: pip install submitit") from None
 
-        self._registry, self._at_once = registry, at_once
+        self._registry, self.at_once = registry, at_once
         given = {k: int(v) if v.isdigit() else v for k, v in parse_pairs(settings).items()}
         cluster = str(given.pop("cluster", "slurm"))
         parameters = {
@@ -68,34 +69,38 @@ class SlurmExecutor:
         except (RuntimeError, ValueError, NameError, AssertionError) as error:
             raise GptlabError(f"--slurm {settings}: {error}") from error
 
-    def run(self, jobs: Sequence[Job]) -> Generator[Job, None, None]:
-        waiting = [(job, 1) for job in jobs]
-        running: list[tuple[Job, int, Any]] = []
-        try:
-            while waiting or running:
-                while waiting and len(running) < (self._at_once or len(jobs)):
-                    job, attempt = waiting.pop(0)
-                    running.append((job, attempt, self._submit(job)))
-                time.sleep(0.5)
-                for entry in [entry for entry in running if entry[2].done()]:
-                    running.remove(entry)
-                    job, attempt, _ = entry
-                    # Slurm's SIGTERM can reach the run, which saves and ends, before any requeue.
-                    if job.status() == "interrupted" and attempt < _ATTEMPTS:
-                        note(f"{job.label} was pre-empted, and is submitted again.")
-                        waiting.append((job, attempt + 1))
-                    else:
-                        yield job
-        finally:
-            for _, _, submitted in running:
-                submitted.cancel(check=False)
+    def start(self, job: Job, slot: int) -> "_Submitted":
+        task = Task(job.but(out=str(job.folder.path.absolute())), self._registry.files)
+        return _Submitted(self._executor, task)
 
-    def _submit(self, job: Job) -> Any:
+
+class _Submitted:
+    def __init__(self, executor: Any, task: Task) -> None:
+        self._executor, self._task, self._attempts = executor, task, 0
+        self._submit()
+
+    def _submit(self) -> None:
         from submitit.core.utils import FailedJobError
 
-        described = job.describe()
-        described["config"]["out"] = str(job.folder.absolute())
+        self._attempts += 1
         try:
-            return self._executor.submit(Task(described, self._registry.files))
+            self._handle = self._executor.submit(self._task)
         except (FailedJobError, ValueError) as error:
             raise GptlabError(f"Slurm refused the job: {error}") from error
+
+    def is_running(self) -> bool:
+        if not self._handle.done():
+            return True
+        # Slurm's SIGTERM can reach the run, which saves and ends, before any requeue.
+        folder = self._task.job.folder
+        if folder.status() != "interrupted" or self._attempts == _ATTEMPTS:
+            return False
+        note(f"{folder.path.name} was pre-empted, and is submitted again.")
+        self._submit()
+        return True
+
+    def ask_to_stop(self) -> None:
+        self._handle.cancel(check=False)
+
+    def close(self) -> None:
+        """The cluster ends what was cancelled, so there is nothing to wait for."""

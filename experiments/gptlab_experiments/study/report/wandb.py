@@ -1,4 +1,4 @@
-"""One saved W&B workspace for comparing variants, or W&B's terminal viewer without an account."""
+"""A study's verdicts on W&B, and the workspace or the terminal viewer that compares runs."""
 
 import os
 import shutil
@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.support.files import cache_dir, fingerprint, writing
+from gptlab.config import OutputConfig
+from gptlab.listeners import WandbRun, choose_mode
+from gptlab.support import cache_dir, fingerprint, note, writing
+from gptlab_experiments.study.arms import public_name
+from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
+from gptlab_experiments.study.trials import Ledger
+from gptlab_experiments.study.verdict.answer import Answer
 
 VIEW = "gptlab"
 SECTIONS = {
@@ -101,3 +107,33 @@ def open_viewer(view: Path) -> int:
     return subprocess.run(
         [sys.executable, "-P", "-m", "wandb", "leet", str(view)], check=False
     ).returncode
+
+
+def publish(answer: Answer, ledger: Ledger, output: OutputConfig) -> None:
+    """Log the table in a run of the study's group, unless W&B already has it."""
+    verdicts = fingerprint(answer.comparisons, output.wandb, output.wandb_project)
+    if verdicts == ledger.memory.published or choose_mode(output.wandb) == "disabled":
+        return
+    import wandb
+
+    shown, group = str if output.wandb_text else public_name, ledger.memory.name
+    rows = [[shown(t.title), shown(r[0]), *r[1:]] for t in text_tables(answer) for r in t.rows]
+    columns: list[str | int] = ["at", *HEADER, *COST_HEADER]
+    config = {"study": group, "study_phase": "summary", "margin": answer.margin}
+    try:
+        summary = WandbRun(
+            ledger.folder,
+            output,
+            name="verdicts",
+            group=group,
+            job_type="summary",
+            tags=[],
+            config=config,
+        )
+        try:
+            summary.run.log({"verdicts": wandb.Table(columns=columns, data=rows)})
+        finally:
+            summary.finish()
+        ledger.memory.published = verdicts
+    except Exception as error:  # the report has the same table
+        note(f"W&B did not take the verdicts ({type(error).__name__}: {error}).")

@@ -1,0 +1,64 @@
+"""From an experiment's layers and the user's to a config with a name."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from gptlab.config import (
+    CORE_OPTIONS,
+    MODEL_SLOTS,
+    Config,
+    Layer,
+    Registry,
+    flag,
+    labels_for,
+    options_for,
+    parse_layer,
+    resolve,
+    show,
+)
+from gptlab.storage import open_source
+from gptlab.support import GptlabError
+
+
+def configure(
+    experiment: str,
+    own: Sequence[Layer],
+    overrides: Sequence[Layer],
+    registry: Registry,
+    spare: Collection[str] = (),
+) -> Config:
+    """`own` are the experiment's layers, and `overrides` those of a TOML file, flags or an arm."""
+    config = resolve(_with_inherited([*own, *overrides], registry), registry, spare)
+    config.labels = labels_for(config, experiment, own)
+    return config
+
+
+def _with_inherited(layers: Sequence[Layer], registry: Registry) -> Sequence[Layer]:
+    """`layers` with the settings of --init-from put among them, if one of them has it."""
+    parsed = [parse_layer(layer, registry) for layer in layers]
+    index = max((i for i, layer in enumerate(parsed) if "init_from" in layer), default=None)
+    if index is None or not parsed[index]["init_from"]:
+        return layers
+    source = open_source(parsed[index]["init_from"], registry)
+    settings, has_tokenizer = source.config.settings, source.tokenizer() is not None
+
+    def inherited(*kinds: str) -> dict[str, Any]:
+        return {key: settings[key] for key, o in CORE_OPTIONS.items() if o.inherit in kinds}
+
+    fixed = inherited("fixed", "vocabulary") if has_tokenizer else inherited("fixed")
+    for layer, (key, value) in itertools.product(parsed[index:], fixed.items()):
+        if layer.get(key, value) != value:
+            raise GptlabError(
+                f"{flag(key)} {show(layer[key])} conflicts with --init-from, which decides it "
+                f"({show(value)}). Drop {flag(key)}."
+            )
+    # An experiment may swap a variant or set the rate, but its shape gives way to the weights'.
+    parts = [variant for variant in source.config.variants if variant.slot in MODEL_SLOTS]
+    choices = [option for option in CORE_OPTIONS.values() if option.slot in MODEL_SLOTS]
+    choices += [option for variant in parts for option in options_for(variant)]
+    lowest = {option.key: settings[option.key] for option in choices} | dict(source.defaults)
+    shape = (
+        fixed | inherited("shape") | ({} if has_tokenizer else {"vocab_size": source.vocab_size})
+    )
+    return [lowest, *layers[:index], shape, *layers[index:]]

@@ -1,0 +1,66 @@
+"""How one run's settings differ from another's, in full and in a few words."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gptlab.config.layers import Config, Labels, Layer, merge, parse_layer, with_budget
+from gptlab.config.options import Option, flag, show, with_derived
+from gptlab.config.schema import BUDGETS, CORE_OPTIONS, SLOTS
+
+
+def diff(before: Layer, after: Layer) -> dict[str, list[Any]]:
+    """Each setting that makes `after` another experiment, as [its value before, and after]."""
+    pairs = {key: [before.get(key), after.get(key)] for key in {**before, **after}}
+    return {
+        key: pair
+        for key, pair in pairs.items()
+        if pair[0] != pair[1]
+        if key not in CORE_OPTIONS or CORE_OPTIONS[key].affects == "experiment"
+    }
+
+
+def other_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -> list[str]:
+    """As key=value, but for variants, private settings, and those that both leave to be derived."""
+
+    def is_derived(key: str, settings: Layer) -> bool:
+        if key not in options or not options[key].derive:
+            return False
+        left_open = with_derived({**settings, key: None}, [*CORE_OPTIONS.values(), options[key]])
+        return settings.get(key) in (None, left_open[key])
+
+    changed = diff(before, after)
+    return [
+        f"{flag(key)[2:]}={show(value)}"
+        for key, value in after.items()
+        if key in changed
+        and not (key in CORE_OPTIONS and CORE_OPTIONS[key].slot and value)
+        and not (key in CORE_OPTIONS and CORE_OPTIONS[key].private)
+        and not (key in BUDGETS and value is None)
+        and not (is_derived(key, after) and is_derived(key, before))
+    ]
+
+
+def _variant_changes(before: Layer, after: Layer) -> tuple[str, ...]:
+    changed = diff(before, after)
+    slots = [slot for slot in SLOTS if slot in changed]
+    names = [f"no-{slot}" if after[slot] == "none" else after[slot] for slot in slots]
+    return (
+        (*names, f"qk-{after['qk_norm']}")
+        if "qk_norm" in changed and after["qk_norm"]
+        else (*names,)
+    )
+
+
+def labels_for(config: Config, experiment: str, own: Iterable[Layer]) -> Labels:
+    """`own` are the experiment's layers, which need not be valid without the flags."""
+    registry = config.registry
+    defaults = {key: option.default for key, option in registry.options.items()}
+    plain = with_budget(defaults | merge(parse_layer(layer, registry) for layer in own))
+    added = _variant_changes(plain, config.settings)
+    return Labels(
+        experiment=experiment,
+        # `rmsnorm+swiglu` for the baseline with two variants; `diary+rope` for another experiment.
+        name="+".join(added if experiment == "baseline" and added else [experiment, *added]),
+        variants=_variant_changes(defaults, config.settings),
+        changes=tuple(other_changes(plain, config.settings, registry.options)),
+    )

@@ -1,0 +1,35 @@
+"""The listener that writes a run's folder."""
+
+import os
+
+from gptlab.events import Ended, Event, Logged, Sampled
+from gptlab.storage import RunFolder, save_checkpoint, save_weights
+from gptlab.support import replacing, to_json, write_record, writing
+from gptlab.training import Keep, Updater
+
+
+class FolderWriter:
+    def __init__(self, folder: RunFolder, updater: Updater) -> None:
+        self._folder, self._updater = folder, updater
+
+    def __call__(self, event: Event | Keep) -> None:
+        folder = self._folder
+        match event:
+            case Logged(metrics):
+                with writing(folder.metrics), folder.metrics.open("ab") as file:
+                    file.write(f"{to_json(metrics)}\n".encode())
+            case Keep("checkpoint", progress):
+                # So that a checkpoint is never ahead of the metrics after a power cut.
+                with writing(folder.metrics), folder.metrics.open("ab") as file:
+                    os.fsync(file.fileno())
+                save_checkpoint(folder.checkpoint, self._updater, progress)
+            case Keep(kind, progress):
+                path = folder.best if kind == "best" else folder.last
+                save_weights(path, self._updater.model, progress.step)
+            case Sampled(_, text):
+                with replacing(folder.sample) as partial:
+                    partial.write_text(text, encoding="utf-8")
+            case Ended(summary):
+                write_record(folder.summary, summary)
+                if summary["status"] == "finished":
+                    folder.checkpoint.unlink(missing_ok=True)

@@ -1,0 +1,118 @@
+"""What a run is given, how far it has come, and the figures that are made of the two."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from gptlab.config import Config
+from gptlab.data import Corpus, Windows
+from gptlab.model import Cost
+from gptlab.training.evaluate import Score
+from gptlab.training.machine import Machine
+from gptlab.training.step import Update
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A config with its text read and its model counted."""
+
+    config: Config
+    corpus: Corpus
+    cost: Cost
+
+    @functools.cached_property
+    def windows(self) -> Windows:
+        return Windows.plan(self.config, len(self.corpus.train.tokens))
+
+    @property
+    def tokens(self) -> int:
+        return self.windows.tokens_seen(self.windows.steps)
+
+    def but(self, **changes: Any) -> "Prepared":
+        """With settings that change neither the text nor the model."""
+        return dataclasses.replace(self, config=self.config.but(**changes))
+
+
+@dataclass
+class Progress:
+    """With the weights and the optimizer's state, all that a resume needs."""
+
+    step: int = 0
+    seconds: float = 0.0
+    losses: list[float] = field(default_factory=list)
+    """Of the updates since the last logged row."""
+    row: dict[str, float] | None = None
+    """A row that still waits for its validation."""
+    logged: dict[str, float] = field(default_factory=dict)
+    """The latest value of every metric."""
+    best_step: int | None = None
+    best_val_loss: float | None = None
+
+
+def training_row(
+    prepared: Prepared, progress: Progress, update: Update, rate_share: float, machine: Machine
+) -> dict[str, float]:
+    windows, train = prepared.windows, prepared.corpus.train
+    loss = sum(progress.losses) / len(progress.losses)
+    tokens = windows.tokens_seen(progress.step)
+    lap_tokens = tokens - progress.logged.get("tokens", 0)
+    lap_seconds = progress.seconds - progress.logged.get("seconds", 0)
+    row = {
+        "step": progress.step,
+        "tokens": tokens,
+        "flops": float(tokens * prepared.cost.flops_per_token),
+        "seconds": progress.seconds,
+        "epoch": windows.seen(progress.step) / windows.count,
+        **Score(loss, len(train.tokens), train.bytes).metrics("train/"),
+        "train/lr": prepared.config.training.lr * rate_share,
+        "train/grad_norm": update.grad_norm.item(),
+        "perf/tokens_per_second": lap_tokens / lap_seconds,
+        "perf/peak_memory_mb": machine.peak_memory() / 1e6,
+    }
+    own: dict[str, float] = {}
+    for name, metric in update.extras.attach(None).metrics.items():
+        for index, value in enumerate(metric.flatten().tolist()):
+            own[f"{name}/{index}" if metric.ndim else name] = value
+    return row | {name: value for name, value in own.items() if name not in row}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """summary.json."""
+
+    status: str
+    steps: int
+    tokens: int
+    epochs: float
+    params: int
+    active_params: int
+    flops_per_token: int
+    train_loss: float | None
+    val_loss: float | None
+    val_bpb: float | None
+    best_val_loss: float | None
+    best_step: int | None
+    train_seconds: float
+    tokens_per_second: float | None
+    peak_memory_mb: float
+
+
+def summarise(prepared: Prepared, progress: Progress, status: str, machine: Machine) -> Summary:
+    tokens = prepared.windows.tokens_seen(progress.step)
+    final = progress.logged if status == "finished" else {}
+    return Summary(
+        status=status,
+        steps=progress.step,
+        tokens=tokens,
+        epochs=tokens / len(prepared.corpus.train.tokens),
+        **vars(prepared.cost),
+        train_loss=final.get("train/eval_loss"),
+        val_loss=final.get("val/loss"),
+        val_bpb=final.get("val/bpb"),
+        best_val_loss=progress.best_val_loss,
+        best_step=progress.best_step,
+        train_seconds=progress.seconds,
+        tokens_per_second=tokens / progress.seconds if progress.seconds else None,
+        peak_memory_mb=machine.peak_memory() / 1e6,
+    )

@@ -1,0 +1,57 @@
+"""From what the user typed to a plan and its folder: a new study, or one that goes on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from gptlab import GptlabError
+from gptlab.config import Layer, Registry, key_of, keys_of, parse_layer
+from gptlab.plugins import require_plugins
+from gptlab.storage import RunFolder
+from gptlab.support import Interrupted, quoted, read_as
+from gptlab_experiments.study.arms import ArmSpec, recipes
+from gptlab_experiments.study.plan import PLAN, Plan, StudyOptions, is_study
+from gptlab_experiments.study.study import conduct
+from gptlab_experiments.study.trials import Ledger
+from gptlab_experiments.study.verdict.answer import StudyAnswer
+
+
+def ask(
+    specs: Sequence[ArmSpec], layers: Sequence[Layer], registry: Registry, command: str
+) -> StudyAnswer:
+    """With no arms, the study in --out goes on, and `layers` amend it."""
+    given = [{key_of(key): value for key, value in layer.items()} for layer in layers]
+    options = {
+        key: layer.pop(key) for layer in given for key in keys_of(StudyOptions) if key in layer
+    }
+    flags = [parse_layer(layer, registry) for layer in given]
+    outs = [out for layer in flags if (out := layer.pop("out", None))]
+    folder = RunFolder(outs[-1]).path if outs else None
+    if folder and is_study(folder) and not specs:
+        plan = _amended(folder, flags, options, registry)
+    else:
+        plan = Plan(recipes(specs, registry), [*flags], options, command)
+    folder = folder or Path("runs", plan.name())
+    if not is_study(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
+        raise GptlabError(f"{folder} is neither empty nor a study's folder. Choose another --out.")
+    try:
+        return conduct(plan, folder, registry)
+    except KeyboardInterrupt:
+        if not is_study(folder):
+            raise
+        go_on = RunFolder(folder).resume_command(registry.files)
+        raise Interrupted(f"Run the same command again, or:\n  {go_on}") from None
+
+
+def _amended(folder: Path, flags: Sequence[Layer], options: Layer, registry: Registry) -> Plan:
+    plan = read_as(Plan, folder / PLAN)
+    require_plugins(folder, Ledger(folder).memory.plugins, registry)
+    if plan.options.get("slurm") and "slurm" not in options:
+        # Such settings can hold shell commands, so a stored file's are never used.
+        raise GptlabError(
+            f"This study ran on a cluster. Go on with `run-exp study --out {quoted(folder)}` "
+            "and its --slurm settings, or --slurm None to run the rest here."
+        )
+    stored = [parse_layer(layer, registry) for layer in plan.flags]
+    return Plan(
+        plan.arms, [*stored, *filter(None, flags)], {**plan.options, **options}, plan.command
+    )

@@ -1,0 +1,1 @@
+"""Getting trials run, on this machine or on a cluster."""

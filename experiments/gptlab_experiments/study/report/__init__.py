@@ -1,0 +1,1 @@
+"""An answer as tables, plots and a page, and on W&B."""

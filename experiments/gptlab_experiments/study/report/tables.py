@@ -1,0 +1,63 @@
+"""The answer as rows of text, the same for the terminal, the report and W&B."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gptlab.config import show
+from gptlab.support import count, size
+from gptlab_experiments.study.verdict.answer import Answer, ArmSummary, Comparison
+
+HEADER = ("arm", "loss", "bits/byte", "Δ", "95% interval", "verdict", "seeds")
+COST_HEADER = ("params", "active", "FLOPs/token", "tokens/s", "memory", "KV/token")
+
+
+@dataclass(frozen=True)
+class TextTable:
+    title: str
+    rows: list[list[str]]
+    """Under HEADER, then COST_HEADER."""
+    remarks: list[list[str]]
+    """For each arm but the control: its sentence, then what differs, and its caveats."""
+
+
+def text_tables(answer: Answer) -> Iterator[TextTable]:
+    for index, table in enumerate(answer.tables):
+        own = [row for row in answer.comparisons if row.table == index]
+        rows = [_row(arm, row) for arm, row in zip(table.arms, [None, *own], strict=True)]
+        yield TextTable(table.title, rows, [[*_remarks(row)] for row in own])
+
+
+def _remarks(row: Comparison) -> Iterator[str]:
+    yield row.sentence
+    if row.differences:
+        shown = (
+            f"{key.replace('_', '-')} {'' if before is None else show(before) + ' → '}{show(after)}"
+            for key, (before, after) in row.differences.items()
+        )
+        yield f"Differs in: {', '.join(shown)}."
+    if row.caveats:
+        yield f"Bear in mind: {'; '.join(row.caveats)}."
+
+
+def _row(arm: ArmSummary, row: Comparison | None) -> list[str]:
+    def cell(value: float | None, write: Callable[[float], str]) -> str:
+        return "" if value is None else write(value)
+
+    judged = ["", "", "control", str(len(arm.runs))]
+    if row:
+        unit = " bpb" if row.metric == "val_bpb" else ""
+        judged = [
+            cell(row.delta, lambda delta: f"{delta:+.4f}{unit}"),
+            "[{:+.4f}, {:+.4f}]".format(*row.ci) if row.ci else "",
+            row.verdict or "none",
+            str(row.seeds),
+        ]
+    counts = arm.params, arm.active_params, arm.flops_per_token, arm.tokens_per_second
+    return [
+        arm.name,
+        *(cell(loss, "{:.4f}".format) for loss in (arm.val_loss, arm.val_bpb)),
+        *judged,
+        *(cell(value, count) for value in counts),
+        cell(arm.peak_memory_mb, lambda mb: size(mb * 1e6)),
+        cell(arm.kv_bytes_per_token, size),
+    ]

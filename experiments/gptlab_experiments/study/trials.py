@@ -1,0 +1,129 @@
+"""One run of a study, and the ledger that says where it lies and when it can be reused."""
+
+import dataclasses
+import itertools
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from gptlab import GptlabError, Run
+from gptlab.api import corpus_for, prepare_run
+from gptlab.config import Config
+from gptlab.data import Corpus
+from gptlab.plugins import PluginRecord, code_of, library_versions, plugins_needed
+from gptlab.storage import RunFolder, open_source
+from gptlab.support import file_hash, file_name, fingerprint, read_as, write_record
+from gptlab.training import Prepared, target
+from gptlab_experiments.study.arms import Arm, public_name
+from gptlab_experiments.study.plan import PLAN, Plan, is_study
+
+
+@dataclass(frozen=True)
+class Trial:
+    arm: Arm
+    prepared: Prepared
+    inputs: Mapping[str, str]
+    """Fingerprints of what it depends on besides its settings."""
+    phase: Literal["main", "tuning"] = "main"
+
+    @property
+    def config(self) -> Config:
+        return self.prepared.config
+
+    @property
+    def seed(self) -> int:
+        return self.config.training.seed
+
+    @property
+    def label(self) -> str:
+        rate = f" lr={self.config.training.lr:g}" if self.phase == "tuning" else ""
+        return self.arm.label + rate
+
+    def but(self, **changes: Any) -> "Trial":
+        return dataclasses.replace(self, prepared=self.prepared.but(**changes))
+
+
+Tables = list[list[Trial]]
+"""Each arm's trial at the first seed, in the tables of the answer."""
+
+
+def first_trials(tables: Sequence[Mapping[Arm, Config]]) -> Tables:
+    corpora: dict[object, tuple[Corpus, str | None]] = {}
+    attempt = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
+
+    def trial(arm: Arm, config: Config) -> Trial:
+        source = config.training.init_from
+        key = dataclasses.replace(config.data, stride=None), source
+        if key not in corpora:
+            files = open_source(source, config.registry).weight_files() if source else []
+            corpora[key] = corpus_for(config), source and fingerprint([*map(file_hash, files)])
+        corpus, weights = corpora[key]
+        prepared = prepare_run(config, corpus)
+        if not corpus.val.tokens:
+            raise GptlabError(f"{arm.label} has no validation split to be judged on. See --split.")
+        inputs = {name: value or attempt for name, value in code_of(config).items()}
+        return Trial(arm, prepared, inputs | ({"weights": weights} if weights else {}))
+
+    return [[trial(arm, config) for arm, config in table.items()] for table in tables]
+
+
+def keyed_settings(config: Config) -> dict[str, Any]:
+    options = config.registry.options
+    return {
+        key: value
+        for key, value in config.settings.items()
+        if options[key].affects != "nothing" and not options[key].is_path
+    }
+
+
+@dataclass
+class Memory:
+    """What a study has settled, and must settle the same way when it goes on."""
+
+    name: str = ""
+    """The W&B group."""
+    plugins: list[PluginRecord] = field(default_factory=list)
+    threads: int | None = None
+    """The last bits of a loss depend on it."""
+    steps: dict[str, list[int]] = field(default_factory=dict)
+    """Matched steps, by the arms' keys. Timing again would give others, and reuse nothing."""
+    looks: dict[str, int] = field(default_factory=dict)
+    """The fewest seeds at which each comparison has been answered."""
+    published: str | None = None
+    """A fingerprint of the verdicts that W&B already has."""
+
+
+class Ledger:
+    """A study's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.memory = read_as(Memory, folder / PLAN) if is_study(folder) else Memory()
+
+    def begin(self, plan: Plan, tables: Tables) -> None:
+        needed = (plugins_needed(trial.config) for trial in itertools.chain(*tables))
+        self.memory.plugins = list(dict.fromkeys(itertools.chain(*needed)))
+        self.memory.name = self.memory.name or plan.name(shown=public_name)
+        self.write(plan)
+
+    def write(self, plan: Plan) -> None:
+        write_record(self.folder / PLAN, vars(plan) | vars(self.memory))
+
+    def key(self, trial: Trial) -> str:
+        """Over everything that affects the trial's numbers."""
+        machine = target(trial.config.machine), library_versions()["torch"]
+        text = trial.prepared.corpus.describe()
+        return fingerprint(keyed_settings(trial.config), text, trial.inputs, machine)
+
+    def place(self, trial: Trial) -> RunFolder:
+        # By its key alone, since a control can be the same run at every varied value.
+        key, runs = self.key(trial), self.folder / "runs"
+        new = runs / f"{file_name(trial.arm.name)}-s{trial.seed}-{key}"
+        return RunFolder(next(runs.glob(f"*-{key}"), new))
+
+    def run_of(self, trial: Trial) -> Run | None:
+        """If it has finished or diverged."""
+        place = self.place(trial)
+        return Run(place.path) if place.has_ended() else None

@@ -1,0 +1,1 @@
+"""What finished runs say. Nothing here trains, writes or prints."""

@@ -1,0 +1,86 @@
+"""What differs between two arms, and what that means for their verdict."""
+
+from typing import Any
+
+from gptlab import Run
+from gptlab.config import CORE_OPTIONS, diff, show
+from gptlab.support import count
+from gptlab_experiments.study.arms import Arm
+
+FLOPS_TOLERANCE = 0.02
+MANY_EPOCHS = 4
+
+
+def facts(run: Run) -> dict[str, Any]:
+    """All that can change a run's outcome. Text counts by its content, not its path."""
+    record = run.record
+    # A run from before a setting existed had its default.
+    settings = {key: option.default for key, option in CORE_OPTIONS.items()} | record.options
+    del settings["data"]
+    sources = {f"plugin {p.name}": p.source for p in record.plugins if p.name != "gptlab"}
+    return settings | sources | {"data": record.data.fingerprint}
+
+
+def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
+    """Each as [the control's, the arm's]."""
+    return diff(facts(control), facts(arm))
+
+
+def why_unsound(control: Arm, arm: Arm) -> str | None:
+    """Why the two arms' losses say nothing about which is better, if so."""
+    if _scored_on(control.example) != _scored_on(arm.example):
+        return f"it was scored on other validation text than {control.name}"
+    return None
+
+
+def _scored_on(run: Run) -> tuple[object, ...]:
+    data, limit = run.record.data, run.settings["eval_tokens"]
+    # The first tokens are the same text only under the same tokenizer.
+    cut = (limit, data.tokenizer_fingerprint) if limit and limit < data.val.tokens else ()
+    return data.val.fingerprint, *cut
+
+
+def same_tokenizer(control: Run, arm: Run) -> bool:
+    return control.record.data.tokenizer_fingerprint == arm.record.data.tokenizer_fingerprint
+
+
+def caveats(control: Arm, arm: Arm) -> list[str]:
+    found = []
+    for side in (control, arm):
+        if side.diverged:
+            found.append(f"{side.name} diverged at seed {show(side.diverged)}")
+        if side.failed:
+            found.append(f"{side.name} failed at seed {show(side.failed)}")
+    if not (control.runs and arm.runs):
+        return found
+    if not same_tokenizer(control.example, arm.example):
+        found.append("the tokenizers differ, so only bits per byte compare")
+    found += _budgets(control, arm)
+    epochs = max(side.mean("epochs") or 0 for side in (control, arm))
+    if epochs > MANY_EPOCHS:
+        found.append(f"{epochs:.0f} epochs over the data, which rewards resisting overfitting")
+    runs = [*control.runs.values(), *arm.runs.values()]
+    if len(set(map(_platform, runs))) > 1:
+        found.append("the runs differ in gptlab's source, torch's version or the device")
+    changed = differences(control.example, arm.example)
+    if not arm.tuned and set(changed) - {"lr", "min_lr", "init_salt"}:
+        found.append("the learning rate is untuned (--tune-lr)")
+    return found
+
+
+def _platform(run: Run) -> tuple[str, ...]:
+    return run.record.versions["torch"], run.record.source, run.settings["device"].partition(":")[0]
+
+
+def _budgets(control: Arm, arm: Arm) -> list[str]:
+    ours, theirs = control.mean("tokens"), arm.mean("tokens")
+    if not ours or not theirs:
+        return []
+    found = []
+    if ours != theirs:
+        found.append(f"unequal tokens, {count(theirs)} against {count(ours)} (--match tokens)")
+    per_token = [side.example.record.cost.flops_per_token for side in (control, arm)]
+    excess = theirs * per_token[1] / (ours * per_token[0]) - 1
+    if abs(excess) > FLOPS_TOLERANCE:
+        found.append(f"{abs(excess):.1%} {'more' if excess > 0 else 'fewer'} FLOPs (--match flops)")
+    return found
