@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import gptlab
-from gptlab.config import resolve
+from gptlab.config import flag, resolve
 from gptlab.config.schema import SIZES
-from gptlab_experiments.cli.main import build_app
+from gptlab.plugins import load_registry
+from gptlab_experiments.cli.main import COMMANDS, parse
+from gptlab_experiments.cli.training import train
 from helpers import EXAMPLES, ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -32,11 +34,12 @@ def save_files(page):
     return scripts
 
 
-def flags_of(app):
-    commands = [app, *(app[name] for name in app if name[0] != "-")]
-    inherited = {"default_parameter": app.default_parameter}
-    arguments = [a for each in commands for a in each.assemble_argument_collection(**inherited)]
-    return {name for argument in arguments for name in argument.names if name.startswith("--")}
+def flags_of(*plugins):
+    registry = load_registry(plugins)
+    options = [
+        o for command in (train, *COMMANDS.values()) for o in command.options(registry).values()
+    ]
+    return {flag(o.key) for o in options} | {flag(f"no_{o.key}") for o in options if o.kind is bool}
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -46,19 +49,16 @@ def test_commands_parse(page):
         for command in re.findall(
             r"(?:run-exp|-m gptlab_experiments) (.*)", block.replace("\\\n", "")
         ):
-            app, words = build_app(shlex.split(command, comments=True))
-            app.parse_args(words)
+            assert callable(parse(shlex.split(command, comments=True)))
 
 
 def test_every_flag_in_the_manual_exists_and_every_flag_is_in_the_manual():
     mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", "\n".join(TEXT.values())))
     save_files("plugins.md")
-    with_examples = flags_of(
-        build_app(["--plugin=sparse.py", f"--plugin={EXAMPLES / 'gated.py'}"])[0]
-    )
+    with_examples = flags_of("sparse.py", EXAMPLES / "gated.py")
     of_other_tools = {"--help", "--nproc-per-node", "--nnodes", "--rdzv-endpoint", "--rdzv-backend"}
     assert mentioned - with_examples - of_other_tools == set()
-    ours = {flag for flag in flags_of(build_app([])[0]) if not flag.startswith("--no-")}
+    ours = {flag for flag in flags_of() if not flag.startswith("--no-")}
     assert ours - mentioned == {"--experiment"}  # the positional argument, for sweeps
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gptlab.config import resolve, show
 from gptlab.plugins import load_registry
+from gptlab_experiments.cli.main import COMMANDS
 
 REGISTRY = load_registry()
 
@@ -47,6 +48,12 @@ REGISTRY = load_registry()
         ("poems", "--data"),
         ("diary", "--data"),
         ("--config missing.toml", "missing.toml"),
+        ("--steps 1 --steps 2", "--steps is given twice"),
+        ("--steps --json", "--steps needs a value"),
+        ("rope gqa", "gqa"),
+        ("rope --experiment gqa", "both name the experiment"),
+        ("export run", "required: DIR"),
+        ("resume run --steps 9", "no option --steps"),
         ("missing.py", "missing.py does not exist"),
     ],
 )
@@ -112,3 +119,25 @@ def test_a_config_survives_json_and_the_command_line(given):
     assert resolve([json.loads(json.dumps(config.settings))], REGISTRY).settings == config.settings
     typed = {key: show(value) for key, value in config.settings.items() if value is not None}
     assert resolve([typed], REGISTRY).settings == config.settings
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--no-bias rope", {"bias": False, "pos": "rope"}),
+        ("--bias rope --betas 0.5 0.6", {"bias": True, "pos": "rope", "betas": [0.5, 0.6]}),
+        ("--no-bias=false --tie-embeddings=no", {"bias": True, "tie_embeddings": False}),
+        ("--experiment=rope --rope_theta 1e3", {"pos": "rope", "rope_theta": 1000}),
+        ("--compile=None --qkv-bias FALSE", {"compile": False, "qkv_bias": False}),
+    ],
+)
+def test_the_ways_to_spell_a_flag(words, expected, tiny, cli):
+    cli(*words.split(), **tiny | {"steps": 1}, out="run").ok()
+    assert expected.items() <= json.loads(Path("run/config.json").read_text())["options"].items()
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_every_command_has_help(command, cli):
+    shown = cli(*command.split(), "--help").ok().out
+    assert shown.startswith(f"usage: run-exp {command}")
+    assert "--json" in shown

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab.checks.probes import CHECKS
-from gptlab.checks.subject import CPU, SHAPE, VOCABULARY, Subject
+from gptlab.checks.subject import CPU, TINY_SHAPE, VOCABULARY, Subject
 from gptlab.config import Registry, Variant, flag, parse_layer
 from gptlab.model import outline
 from gptlab.plugins import Plugin, as_plugins, load_registry
@@ -76,7 +76,7 @@ def check_variant(
     }
     remaining = registry.selected(without)
     without = {k: v for k, v in without.items() if registry.owners.get(k) in (None, *remaining)}
-    subjects = [Subject(registry, SHAPE | dict(shape), choices, without) for shape in shapes]
+    subjects = [Subject(registry, TINY_SHAPE | dict(shape), choices, without) for shape in shapes]
     subject = next(filter(_can_be_built, subjects), subjects[-1])
     # GPT-2's own parts are what `effect` compares with.
     names = [name for name in CHECKS if name != "effect" or variant not in remaining]

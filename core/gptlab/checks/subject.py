@@ -13,7 +13,7 @@ from gptlab.support import generator_for
 from gptlab.training import Machine, Updater, build_schedule
 
 VOCABULARY = 61
-SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}
+TINY_SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}
 CPU = Machine(torch.device("cpu"), "fp32", threads=1)
 
 

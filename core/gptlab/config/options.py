@@ -22,8 +22,8 @@ _BOUNDS = {
     "below": operator.lt,
     "at_most": operator.le,
 }
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_TRUTH = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
+_TRUTH |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 

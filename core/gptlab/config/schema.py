@@ -47,7 +47,9 @@ class ModelConfig:
     qk_norm: str | None = setting(None, "A norm to apply to queries and keys.", slot="norm")
     layers: int = setting(4, "Number of blocks.", above=0, at_most=1024, inherit="fixed")
     heads: int = setting(4, "Attention heads.", above=0, inherit="fixed")
-    width: int = setting(128, "Of the residual stream.", above=0, at_most=2**20, inherit="fixed")
+    width: int = setting(
+        128, "Width of the residual stream.", above=0, at_most=2**20, inherit="fixed"
+    )
     context: int = setting(64, "Tokens in a window.", above=0, at_most=2**24, inherit="shape")
     dropout: float = setting(0.0, "On embeddings, attention and branches.", at_least=0, below=1)
     bias: bool = setting(True, "Biases in linear layers and norms.", inherit="shape")

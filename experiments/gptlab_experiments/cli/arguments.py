@@ -1,78 +1,82 @@
-"""What must be read from the arguments, or mended in them, before cyclopts parses them."""
+"""Telling flags and their values from the other words of a command.
 
-import itertools
+argparse cannot do this part: `--bias false` and `--bias rope` must both work, a sweep writes
+`--tie_embeddings=False`, and the words must be read once before plugins have added their flags.
+"""
+
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import Any, get_origin
 
-from gptlab.config import CORE_OPTIONS, Registry, flag, key_of, read_toml
+from gptlab import GptlabError
+from gptlab.config import Option, flag, key_of
 from gptlab_experiments.catalog import built_in, is_file
 
-BETWEEN_PATHS = "\0"
-"""Joins a glob's files into one word, since cyclopts takes minutes over thousands of them."""
+_REPEATABLE = ("data", "plugin")
 
 
-def with_hyphens(words: Sequence[str]) -> list[str]:
-    """A W&B sweep spells flags with underscores."""
-    spelt = []
-    for before, word in itertools.pairwise(["", *words]):
-        name, equals, value = word.partition("=")
-        is_flag = name.startswith("--") and before != "--prompt"
-        spelt.append(name.replace("_", "-") + equals + value if is_flag else word)
-    return spelt
-
-
-def split_toml(path: Path | None) -> tuple[dict[str, Any], list[str]]:
-    """The file's settings, and the plugins that it names."""
-    settings = read_toml(path) if path else {}
-    plugins = settings.pop("plugin", [])
-    return settings, [str(p) for p in (plugins if isinstance(plugins, list) else [plugins])]
-
-
-def plugin_files(words: Sequence[str]) -> list[str]:
-    """Plugins bring flags, so they are loaded first. A .py file after --data is only text."""
-    switches = {flag(key) for key, option in CORE_OPTIONS.items() if option.kind is bool}
-    switches |= {"--json", "--tune-lr"}
-    files, owner = [], None
-    for word in words:
-        if word.startswith("--"):
-            owner, equals, word = word.partition("=")
-            if owner in switches or owner.startswith("--no-"):
-                owner = None
-            if not equals or owner is None:
-                continue
-        if owner == "--plugin" or (owner in (None, "--experiment") and is_file(word)):
-            files.append(word)
-        elif owner == "--config":
-            files += split_toml(Path(word))[1]
-        owner = owner if owner == "--data" else None
-    return files
-
-
-def with_values_attached(words: Sequence[str], registry: Registry) -> list[str]:
-    """Accept `--bias false`, `--betas 0.9 0.95`, and `--data *.txt` as a shell expands it."""
-    result: list[str] = []
-    name, taken = "", 0
-    for word in words:
-        option = registry.options.get(key_of(name))
-        kind = option.kind if option else None
-        if word.startswith("--"):
-            name, taken = word.partition("=")[0], int("=" in word)
-            result.append(word)
+def read_words(
+    words: Iterable[str], options: Mapping[str, Option]
+) -> tuple[list[str], dict[str, Any]]:
+    """The other words, and the flags by key. Values stay text, for the core parses them."""
+    others: list[str] = []
+    flags: dict[str, Any] = {}
+    queue = deque(words)
+    while queue:
+        word = queue.popleft()
+        if word == "--":
+            return [*others, *queue], flags
+        if not word.startswith("--") or word == "--help":
+            others.append(word)
             continue
-        if kind is bool and not taken and word.lower() in ("true", "false"):
-            result[-1] += f"={word}"
-        elif name == "--data" and taken and _is_more_data(word, after=result[-1]):
-            result[-1] += BETWEEN_PATHS + word
-        elif get_origin(kind) is tuple and taken and re.fullmatch(r"[\d.]+,?", word):
-            result[-1] += f",{word}"
-        else:
-            name = name if not taken and kind is not bool else ""
-            result.append(word)
-        taken += 1
-    return result
+        name, attached, text = word.partition("=")
+        key, value = _read_flag(key_of(name), text if attached else None, queue, options)
+        if key in _REPEATABLE:
+            flags.setdefault(key, []).extend(
+                [value, *(_more_data(value, queue) if key == "data" else ())]
+            )
+        elif key in flags:
+            raise GptlabError(f"{flag(key)} is given twice. Keep one.")
+        elif value is not None:
+            flags[key] = value
+    return others, flags
+
+
+def _read_flag(
+    key: str, text: str | None, queue: deque[str], options: Mapping[str, Option]
+) -> tuple[str, Any]:
+    """Its key and its value: the `text` after its = sign, or words taken from `queue`."""
+    plain = key if key in options else key.removeprefix("no_")
+    if plain in options and options[plain].kind is bool:
+        if text is None:
+            text = queue.popleft() if queue and queue[0].lower() in ("true", "false") else "true"
+        on = None if text.lower() in ("none", "null") else options[plain].parse(text)
+        return plain, on if plain == key or on is None else not on
+    if (
+        text is None
+        and queue
+        and plain == key
+        and (key == "prompt" or not queue[0].startswith("--"))
+    ):
+        text = queue.popleft()
+    if key not in options:
+        return key, text or ""  # a plugin's that is not loaded yet, or a mistake
+    if text is None:
+        raise GptlabError(f"{flag(key)} needs a value.")
+    is_tuple = get_origin(options[key].kind) is tuple and not options[key].is_path
+    while is_tuple and queue and re.fullmatch(r"[\d.]+,?", queue[0]):  # --betas 0.9 0.95
+        text += f",{queue.popleft()}"
+    return key, text
+
+
+def _more_data(first: str, queue: deque[str]) -> list[str]:
+    """The rest of what a shell made of `--data *.txt`."""
+    paths = [first]
+    while queue and not queue[0].startswith("--") and _is_more_data(queue[0], after=paths[-1]):
+        paths.append(queue.popleft())
+    return paths[1:]
 
 
 def _is_more_data(word: str, after: str) -> bool:

@@ -1,44 +1,33 @@
 """The command that checks variants."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Annotated, Any
-
-from cyclopts import App, Parameter
+from collections.abc import Iterator, Sequence
 
 import gptlab
-from gptlab.checks import SHAPE
-from gptlab.config import Registry
+from gptlab.checks import TINY_SHAPE
+from gptlab.config import Option, Registry
 from gptlab_experiments.cli import printing
-from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
+from gptlab_experiments.cli.command import Argument, Call, command
 
 
-def add_commands(app: App, registry: Registry) -> None:
-    def check(
-        *variants: Annotated[
-            str,
-            Parameter(
-                help="NAME or SLOT=NAME. By default every outside variant, or all if there is none."
-            ),
-        ],
-        flags: Any = None,
-        common: Common = NO_COMMON,
-    ) -> int:
-        """Look for the bugs that fake a gain or waste a night."""
-        findings = gptlab.check(*variants, plugins=common.plugins(), **common.settings(flags))
-        passed = all(finding.status != "failed" for finding in findings)
-        if common.json:
-            printing.print_json({"passed": passed, "findings": [vars(f) for f in findings]})
-        else:
-            _print(findings)
-        return 0 if passed else 1
+def _options(registry: Registry) -> Iterator[Option]:
+    for key, option in registry.options.items():
+        if key in TINY_SHAPE:
+            yield dataclasses.replace(option, default=TINY_SHAPE[key])
+        elif option.slot or key in registry.owners or key == "bias":
+            yield option
 
-    keys = [
-        key for key, option in registry.options.items() if option.slot or key in registry.owners
-    ]
-    options = [registry.options[key] for key in [*keys, "bias"]]
-    options += [dataclasses.replace(registry.options[key], default=SHAPE[key]) for key in SHAPE]
-    app.command(with_flags(check, flags_for(options, registry)))
+
+@command(
+    Argument("VARIANT", "NAME or SLOT=NAME. By default every outside one, or else all.", "*"),
+    options=_options,
+)
+def check(call: Call) -> int:
+    """Look for the bugs that fake a gain or waste a night."""
+    findings = gptlab.check(*call.arguments, plugins=call.plugins, **call.settings())
+    passed = all(finding.status != "failed" for finding in findings)
+    call.show({"passed": passed, "findings": findings}, lambda _: _print(findings))
+    return 0 if passed else 1
 
 
 def _print(findings: Sequence[gptlab.Finding]) -> None:

@@ -3,52 +3,56 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NoReturn
 
-import cyclopts
-
 from gptlab import GptlabError
-from gptlab.plugins import CORE, load_registry
+from gptlab.plugins import CORE
 from gptlab.support import note
-from gptlab_experiments.catalog import find_experiment
-from gptlab_experiments.cli import arguments, checking, comparing, models, training
+from gptlab_experiments.catalog import find_experiment, is_file
+from gptlab_experiments.cli import checking, comparing, models, training
 from gptlab_experiments.collector import quick_start_and_exit
 
+COMMANDS = {
+    "resume": training.resume,
+    "sample": models.sample,
+    "eval": models.evaluate,
+    "inspect": training.inspect,
+    "bench": training.bench,
+    "list": training.list_all,
+    "compare": comparing.compare,
+    "study": comparing.study,
+    "dashboard": comparing.dashboard,
+    "check": checking.check,
+    "export": models.export,
+}
 
-def build_app(words: Sequence[str]) -> tuple[cyclopts.App, list[str]]:
-    """The app with the flags of the plugins that `words` name, and `words` as it expects them."""
-    words = arguments.with_hyphens(words)
-    registry = load_registry(arguments.plugin_files(words))
-    for failure in registry.failures:
-        note(failure)
-    app = cyclopts.App(
-        name="run-exp",
-        help="Does this change to GPT-2 help? With no command, trains EXPERIMENT.",
-        version=CORE.version,
-        help_format="plaintext",
-        default_parameter=cyclopts.Parameter(negative_iterable=()),
-        result_action="return_value",
-        exit_on_error=False,
-        print_error=False,
-        suppress_keyboard_interrupt=False,
-    )
-    training.add_commands(app, registry)
-    models.add_commands(app, registry)
-    checking.add_commands(app, registry)
-    comparing.add_commands(app, registry, words)
-    if words and not words[0].startswith("-") and words[0] not in app:
-        # Before parsing, which would only complain of a mistyped command's arguments.
-        find_experiment(words[0], other_words=[name for name in app if name[0] != "-"])
-    return app, arguments.with_values_attached(words, registry)
+
+def parse(words: Sequence[str]) -> Callable[[], int | None]:
+    """What `words` ask for, ready to be called."""
+    first = words[0] if words else ""
+    if first == "--version":
+        return lambda: print(CORE.version)
+    command = COMMANDS.get(first, training.train)
+    if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):
+        # At once, or a mistyped command would only be told that its flags are unknown.
+        find_experiment(first, other_words=COMMANDS)
+    call = command.read(words[1:] if first in COMMANDS else words, words)
+    parser = command.parser(f"run-exp {first}" if first in COMMANDS else "run-exp", call.registry)
+    if first not in COMMANDS:
+        listed = (f"  {name:11}{each.run.__doc__}" for name, each in COMMANDS.items())
+        parser.description = "\n".join([str(parser.description), "", "commands:", *listed])
+    if {"--help", "-h"} & set(call.arguments):
+        return parser.print_help
+    parser.parse_args(["--", *call.arguments] if call.arguments else [])
+    return lambda: command.run(call)
 
 
 def main(words: Sequence[str]) -> int:
     try:
-        app, words = build_app(words)
-        return int(app(words) or 0)
-    except (GptlabError, cyclopts.CycloptsError) as error:
+        return parse(words)() or 0
+    except GptlabError as error:
         note(f"error: {error}", any_rank=True)
         return 2
     except KeyboardInterrupt as interruption:

@@ -74,6 +74,12 @@ def print_summary(summary: Mapping[str, Any]) -> None:
     print_pairs(f"{summary['folder']}: {summary['status']}", pairs)
 
 
+def print_score(score: Mapping[str, Any]) -> None:
+    names = {"loss": "loss", "perplexity": "perplexity", "bpb": "bits per byte"}
+    title = f"{score['tokens']:,} tokens at context {score['context']}"
+    print_pairs(title, {name: number(score[key]) for key, name in names.items()})
+
+
 def print_inspection(found: Mapping[str, Any]) -> None:
     total = found["params"]
     parts = [*found["parts"].items(), ("total", total), ("active", found["active_params"])]

@@ -1,81 +1,75 @@
 """The commands that take an experiment or continue one: train, resume, inspect, bench, list."""
 
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import App, Parameter
-
-from gptlab import Run
+from gptlab import GptlabError, Run
 from gptlab.api import configure, layers_of, resume_run, start_run
-from gptlab.config import Config, Registry, flag, options_for, show
+from gptlab.config import Config, Option, flag, options_for, show
+from gptlab.plugins import load_registry
 from gptlab.storage import RunFolder
 from gptlab.tools import inspect_model, time_training
 from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
+from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.cli.comparing import report_study
-from gptlab_experiments.cli.flags import NO_COMMON, Common, flags_for, with_flags
 from gptlab_experiments.study.asking import ask
 from gptlab_experiments.study.plan import is_study
 
-ExperimentName = Annotated[str, Parameter(help="A name from `run-exp list`, or a .py file.")]
+_EXPERIMENT = Argument("EXPERIMENT", "A name from `run-exp list`, or a .py file.", "?", True)
+_AS_A_FLAG = Option("experiment", "experiment", str, True, None, "EXPERIMENT, for a sweep.")
 
 
-def add_commands(app: App, registry: Registry) -> None:
-    def request(name: str, common: Common, flags: Any) -> Config:
-        experiment = find_experiment(name)
-        registry = common.registry(experiment)
-        own = layers_of(experiment)
-        return configure(experiment.name, own, common.layers(flags), registry)
+def _config(call: Call) -> Config:
+    typed = dict(call.typed)
+    names = [*call.arguments, *([typed.pop("experiment")] if "experiment" in typed else [])]
+    if len(names) > 1:
+        raise GptlabError(f"{' and '.join(names)} both name the experiment. Keep one.")
+    experiment = find_experiment(names[0] if names else "baseline")
+    registry = load_registry([*call.plugins, *experiment.plugins])
+    return configure(experiment.name, layers_of(experiment), [call.from_file, typed], registry)
 
-    def train(
-        experiment: ExperimentName = "baseline", *, flags: Any = None, common: Common = NO_COMMON
-    ) -> int:
-        return _report(start_run(request(experiment, common, flags)), common)
 
-    def resume(run: Path, /, *, flags: Any = None, common: Common = NO_COMMON) -> int:
-        """Continue a run from its last checkpoint, or a study from its plan."""
-        settings, registry = common.settings(flags), common.registry()
-        if is_study(run):
-            return report_study(ask([], [settings | {"out": run}], registry, ""), common)
-        return _report(resume_run(RunFolder(run), settings, registry), common)
+@command(_EXPERIMENT, options=lambda registry: [_AS_A_FLAG, *registry.options.values()])
+def train(call: Call) -> int:
+    """Does this change to GPT-2 help? With no command, trains EXPERIMENT, by default baseline."""
+    return _report(start_run(_config(call)), call)
 
-    def inspect(
-        experiment: ExperimentName = "baseline", /, *, flags: Any = None, common: Common = NO_COMMON
-    ) -> None:
-        """Show a model's parameters, shapes, costs and memory, without training it."""
-        config = request(experiment, common, flags)
-        found = inspect_model(config, "data" in common.settings(flags))
-        (printing.print_json if common.json else printing.print_inspection)(found)
 
-    def bench(
-        experiment: ExperimentName = "baseline", /, *, flags: Any = None, common: Common = NO_COMMON
-    ) -> None:
-        """Time the training step, against this device's measured peak."""
-        config = request(experiment, common, flags)
-        found = time_training(config, "data" in common.settings(flags))
-        (printing.print_json if common.json else printing.print_bench)(found)
-
-    everything = flags_for(registry.options.values(), registry)
-    app.default(with_flags(train, everything))
-    app.command(
-        with_flags(
-            resume, flags_for([o for o in registry.options.values() if o.resumable], registry)
+@command(
+    Argument("RUN", "A run's or a study's folder."),
+    options=lambda registry: [option for option in registry.options.values() if option.resumable],
+)
+def resume(call: Call) -> int:
+    """Continue a run from its last checkpoint, or a study from its plan."""
+    folder = RunFolder(*call.arguments)
+    if is_study(folder.path):
+        return report_study(
+            ask([], [call.settings() | {"out": folder.path}], call.registry, ""), call
         )
-    )
-    app.command(with_flags(inspect, everything))
-    app.command(with_flags(bench, everything))
-    app.command(_list, name="list")
+    return _report(resume_run(folder, call.settings(), call.registry), call)
 
 
-def _report(run: Run, common: Common) -> int:
-    summary = run.summary | {"folder": str(run.folder)}
-    (printing.print_json if common.json else printing.print_summary)(summary)
-    return 0 if summary["status"] == "finished" else 1
+def _report(run: Run, call: Call) -> int:
+    call.show(run.summary | {"folder": str(run.folder)}, printing.print_summary)
+    return 0 if run.outcome.status == "finished" else 1
 
 
-def _list(*, common: Common = NO_COMMON) -> None:
+@command(_EXPERIMENT, options=lambda registry: registry.options.values())
+def inspect(call: Call) -> None:
+    """Show a model's parameters, shapes, costs and memory, without training it."""
+    call.show(inspect_model(_config(call), "data" in call.settings()), printing.print_inspection)
+
+
+@command(_EXPERIMENT, options=lambda registry: registry.options.values())
+def bench(call: Call) -> None:
+    """Time the training step, against this device's measured peak."""
+    call.show(time_training(_config(call), "data" in call.settings()), printing.print_bench)
+
+
+@command()
+def list_all(call: Call) -> None:
     """Show the experiments, and the variants with their options and origin."""
-    registry = common.registry()
+    registry = call.registry
     experiments = [{"name": name, "help": _first_line(file)} for name, file in built_in().items()]
     variants: list[dict[str, Any]] = [
         {
@@ -87,7 +81,7 @@ def _list(*, common: Common = NO_COMMON) -> None:
         }
         for variant in registry
     ]
-    if common.json:
+    if call.json:
         printing.print_json(
             {"experiments": experiments, "variants": variants, "failures": registry.failures}
         )

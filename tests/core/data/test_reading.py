@@ -13,7 +13,6 @@ import pytest
 from gptlab import GptlabError
 from gptlab.config import DataConfig
 from gptlab.data import decoding, downloads, load_corpus
-from gptlab_experiments.cli.arguments import with_values_attached
 from helpers import process
 from helpers.servers import Files, Hub
 
@@ -126,9 +125,8 @@ def test_strays_are_skipped_and_named(cli):
     assert all(name in told for name in (*strays, ".git", "blob.bin"))
 
 
-def test_a_glob_that_the_shell_expanded(cli, registry):
+def test_a_glob_that_the_shell_expanded(cli):
     files = sorted(Path(write({f"{day}.txt": "A day." for day in range(3000)})).iterdir())
-    assert len(with_values_attached(["--data", *map(str, files)], registry)) == 2
     found = cli("inspect", "--data", *files, split="100/0/0", context=4, json=True).json
     assert found["corpus"]["train"]["documents"] == 3000
 

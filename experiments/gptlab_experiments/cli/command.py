@@ -1,0 +1,157 @@
+"""What a command takes, and one call of it. Flags are made from options, a plugin's included."""
+
+import argparse
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+from gptlab import GptlabError, option
+from gptlab.config import (
+    GROUPS,
+    Option,
+    Registry,
+    flag,
+    key_of,
+    keys_of,
+    options_of,
+    parse_layer,
+    read_toml,
+    show,
+)
+from gptlab.plugins import load_registry
+from gptlab.support import note, suggestion
+from gptlab_experiments.catalog import is_file
+from gptlab_experiments.cli import printing
+from gptlab_experiments.cli.arguments import read_words
+from gptlab_experiments.study.arms import is_change
+from gptlab_experiments.study.plan import StudyOptions
+
+
+@dataclass(frozen=True)
+class _Common:
+    json: bool = option(False, "Print one JSON object.")
+    plugin: str | None = option(None, "A .py file with variants.")
+    config: str | None = option(None, "A TOML file, keyed like the flags.")
+
+
+T = TypeVar("T")
+_SECTIONS = {"study": StudyOptions, **GROUPS, "any command": _Common}
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    help: str
+    count: Literal["?", "*"] | None = None
+    names_experiments: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    words: list[str]
+    """All that was typed."""
+    arguments: list[str]
+    typed: dict[str, Any]
+    from_file: dict[str, Any]
+    options: Mapping[str, Option]
+    plugins: list[str]
+    registry: Registry
+    json: bool
+
+    def settings(self, only_typed: Iterable[str] = ()) -> dict[str, Any]:
+        """For a command that takes only some options. A file may also hold those of training."""
+        from_file = {key_of(key): value for key, value in self.from_file.items()}
+        others = from_file.keys() - self.options.keys() - set(keys_of(StudyOptions))
+        parse_layer({key: from_file[key] for key in others}, self.registry)
+        own = (from_file.keys() & self.options.keys()) - set(only_typed)
+        return {key: from_file[key] for key in own} | self.typed
+
+    def show(self, result: T, as_text: Callable[[T], None]) -> None:
+        printing.print_json(result) if self.json else as_text(result)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise GptlabError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Call], int | None]
+    """Returns the exit status, or None for 0. Its docstring is its help."""
+    arguments: Sequence[Argument]
+    own_options: Callable[[Registry], Iterable[Option]]
+
+    def options(self, registry: Registry) -> dict[str, Option]:
+        return {each.key: each for each in (*self.own_options(registry), *options_of(_Common))}
+
+    def read(self, words: Sequence[str], everything: Sequence[str]) -> Call:
+        """Plugins bring flags, so `words` are read once for the plugins, and again with them."""
+        others, flags = read_words(words, self.options(Registry()))
+        from_file = read_toml(Path(flags["config"])) if "config" in flags else {}
+        listed = from_file.pop("plugin", [])
+        plugins = [
+            *map(str, listed if isinstance(listed, list) else [listed]),
+            *flags.get("plugin", ()),
+        ]
+        named = [*others, flags.get("experiment", "")] if self.takes_experiments else []
+        registry = load_registry([*plugins, *(w for w in named if is_file(w) and not is_change(w))])
+        for failure in registry.failures:
+            note(failure)
+        options = self.options(registry)
+        others, flags = read_words(words, options)
+        for key in flags.keys() - options.keys():
+            hint = suggestion(flag(key), map(flag, options))
+            raise GptlabError(f"This command has no option {flag(key)}.{hint} --help lists them.")
+        json = flags.get("json", False)
+        typed = {key: value for key, value in flags.items() if key not in keys_of(_Common)}
+        return Call([*everything], others, typed, from_file, options, plugins, registry, json)
+
+    @property
+    def takes_experiments(self) -> bool:
+        return any(argument.names_experiments for argument in self.arguments)
+
+    def parser(self, name: str, registry: Registry) -> argparse.ArgumentParser:
+        """For counting the arguments, and for --help."""
+        shapes = {None: "{}", "?": "[{}]", "*": "{}..."}
+        usage = " ".join(
+            [name, *(shapes[a.count].format(a.name) for a in self.arguments), "[FLAGS]"]
+        )
+        parser = _Parser(
+            name, usage, self.run.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        for argument in self.arguments:
+            parser.add_argument(argument.name, nargs=argument.count, help=argument.help)
+        sections = {title: parser.add_argument_group(title) for title in [*_SECTIONS, "variants"]}
+        home = {key: title for title, group in _SECTIONS.items() for key in keys_of(group)}
+        home |= {"size": "model"} | dict.fromkeys(registry.owners, "variants")
+        options = self.options(registry)
+        for key, each in options.items():
+            is_grouped = key in keys_of(_Common) or (key in home and "layers" in options)
+            section = sections[home[key]] if is_grouped else parser
+            section.add_argument(flag(key), **_described(each, registry))
+        return parser
+
+
+def command(
+    *arguments: Argument, options: Callable[[Registry], Iterable[Option]] = lambda _: ()
+) -> Callable[[Callable[[Call], int | None]], Command]:
+    return lambda run: Command(run, arguments, options)
+
+
+def _described(option: Option, registry: Registry) -> dict[str, Any]:
+    choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
+    choices = tuple(registry.names(option.slot)) if option.slot else choices
+    text = option.help + (f" One of: {', '.join(map(str, choices))}." if choices else "")
+    text += "" if option.default is None else f" [default: {show(option.default)}]"
+    described = {"help": text.replace("%", "%%")}
+    if option.kind is bool:
+        return described | {
+            "action": argparse.BooleanOptionalAction
+            if option.default is not False
+            else "store_true"
+        }
+    return described | {
+        "metavar": "NAME" if choices else {int: "N", float: "X"}.get(option.kind, "VALUE")
+    }
