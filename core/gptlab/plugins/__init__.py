@@ -1,8 +1,9 @@
 """Finding plugins, and knowing which code a run depends on."""
 
 from gptlab.plugins.hooks import hookimpl
-from gptlab.plugins.load import CORE, Plugin, as_plugins, import_file, load_registry
+from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry
 from gptlab.plugins.provenance import (
+    CORE,
     PluginRecord,
     code_of,
     core_fingerprint,

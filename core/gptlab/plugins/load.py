@@ -14,12 +14,11 @@ import pluggy
 
 from gptlab.config import Origin, Registry, Variant
 from gptlab.plugins import hooks
+from gptlab.plugins.provenance import CORE
 from gptlab.support import GptlabError, reading
 
 Plugin = str | os.PathLike[str] | Variant | object
 """A file, one variant, or a module or other object with hooks."""
-
-CORE = Origin("package", "gptlab", importlib.metadata.version("gptlab"), Path(__file__).parents[1])
 
 
 def load_registry(plugins: Iterable[Plugin] = ()) -> Registry:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from gptlab.config import Config, Origin, Registry, flag
-from gptlab.plugins.load import CORE
 from gptlab.support import GptlabError, file_hash, fingerprint
+
+CORE = Origin("package", "gptlab", importlib.metadata.version("gptlab"), Path(__file__).parents[1])
 
 
 def library_versions() -> dict[str, str]:

@@ -14,10 +14,9 @@ from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.study.arms import plugins_among
 from gptlab_experiments.study.asking import ask
 from gptlab_experiments.study.existing import compare_runs
-from gptlab_experiments.study.plan import StudyOptions
+from gptlab_experiments.study.plan import DEFAULT_MARGIN, StudyOptions
 from gptlab_experiments.study.report.wandb import gather_offline, open_viewer, save_workspace
 from gptlab_experiments.study.verdict.answer import StudyAnswer
-from gptlab_experiments.study.verdict.statistics import DEFAULT_MARGIN
 
 
 @command(

@@ -8,8 +8,10 @@ from typing import Any, Literal
 from gptlab import option
 from gptlab.config import Layer, OutputConfig, keys_of, parse_into
 from gptlab.support import file_name, fingerprint, reading
-from gptlab_experiments.study.verdict.statistics import DEFAULT_MARGIN, MOST_SEEDS
 
+DEFAULT_MARGIN = 0.02
+"""Nats for each of the control's tokens, within which two arms count as equivalent."""
+MOST_SEEDS = 1000
 PLAN, ANSWER, REPORT = "plan.json", "study.json", "report.html"
 
 

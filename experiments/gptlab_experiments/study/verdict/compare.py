@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.plan import MOST_SEEDS
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import UNITS, Answer, ArmSummary, Comparison, Table
-from gptlab_experiments.study.verdict.statistics import MOST_SEEDS, judge, margin_in_bits_per_byte
+from gptlab_experiments.study.verdict.statistics import judge, margin_in_bits_per_byte
 
 
 def conclude(tables: Sequence[Sequence[Arm]], margin: float) -> Answer:

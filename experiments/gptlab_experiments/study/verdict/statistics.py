@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gptlab_experiments.study.plan import MOST_SEEDS
+
 ERROR_RATE = 0.05
-DEFAULT_MARGIN = 0.02
-"""Nats for each of the control's tokens, within which two arms count as equivalent."""
-MOST_SEEDS = 1000
 
 
 class Judgement(NamedTuple):
