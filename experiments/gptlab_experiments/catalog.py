@@ -2,13 +2,14 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
 from gptlab import Experiment, GptlabError
 from gptlab.plugins import import_file
-from gptlab.support import suggestion
+from gptlab.support import reading, suggestion
 from gptlab_experiments import scripts
 
 
@@ -35,8 +36,16 @@ def find_experiment(name: str, other_words: Iterable[str] = ()) -> Experiment:
     return experiment
 
 
+def sets_experiment(file: str | Path) -> bool:
+    """Whether it may, judging by its text. Any other file is not run in order to find out."""
+    with reading(Path(file)):
+        source = Path(file).read_bytes()
+    return bool(re.search(rb"\bexperiment\b\s*[:=,]|\bimport\b.*(\bexperiment\b|\*)", source))
+
+
 def _from_file(path: Path) -> Experiment:
-    found = getattr(import_file(path), "experiment", None)
+    is_other = path.is_file() and not sets_experiment(path)
+    found = None if is_other else getattr(import_file(path), "experiment", None)
     if not isinstance(found, Experiment):
         raise GptlabError(
             f'{path} must set `experiment = gptlab.Experiment("name", ...)`. '

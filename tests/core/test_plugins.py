@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,55 @@ def test_python_source_given_as_data_is_not_run(cli, tiny):
     del tiny["data"]
     cli("--data", "code.py", "code.py", **tiny).ok()
     assert not Path("ran").exists()
+
+
+RUNS = "open('ran', 'w')\n" * 20
+RUNS_AS_AN_EXPERIMENT = f"{RUNS}import gptlab\nexperiment = gptlab.Experiment('mine')"
+
+
+@pytest.mark.parametrize("script", [RUNS, RUNS_AS_AN_EXPERIMENT])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--data notes.md script.py",
+        "--data a.py notes.md script.py",
+        "--data notes.md script.py z.txt",
+        "inspect --data notes.md diary script.py",
+        "bench --data notes.md script.py",
+        "study baseline rope --data notes.md script.py",
+        "baseline --data notes.md run script.py",
+        "baseline --data notes.md --plugin=script.py",
+    ],
+)
+def test_data_that_could_be_code_is_refused_before_any_import(words, script, cli):
+    for name in ("run", "diary"):
+        Path(name).mkdir()
+    for name in ("notes.md", "z.txt", "a.py", "run/config.json", "--plugin=script.py"):
+        Path(name).write_text("Some notes.")
+    Path("script.py").write_text(script)
+    cli(*words.split()).refused("script.py follows --data", "Nothing was run")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        ("inspect --data '*.*' --context 4", 0),
+        ("inspect --data notes.md --data script.py --context 4", 0),
+        ("inspect baseline --data notes.md script.py --context 4", 0),
+        ("--data=notes.md script.py", 2),
+        ("--dataset notes.md script.py", 2),
+        ("compare notes.md script.py", 2),
+        ("eval run --data notes.md script.py", 2),
+    ],
+)
+def test_the_remedies_read_it_as_text_and_no_other_slip_runs_it(words, code, cli):
+    Path("notes.md").write_text("Some notes.")
+    Path("script.py").write_text(RUNS)
+    outcome = cli(*shlex.split(words), json=True)
+    assert (outcome.code, Path("ran").exists()) == (code, False), outcome.err
+    if code == 0:
+        assert outcome.json["corpus"]["train"]["documents"] == 2
 
 
 HOOK = "import gptlab\n@gptlab.hookimpl\ndef {}():\n    return [gptlab.Variant({})]"

@@ -4,23 +4,29 @@ argparse cannot do this part: `--bias false` and `--bias rope` must both work, a
 `--tie_embeddings=False`, and the words must be read once before plugins have added their flags.
 """
 
+import itertools
 import os
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, get_origin
 
 from gptlab import GptlabError
 from gptlab.config import Option, flag, key_of
-from gptlab_experiments.catalog import built_in, is_file
+from gptlab_experiments.catalog import built_in, is_file, sets_experiment
+from gptlab_experiments.study.plan import PLAN
 
 _REPEATABLE = ("data", "plugin")
 
 
 def read_words(
-    words: Iterable[str], options: Mapping[str, Option]
+    words: Iterable[str], options: Mapping[str, Option], experiments: float
 ) -> tuple[list[str], dict[str, Any]]:
-    """The other words, and the flags by key. Values stay text, for the core parses them."""
+    """The other words, and the flags by key. Values stay text, for the core parses them.
+
+    Up to `experiments` of the other words may name files to run.
+    """
     others: list[str] = []
     flags: dict[str, Any] = {}
     queue = deque(words)
@@ -34,9 +40,10 @@ def read_words(
         name, attached, text = word.partition("=")
         key, value = _read_flag(key_of(name), text if attached else None, queue, options)
         if key in _REPEATABLE:
-            flags.setdefault(key, []).extend(
-                [value, *(_more_data(value, queue) if key == "data" else ())]
-            )
+            flags.setdefault(key, []).append(value)
+            if key == "data":
+                wanted = len(others) + ("experiment" in flags) < experiments
+                flags[key] += _more_data(word if attached else value, queue, wanted)
         elif key in flags:
             raise GptlabError(f"{flag(key)} is given twice. Keep one.")
         elif value is not None:
@@ -71,17 +78,29 @@ def _read_flag(
     return key, text
 
 
-def _more_data(first: str, queue: deque[str]) -> list[str]:
-    """The rest of what a shell made of `--data *.txt`."""
-    paths = [first]
-    while queue and not queue[0].startswith("--") and _is_more_data(queue[0], after=paths[-1]):
-        paths.append(queue.popleft())
-    return paths[1:]
+def _more_data(typed: str, queue: deque[str], wants_experiment: bool) -> list[str]:
+    """The rest of what a shell made of `--data *`, whose first word was `typed`."""
+    matched = list(itertools.takewhile(os.path.lexists, queue))
 
+    def is_data(word: str) -> bool:
+        """Rather than a run, or an experiment's name or file, that was typed after the flags."""
+        if is_file(word) and not word.startswith("--"):
+            return only_code or not wants_experiment
+        is_run = any(map(os.path.exists, (f"{word}/config.json", f"{word}/{PLAN}")))
+        return not (is_run or word.startswith("--") or (word.isidentifier() and word in built_in()))
 
-def _is_more_data(word: str, after: str) -> bool:
-    """Rather than a run, or an experiment's name or file, that was typed after the flags."""
-    if is_file(word):
-        return is_file(after)
-    is_run = any(map(os.path.exists, (f"{word}/config.json", f"{word}/plan.json")))
-    return os.path.lexists(word) and not is_run and not (word.isidentifier() and word in built_in())
+    data: list[str] = []
+    only_code = is_file(typed)
+    for word in itertools.takewhile(is_data, matched):
+        data.append(queue.popleft())
+        only_code = only_code and is_file(word)
+    for word in matched[len(data) :]:
+        # One pattern gives paths that exist, and that are all absolute or all relative.
+        alike = os.path.lexists(typed) and Path(typed).is_absolute() == Path(word).is_absolute()
+        if word.startswith("--") or (is_file(word) and (alike or not sets_experiment(word))):
+            raise GptlabError(
+                f"{word} follows --data, so it could be text to train on or something to run. "
+                "Nothing was run.\nIf it is text, quote the pattern, as in --data 'folder/*', or "
+                "give it a --data of its own. Otherwise put it before --data."
+            )
+    return data

@@ -1,6 +1,7 @@
 """What a command takes, and one call of it. Flags are made from options, a plugin's included."""
 
 import argparse
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ from gptlab.support import note, suggestion
 from gptlab_experiments.catalog import is_file
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.arguments import read_words
-from gptlab_experiments.study.arms import is_change
+from gptlab_experiments.study.arms import plugins_among
 from gptlab_experiments.study.plan import StudyOptions
 
 
@@ -88,19 +89,19 @@ class Command:
 
     def read(self, words: Sequence[str], everything: Sequence[str]) -> Call:
         """Plugins bring flags, so `words` are read once for the plugins, and again with them."""
-        others, flags = read_words(words, self.options(Registry()))
+        others, flags = read_words(words, self.options(Registry()), self.experiments)
         from_file = read_toml(Path(flags["config"])) if "config" in flags else {}
         listed = from_file.pop("plugin", [])
         plugins = [
             *map(str, listed if isinstance(listed, list) else [listed]),
             *flags.get("plugin", ()),
         ]
-        named = [*others, flags.get("experiment", "")] if self.takes_experiments else []
-        registry = load_registry([*plugins, *(w for w in named if is_file(w) and not is_change(w))])
+        named = [*others, flags.get("experiment", "")] if self.experiments else []
+        registry = load_registry([*plugins, *plugins_among([*filter(is_file, named)])])
         for failure in registry.failures:
             note(failure)
         options = self.options(registry)
-        others, flags = read_words(words, options)
+        others, flags = read_words(words, options, self.experiments)
         for key in flags.keys() - options.keys():
             hint = suggestion(flag(key), map(flag, options))
             raise GptlabError(f"This command has no option {flag(key)}.{hint} --help lists them.")
@@ -109,8 +110,9 @@ class Command:
         return Call([*everything], others, typed, from_file, options, plugins, registry, json)
 
     @property
-    def takes_experiments(self) -> bool:
-        return any(argument.names_experiments for argument in self.arguments)
+    def experiments(self) -> float:
+        """How many its arguments can name."""
+        return sum(math.inf if a.count == "*" else 1 for a in self.arguments if a.names_experiments)
 
     def parser(self, name: str, registry: Registry) -> argparse.ArgumentParser:
         """For counting the arguments, and for --help."""
