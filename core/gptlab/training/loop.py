@@ -190,11 +190,16 @@ class Loop:
 
     def _sample(self) -> None:
         tokenizer = self.prepared.corpus.tokenizer
-        if tokenizer and self.listeners:
-            sampling = Sampling(max_tokens=100, seed=self.training.seed, stop=False)
+        if not (tokenizer and self.listeners):
+            return
+        sampling = Sampling(max_tokens=100, seed=self.training.seed, stop=False)
+        try:
             with self.machine.autocast():
                 text = "".join(stream_text(self.updater.model, tokenizer, "", sampling))
             self._emit(Sampled(self.progress.step, text))
+        except Exception as error:  # the losses stand without it
+            reason = f"{type(error).__name__}: {error}"
+            self._emit(Noted(f"Training finished, but the closing sample failed ({reason})."))
 
     def _end(self, status: str) -> None:
         """Every listener hears of the end, and a full disk does not hide why the run failed."""

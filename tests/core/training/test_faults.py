@@ -153,3 +153,24 @@ def test_running_out_of_memory_suggests_the_same_tokens_per_update(tiny):
     with pytest.raises(gptlab.GptlabError, match="--batch-size 3 --grad-accum 4"):
         gptlab.train(**given, plugins=plugins, out="run")
     assert gptlab.resume("run", batch_size=3, grad_accum=4, plugins=plugins).summary["steps"] == 6
+
+
+class CannotDecode(gptlab.Attention):
+    def attend(self, q, k, v, context):
+        y = super().attend(q, k, v, context).value
+        return y + v.view_as(y)
+
+
+class DislikesSamples:
+    @gptlab.hookimpl
+    def gptlab_listeners(self):
+        return [lambda event: isinstance(event, gptlab.events.Sampled) and 1 / 0]
+
+
+@pytest.mark.parametrize(("attn", "error"), [("mine", "RuntimeError"), ("mha", "ZeroDivision")])
+def test_an_error_in_the_closing_sample_leaves_a_finished_run(attn, error, tiny, capsys):
+    plugins = [gptlab.Variant("attn", "mine", CannotDecode), DislikesSamples()]
+    run = gptlab.train(**tiny, attn=attn, plugins=plugins)
+    assert run.summary["status"] == "finished"
+    assert run.summary["val_loss"] == run.metrics[-1]["val/loss"]
+    assert f"closing sample failed ({error}" in capsys.readouterr().err
