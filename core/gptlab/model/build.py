@@ -87,6 +87,12 @@ class Piece(NamedTuple):
     role: Role
 
 
+def parts_of(module: nn.Module, tensor: Tensor) -> dict[str, Tensor]:
+    if not (isinstance(module, FusedLinear) and isinstance(tensor, nn.Parameter)):
+        return {"": tensor.detach()}
+    return dict(zip(module.parts, tensor.detach().split([*module.parts.values()]), strict=True))
+
+
 def pieces(model: nn.Module) -> Iterator[Piece]:
     seen: set[nn.Parameter] = set()
     uses: Counter[str] = Counter()
@@ -95,11 +101,7 @@ def pieces(model: nn.Module) -> Iterator[Piece]:
             if parameter in seen:
                 continue
             seen.add(parameter)
-            parts = {"": parameter.detach()}
-            if isinstance(module, FusedLinear):
-                rows = parameter.detach().split(list(module.parts.values()))
-                parts = dict(zip(module.parts, rows, strict=True))
-            for part, values in parts.items():
+            for part, values in parts_of(module, parameter).items():
                 key = f"{path}.{name}.{part}"
                 uses[key] += 1
                 yield Piece((key, uses[key]), values, name, module, role)

@@ -1,36 +1,116 @@
-"""Carrying trained weights into another model, for --init-from."""
+"""Carrying trained weights into another model, for --init-from.
 
-from gptlab.model.build import pieces
+Tensors are matched by their site: where their variant stands in the model, and their name in it.
+A variant that wraps another of its slot adds nothing to the site, so the inner one stays matched.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from gptlab.model.build import parts_of
 from gptlab.model.gpt import GPT
-from gptlab.support import GptlabError, note, some
+from gptlab.model.slots import role_of
+from gptlab.support import GptlabError, note
+
+
+class _Held(NamedTuple):
+    site: str
+    """Such as attn.0.q_norm.weight."""
+    values: Tensor
+    slot: str | None
+    is_parameter: bool
+    wrappers: int
 
 
 def copy_weights(source: GPT, model: GPT) -> None:
-    """Tensors are matched by their init keys, so a new variant can sit beside trained parts."""
-    trained = {piece.key: piece.values for piece in pieces(source)}
+    trained: dict[str, list[Tensor]] = {}
+    for held in _tensors(source, {}):
+        trained.setdefault(held.site, []).append(held.values)
     fresh = []
-    for piece in pieces(model):
-        values = trained.pop(piece.key, None)
-        if values is not None and piece.role.slot == "pos" and values.ndim:
-            values = values[: len(piece.values)]  # a shorter context
-        if values is not None and values.shape == piece.values.shape:
-            piece.values.copy_(values)
-        elif values is not None and piece.role.slot in (None, "pos"):
+    for site, values, slot, is_parameter, _ in _tensors(model, _other_names(model, source)):
+        old = trained[site].pop(0) if trained.get(site) else None
+        if old is not None and is_parameter and slot == "pos" and old.ndim and values.ndim:
+            old = old[: len(values)]  # a shorter context
+        if old is not None and old.shape == values.shape:
+            values.copy_(old)
+        elif old is not None and is_parameter and slot in (None, "pos"):
             raise GptlabError(
-                f"--init-from has {list(values.shape)} for {_name(piece.key)}, and this model "
-                f"needs {list(piece.values.shape)}. Keep its vocabulary and at most its --context."
+                f"--init-from has {list(old.shape)} for {site}, and this model needs "
+                f"{list(values.shape)}. Keep its vocabulary and at most its --context."
             )
         else:
-            fresh.append(_name(piece.key))
-    buffers = dict(source.named_buffers())
-    for name, buffer in model.named_buffers():
-        if name in source.state_dict() and buffers[name].shape == buffer.shape:
-            buffer.copy_(buffers[name])
+            fresh.append(site)
     if fresh:
-        note(f"Not in --init-from, so newly initialised: {some(fresh)}.")
-    if trained:
-        note(f"In --init-from, but not in this model: {some(map(_name, trained))}.")
+        note(f"Not in --init-from, so newly initialised: {_listed(fresh)}.")
+    if unused := [site for site, left in trained.items() if left]:
+        note(f"In --init-from, but not in this model: {_listed(unused)}.")
 
 
-def _name(key: tuple[str, int]) -> str:
-    return key[0].strip(".")
+def _modules(
+    module: nn.Module,
+    names: Mapping[nn.Module, str],
+    home: str = "",
+    path: str = "",
+    slot: str | None = None,
+    wrappers: int = 0,
+) -> Iterator[tuple[nn.Module, str, str | None, int]]:
+    """Each with its site, its slot, and how many variants of that slot wrap its own."""
+    yield module, home + path, slot, wrappers
+    for name, child in module.named_children():
+        own = role_of(child).slot
+        if own is None:
+            yield from _modules(child, names, home, f"{path}{name}.", slot, wrappers)
+        elif own == slot:
+            yield from _modules(child, names, home, "", slot, wrappers + 1)
+        else:
+            yield from _modules(child, names, names.get(child, f"{home}{path}{name}."), "", own)
+
+
+def _tensors(model: GPT, names: Mapping[nn.Module, str]) -> list[_Held]:
+    """Those that are stored, a fused layer's in parts. The innermost has first claim to a site."""
+    left = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    found = []
+    for module, path, slot, wrappers in _modules(model, names):
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for name, tensor in (pair for pair in own if id(pair[1]) in left):
+            left.remove(id(tensor))  # a tied one stands once
+            for part, values in parts_of(module, tensor).items():
+                site = re.sub(
+                    r"^blocks\.(\d+)\.(\w+)", r"\2.\1", f"{path}{name}.{part}".rstrip(".")
+                )
+                found.append(_Held(site, values, slot, isinstance(tensor, nn.Parameter), wrappers))
+    return sorted(found, key=lambda held: -held.wrappers)
+
+
+def _other_names(model: GPT, source: GPT) -> dict[nn.Module, str]:
+    """A block with as many norms, say, but its own names for them all, has them in order."""
+    names: dict[nn.Module, str] = {}
+    for (layer, block), slot in itertools.product(enumerate(model.blocks), ("norm", "attn", "ffn")):
+        ours, theirs = dict(_parts(block, slot)), dict(_parts(source.blocks[layer], slot))
+        if len(ours) == len(theirs) and not ours.keys() & theirs.keys():
+            names |= zip(ours.values(), (f"blocks.{layer}.{name}" for name in theirs), strict=True)
+    return names
+
+
+def _parts(block: nn.Module, slot: str, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The variants of `slot` that a block holds itself."""
+    for name, child in block.named_children():
+        own = role_of(child).slot
+        if own == slot:
+            yield f"{path}{name}.", child
+        elif own in (None, "block"):
+            yield from _parts(child, slot, "" if own else f"{path}{name}.")
+
+
+def _listed(sites: Sequence[str]) -> str:
+    """All of them, with those that differ only in a layer's or an expert's number counted."""
+    alike: dict[str, list[str]] = {}
+    for site in sites:
+        alike.setdefault(re.sub(r"(?<=[._])\d+", "", site), []).append(site)
+    return ", ".join(
+        first + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in alike.values()
+    )
