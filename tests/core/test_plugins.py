@@ -229,3 +229,34 @@ def test_a_plugin_may_depend_on_depth_and_build_its_tables_lazily(tiny):
 
     run = gptlab.train(**tiny, ffn="lazy", plugins=[Variant("ffn", "lazy", Lazy)])
     assert run.load().module.blocks[0].ffn.gate.bias.item() == pytest.approx(-4, abs=0.1)
+
+
+SECOND_IS_SPARSE = HOOK.format(
+    "gptlab_variants", "'ffn', 'mixed', lambda s: s.build('ffn', 'moe' if s.layer else 'gelu')"
+)
+
+
+def test_a_variant_built_by_name_is_selected_like_any_other(tiny, cli):
+    Path("mixed.py").write_text(SECOND_IS_SPARSE)
+    flags = {"plugin": "mixed.py", "moe_experts": 3}
+    cli(**tiny, **flags, ffn="mixed", out="run").ok()
+    record = json.loads(Path("run/config.json").read_text())
+    assert (record["options"]["moe_experts"], record["options"]["moe_top_k"]) == (3, 2)
+    assert any(["ffn", "moe"] in plugin["variants"] for plugin in record["plugins"])
+    assert gptlab.load("run", plugins=["mixed.py"]).module.blocks[1].ffn.router.out_features == 3
+    cli(init_from="run", data=tiny["data"], steps=1, plugin="mixed.py", out="tuned").ok()
+    assert gptlab.Run("tuned").settings["moe_experts"] == 3
+    cli("check", **flags).ok()
+    cli(**tiny | {"layers": 1}, **flags, ffn="mixed").refused("--moe-experts belongs to moe")
+
+    mixed = gptlab.Experiment("mixed", ffn="mixed", moe_experts=3, plugins=["mixed.py"])
+    assert "moe_experts" not in mixed.run(**tiny, ffn="gelu").settings
+
+
+def test_the_options_of_a_variant_built_by_name_key_a_studys_runs(tiny, cli, trained):
+    Path("mixed.py").write_text(SECOND_IS_SPARSE)
+    for experts in (3, 4):
+        flags = {"plugin": "mixed.py", "moe_experts": experts, "seeds": 1, "out": "s", "json": True}
+        (row,) = cli("study", "baseline", "ffn=mixed", **tiny, **flags).ok().json["comparisons"]
+        assert row["differences"]["moe_experts"] == [None, experts]
+    assert trained == ["baseline, seed 0", "ffn=mixed, seed 0", "ffn=mixed, seed 0"]

@@ -14,9 +14,9 @@ from gptlab.config import (
     labels_for,
     options_for,
     parse_layer,
-    resolve,
     show,
 )
+from gptlab.plugins import resolve_all
 from gptlab.storage import open_source
 from gptlab.support import GptlabError
 
@@ -29,7 +29,7 @@ def configure(
     spare: Collection[str] = (),
 ) -> Config:
     """`own` are the experiment's layers, and `overrides` those of a TOML file, flags or an arm."""
-    config = resolve(_with_inherited([*own, *overrides], registry), registry, spare)
+    config = resolve_all(_with_inherited([*own, *overrides], registry), registry, spare)
     config.labels = labels_for(config, experiment, own)
     return config
 

@@ -1,6 +1,5 @@
 """The checks. Each returns what is wrong and what to look at, or None."""
 
-import dataclasses
 import math
 import tempfile
 from collections.abc import Callable
@@ -195,7 +194,7 @@ def overfit(subject: Subject) -> str | None:
 
 def effect(subject: Subject) -> str | None:
     outputs = []
-    for each in (subject, dataclasses.replace(subject, choices=subject.without)):
+    for each in (subject, subject.without(subject.variant)):
         updater = each.updater(each.scrambled())
         each.train(updater, steps=6)
         outputs.append(_logits(updater.model.eval(), subject.ids("effect")))

@@ -1,14 +1,13 @@
 """Running every check on a variant."""
 
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab.checks.probes import CHECKS
-from gptlab.checks.subject import CPU, TINY_SHAPE, VOCABULARY, Subject
+from gptlab.checks.subject import CPU, TINY_SHAPE, Subject
 from gptlab.config import Registry, Variant, flag, parse_layer
-from gptlab.model import outline
 from gptlab.plugins import Plugin, as_plugins, load_registry
 from gptlab.support import GptlabError, unknown
 
@@ -35,18 +34,18 @@ def check(
     if unloaded := [variant for variant in given if variant not in list(registry)]:
         registry = load_registry([*as_plugins(plugins), *unloaded])
     named = [found for name in variants if isinstance(name, str) for found in _find(name, registry)]
-    subjects = [*given, *named] or foreign(registry, registry) or list(registry)
+    variants_to_check = [*given, *named] or foreign(registry, registry) or list(registry)
     options = parse_layer(settings, registry)
-    used: set[str] = set()
-    findings = []
-    for variant in subjects:
-        selected = registry.selected(options | {variant.slot: variant.name})
-        own = {k: v for k, v in options.items() if registry.owners.get(k) in (None, *selected)}
-        used |= own.keys()
-        findings += check_variant(variant, registry, own | {variant.slot: variant.name})
-    for key in options.keys() - used:
+    subjects = [
+        Subject(registry, TINY_SHAPE, options | {v.slot: v.name}, v) for v in variants_to_check
+    ]
+    # A mistake in the options is the caller's, not the variant's.
+    used = [
+        variant for each in subjects for variant in each.config().variants + (each.built() or [])
+    ]
+    for key in (key for key in options if registry.owners.get(key) not in (None, *used)):
         raise GptlabError(f"{flag(key)} belongs to no variant that is being checked.")
-    return findings
+    return [finding for subject in subjects for finding in run_checks(subject)]
 
 
 def _find(name: str, registry: Registry) -> list[Variant]:
@@ -62,38 +61,15 @@ def foreign(variants: Iterable[Variant], registry: Registry) -> list[Variant]:
     return [variant for variant in variants if registry.origin(variant).name != "gptlab"]
 
 
-def check_variant(
-    variant: Variant,
-    registry: Registry,
-    choices: Mapping[str, Any],
-    shapes: Sequence[Mapping[str, Any]] = ({},),
-) -> list[Finding]:
-    """In the first of `shapes`, each a change to the tiny one, that the variant can be built in."""
-    without = {
-        key: value
-        for key, value in choices.items()
-        if (registry.options[key].slot, value) != (variant.slot, variant.name)
-    }
-    remaining = registry.selected(without)
-    without = {k: v for k, v in without.items() if registry.owners.get(k) in (None, *remaining)}
-    subjects = [Subject(registry, TINY_SHAPE | dict(shape), choices, without) for shape in shapes]
-    subject = next(filter(_can_be_built, subjects), subjects[-1])
+def run_checks(subject: Subject, names: Iterable[str] = CHECKS) -> list[Finding]:
     # GPT-2's own parts are what `effect` compares with.
-    names = [name for name in CHECKS if name != "effect" or variant not in remaining]
+    is_default = subject.variant in subject.without(subject.variant).config().variants
     with CPU.active():
-        subject.config()  # a mistake in the options is the caller's, not the variant's
-        return [_run(name, subject, variant) for name in names]
+        return [_run(name, subject) for name in names if name != "effect" or not is_default]
 
 
-def _can_be_built(subject: Subject) -> bool:
-    try:
-        outline(subject.config(), VOCABULARY)
-    except Exception:
-        return False
-    return True
-
-
-def _run(name: str, subject: Subject, variant: Variant) -> Finding:
+def _run(name: str, subject: Subject) -> Finding:
+    variant = subject.variant
     try:
         message = CHECKS[name](subject)
     except Exception as error:

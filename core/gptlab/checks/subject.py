@@ -1,5 +1,6 @@
 """The tiny model that a variant is checked in."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.config import Config, Registry, resolve
+from gptlab.config import Config, Registry, Variant, resolve
 from gptlab.model import GPT, build_model, pieces
+from gptlab.plugins import resolve_all
 from gptlab.support import generator_for
 from gptlab.training import Machine, Updater, build_schedule
 
@@ -23,12 +25,27 @@ class Subject:
     shape: Mapping[str, Any]
     choices: Mapping[str, Any]
     """The variants, and their options."""
-    without: Mapping[str, Any]
-    """The same, less the variant that is being checked."""
+    variant: Variant
+    """The one that is being checked."""
 
     def config(self, **changes: Any) -> Config:
         training = {"lr": 1e-2, "warmup": 2, "batch_size": 4}
-        return resolve([training, {**self.shape, **self.choices}, changes], self.registry)
+        return resolve(
+            [training, {**self.shape, **self.choices}, changes], self.registry, self.registry.owners
+        )
+
+    def without(self, variant: Variant) -> "Subject":
+        """With the default wherever `variant` was chosen."""
+        options, gone = self.registry.options, (variant.slot, variant.name)
+        choices = {k: v for k, v in self.choices.items() if (options[k].slot, v) != gone}
+        return dataclasses.replace(self, choices=choices)
+
+    def built(self) -> list[Variant] | None:
+        """The variants in use, or None if the model cannot be built in this shape."""
+        try:
+            return resolve_all([self.config().given], self.registry, self.registry.owners).variants
+        except Exception:
+            return None
 
     @property
     def context(self) -> int:

@@ -2,7 +2,8 @@
 
 import os
 import tomllib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,8 +53,14 @@ class Labels:
 class Config:
     """What was `given`, and the valid settings and the variants that follow from it."""
 
-    def __init__(self, registry: Registry, given: Layer, labels: Labels = Labels()) -> None:
-        self.registry, self.given, self.labels = registry, given, labels
+    def __init__(
+        self,
+        registry: Registry,
+        given: Layer,
+        labels: Labels = Labels(),
+        built: Sequence[Variant] = (),
+    ) -> None:
+        self.registry, self.given, self.labels, self._built = registry, given, labels, built
         core = {key: given.get(key, option.default) for key, option in CORE_OPTIONS.items()}
         self.settings = with_derived(with_budget(core), CORE_OPTIONS.values())
         """One flat mapping, keyed like the flags."""
@@ -63,6 +70,8 @@ class Config:
         self.machine = self._group(MachineConfig)
         self.output = self._group(OutputConfig)
         self.variants = registry.selected(given)
+        """Those that the settings name, and then those that they build by name."""
+        self.variants += [variant for variant in built if variant not in self.variants]
         for variant in self.variants:
             self.settings = self._with_options_of(variant)
 
@@ -76,7 +85,7 @@ class Config:
 
     def but(self, **changes: Any) -> "Config":
         """A copy with some valid values replaced. What was derived is derived again."""
-        return Config(self.registry, {**self.given, **changes}, self.labels)
+        return Config(self.registry, {**self.given, **changes}, self.labels, self._built)
 
     def build(self, slot: str, spec: Any, name: str | None = None) -> Any:
         """This config's choice for `slot`, or the variant `name`."""
@@ -92,19 +101,28 @@ def with_budget(values: Layer) -> dict[str, Any]:
     return {**values} if any(map(values.get, BUDGETS)) else {**values, "steps": DEFAULT_STEPS}
 
 
-def resolve(layers: Sequence[Layer], registry: Registry, spare: Collection[str] = ()) -> Config:
+def resolve(
+    layers: Sequence[Layer],
+    registry: Registry,
+    spare: Collection[str] = (),
+    find_built: Callable[[Config], Sequence[Variant]] = lambda config: (),
+) -> Config:
     """Later layers win. The options in `spare` are dropped if their variant is not selected."""
     parsed = [parse_layer(layer, registry) for layer in layers]
-    config = Config(registry, merge(parsed))
+    given = merge(parsed)
+    config = Config(registry, given, built=find_built(Config(registry, given)))
 
-    def was_swapped_out(key: str) -> bool:
-        earlier = (merge(parsed[:end]) for end in range(1, len(parsed)))
-        return key not in parsed[-1] and any(
-            key in given and registry.owners[key] in registry.selected(given) for given in earlier
-        )
+    def is_used(key: str, values: Layer) -> bool:
+        with suppress(GptlabError):  # lower layers need not be valid by themselves
+            if registry.owners[key] in registry.selected(values):
+                return True
+            return registry.owners[key] in find_built(Config(registry, values))
+        return False
 
-    for key in config.given.keys() - config.settings.keys():
-        if key not in spare and not was_swapped_out(key):
+    # An option goes quietly when a higher layer swaps its variant out. Otherwise it is a mistake.
+    for key in given.keys() - config.settings.keys() - set(spare):
+        lower = (merge(parsed[:end]) for end in range(1, len(parsed)))
+        if key in parsed[-1] or not any(key in values and is_used(key, values) for values in lower):
             owner = registry.owners[key]
             raise GptlabError(
                 f"{flag(key)} belongs to {owner.name}, which is not selected. "

@@ -39,8 +39,11 @@ def build_uninitialised(config: Config, vocab_size: int) -> GPT:
     """A model whose weights are about to be initialised or loaded."""
     shape = config.model
     built: Counter[tuple[str, int]] = Counter()
+    variants: dict[tuple[str, str], None] = {}
 
     def build(slot: str, name: str | None, spec: Spec) -> nn.Module:
+        name = name or getattr(shape, slot)
+        variants[slot, name] = None
         built[slot, spec.layer] += 1
         # Whatever a constructor draws for itself is keyed too, and disturbs no other part.
         with torch.random.fork_rng(devices=[]):
@@ -49,7 +52,6 @@ def build_uninitialised(config: Config, vocab_size: int) -> GPT:
             module: nn.Module = config.build(slot, spec, name)
         wanted = Position if slot == "pos" else nn.Module
         if not isinstance(module, wanted):
-            name = name or config.settings[slot]
             raise GptlabError(f"--{slot} {name} must build a {wanted.__name__}, not {module!r}.")
         return assign(module, slot=slot, layer=spec.layer)
 
@@ -67,7 +69,9 @@ def build_uninitialised(config: Config, vocab_size: int) -> GPT:
         _builder=build,
     )
     with torch.random.fork_rng(devices=[]):
-        return GPT(spec, shape.tie_embeddings)
+        model = GPT(spec, shape.tie_embeddings)
+    model.variants = list(variants)
+    return model
 
 
 def _init_key(config: Config) -> tuple[object, ...]:

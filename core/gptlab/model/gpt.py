@@ -46,6 +46,9 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    variants: list[tuple[str, str]]
+    """The slot and the name of each one that was built into it."""
+
     def __init__(self, spec: Spec, tie_embeddings: bool) -> None:
         super().__init__()
         self.spec = spec

@@ -1,7 +1,7 @@
 """Finding plugins, and knowing which code a run depends on."""
 
 from gptlab.plugins.hooks import hookimpl
-from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry
+from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry, resolve_all
 from gptlab.plugins.provenance import (
     CORE,
     PluginRecord,

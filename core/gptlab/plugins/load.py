@@ -5,14 +5,15 @@ import importlib.metadata
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import pluggy
 
-from gptlab.config import Origin, Registry, Variant
+from gptlab.config import Config, Layer, Origin, Registry, Variant, resolve
+from gptlab.model import outline
 from gptlab.plugins import hooks
 from gptlab.plugins.provenance import CORE
 from gptlab.support import GptlabError, reading
@@ -31,6 +32,15 @@ def load_registry(plugins: Iterable[Plugin] = ()) -> Registry:
     for plugin in as_plugins(plugins):
         _register_given(registry, plugin, Origin("memory", "a Python object"), seen)
     return registry
+
+
+def resolve_all(layers: Sequence[Layer], registry: Registry, spare: Collection[str] = ()) -> Config:
+    """`resolve`, with the variants that others build by name, which only building shows."""
+
+    def find_built(config: Config) -> list[Variant]:
+        return [registry.get(*each) for each in outline(config, vocab_size=2).variants]
+
+    return resolve(layers, registry, spare, find_built)
 
 
 def as_plugins(given: Iterable[Plugin]) -> tuple[Plugin, ...]:

@@ -8,10 +8,10 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from gptlab.config import HUB, Config, Layer, Registry, resolve
+from gptlab.config import HUB, Config, Layer, Registry
 from gptlab.data import Corpus, Tokenizer, load_corpus
 from gptlab.model import GPT, build_uninitialised, cost_of, outline
-from gptlab.plugins import require_plugins
+from gptlab.plugins import require_plugins, resolve_all
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
@@ -40,7 +40,7 @@ class StoredRun:
         self.vocab_size = self.record.data.vocab_size
         require_plugins(self.folder.path, self.record.plugins, registry)
         try:
-            self.config = resolve([self.record.options | {"out": None}], registry)
+            self.config = resolve_all([self.record.options | {"out": None}], registry)
         except GptlabError as error:
             raise GptlabError(f"{self.folder.config}: {error}") from error
 

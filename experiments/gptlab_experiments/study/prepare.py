@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gptlab import GptlabError, Run
-from gptlab.checks import LEAKS, check_variant, foreign
+from gptlab.checks import LEAKS, Subject, foreign, run_checks
 from gptlab.config import SHAPE
 from gptlab.support import fingerprint, note
 from gptlab.tools import step_seconds
@@ -37,7 +37,8 @@ def screen(trials: Iterable[Trial]) -> None:
         small |= {"layers": min(own["layers"], 4), "context": max(4, min(own["context"], 256))}
         for variant in foreign(config.variants, registry):
             note(f"Checking {variant.name}.")
-            for finding in check_variant(variant, registry, chosen, [small, own]):
+            subjects = [Subject(registry, shape, chosen, variant) for shape in (small, own)]
+            for finding in run_checks(next(filter(Subject.built, subjects), subjects[-1])):
                 if finding.status == "failed" and finding.check in LEAKS and not finding.raised:
                     raise GptlabError(
                         f"{variant.name} fails the leak check {finding.check!r}, so its loss would "

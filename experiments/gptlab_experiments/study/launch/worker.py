@@ -15,8 +15,8 @@ from typing import Any
 
 from gptlab import GptlabError
 from gptlab.api import resume_run, start_run
-from gptlab.config import Labels, Registry, resolve
-from gptlab.plugins import code_of, load_registry
+from gptlab.config import Labels, Registry
+from gptlab.plugins import code_of, load_registry, resolve_all
 from gptlab.storage import RunFolder
 from gptlab.support import note, read_as, write_record, writing
 from gptlab_experiments.collector import quick_start_and_exit
@@ -45,7 +45,7 @@ class Job:
 
 
 def run_job(job: Job, registry: Registry) -> None:
-    config = resolve([job.settings], registry)
+    config = resolve_all([job.settings], registry)
     config.labels = job.labels
     for name, source in code_of(config).items():
         if source and source != job.inputs[name]:
