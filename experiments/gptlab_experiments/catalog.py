@@ -45,7 +45,7 @@ def sets_experiment(file: str | Path) -> bool:
 
 def _from_file(path: Path) -> Experiment:
     is_other = path.is_file() and not sets_experiment(path)
-    found = None if is_other else getattr(import_file(path), "experiment", None)
+    found = None if is_other else getattr(import_file(path)[0], "experiment", None)
     if not isinstance(found, Experiment):
         raise GptlabError(
             f'{path} must set `experiment = gptlab.Experiment("name", ...)`. '

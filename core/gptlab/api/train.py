@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -24,7 +24,8 @@ from gptlab.model import GPT, build_model, copy_weights, kv_bytes_per_token
 from gptlab.plugins import (
     Plugin,
     as_plugins,
-    core_fingerprint,
+    code_of,
+    core_origin,
     library_versions,
     load_registry,
     plugins_needed,
@@ -119,7 +120,7 @@ def start_run(config: Config) -> Run:
     prepared = settle(prepare_run(config, corpus_for(config)), machine)
     suggest_compact_vocabulary(prepared.config, prepared.corpus, prepared.cost)
     model = _initial_model(prepared, machine, config.training.init_from)
-    record = _record(prepared, model)
+    record = _record(prepared, model, code_of(config))
     with machine.joined() as machine, ExitStack() as stack:
         if is_leader():
             folder = folder if config.output.out else RunFolder.fresh(file_name(record.name))
@@ -148,9 +149,8 @@ def resume_run(folder: RunFolder, settings: Layer, registry: Registry) -> Run:
         config = _resumed_config(stored.config, parse_layer(settings, registry))
         machine = choose_machine(config)
         prepared = settle(prepare_run(config, stored.corpus(config.data.data)), machine)
-        for plugin in plugins_needed(config):
-            if plugin not in stored.record.plugins:
-                note(f"{plugin.name} is not the code that began this run, so results may differ.")
+        for name in {p.name for p in plugins_needed(config) if p not in stored.record.plugins}:
+            note(f"{name} is not the code that began this run, so results may differ.")
         record = dataclasses.replace(stored.record, options=prepared.config.settings)
         if prepared.config.settings != stored.config.settings and is_leader():
             write_record(folder.config, record)  # so that the next resume keeps the changes
@@ -187,7 +187,7 @@ def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) 
         return model.to(machine.device)
 
 
-def _record(prepared: Prepared, model: GPT) -> RunRecord:
+def _record(prepared: Prepared, model: GPT, inputs: Mapping[str, str | None]) -> RunRecord:
     config = prepared.config
     return RunRecord(
         **vars(config.labels),
@@ -195,9 +195,10 @@ def _record(prepared: Prepared, model: GPT) -> RunRecord:
         steps=prepared.windows.steps,
         cost=CostRecord(**vars(prepared.cost), kv_bytes_per_token=kv_bytes_per_token(model)),
         data=prepared.corpus.describe(),
-        source=core_fingerprint(),
+        source=str(core_origin().source),
         versions=library_versions(),
         plugins=plugins_needed(config),
+        inputs={name: value for name, value in inputs.items() if value},
     )
 
 

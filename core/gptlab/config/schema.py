@@ -170,7 +170,10 @@ class TrainConfig:
     )
 
     def __post_init__(self) -> None:
-        self.warmup_steps(1)
+        if not re.fullmatch(r"\d+|\d\d?(\.\d+)?%", self.warmup):
+            raise GptlabError(
+                f"--warmup takes steps (100) or a share below 100% (2%), not {self.warmup!r}."
+            )
         self.checkpoint_interval()
         if self.min_lr is not None and self.min_lr > self.lr:
             raise GptlabError(f"--min-lr {self.min_lr:g} is above --lr {self.lr:g}. Lower it.")
@@ -178,16 +181,6 @@ class TrainConfig:
     @property
     def windows_per_update(self) -> int:
         return self.batch_size * self.grad_accum
-
-    def warmup_steps(self, steps: int) -> int:
-        """Always fewer than `steps`, so that the schedule still ends at its minimum."""
-        if re.fullmatch(r"\d+", self.warmup):
-            return min(int(self.warmup), steps - 1)
-        if re.fullmatch(r"\d\d?(\.\d+)?%", self.warmup):
-            return min(round(float(self.warmup[:-1]) / 100 * steps), steps - 1)
-        raise GptlabError(
-            f"--warmup takes steps (100) or a share below 100% (2%), not {self.warmup!r}."
-        )
 
     def checkpoint_interval(self) -> tuple[float, Literal["steps", "seconds"]]:
         match = re.fullmatch(r"(\d+)|(\d+(?:\.\d+)?)([smh])", self.checkpoint_every)

@@ -50,6 +50,9 @@ class Origin:
     name: str
     version: str | None = None
     path: Path | None = None
+    source: str | None = None
+    """A fingerprint of its `files` as they were when it was loaded."""
+    files: tuple[Path, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name

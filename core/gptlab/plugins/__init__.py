@@ -3,10 +3,9 @@
 from gptlab.plugins.hooks import hookimpl
 from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry, resolve_all
 from gptlab.plugins.provenance import (
-    CORE,
     PluginRecord,
     code_of,
-    core_fingerprint,
+    core_origin,
     library_versions,
     plugins_needed,
     require_plugins,

@@ -1,11 +1,12 @@
 """Finding plugins and filling a fresh registry from them."""
 
-import hashlib
+import functools
 import importlib.metadata
 import os
+import pkgutil
 import sys
 import traceback
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,8 +16,8 @@ import pluggy
 from gptlab.config import Config, Layer, Origin, Registry, Variant, resolve
 from gptlab.model import outline
 from gptlab.plugins import hooks
-from gptlab.plugins.provenance import CORE
-from gptlab.support import GptlabError, reading
+from gptlab.plugins.provenance import core_origin, origin_of
+from gptlab.support import GptlabError, fingerprint, reading
 
 Plugin = str | os.PathLike[str] | Variant | object
 """A file, one variant, or a module or other object with hooks."""
@@ -25,7 +26,7 @@ Plugin = str | os.PathLike[str] | Variant | object
 def load_registry(plugins: Iterable[Plugin] = ()) -> Registry:
     """GPT-2's parts, every installed plugin, and `plugins`."""
     registry = Registry()
-    _register(registry, hooks, CORE)
+    _register(registry, hooks, core_origin())
     for entry in sorted(importlib.metadata.entry_points(group="gptlab"), key=lambda e: e.name):
         _register_installed(registry, entry)
     seen: list[object] = []
@@ -49,23 +50,46 @@ def as_plugins(given: Iterable[Plugin]) -> tuple[Plugin, ...]:
 
 
 def _register_installed(registry: Registry, entry: importlib.metadata.EntryPoint) -> None:
+    """A package with no hook of its own stands for its modules, each with its own source."""
     assert entry.dist is not None
-    try:
-        plugin = entry.load()
-    except Exception as error:
-        # One broken package should not stop the runs that do not need it.
-        failure = f"{type(error).__name__}: {error}"
-        registry.failures.append(f"Plugin {entry.dist.name} failed to import: {failure}")
+    name, version = entry.dist.name, entry.dist.version
+
+    def imported(load: Callable[[], Any]) -> Any:
+        try:
+            return load()
+        except Exception as error:
+            # One broken plugin should not stop the runs that do not need it.
+            failure = f"{type(error).__name__}: {error}"
+            registry.failures.append(f"Plugin {name} failed to import: {failure}")
+            return None
+
+    if (plugin := imported(entry.load)) is None:
         return
     top = sys.modules[entry.module.partition(".")[0]]
-    path = Path(next(iter(top.__path__)) if hasattr(top, "__path__") else str(top.__file__))
-    _register(registry, plugin, Origin("package", entry.dist.name, entry.dist.version, path))
+    if _register(registry, plugin, _installed(name, version, _path_of(top))):
+        return
+    for found in pkgutil.iter_modules(getattr(plugin, "__path__", ())):
+        load = functools.partial(importlib.import_module, f"{plugin.__name__}.{found.name}")
+        if not found.name.startswith("_") and (module := imported(load)):
+            _register(
+                registry, module, _installed(name, version, _path_of(module), plugin.__name__)
+            )
+
+
+_installed = functools.cache(functools.partial(origin_of, "package"))
+"""Cached as modules are: this process keeps running the text that it imported."""
+
+
+def _path_of(module: ModuleType) -> Path:
+    return Path(
+        next(iter(module.__path__)) if hasattr(module, "__path__") else str(module.__file__)
+    )
 
 
 def _register_given(registry: Registry, plugin: Plugin, origin: Origin, seen: list[object]) -> None:
     if isinstance(plugin, str | os.PathLike):
         path = Path(plugin).expanduser().resolve()
-        plugin, origin = import_file(path), Origin("file", path.name, path=path)
+        plugin, origin = import_file(path)
     if plugin in seen:
         return
     seen.append(plugin)
@@ -105,15 +129,23 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
     return bool(manager.get_hookcallers(plugin))
 
 
-def import_file(path: Path) -> ModuleType:
-    """Run a user's file once for each version of its text. It can import its neighbours."""
+_imported: dict[Path, tuple[ModuleType, Origin]] = {}
+
+
+def import_file(path: Path) -> tuple[ModuleType, Origin]:
+    """Run a user's file, and again after it has changed. It can import its neighbours."""
     with reading(path):
         if not path.is_file():
             raise GptlabError(f"{path} does not exist, or is not a file.")
-        source = path.read_bytes()
-    name = "gptlab_file_" + hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]
-    if name in sys.modules:
-        return sys.modules[name]
+        origin, source = origin_of("file", path.name, None, path), path.read_bytes()
+    if path in _imported:
+        if _imported[path][1] == origin:
+            return _imported[path]
+        neighbours = set(map(str, _imported.pop(path)[1].files))
+        for name, module in list(sys.modules.items()):
+            if isinstance(module, ModuleType) and vars(module).get("__file__") in neighbours:
+                del sys.modules[name]
+    name = f"gptlab_file_{fingerprint(str(path), origin.source)}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     sys.path.append(str(path.parent))
@@ -130,4 +162,5 @@ def import_file(path: Path) -> ModuleType:
         ) from error
     finally:
         sys.path.remove(str(path.parent))
-    return module
+    _imported[path] = module, origin
+    return module, origin

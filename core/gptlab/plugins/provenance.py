@@ -7,12 +7,72 @@ import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from gptlab.config import Config, Origin, Registry, flag
 from gptlab.support import GptlabError, file_hash, fingerprint
 
-CORE = Origin("package", "gptlab", importlib.metadata.version("gptlab"), Path(__file__).parents[1])
+_AFFECTS_NUMBERS = (
+    *("model", "training", "support/seeds.py", "plugins/hooks.py"),
+    *("data/batches.py", "data/corpus.py", "data/tokenizer.py"),
+    *("storage/checkpoint.py", "storage/huggingface.py"),
+)
+"""The rest of the core only leads to settings and text, which are fingerprinted themselves."""
+_EXCEPT = ("__init__.py", "generate.py", "memory.py", "signals.py")
+
+
+@functools.cache  # as its modules are: this process keeps running the text that it imported
+def core_origin() -> Origin:
+    root = Path(__file__).parents[1]
+    # A part that has moved fails here, rather than dropping out of the fingerprint.
+    files = [
+        file for part in _AFFECTS_NUMBERS for file in _python_files(root / part) or [root / part]
+    ]
+    source = fingerprint([_without_prose(file) for file in files if file.name not in _EXCEPT])
+    return Origin("package", "gptlab", _version("gptlab"), root, source)
+
+
+def _without_prose(file: Path) -> str:
+    tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = None  # a docstring
+    return ast.unparse(tree)
+
+
+def origin_of(kind: Any, name: str, version: str | None, path: Path, package: str = "") -> Origin:
+    """Of a folder, or of a file with the neighbours that it imports, in `package` if it has one."""
+    files = _python_files(path)
+    for file in files if package or kind == "file" else ():  # grows as it goes
+        for imported in _imported_names(file, package):
+            for neighbour in (f"{imported}.py", imported):
+                found = _python_files(path.parent / neighbour)
+                files.extend(each for each in found if each not in files)
+    return Origin(kind, name, version, path, fingerprint([*map(file_hash, files)]), (*files,))
+
+
+def _python_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else sorted(path.rglob("*.py"))
+
+
+def _imported_names(file: Path, package: str) -> list[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):
+        return []  # in a neighbouring folder, but never run
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
+        names += [f"{node.module or package}.{alias.name}" for alias in node.names]
+    return sorted(
+        {name.removeprefix(f"{package}.").partition(".")[0] for name in names if name[0] != "."}
+    )
+
+
+def code_of(config: Config) -> dict[str, str | None]:
+    """Fingerprints of the `core`, and of each plugin's SLOT=NAME. None for code with no file."""
+    origins = {f"{v.slot}={v.name}": config.registry.origin(v) for v in config.variants}
+    plugins = {name: origin for name, origin in origins.items() if origin != core_origin()}
+    return {name: origin.source for name, origin in {"core": core_origin(), **plugins}.items()}
 
 
 def library_versions() -> dict[str, str]:
@@ -39,9 +99,7 @@ def plugins_needed(config: Config) -> list[PluginRecord]:
         origin = config.registry.origin(variant)
         supplied.setdefault(origin, []).append((variant.slot, variant.name))
     return [
-        PluginRecord(
-            origin.kind, origin.name, origin.version, source_fingerprint(origin), (*variants,)
-        )
+        PluginRecord(origin.kind, origin.name, origin.version, origin.source, (*variants,))
         for origin, variants in supplied.items()
     ]
 
@@ -60,47 +118,3 @@ def require_plugins(folder: Path, plugins: Iterable[PluginRecord], registry: Reg
     if missing:
         lines = [f"{folder} needs plugins that are not loaded:", *missing, *registry.failures]
         raise GptlabError("\n".join(lines))
-
-
-def code_of(config: Config) -> dict[str, str | None]:
-    """Fingerprints of the `core`, and of the code behind each SLOT=NAME. None if it has no file."""
-    origins = {f"{v.slot}={v.name}": config.registry.origin(v) for v in config.variants}
-    return {name: source_fingerprint(origin) for name, origin in ({"core": CORE} | origins).items()}
-
-
-def core_fingerprint() -> str:
-    return str(source_fingerprint(CORE))
-
-
-def source_fingerprint(origin: Origin) -> str | None:
-    """A package's Python files, or a loose file with the neighbours that it imports."""
-    if origin.path is None:
-        return None
-    if origin.kind == "package":
-        return _package_fingerprint(origin.path)
-    files = [origin.path]
-    for file in files:  # grows as it goes
-        for name in _imported_names(file):
-            for neighbour in (f"{name}.py", name):
-                found = _python_files(origin.path.parent / neighbour)
-                files.extend(path for path in found if path not in files)
-    return fingerprint([file_hash(path) for path in files])
-
-
-@functools.cache  # as its modules are: this process keeps running the text that it imported
-def _package_fingerprint(path: Path) -> str:
-    return fingerprint([file_hash(file) for file in _python_files(path)])
-
-
-def _python_files(path: Path) -> list[Path]:
-    return [path] if path.is_file() else sorted(path.rglob("*.py"))
-
-
-def _imported_names(file: Path) -> list[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return []  # in a neighbouring folder, but never run
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
-    return sorted({name.partition(".")[0] for name in names})

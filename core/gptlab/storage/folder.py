@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class RunRecord(Labels):
     source: str
     versions: dict[str, str]
     plugins: list[PluginRecord]
+    inputs: dict[str, str] = field(default_factory=dict)
+    """Fingerprints of what it depends on besides its settings. The first release stored none."""
 
 
 class RunFolder:

@@ -75,7 +75,7 @@ Schedule = Callable[[int], float]
 class ScheduleSpec:
     steps: int
     warmup: int
-    """Always fewer than `steps`."""
+    """Always fewer than `steps`, so that the schedule still ends at its minimum."""
     floor: float
     """The last update's share of the peak rate."""
 
@@ -95,6 +95,8 @@ def cosine(spec: ScheduleSpec) -> Schedule:
 def build_schedule(config: Config, steps: int) -> Schedule:
     training = config.training
     floor = (training.min_lr or 0) / training.lr
-    spec = ScheduleSpec(steps=steps, warmup=training.warmup_steps(steps), floor=floor)
+    asked = training.warmup
+    warmup = round(float(asked[:-1]) / 100 * steps) if asked.endswith("%") else int(asked)
+    spec = ScheduleSpec(steps=steps, warmup=min(warmup, steps - 1), floor=floor)
     built: Schedule = config.build("schedule", spec)
     return built

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import NoReturn
 
 from gptlab import GptlabError
-from gptlab.plugins import CORE
+from gptlab.plugins import library_versions
 from gptlab.support import note
 from gptlab_experiments.catalog import find_experiment, is_file
 from gptlab_experiments.cli import checking, comparing, models, training
@@ -33,7 +33,7 @@ def parse(words: Sequence[str]) -> Callable[[], int | None]:
     """What `words` ask for, ready to be called."""
     first = words[0] if words else ""
     if first == "--version":
-        return lambda: print(CORE.version)
+        return lambda: print(library_versions()["gptlab"])
     command = COMMANDS.get(first, training.train)
     if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):
         # At once, or a mistyped command would only be told that its flags are unknown.

@@ -51,7 +51,7 @@ def screen(trials: Iterable[Trial]) -> None:
 
 def match(table: Sequence[Trial], budget: str, ledger: Ledger) -> list[Trial]:
     """Hold one budget equal by setting steps beforehand, so that every schedule still finishes."""
-    key = fingerprint(budget, [ledger.key(trial) for trial in table])
+    key = ledger.recall(ledger.memory.steps, table, lambda keys: fingerprint(budget, keys))
     if key not in ledger.memory.steps:
         ledger.memory.steps[key] = _matched_steps(table, budget)
     matched = [

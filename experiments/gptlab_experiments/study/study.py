@@ -73,7 +73,7 @@ def _note_earlier_looks(tables: Tables, seeds: int, ledger: Ledger) -> None:
     looks = ledger.memory.looks
     for control, *others in tables:
         for trial in others:
-            key = fingerprint(ledger.key(control), ledger.key(trial))
+            key = ledger.recall(looks, [control, trial], lambda keys: fingerprint(*keys))
             looks[key] = min(looks.get(key, seeds), seeds)
             if looks[key] < seeds:
                 trial.arm.caveats.append(

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
+import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gptlab import GptlabError, Run
 from gptlab.api import corpus_for, prepare_run
@@ -17,7 +18,10 @@ from gptlab.storage import RunFolder, open_source
 from gptlab.support import file_hash, file_name, fingerprint, read_as, write_record
 from gptlab.training import Prepared, target
 from gptlab_experiments.study.arms import Arm, public_name
+from gptlab_experiments.study.first_format import FirstFormat
 from gptlab_experiments.study.plan import PLAN, Plan, is_study
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,9 @@ class Memory:
     """The fewest seeds at which each comparison has been answered."""
     published: str | None = None
     """A fingerprint of the verdicts that W&B already has."""
+    release: str = ""
+    """The version of gptlab that last wrote it. The first did not say."""
+    first_format: FirstFormat | None = None
 
 
 class Ledger:
@@ -101,11 +108,19 @@ class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.memory = read_as(Memory, folder / PLAN) if is_study(folder) else Memory()
+        if not self.memory.release and (records := [run.record for run in self.runs()]):
+            self.memory.first_format = FirstFormat.of(records, self.memory.plugins)
+
+    def runs(self) -> list[Run]:
+        """All that it holds, of any question, ending with the latest."""
+        found = (self.folder / "runs").glob("*/config.json") if is_study(self.folder) else ()
+        return [Run(path.parent) for path in sorted(found, key=os.path.getmtime)]
 
     def begin(self, plan: Plan, tables: Tables) -> None:
         needed = (plugins_needed(trial.config) for trial in itertools.chain(*tables))
         self.memory.plugins = list(dict.fromkeys(itertools.chain(*needed)))
         self.memory.name = self.memory.name or plan.name(shown=public_name)
+        self.memory.release = library_versions()["gptlab"]
         self.write(plan)
 
     def write(self, plan: Plan) -> None:
@@ -117,11 +132,34 @@ class Ledger:
         text = trial.prepared.corpus.describe()
         return fingerprint(keyed_settings(trial.config), text, trial.inputs, machine)
 
+    def _first_key(self, trial: Trial) -> str:
+        first = self.memory.first_format
+        return (
+            first.key(trial.prepared, keyed_settings(trial.config), trial.inputs) if first else ""
+        )
+
+    def recall(
+        self, stored: dict[str, T], trials: Sequence[Trial], name: Callable[[list[str]], str]
+    ) -> str:
+        """The `name` in `stored` that the trials' keys make. An older entry moves to it."""
+        now, then = (name([*map(key, trials)]) for key in (self.key, self._first_key))
+        if then in stored:
+            stored.setdefault(now, stored[then])
+        return now
+
     def place(self, trial: Trial) -> RunFolder:
         # By its key alone, since a control can be the same run at every varied value.
         key, runs = self.key(trial), self.folder / "runs"
-        new = runs / f"{file_name(trial.arm.name)}-s{trial.seed}-{key}"
-        return RunFolder(next(runs.glob(f"*-{key}"), new))
+        found = [*runs.glob(f"*-{key}")]
+        if first_key := self._first_key(trial):
+            # The first release could file a run under the key of another text.
+            older = (Run(path.parent) for path in runs.glob(f"*-{first_key}/config.json"))
+            found += [
+                run.folder for run in older if run.record.data == trial.prepared.corpus.describe()
+            ]
+        return RunFolder(
+            found[0] if found else runs / f"{file_name(trial.arm.name)}-s{trial.seed}-{key}"
+        )
 
     def run_of(self, trial: Trial) -> Run | None:
         """If it has finished or diverged."""

@@ -143,6 +143,7 @@ def test_the_first_format_still_samples_resumes_and_compares(cli):
     assert (row["arm"], row["delta"]) == ("rope", pytest.approx(expected["delta"]))
     (row,) = cli("resume", "old/study", data="old/corpus.txt", json=True).ok().json["comparisons"]
     assert row["delta"] == pytest.approx(expected["delta"], abs=1e-3)
+    assert len(list(Path("old/study/runs").iterdir())) == 2
 
 
 @pytest.mark.parametrize("name", ["sample.txt", "vocabulary.json", "config.json"])

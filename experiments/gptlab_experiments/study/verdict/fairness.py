@@ -22,8 +22,10 @@ def facts(run: Run) -> dict[str, Any]:
 
 
 def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
-    """Each as [the control's, the arm's]."""
-    return diff(facts(control), facts(arm))
+    """Each as [the control's, the arm's]. An input counts where both runs have it."""
+    ours, theirs = control.record.inputs, arm.record.inputs
+    shared = [name for name in ours if name in theirs and name not in ("core", "text")]
+    return diff(*(facts(run) | {n: run.record.inputs[n] for n in shared} for run in (control, arm)))
 
 
 def why_unsound(control: Arm, arm: Arm) -> str | None:

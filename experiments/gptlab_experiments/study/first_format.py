@@ -1,0 +1,55 @@
+"""Finding the runs of a study that the first release stored.
+
+Its keys covered all of gptlab's source, so no later version would arrive at them. They are made
+again here from the fingerprints that the study recorded, since today's code trains the same bits.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gptlab.config import CORE_OPTIONS, Layer, options_for
+from gptlab.plugins import PluginRecord
+from gptlab.storage import RunRecord
+from gptlab.support import fingerprint
+from gptlab.training import Prepared, target
+
+
+@dataclass
+class FirstFormat:
+    sources: dict[str, str | None]
+    """What stood in its keys for `core`, `torch`, and each SLOT=NAME that came with gptlab."""
+    settings: list[str]
+    """Those of the core that it had."""
+    code: dict[str, str]
+    """The code that took the study over. An edit after that retrains, as in any study."""
+
+    @classmethod
+    def of(cls, runs: Sequence[RunRecord], plugins: Sequence[PluginRecord]) -> "FirstFormat":
+        """`runs` end with the latest, and `plugins` are those of the study's last plan."""
+        own = [
+            p for p in (*(p for run in runs for p in run.plugins), *plugins) if p.name == "gptlab"
+        ]
+        sources = {f"{slot}={name}": p.source for p in own for slot, name in p.variants}
+        sources |= {"core": runs[-1].source, "torch": runs[-1].versions["torch"]}
+        return cls(sources, [key for key in runs[-1].options if key in CORE_OPTIONS], {})
+
+    def key(self, prepared: Prepared, settings: Layer, inputs: Mapping[str, str]) -> str:
+        """Empty if the code has been edited."""
+        code = [name for name in inputs if name not in ("text", "weights")]
+        if [name for name in code if self.code.setdefault(name, inputs[name]) != inputs[name]]:
+            return ""
+        config = prepared.config
+        # It knew nothing of variants that are built by name, and had yet to derive the stride.
+        named = config.registry.selected(config.given)
+        known = {*self.settings, *(option.key for v in named for option in options_for(v))}
+        options = config.registry.options
+        settings = {
+            key: config.given.get(key) if key == "stride" else value
+            for key, value in settings.items()
+            if key in known or config.given.get(key, options[key].default) != options[key].default
+        }
+        names = ["core", *(f"{variant.slot}={variant.name}" for variant in named)]
+        sources = [self.sources.get(name) or inputs.get(name) for name in names]
+        then = sources, self.sources["torch"]
+        text = prepared.corpus.describe()
+        return fingerprint(settings, text, inputs.get("weights"), then, target(config.machine))
