@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import gptlab
 from gptlab.plugins import provenance
-from helpers import ROOT, process
+from gptlab_experiments import run_study
+from helpers import EXAMPLES, ROOT, process
 
 
 @pytest.fixture
@@ -98,3 +100,89 @@ def test_an_edit_to_code_that_affects_numbers_changes_the_cores_fingerprint(file
     with Path(f"core/gptlab/{file}.py").open("a") as source:
         source.write("EDITED = True")
     assert real == before != uncached().source
+
+
+EDITS = """
+import pathlib, gptlab
+def listen(event):
+    if isinstance(event, gptlab.events.Ended):
+        with pathlib.Path({path!r}).open("a") as file:
+            file.write({text!r})
+@gptlab.hookimpl
+def gptlab_listeners():
+    return [listen]
+"""
+
+
+def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
+    shutil.copy(EXAMPLES / "gated.py", "gated.py")
+    Path("edits.py").write_text(EDITS.format(path="gated.py", text="# edited"))
+    words = "study", "baseline", "attn=gated", "--plugin=gated.py", "--plugin=edits.py"
+    outcome = cli(*words, **tiny, seeds=1, jobs=1, json=True)
+    assert (outcome.code, outcome.json["failed_runs"]) == (1, 1)
+    assert "attn=gated changed" in outcome.err
+
+
+def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, trained):
+    source = (EXAMPLES / "gated.py").read_text()
+    Path("gated.py").write_text(f"{source}\nimport my_gate_helper\n")
+    Path("my_gate_helper.py").write_text("")
+    shutil.copy(tiny["data"], "text.txt")
+
+    def run_again():
+        trained.clear()
+        flags = tiny | {"data": "text.txt", "plugin": "gated.py", "seeds": 1}
+        cli("study", "baseline", "attn=gated", **flags).ok()
+        return [label.partition(",")[0] for label in trained]
+
+    assert run_again() == ["baseline", "attn=gated"]
+    Path("my_gate_helper.py").write_text("EDITED = True")
+    assert run_again() == ["attn=gated"]
+    Path("gated.py").write_text(source.replace("2 * self", "3 * self"))
+    assert run_again() == ["attn=gated"]
+    Path("text.txt").write_bytes(Path("text.txt").read_bytes() + b"!")
+    assert run_again() == ["baseline", "attn=gated"]
+
+
+def test_text_replaced_during_a_study_is_neither_pooled_nor_reused(tiny, cli, trained):
+    shutil.copy(tiny["data"], "text.txt")
+    words, flags = (
+        ("study", "baseline", "rope"),
+        tiny | {"data": "text.txt", "seeds": 2, "json": True},
+    )
+    (truth,) = cli(*words, **flags, out="undisturbed").ok().json["comparisons"]
+
+    Path("edits.py").write_text(EDITS.format(path="text.txt", text="More text. " * 99))
+    outcome = cli(*words, **flags, plugin="edits.py", out="s")
+    assert (outcome.code, outcome.json["failed_runs"]) == (1, 3)
+    assert outcome.json["comparisons"][0]["delta"] is None
+    assert "text changed while the study ran" in outcome.err
+
+    shutil.copy(tiny["data"], "text.txt")
+    trained.clear()
+    assert cli(*words, **flags, out="s").ok().json["comparisons"] == [truth]
+    assert len(trained) == 3
+
+
+def test_weights_replaced_during_a_study_fail_its_runs(tiny):
+    folders = [gptlab.train(**tiny, seed=seed).folder for seed in (0, 1)]
+
+    class Replaces:
+        @gptlab.hookimpl
+        def gptlab_listeners(self):
+            shutil.copy(folders[1] / "model.safetensors", folders[0])
+            return []
+
+    answer = run_study(
+        "baseline", "rope", **tiny, init_from=folders[0], seeds=1, plugins=[Replaces()]
+    )
+    assert answer["failed_runs"] == 1
+
+
+def test_a_run_that_the_first_release_trained_on_other_text_is_not_used(old, cli, trained):
+    (mislaid,) = Path("extended-study/runs").glob("baseline-s1-*/config.json")
+    edit(mislaid, json.loads(mislaid.read_text())["data"]["fingerprint"], "0" * 16)
+    (row,) = cli("compare", "extended-study", json=True).json["comparisons"]
+    assert (row["verdict"], "text changed" in row["sentence"]) == (None, True)
+    cli("resume", "extended-study", plugin="mixed.py").ok()
+    assert trained == ["baseline, seed 1"]

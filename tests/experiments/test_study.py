@@ -14,7 +14,7 @@ import gptlab
 from gptlab_experiments import run_study
 from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.report.wandb import build_workspace
-from helpers import EXAMPLES, ROOT, finish, outcome_of, process, rows, start, wait_for
+from helpers import ROOT, finish, outcome_of, process, rows, start, wait_for
 from helpers.servers import Wandb
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals")
@@ -134,48 +134,6 @@ def test_tuning_extends_past_an_edge_and_confirms_on_fresh_seeds(tiny, trained):
     assert {label.split()[-1] for label in trained if "lr=" in label} == {"10000"}
     assert not any("untuned" in str(row["caveats"]) for row in answer["comparisons"])
     assert Path(answer["folder"], "tuning.png").exists()
-
-
-def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, trained):
-    source = (EXAMPLES / "gated.py").read_text()
-    Path("gated.py").write_text(f"{source}\nimport my_gate_helper\n")
-    Path("my_gate_helper.py").write_text("")
-    shutil.copy(tiny["data"], "text.txt")
-
-    def run_again():
-        trained.clear()
-        flags = tiny | {"data": "text.txt", "plugin": "gated.py", "seeds": 1}
-        cli("study", "baseline", "attn=gated", **flags).ok()
-        return [label.partition(",")[0] for label in trained]
-
-    assert run_again() == ["baseline", "attn=gated"]
-    Path("my_gate_helper.py").write_text("EDITED = True")
-    assert run_again() == ["attn=gated"]
-    Path("gated.py").write_text(source.replace("2 * self", "3 * self"))
-    assert run_again() == ["attn=gated"]
-    Path("text.txt").write_bytes(Path("text.txt").read_bytes() + b"!")
-    assert run_again() == ["baseline", "attn=gated"]
-
-
-EDITS = """
-import pathlib, gptlab
-def listen(event):
-    if isinstance(event, gptlab.events.Ended):
-        with pathlib.Path({path!r}).open("a") as file:
-            file.write({text!r})
-@gptlab.hookimpl
-def gptlab_listeners():
-    return [listen]
-"""
-
-
-def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
-    shutil.copy(EXAMPLES / "gated.py", "gated.py")
-    Path("edits.py").write_text(EDITS.format(path="gated.py", text="# edited"))
-    words = "study", "baseline", "attn=gated", "--plugin=gated.py", "--plugin=edits.py"
-    outcome = cli(*words, **tiny, seeds=1, jobs=1, json=True)
-    assert (outcome.code, outcome.json["failed_runs"]) == (1, 1)
-    assert "attn=gated changed" in outcome.err
 
 
 def test_a_leak_stops_a_study_and_another_fault_stands_beside_the_verdict(tiny, trained):

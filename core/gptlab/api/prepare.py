@@ -5,8 +5,9 @@ import math
 from gptlab.config import STDLIB, Config
 from gptlab.data import Corpus, load_corpus, vocabularies
 from gptlab.model import Cost, cost_of, outline
+from gptlab.plugins import code_of
 from gptlab.storage import open_source
-from gptlab.support import GptlabError, count, note, size, some
+from gptlab.support import GptlabError, count, file_hash, fingerprint, note, size, some
 from gptlab.training import TRAIN_SAMPLE_TOKENS, Machine, Prepared, memory
 
 _COMPILE_PAYS_FROM_FLOPS = 1e16
@@ -121,3 +122,13 @@ def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> No
             f"The text uses {used:,} of {corpus.vocab_size:,} tokens. --compact-vocab would "
             f"remove about {share:.0%} of the parameters."
         )
+
+
+def inputs_of(prepared: Prepared, init_from: str | None) -> dict[str, str | None]:
+    """Fingerprints of all that a run depends on besides its settings and its machine."""
+    config = prepared.config
+    inputs = {"text": fingerprint(prepared.corpus.describe()), **code_of(config)}
+    if init_from:
+        files = open_source(init_from, config.registry).weight_files()
+        inputs["weights"] = fingerprint([*map(file_hash, files)])
+    return inputs

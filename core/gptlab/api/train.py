@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from gptlab.api.prepare import (
     choose_machine,
     corpus_for,
+    inputs_of,
     prepare_run,
     settle,
     suggest_compact_vocabulary,
@@ -24,7 +25,6 @@ from gptlab.model import GPT, build_model, copy_weights, kv_bytes_per_token
 from gptlab.plugins import (
     Plugin,
     as_plugins,
-    code_of,
     core_origin,
     library_versions,
     load_registry,
@@ -106,7 +106,8 @@ def resume(
     return resume_run(RunFolder(folder), settings, load_registry(plugins))
 
 
-def start_run(config: Config) -> Run:
+def start_run(config: Config, expected: Layer = {}) -> Run:
+    """`expected` are the inputs that a study has named this run for."""
     folder, files = RunFolder(config.output.out or ""), config.registry.files
     if is_leader():
         if config.output.out:
@@ -119,8 +120,9 @@ def start_run(config: Config) -> Run:
     machine = choose_machine(config)
     prepared = settle(prepare_run(config, corpus_for(config)), machine)
     suggest_compact_vocabulary(prepared.config, prepared.corpus, prepared.cost)
+    inputs = _checked_inputs(prepared, config.training.init_from, expected)
     model = _initial_model(prepared, machine, config.training.init_from)
-    record = _record(prepared, model, code_of(config))
+    record = _record(prepared, model, inputs)
     with machine.joined() as machine, ExitStack() as stack:
         if is_leader():
             folder = folder if config.output.out else RunFolder.fresh(file_name(record.name))
@@ -135,7 +137,7 @@ def start_run(config: Config) -> Run:
     return Run(folder.path, _registry=config.registry)
 
 
-def resume_run(folder: RunFolder, settings: Layer, registry: Registry) -> Run:
+def resume_run(folder: RunFolder, settings: Layer, registry: Registry, expected: Layer = {}) -> Run:
     run = Run(folder.path, _registry=registry)
     with exclusive(folder.path) if is_leader() else nullcontext():
         if folder.status() == "diverged":
@@ -149,12 +151,13 @@ def resume_run(folder: RunFolder, settings: Layer, registry: Registry) -> Run:
         config = _resumed_config(stored.config, parse_layer(settings, registry))
         machine = choose_machine(config)
         prepared = settle(prepare_run(config, stored.corpus(config.data.data)), machine)
+        init_from = None if folder.checkpoint.exists() else config.training.init_from
+        _checked_inputs(prepared, init_from, expected)
         for name in {p.name for p in plugins_needed(config) if p not in stored.record.plugins}:
             note(f"{name} is not the code that began this run, so results may differ.")
         record = dataclasses.replace(stored.record, options=prepared.config.settings)
         if prepared.config.settings != stored.config.settings and is_leader():
             write_record(folder.config, record)  # so that the next resume keeps the changes
-        init_from = None if folder.checkpoint.exists() else config.training.init_from
         model = _initial_model(prepared, machine, init_from)
         with machine.joined() as machine:
             _train("Resuming", prepared, machine, model, folder, record)
@@ -178,6 +181,13 @@ def _resumed_config(stored: Config, changes: Layer) -> Config:
     return config
 
 
+def _checked_inputs(prepared: Prepared, init_from: str | None, expected: Layer) -> dict[str, str]:
+    inputs = {name: value for name, value in inputs_of(prepared, init_from).items() if value}
+    for name in (name for name in inputs if expected.get(name, inputs[name]) != inputs[name]):
+        raise GptlabError(f"This run's {name} changed while the study ran. Run the study again.")
+    return inputs
+
+
 def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) -> GPT:
     config = prepared.config
     with explaining_exhaustion(config, machine):
@@ -187,7 +197,7 @@ def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) 
         return model.to(machine.device)
 
 
-def _record(prepared: Prepared, model: GPT, inputs: Mapping[str, str | None]) -> RunRecord:
+def _record(prepared: Prepared, model: GPT, inputs: dict[str, str]) -> RunRecord:
     config = prepared.config
     return RunRecord(
         **vars(config.labels),
@@ -198,7 +208,7 @@ def _record(prepared: Prepared, model: GPT, inputs: Mapping[str, str | None]) ->
         source=str(core_origin().source),
         versions=library_versions(),
         plugins=plugins_needed(config),
-        inputs={name: value for name, value in inputs.items() if value},
+        inputs=inputs,
     )
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from gptlab import GptlabError, Run
-from gptlab.api import corpus_for, prepare_run
+from gptlab.api import corpus_for, inputs_of, prepare_run
 from gptlab.config import Config
 from gptlab.data import Corpus
-from gptlab.plugins import PluginRecord, code_of, library_versions, plugins_needed
-from gptlab.storage import RunFolder, open_source
-from gptlab.support import file_hash, file_name, fingerprint, read_as, write_record
+from gptlab.plugins import PluginRecord, library_versions, plugins_needed
+from gptlab.storage import RunFolder
+from gptlab.support import file_name, fingerprint, read_as, write_record
 from gptlab.training import Prepared, target
 from gptlab_experiments.study.arms import Arm, public_name
 from gptlab_experiments.study.first_format import FirstFormat
@@ -54,21 +54,18 @@ Tables = list[list[Trial]]
 
 
 def first_trials(tables: Sequence[Mapping[Arm, Config]]) -> Tables:
-    corpora: dict[object, tuple[Corpus, str | None]] = {}
+    corpora: dict[object, Corpus] = {}
     attempt = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
 
     def trial(arm: Arm, config: Config) -> Trial:
         source = config.training.init_from
         key = dataclasses.replace(config.data, stride=None), source
-        if key not in corpora:
-            files = open_source(source, config.registry).weight_files() if source else []
-            corpora[key] = corpus_for(config), source and fingerprint([*map(file_hash, files)])
-        corpus, weights = corpora[key]
+        corpora[key] = corpus = corpora.get(key) or corpus_for(config)
         prepared = prepare_run(config, corpus)
         if not corpus.val.tokens:
             raise GptlabError(f"{arm.label} has no validation split to be judged on. See --split.")
-        inputs = {name: value or attempt for name, value in code_of(config).items()}
-        return Trial(arm, prepared, inputs | ({"weights": weights} if weights else {}))
+        inputs = {name: value or attempt for name, value in inputs_of(prepared, source).items()}
+        return Trial(arm, prepared, inputs)
 
     return [[trial(arm, config) for arm, config in table.items()] for table in tables]
 
@@ -129,8 +126,7 @@ class Ledger:
     def key(self, trial: Trial) -> str:
         """Over everything that affects the trial's numbers."""
         machine = target(trial.config.machine), library_versions()["torch"]
-        text = trial.prepared.corpus.describe()
-        return fingerprint(keyed_settings(trial.config), text, trial.inputs, machine)
+        return fingerprint(keyed_settings(trial.config), trial.inputs, machine)
 
     def _first_key(self, trial: Trial) -> str:
         first = self.memory.first_format

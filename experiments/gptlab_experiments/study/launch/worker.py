@@ -16,7 +16,7 @@ from typing import Any
 from gptlab import GptlabError
 from gptlab.api import resume_run, start_run
 from gptlab.config import Labels, Registry
-from gptlab.plugins import code_of, load_registry, resolve_all
+from gptlab.plugins import load_registry, resolve_all
 from gptlab.storage import RunFolder
 from gptlab.support import note, read_as, write_record, writing
 from gptlab_experiments.collector import quick_start_and_exit
@@ -47,16 +47,13 @@ class Job:
 def run_job(job: Job, registry: Registry) -> None:
     config = resolve_all([job.settings], registry)
     config.labels = job.labels
-    for name, source in code_of(config).items():
-        if source and source != job.inputs[name]:
-            raise GptlabError(f"The code of {name} changed while the study ran. Run it again.")
     if job.folder.config.exists():
         # What is not in its key may have changed since the run began.
         free = config.settings.keys() - keyed_settings(config)
         movable = {key: config.settings[key] for key in free if registry.options[key].resumable}
-        resume_run(job.folder, movable, registry)
+        resume_run(job.folder, movable, registry, job.inputs)
     else:
-        start_run(config)
+        start_run(config, job.inputs)
 
 
 class Worker:

@@ -30,6 +30,9 @@ def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
 
 def why_unsound(control: Arm, arm: Arm) -> str | None:
     """Why the two arms' losses say nothing about which is better, if so."""
+    for side in (control, arm):
+        if len({run.record.data.fingerprint for run in side.runs.values()}) > 1:
+            return f"the text changed between the runs of {side.name}"
     if _scored_on(control.example) != _scored_on(arm.example):
         return f"it was scored on other validation text than {control.name}"
     return None
