@@ -186,3 +186,54 @@ def test_a_run_that_the_first_release_trained_on_other_text_is_not_used(old, cli
     assert (row["verdict"], "text changed" in row["sentence"]) == (None, True)
     cli("resume", "extended-study", plugin="mixed.py").ok()
     assert trained == ["baseline, seed 1"]
+
+
+READS = """
+import json, pathlib, gptlab
+def read():
+    return json.loads(pathlib.Path(__file__).with_suffix(".json").read_text())
+{at_import}
+class Scaled(gptlab.FeedForward):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.scale = {when_built}
+        with open("built.log", "a+") as log:
+            log.write("built")
+    def activate(self, hidden):
+        return self.scale * hidden.relu()
+@gptlab.hookimpl
+def gptlab_variants():
+    return [gptlab.Variant("ffn", "scaled", Scaled)]
+"""
+
+
+@pytest.mark.parametrize(("at_import", "when_built"), [("SCALE = read()", "SCALE"), ("", "read()")])
+def test_an_edit_to_a_file_that_a_plugin_reads_retrains_its_arm(
+    at_import, when_built, tiny, trained
+):
+    Path("scaled.py").write_text(READS.format(at_import=at_import, when_built=when_built))
+
+    def delta(scale):
+        Path("scaled.json").write_text(str(scale))
+        trained.clear()
+        answer = run_study("baseline", "ffn=scaled", **tiny, seeds=1, plugins=["scaled.py"])
+        return answer["comparisons"][0]["delta"], len(trained)
+
+    (first, _), second = delta(1), delta(9)
+    assert second[0] != first
+    assert second[1] == 1
+    assert delta(1) == (first, 0)
+
+
+def test_reuse_says_what_is_not_tracked_and_fresh_trains_again(tiny, cli, trained):
+    words, flags = ("study", "baseline", "rope"), tiny | {"seeds": 1, "json": True}
+    first = cli(*words, **flags).ok()
+    assert "--fresh" not in first.err
+    again = cli(*words, **flags).ok().err
+    assert all(phrase in again for phrase in ("Reusing 2", "environment variables", "--fresh"))
+    fresh = cli(*words, **flags, fresh=True).ok().json
+    assert (len(trained), fresh["folder"]) == (4, first.json["folder"])
+    assert fresh["tables"][0]["arms"][0]["runs"] != first.json["tables"][0]["arms"][0]["runs"]
+    for later in (cli("resume", fresh["folder"], json=True), cli(*words, **flags)):
+        assert later.json["tables"] == fresh["tables"]
+    assert len(trained) == 4

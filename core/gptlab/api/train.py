@@ -106,7 +106,7 @@ def resume(
     return resume_run(RunFolder(folder), settings, load_registry(plugins))
 
 
-def start_run(config: Config, expected: Layer = {}) -> Run:
+def start_run(config: Config, expected: Layer | None = None) -> Run:
     """`expected` are the inputs that a study has named this run for."""
     folder, files = RunFolder(config.output.out or ""), config.registry.files
     if is_leader():
@@ -137,7 +137,9 @@ def start_run(config: Config, expected: Layer = {}) -> Run:
     return Run(folder.path, _registry=config.registry)
 
 
-def resume_run(folder: RunFolder, settings: Layer, registry: Registry, expected: Layer = {}) -> Run:
+def resume_run(
+    folder: RunFolder, settings: Layer, registry: Registry, expected: Layer | None = None
+) -> Run:
     run = Run(folder.path, _registry=registry)
     with exclusive(folder.path) if is_leader() else nullcontext():
         if folder.status() == "diverged":
@@ -181,10 +183,13 @@ def _resumed_config(stored: Config, changes: Layer) -> Config:
     return config
 
 
-def _checked_inputs(prepared: Prepared, init_from: str | None, expected: Layer) -> dict[str, str]:
+def _checked_inputs(
+    prepared: Prepared, init_from: str | None, expected: Layer | None
+) -> dict[str, str]:
     inputs = {name: value for name, value in inputs_of(prepared, init_from).items() if value}
-    for name in (name for name in inputs if expected.get(name, inputs[name]) != inputs[name]):
-        raise GptlabError(f"This run's {name} changed while the study ran. Run the study again.")
+    for name, value in (expected or {}).items():
+        if inputs.get(name, value) != value:
+            raise GptlabError(f"Its {name} changed while the study ran. Run the study again.")
     return inputs
 
 

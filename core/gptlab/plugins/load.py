@@ -17,7 +17,8 @@ from gptlab.config import Config, Layer, Origin, Registry, Variant, resolve
 from gptlab.model import outline
 from gptlab.plugins import hooks
 from gptlab.plugins.provenance import core_origin, origin_of
-from gptlab.support import GptlabError, fingerprint, reading
+from gptlab.plugins.reads import forget_reads, noting_reads, reads_of
+from gptlab.support import GptlabError, file_hash, fingerprint, reading
 
 Plugin = str | os.PathLike[str] | Variant | object
 """A file, one variant, or a module or other object with hooks."""
@@ -39,7 +40,8 @@ def resolve_all(layers: Sequence[Layer], registry: Registry, spare: Collection[s
     """`resolve`, with the variants that others build by name, which only building shows."""
 
     def find_built(config: Config) -> list[Variant]:
-        return [registry.get(*each) for each in outline(config, vocab_size=2).variants]
+        with noting_reads():
+            return [registry.get(*each) for each in outline(config, vocab_size=2).variants]
 
     return resolve(layers, registry, spare, find_built)
 
@@ -56,7 +58,8 @@ def _register_installed(registry: Registry, entry: importlib.metadata.EntryPoint
 
     def imported(load: Callable[[], Any]) -> Any:
         try:
-            return load()
+            with noting_reads():
+                return load()
         except Exception as error:
             # One broken plugin should not stop the runs that do not need it.
             failure = f"{type(error).__name__}: {error}"
@@ -133,14 +136,17 @@ _imported: dict[Path, tuple[ModuleType, Origin]] = {}
 
 
 def import_file(path: Path) -> tuple[ModuleType, Origin]:
-    """Run a user's file, and again after it has changed. It can import its neighbours."""
+    """Run a user's file, and again if it or what it read changes. It can import its neighbours."""
     with reading(path):
         if not path.is_file():
             raise GptlabError(f"{path} does not exist, or is not a file.")
         origin, source = origin_of("file", path.name, None, path), path.read_bytes()
     if path in _imported:
-        if _imported[path][1] == origin:
+        reads = reads_of(origin).items()
+        is_stale = any(not file.is_file() or file_hash(file) != was for file, was in reads)
+        if _imported[path][1] == origin and not is_stale:
             return _imported[path]
+        forget_reads(origin)
         neighbours = set(map(str, _imported.pop(path)[1].files))
         for name, module in list(sys.modules.items()):
             if isinstance(module, ModuleType) and vars(module).get("__file__") in neighbours:
@@ -151,7 +157,8 @@ def import_file(path: Path) -> tuple[ModuleType, Origin]:
     sys.path.append(str(path.parent))
     try:
         # Not importlib: its bytecode cache misses an edit made within the same second.
-        exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+        with noting_reads():
+            exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         frames = traceback.extract_tb(error.__traceback__)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gptlab.config import Config, Origin, Registry, flag
+from gptlab.plugins.reads import reads_of
 from gptlab.support import GptlabError, file_hash, fingerprint
 
 _AFFECTS_NUMBERS = (
@@ -69,10 +70,21 @@ def _imported_names(file: Path, package: str) -> list[str]:
 
 
 def code_of(config: Config) -> dict[str, str | None]:
-    """Fingerprints of the `core`, and of each plugin's SLOT=NAME. None for code with no file."""
-    origins = {f"{v.slot}={v.name}": config.registry.origin(v) for v in config.variants}
-    plugins = {name: origin for name, origin in origins.items() if origin != core_origin()}
-    return {name: origin.source for name, origin in {"core": core_origin(), **plugins}.items()}
+    """Fingerprints of the `core`, and of each plugin's SLOT=NAME and the files that it has read.
+
+    None for code that has no file.
+    """
+    found = {"core": core_origin().source}
+    for variant in config.variants:
+        origin = config.registry.origin(variant)
+        if origin != core_origin():
+            found[f"{variant.slot}={variant.name}"] = origin.source
+        for file, content in reads_of(origin).items():
+            # Relative where it can be, so that a project can move.
+            is_beside = origin.path and file.is_relative_to(origin.path.parent)
+            name = file.relative_to(origin.path.parent) if origin.path and is_beside else file
+            found[f"file {name.as_posix()} of {variant.name}"] = content[:16]
+    return found
 
 
 def library_versions() -> dict[str, str]:

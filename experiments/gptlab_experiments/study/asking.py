@@ -39,7 +39,8 @@ def ask(
         if not is_study(folder):
             raise
         go_on = RunFolder(folder).resume_command(registry.files)
-        raise Interrupted(f"Run the same command again, or:\n  {go_on}") from None
+        advice = "Continue with" if plan.settings.fresh else "Run the same command again, or"
+        raise Interrupted(f"{advice}:\n  {go_on}") from None
 
 
 def _amended(folder: Path, flags: Sequence[Layer], options: Layer, registry: Registry) -> Plan:
@@ -53,5 +54,8 @@ def _amended(folder: Path, flags: Sequence[Layer], options: Layer, registry: Reg
         )
     stored = [parse_layer(layer, registry) for layer in plan.flags]
     return Plan(
-        plan.arms, [*stored, *filter(None, flags)], {**plan.options, **options}, plan.command
+        plan.arms,
+        [*stored, *filter(None, flags)],
+        {**plan.options, "fresh": False, **options},
+        plan.command,
     )

@@ -26,6 +26,7 @@ class StudyOptions:
     margin: float = option(
         DEFAULT_MARGIN, "Nats per token that count as no difference.", at_least=0
     )
+    fresh: bool = option(False, "Train every run again, rather than reuse the finished ones.")
     jobs: int | None = option(None, "Runs at once; by default what finishes soonest.", above=0)
     slurm: str | None = option(None, "Send runs to Slurm with these submitit KEY=VALUE settings.")
 

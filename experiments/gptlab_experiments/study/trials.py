@@ -94,6 +94,8 @@ class Memory:
     """The fewest seeds at which each comparison has been answered."""
     published: str | None = None
     """A fingerprint of the verdicts that W&B already has."""
+    salt: str = ""
+    """Drawn anew by --fresh, so that earlier runs are passed over but not lost."""
     release: str = ""
     """The version of gptlab that last wrote it. The first did not say."""
     first_format: FirstFormat | None = None
@@ -117,6 +119,7 @@ class Ledger:
         needed = (plugins_needed(trial.config) for trial in itertools.chain(*tables))
         self.memory.plugins = list(dict.fromkeys(itertools.chain(*needed)))
         self.memory.name = self.memory.name or plan.name(shown=public_name)
+        self.memory.salt = secrets.token_hex(4) if plan.settings.fresh else self.memory.salt
         self.memory.release = library_versions()["gptlab"]
         self.write(plan)
 
@@ -145,9 +148,9 @@ class Ledger:
 
     def place(self, trial: Trial) -> RunFolder:
         # By its key alone, since a control can be the same run at every varied value.
-        key, runs = self.key(trial), self.folder / "runs"
+        key, runs = self.key(trial) + self.memory.salt, self.folder / "runs"
         found = [*runs.glob(f"*-{key}")]
-        if first_key := self._first_key(trial):
+        if not self.memory.salt and (first_key := self._first_key(trial)):
             # The first release could file a run under the key of another text.
             older = (Run(path.parent) for path in runs.glob(f"*-{first_key}/config.json"))
             found += [

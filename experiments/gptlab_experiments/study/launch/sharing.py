@@ -79,6 +79,13 @@ def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> Non
             f"  {arm.label}: {count(run.cost.params)} parameters, {run.windows.steps:,} steps, "
             f"{count(run.tokens)} tokens; {left[arm]} of {wanted[arm]} runs to do"
         )
+    if reused := wanted.total() - left.total():
+        note(
+            f"Reusing {reused} finished runs. Not tracked: environment variables, libraries other "
+            "than torch, listeners, and files that a plugin reads after its model is built or "
+            "outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
+            "trains them again."
+        )
     if isinstance(launcher, SlurmLauncher):
         note("The cluster's speed and queue are unknown here, so there is no time estimate.")
     elif left:
