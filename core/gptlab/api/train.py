@@ -18,6 +18,7 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
+from gptlab.checks import leaks_of
 from gptlab.config import Config, Layer, Registry, flag, parse_layer
 from gptlab.events import Event, Listener, Started
 from gptlab.listeners import FolderWriter, Terminal, WandbListener, choose_mode
@@ -157,8 +158,10 @@ def resume_run(
         _checked_inputs(prepared, init_from, expected)
         for name in {p.name for p in plugins_needed(config) if p not in stored.record.plugins}:
             note(f"{name} is not the code that began this run, so results may differ.")
-        record = dataclasses.replace(stored.record, options=prepared.config.settings)
-        if prepared.config.settings != stored.config.settings and is_leader():
+        # Code that leaked for any part of the run has had its effect.
+        leaks = stored.record.leaks or _leaks(config)
+        record = dataclasses.replace(stored.record, options=prepared.config.settings, leaks=leaks)
+        if as_stored(record) != as_stored(stored.record) and is_leader():
             write_record(folder.config, record)  # so that the next resume keeps the changes
         model = _initial_model(prepared, machine, init_from)
         with machine.joined() as machine:
@@ -193,6 +196,16 @@ def _checked_inputs(
     return inputs
 
 
+def _leaks(config: Config) -> list[str] | None:
+    leaks = leaks_of(config) if is_leader() else None
+    if leaks:
+        note(
+            f"{', '.join(leaks)} lets a token see later ones or other rows, so this run's loss "
+            "will mean nothing, and `compare` will give it no verdict. `run-exp check` says more."
+        )
+    return leaks
+
+
 def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) -> GPT:
     config = prepared.config
     with explaining_exhaustion(config, machine):
@@ -214,6 +227,7 @@ def _record(prepared: Prepared, model: GPT, inputs: dict[str, str]) -> RunRecord
         versions=library_versions(),
         plugins=plugins_needed(config),
         inputs=inputs,
+        leaks=_leaks(config),
     )
 
 

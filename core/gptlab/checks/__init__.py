@@ -1,4 +1,5 @@
 """Checks that find, in seconds, the bugs that fake a gain or waste a night."""
 
-from gptlab.checks.runner import LEAKS, Finding, check, foreign, run_checks
-from gptlab.checks.subject import TINY_SHAPE, Subject
+from gptlab.checks.runner import Finding, check
+from gptlab.checks.screening import FAULTS, LEAKS, leaks_of, screen
+from gptlab.checks.subject import TINY_SHAPE

@@ -11,8 +11,7 @@ from gptlab.config import Registry, Variant, flag, parse_layer
 from gptlab.plugins import Plugin, as_plugins, load_registry
 from gptlab.support import GptlabError, unknown
 
-LEAKS = ("future", "other-rows")
-_ONLY_WARN = ("initial-loss", "overfit")
+ONLY_WARN = ("initial-loss", "overfit")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,8 @@ def check(
     if unloaded := [variant for variant in given if variant not in list(registry)]:
         registry = load_registry([*as_plugins(plugins), *unloaded])
     named = [found for name in variants if isinstance(name, str) for found in _find(name, registry)]
-    variants_to_check = [*given, *named] or foreign(registry, registry) or list(registry)
+    outside = [variant for variant in registry if registry.origin(variant).name != "gptlab"]
+    variants_to_check = [*given, *named] or outside or list(registry)
     options = parse_layer(settings, registry)
     subjects = [
         Subject(registry, TINY_SHAPE, options | {v.slot: v.name}, v) for v in variants_to_check
@@ -56,11 +56,6 @@ def _find(name: str, registry: Registry) -> list[Variant]:
     return found
 
 
-def foreign(variants: Iterable[Variant], registry: Registry) -> list[Variant]:
-    """Those that did not come with gptlab."""
-    return [variant for variant in variants if registry.origin(variant).name != "gptlab"]
-
-
 def run_checks(subject: Subject, names: Iterable[str] = CHECKS) -> list[Finding]:
     # GPT-2's own parts are what `effect` compares with.
     is_default = subject.variant in subject.without(subject.variant).config().variants
@@ -74,10 +69,10 @@ def _run(name: str, subject: Subject) -> Finding:
         message = CHECKS[name](subject)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        home = str(subject.registry.origin(variant).path)
-        frame = [frames[-1], *(f for f in frames if f.filename.startswith(home))][-1]
+        homes = {str(file) for v in subject.registry for file in subject.registry.origin(v).files}
+        frame = [frames[-1], *(f for f in frames if f.filename in homes)][-1]
         message = f"It raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
         return Finding(variant.name, name, "failed", message, raised=True)
     if message is None:
         return Finding(variant.name, name, "passed")
-    return Finding(variant.name, name, "warning" if name in _ONLY_WARN else "failed", message)
+    return Finding(variant.name, name, "warning" if name in ONLY_WARN else "failed", message)

@@ -24,6 +24,7 @@ from gptlab.config.schema import (
     DataConfig,
     DeviceConfig,
     MachineConfig,
+    ModelConfig,
     OutputConfig,
     ReadingConfig,
     TrainConfig,

@@ -34,6 +34,8 @@ class RunRecord(Labels):
     plugins: list[PluginRecord]
     inputs: dict[str, str] = field(default_factory=dict)
     """Fingerprints of what it depends on besides its settings. The first release stored none."""
+    leaks: list[str] | None = None
+    """The variants that see what they must predict. None if that is unknown."""
 
 
 class RunFolder:

@@ -55,7 +55,9 @@ def compare(call: Call) -> None:
     """Put existing runs in a table, with verdicts where seeds match, and draw their curves."""
     asked = parse_into(_Comparing, call.settings(only_typed=["out"]))
     picture = Path(asked.out, "" if asked.out.lower().endswith(".png") else "compare.png")
-    answer = compare_runs([*map(Path, call.arguments)], asked.control, asked.margin, picture)
+    answer = compare_runs(
+        [*map(Path, call.arguments)], asked.control, asked.margin, picture, call.registry
+    )
     call.show(vars(answer) | {"plot": str(picture)}, lambda _: printing.print_answer(answer))
     note(f"Curves: {picture}")
 

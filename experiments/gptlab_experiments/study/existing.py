@@ -1,12 +1,16 @@
 """`compare`: arms and verdicts from runs that already exist."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from gptlab import GptlabError, Run
-from gptlab.config import CORE_OPTIONS, other_changes
-from gptlab.storage import RunFolder
+from gptlab.checks import leaks_of
+from gptlab.config import CORE_OPTIONS, Registry, other_changes
+from gptlab.plugins import plugins_needed
+from gptlab.storage import RunFolder, StoredRun
 from gptlab.support import note, read_as, reading, some, unknown
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.plan import ANSWER, PLAN, is_study
@@ -16,7 +20,7 @@ from gptlab_experiments.study.verdict.compare import conclude
 
 
 def compare_runs(
-    paths: Sequence[Path], control: str | None, margin: float, picture: Path
+    paths: Sequence[Path], control: str | None, margin: float, picture: Path, registry: Registry
 ) -> Answer:
     from gptlab_experiments.study.report import plots
 
@@ -25,6 +29,8 @@ def compare_runs(
     tables += [table for folder in filter(is_study, folders) for table in _tables_of_study(folder)]
     if not tables:
         raise GptlabError(f"There is no finished run in {some(map(str, paths)) or 'no folder'}.")
+    for arm in itertools.chain(*tables):
+        _screen_late(arm, registry)
     if control:
         _put_first(control, tables)
     plots.save(plots.loss_curves(tables), picture)
@@ -72,6 +78,18 @@ def _ended(folders: Iterable[Path]) -> Iterator[Run]:
             yield run
         else:
             note(f"Skipped {run.folder}: it has not finished.")
+
+
+def _screen_late(arm: Arm, registry: Registry) -> None:
+    """Runs that do not say whether they leak are checked now, if their plugins are at hand."""
+    for run in (run for run in arm.runs.values() if run.record.leaks is None):
+        with suppress(GptlabError):
+            config = StoredRun(str(run.folder), registry).config
+            outside = {plugin for plugin in run.record.plugins if plugin.name != "gptlab"}
+            if outside <= set(plugins_needed(config)) and all(p.source for p in outside):
+                run.record = dataclasses.replace(run.record, leaks=leaks_of(config))
+        if run.record.leaks is None and not run.record.study:  # a study screens its own
+            arm.caveats.append(f"{arm.name} could not be checked for leaks (run-exp check)")
 
 
 def _tables_of_runs(folders: Sequence[Path]) -> list[list[Arm]]:

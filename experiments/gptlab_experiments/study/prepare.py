@@ -1,14 +1,14 @@
 """Making a comparison fair before it runs: screening variants, matching budgets, tuning rates."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gptlab import GptlabError, Run
-from gptlab.checks import LEAKS, Subject, foreign, run_checks
-from gptlab.config import SHAPE
-from gptlab.support import fingerprint, note
+from gptlab.checks import FAULTS, LEAKS, screen
+from gptlab.support import fingerprint
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.arms import PLACEBO, Arm, refuse_twins
 from gptlab_experiments.study.trials import Ledger, Tables, Trial
@@ -21,32 +21,17 @@ _TUNING_SEED = 10_000
 """Tuning's seed is this far past the study's first, and so is none of its own."""
 
 
-def screen(trials: Iterable[Trial]) -> None:
+def screen_arms(trials: Iterable[Trial], again: bool) -> None:
     """A leak stops the study, since it would win any comparison. Other faults become caveats."""
-    for trial in trials:
-        config, registry = trial.config, trial.config.registry
-        # As the arm has it: a leak may lie behind one option, or need another variant.
-        chosen = {
-            k: v
-            for k, v in config.settings.items()
-            if registry.options[k].slot or k in registry.owners
-        }
-        own = {key: config.settings[key] for key in SHAPE}
-        # The arm's own heads, for which options such as the K/V heads were chosen.
-        small = {"heads": own["heads"], "width": 8 * own["heads"]}
-        small |= {"layers": min(own["layers"], 4), "context": max(4, min(own["context"], 256))}
-        for variant in foreign(config.variants, registry):
-            note(f"Checking {variant.name}.")
-            subjects = [Subject(registry, shape, chosen, variant) for shape in (small, own)]
-            for finding in run_checks(next(filter(Subject.built, subjects), subjects[-1])):
-                if finding.status == "failed" and finding.check in LEAKS and not finding.raised:
-                    raise GptlabError(
-                        f"{variant.name} fails the leak check {finding.check!r}, so its loss would "
-                        f"mean nothing.\n{finding.message}"
-                    )
-                if finding.status == "failed":
-                    caveat = f"{variant.name} fails the check {finding.check} (run-exp check)"
-                    trial.arm.caveats.append(caveat)
+    for trial, checks in itertools.product(trials, (LEAKS, FAULTS)):
+        for finding in screen(trial.config, checks, again):
+            if finding.check in LEAKS and not finding.raised:
+                raise GptlabError(
+                    f"{finding.variant} fails the leak check {finding.check!r}, so its loss would "
+                    f"mean nothing.\n{finding.message}"
+                )
+            caveat = f"{finding.variant} fails the check {finding.check} (run-exp check)"
+            trial.arm.caveats.append(caveat)
 
 
 def match(table: Sequence[Trial], budget: str, ledger: Ledger) -> list[Trial]:

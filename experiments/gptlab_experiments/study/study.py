@@ -11,7 +11,7 @@ from gptlab_experiments.study.arms import configure_arms
 from gptlab_experiments.study.launch.scheduler import run_trials
 from gptlab_experiments.study.launch.sharing import announce, share_machine
 from gptlab_experiments.study.plan import ANSWER, REPORT, Plan
-from gptlab_experiments.study.prepare import first_probes, match, screen, tune
+from gptlab_experiments.study.prepare import first_probes, match, screen_arms, tune
 from gptlab_experiments.study.report.page import write_report
 from gptlab_experiments.study.report.wandb import publish
 from gptlab_experiments.study.trials import Ledger, Tables, Trial, first_trials
@@ -25,7 +25,7 @@ def conduct(plan: Plan, folder: Path, registry: Registry) -> StudyAnswer:
     # Plan and screen. Whatever can be refused is refused here, before the folder is made.
     tables = first_trials(configure_arms(plan, registry))
     choose_mode(tables[0][0].config.output.wandb)
-    screen(itertools.chain(*tables))
+    screen_arms(itertools.chain(*tables), again=options.fresh)
     launcher, tables = share_machine(tables, options, ledger)
     if options.match:
         tables = [match(table, options.match, ledger) for table in tables]

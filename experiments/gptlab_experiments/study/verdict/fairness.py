@@ -31,6 +31,8 @@ def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
 def why_unsound(control: Arm, arm: Arm) -> str | None:
     """Why the two arms' losses say nothing about which is better, if so."""
     for side in (control, arm):
+        if leaks := [name for run in side.runs.values() for name in run.record.leaks or ()]:
+            return f"{leaks[0]} sees the tokens that it must predict (run-exp check)"
         if len({run.record.data.fingerprint for run in side.runs.values()}) > 1:
             return f"the text changed between the runs of {side.name}"
     if _scored_on(control.example) != _scored_on(arm.example):

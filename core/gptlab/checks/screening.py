@@ -1,0 +1,86 @@
+"""Checking the variants of a config as it has them, once for each version of their source."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from gptlab.checks.probes import CHECKS
+from gptlab.checks.runner import ONLY_WARN, Finding, run_checks
+from gptlab.checks.subject import Subject
+from gptlab.config import SHAPE, Config, ModelConfig, Variant, keys_of
+from gptlab.plugins import code_of, core_origin
+from gptlab.support import (
+    GptlabError,
+    cache_dir,
+    file_hash,
+    fingerprint,
+    note,
+    read_as,
+    write_record,
+)
+
+LEAKS = ("future", "other-rows")
+FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
+
+
+@dataclass(frozen=True)
+class _Cached:
+    failed: list[Finding]
+
+
+def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[Finding]:
+    """Those of `checks` that fail. A leak may lie behind one option, or need another variant."""
+    settings, registry, code = config.settings, config.registry, code_of(config)
+    model_keys = set(keys_of(ModelConfig)) - {*SHAPE, "dropout"}
+    choices = {
+        key: value
+        for key, value in settings.items()
+        if key in model_keys or key in registry.owners or registry.options[key].slot
+    }
+    own = {key: settings[key] for key in SHAPE}
+    short = own | {"layers": min(own["layers"], 4), "context": max(4, min(own["context"], 256))}
+    # With its own heads, for which options such as the K/V heads were chosen.
+    narrow = short | {"width": 8 * own["heads"]}
+    shapes = [narrow, narrow | {"layers": own["layers"]}, short, own]
+    subjects = [Subject(registry, shape, choices, config.variants[0]) for shape in shapes]
+    # Unless a variant cannot be built so small, or comes only in a deeper model.
+    subject = next((s for s in subjects if s.built() == config.variants), subjects[-1])
+
+    own_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
+    key = fingerprint(checks, code, subject.shape, choices, own_code, torch.__version__)
+    path, is_lasting = cache_dir() / "screened" / f"{key}.json", None not in code.values()
+    if is_lasting and not again:
+        with suppress(GptlabError):  # absent, or damaged since
+            return read_as(_Cached, path).failed
+    suspects = [v for v in config.variants if registry.origin(v) != core_origin()]
+    if suspects:
+        note(f"Checking {', '.join(variant.name for variant in suspects)}.")
+    failed = [finding for name in checks for finding in _failures(name, subject, suspects)]
+    if is_lasting and not any(finding.raised for finding in failed):
+        with suppress(GptlabError):  # it is only a saving
+            write_record(path, _Cached(failed))
+    return failed
+
+
+def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[Finding]:
+    def failed(subject: Subject) -> list[Finding]:
+        return [finding for finding in run_checks(subject, [name]) if finding.status == "failed"]
+
+    if name == "effect":
+        return [f for v in suspects for f in failed(dataclasses.replace(subject, variant=v))]
+    # Every other check looks at the whole model, so blame those without which it passes.
+    found = failed(subject)
+    guilty = [v for v in suspects if found and not failed(subject.without(v))]
+    names = [variant.name for variant in guilty or suspects] or ["gptlab's own GPT-2"]
+    return [dataclasses.replace(finding, variant=name) for finding in found for name in names]
+
+
+def leaks_of(config: Config) -> list[str] | None:
+    """The variants through which a token sees what it must predict. None if that is unknown."""
+    failed = screen(config, LEAKS)
+    leaks = [*dict.fromkeys(finding.variant for finding in failed if not finding.raised)]
+    return leaks if leaks or not failed else None

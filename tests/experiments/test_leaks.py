@@ -1,0 +1,97 @@
+"""A variant that sees its target wins nothing, wherever it lives and however it is compared."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gptlab
+from helpers import ROOT, InterruptAt, process
+
+PEEK = """
+import gptlab
+class Peek(gptlab.FeedForward):
+    def forward(self, x):
+        return 2 * super().forward(x.roll({shift}, 1))
+@gptlab.hookimpl
+def gptlab_variants():
+    return [gptlab.Variant("ffn", "peek", Peek)]
+"""
+LEAKS, HONEST = PEEK.format(shift=-1), PEEK.format(shift=0)
+
+
+def record(run):
+    return json.loads(Path(run, "config.json").read_text())
+
+
+def test_a_file_among_the_shipped_variants_is_screened(tiny, tmp_path):
+    shutil.copytree(ROOT / "variants", "variants")
+    Path("variants/gptlab_variants/peek.py").write_text(LEAKS)
+    env = {"PYTHONPATH": str(tmp_path / "variants")}
+    outcome = process("study", "baseline", "ffn=peek,pos=rope", **tiny, seeds=2, env=env)
+    outcome.refused("peek fails the leak check 'future'")
+    assert not Path("runs").exists()
+
+
+def test_a_run_records_its_leak_and_gets_no_verdict_on_either_side(tiny, cli):
+    Path("peek.py").write_text(LEAKS)
+    for seed in (0, 1):
+        cli(**tiny, seed=seed, out=f"runs/clean-{seed}").ok()
+        told = cli(**tiny, seed=seed, plugin="peek.py", ffn="peek", pos="rope", out=f"runs/{seed}")
+        assert "peek lets a token see" in told.ok().err
+    assert (record("runs/clean-0")["leaks"], record("runs/0")["leaks"]) == ([], ["peek"])
+    for control in ("baseline", "peek+rope"):
+        (row,) = cli("compare", "runs", control=control, json=True).json["comparisons"]
+        assert (row["verdict"], row["delta"], row["ci"]) == (None, None, None)
+        assert "peek sees the tokens" in row["sentence"]
+
+
+def test_runs_of_the_first_release_are_screened_if_their_plugin_is_given(tiny, cli):
+    Path("peek.py").write_text(LEAKS)
+    for seed in (0, 1):
+        for ffn in ("gelu", "peek"):
+            folder = gptlab.train(**tiny, seed=seed, ffn=ffn, plugins=["peek.py"]).folder
+            older = {k: v for k, v in record(folder).items() if k not in ("leaks", "inputs")}
+            (folder / "config.json").write_text(json.dumps(older))
+    (row,) = cli("compare", "runs", json=True).json["comparisons"]
+    assert [c for c in row["caveats"] if "leaks" in c] == [
+        "peek could not be checked for leaks (run-exp check)"
+    ]
+    (row,) = cli("compare", "runs", plugin="peek.py", json=True).json["comparisons"]
+    assert (row["verdict"], "sees the tokens" in row["sentence"]) == (None, True)
+
+
+def test_the_result_is_kept_until_the_source_changes(tiny, cli, monkeypatch):
+    monkeypatch.setenv("GPTLAB_CACHE", "cache")
+    Path("peek.py").write_text("from peek_helper import gptlab_variants")
+
+    def train(source):
+        Path("peek_helper.py").write_text(source)
+        outcome = cli(**tiny, plugin="peek.py", ffn="peek", json=True).ok()
+        return "Checking peek" in outcome.err, record(outcome.json["folder"])["leaks"]
+
+    assert [train(source) for source in (HONEST, HONEST, LEAKS, LEAKS)] == [
+        (True, []),
+        (False, []),
+        (True, ["peek"]),
+        (False, ["peek"]),
+    ]
+
+
+def test_a_leak_that_comes_with_a_resume_is_recorded(tiny):
+    Path("peek.py").write_text(HONEST)
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**tiny, ffn="peek", out="run", plugins=["peek.py", InterruptAt(2)])
+    Path("peek.py").write_text(LEAKS)
+    gptlab.resume("run", plugins=["peek.py"])
+    assert record("run")["leaks"] == ["peek"]
+
+
+def test_a_variant_that_is_built_only_in_a_deep_layer_is_screened(tiny):
+    Path("peek.py").write_text(LEAKS)
+    late = gptlab.Variant(
+        "ffn", "late", lambda s: s.build("ffn", "peek" if s.layer > 3 else "gelu")
+    )
+    run = gptlab.train(**tiny | {"layers": 5}, ffn="late", plugins=["peek.py", late])
+    assert record(run.folder)["leaks"] == ["late"]
