@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 
@@ -5,7 +6,8 @@ import pytest
 import scipy.stats
 
 import gptlab
-from helpers import InterruptAt, prose
+from gptlab_experiments import run_study
+from helpers import ROOT, InterruptAt, prose
 
 
 def losses(tiny, seeds, key="val_loss", **settings):
@@ -80,3 +82,45 @@ def test_what_is_unfair_is_said_beside_the_verdict(tiny, cli):
     assert "epochs over the data" in caveats["batch-size"]
     assert rows["lr"]["verdict"] == "diverged"
     assert "diverged at seed 0,1" in caveats["lr"]
+
+
+class FailsOnce:
+    @gptlab.hookimpl
+    def gptlab_listeners(self):
+        def listen(event):
+            if isinstance(event, gptlab.events.Started):
+                assert (event.record["options"]["pos"], event.record["options"]["seed"]) != (
+                    "rope",
+                    1,
+                )
+
+        return [listen]
+
+
+def test_a_studys_folder_gives_the_studys_answer_unless_a_flag_asks_for_another(tiny, cli):
+    for seeds in (3, 4):
+        arms, flags = ("baseline", "rope", "swiglu"), tiny | {"margin": 0.5, "seeds": seeds}
+        run_study(*arms, **flags, out="s", plugins=[FailsOnce()])
+    rope, swiglu = own = json.loads(Path("s/study.json").read_text())["comparisons"]
+    assert (rope["verdict"], rope["caveats"][0]) == ("equivalent", "rope failed at seed 1")
+    assert "20% false positives" in swiglu["caveats"][-1]
+    alone = cli("compare", "s", json=True).json
+    assert (alone["comparisons"], alone["margin"]) == (own, 0.5)
+
+    for settings in ({}, {"pos": "alibi"}):
+        losses(tiny, [0], **settings)
+    loose, *rest = cli("compare", "runs", "s", json=True).json["comparisons"]
+    assert (loose["margin"], rest) == (0.02, [row | {"table": 1} for row in own])
+
+    strict, _ = cli("compare", "s", margin=0, json=True).json["comparisons"]
+    assert strict["verdict"] != "equivalent"
+    assert (strict["ci"], strict["caveats"]) == (rope["ci"], rope["caveats"])
+    for row in cli("compare", "s", control="rope", json=True).json["comparisons"]:
+        assert (row["control"], row["margin"]) == ("rope", 0.5)
+        assert {rope["caveats"][0], rope["caveats"][-1]} <= set(row["caveats"])
+
+
+def test_so_does_one_that_the_first_release_stored(cli):
+    folder = ROOT / "tests" / "format-1" / "extended-study"
+    own = json.loads((folder / "study.json").read_text())["comparisons"]
+    assert cli("compare", folder, json=True).json["comparisons"] == own

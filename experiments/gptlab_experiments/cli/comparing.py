@@ -42,8 +42,10 @@ def report_study(answer: StudyAnswer, call: Call) -> int:
 class _Comparing:
     control: str | None = option(None, "A name or folder; the baseline by default.")
     out: str = option("compare.png", "The picture, or a folder for it.")
-    margin: float = option(
-        DEFAULT_MARGIN, "Nats per token that count as no difference.", at_least=0
+    margin: float | None = option(
+        None,
+        f"Nats per token that count as no difference; a study's own, or {DEFAULT_MARGIN}.",
+        at_least=0,
     )
 
 

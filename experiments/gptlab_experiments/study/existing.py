@@ -13,20 +13,26 @@ from gptlab.plugins import plugins_needed
 from gptlab.storage import RunFolder, StoredRun
 from gptlab.support import note, read_as, reading, some, unknown
 from gptlab_experiments.study.arms import Arm
-from gptlab_experiments.study.plan import ANSWER, PLAN, is_study
+from gptlab_experiments.study.plan import ANSWER, DEFAULT_MARGIN, PLAN, is_study
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import Answer, ArmSummary, StudyAnswer
 from gptlab_experiments.study.verdict.compare import conclude
 
 
 def compare_runs(
-    paths: Sequence[Path], control: str | None, margin: float, picture: Path, registry: Registry
+    paths: Sequence[Path],
+    control: str | None,
+    margin: float | None,
+    picture: Path,
+    registry: Registry,
 ) -> Answer:
+    """Loose runs are judged together, and each study apart, so that its intervals stay its own."""
     from gptlab_experiments.study.report import plots
 
     folders = list({folder.resolve(): folder for folder in _folders(paths)}.values())
-    tables = _tables_of_runs([folder for folder in folders if not is_study(folder)])
-    tables += [table for folder in filter(is_study, folders) for table in _tables_of_study(folder)]
+    loose = _tables_of_runs([folder for folder in folders if not is_study(folder)])
+    studies = [*filter(None, map(_read_study, filter(is_study, folders)))]
+    tables = [*loose, *(table for _, own in studies for table in own)]
     if not tables:
         raise GptlabError(f"There is no finished run in {some(map(str, paths)) or 'no folder'}.")
     for arm in itertools.chain(*tables):
@@ -34,7 +40,15 @@ def compare_runs(
     if control:
         _put_first(control, tables)
     plots.save(plots.loss_curves(tables), picture)
-    return conclude(tables, margin)
+    answers = [conclude(loose, DEFAULT_MARGIN if margin is None else margin)] if loose else []
+    whole, *others = answers + [_answer_again(*study, margin) for study in studies]
+    for answer in others:
+        shift = len(whole.tables)
+        whole.comparisons.extend(
+            dataclasses.replace(row, table=row.table + shift) for row in answer.comparisons
+        )
+        whole.tables.extend(answer.tables)
+    return whole
 
 
 def _folders(paths: Sequence[Path]) -> Iterator[Path]:
@@ -54,22 +68,42 @@ def _folders(paths: Sequence[Path]) -> Iterator[Path]:
                 note(f"Skipped {path}: it is not a run folder, having no config.json.")
 
 
-def _tables_of_study(folder: Path) -> list[list[Arm]]:
-    """As in its last answer. The folder may also hold rate searches and outdated runs."""
+def _read_study(folder: Path) -> tuple[Answer, list[list[Arm]]] | None:
+    """Its last answer, and those runs. The folder may also hold rate searches and outdated ones."""
     if not (folder / ANSWER).exists():
         note(f"Skipped {folder}: the study has not finished.")
-        return []
+        return None
     answer = read_as(StudyAnswer, folder / ANSWER)
-    vary = {row.table: row.vary for row in answer.comparisons}
 
-    def arm(summary: ArmSummary, index: int) -> Arm:
+    def arm(summary: ArmSummary, title: str) -> Arm:
         # By name alone, since the folder may have moved, even from Windows.
         runs = _ended(folder / "runs" / PureWindowsPath(run).name for run in summary.runs)
-        title = f"{folder.name} {answer.tables[index].title}".strip()
         by_seed = {run.settings["seed"]: run for run in runs}
-        return Arm(summary.name, vary.get(index), title, bool(answer.tuning), runs=by_seed)
+        return Arm(summary.name, None, title, bool(answer.tuning), runs=by_seed)
 
-    return [[arm(each, index) for each in table.arms] for index, table in enumerate(answer.tables)]
+    tables = [
+        [arm(each, f"{folder.name} {t.title}".strip()) for each in t.arms] for t in answer.tables
+    ]
+    with reading(folder / ANSWER):
+        for row in answer.comparisons:
+            control, own = tables[row.table][0], {a.name: a for a in tables[row.table]}[row.arm]
+            control.vary = own.vary = row.vary
+            # What only the study knew, such as a failed seed, goes with the arm to another control.
+            own.caveats = [c for c in row.caveats if c not in fairness.caveats(control, own)]
+    return answer, tables
+
+
+def _answer_again(stored: Answer, tables: Sequence[Sequence[Arm]], margin: float | None) -> Answer:
+    """The study's own rows, but for another margin or control, or runs found since to be unsound."""
+    answer = conclude(tables, stored.margin if margin is None else margin)
+    kept = {(row.table, row.control, row.arm): row for row in stored.comparisons}
+    pairs = [(table[0], arm) for table in tables for arm in table[1:]]
+    for index, (row, pair) in enumerate(zip(answer.comparisons, pairs, strict=True)):
+        if own := kept.get((row.table, row.control, row.arm)):
+            row.caveats = own.caveats
+            if margin is None and not (row.seeds and fairness.why_unsound(*pair)):
+                answer.comparisons[index] = own
+    return answer
 
 
 def _ended(folders: Iterable[Path]) -> Iterator[Run]:
