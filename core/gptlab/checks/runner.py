@@ -1,7 +1,7 @@
 """Running every check on a variant."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -56,11 +56,12 @@ def _find(name: str, registry: Registry) -> list[Variant]:
     return found
 
 
-def run_checks(subject: Subject, names: Iterable[str] = CHECKS) -> list[Finding]:
-    # GPT-2's own parts are what `effect` compares with.
-    is_default = subject.variant in subject.without(subject.variant).config().variants
+def run_checks(subject: Subject, names: Collection[str] = CHECKS) -> list[Finding]:
+    # `effect` compares with the model less the variant, and a default or an inner one stays in it.
+    less = subject.without(subject.variant)
+    stays = "effect" in names and subject.variant in (less.built() or less.config().variants)
     with CPU.active():
-        return [_run(name, subject) for name in names if name != "effect" or not is_default]
+        return [_run(name, subject) for name in names if name != "effect" or not stays]
 
 
 def _run(name: str, subject: Subject) -> Finding:

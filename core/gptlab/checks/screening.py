@@ -58,7 +58,8 @@ def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[F
             return read_as(_Cached, path).failed
     suspects = [v for v in config.variants if registry.origin(v) != core_origin()]
     if suspects:
-        note(f"Checking {', '.join(variant.name for variant in suspects)}.")
+        wanted = "leaks" if checks == LEAKS else "other faults"
+        note(f"Checking {', '.join(variant.name for variant in suspects)} for {wanted}.")
     failed = [finding for name in checks for finding in _failures(name, subject, suspects)]
     if is_lasting and not any(finding.raised for finding in failed):
         with suppress(GptlabError):  # it is only a saving
