@@ -9,4 +9,11 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.run import Run, TrainedModel, load
 from gptlab.api.settings import configure
-from gptlab.api.train import Experiment, layers_of, resume, resume_run, start_run
+from gptlab.api.train import (
+    Experiment,
+    check_same_updates,
+    layers_of,
+    resume,
+    resume_run,
+    start_run,
+)

@@ -1,7 +1,7 @@
 """Settings: what each one is, the variants that they name, and how their layers become a Config."""
 
 from gptlab.config.changes import diff, labels_for, other_changes
-from gptlab.config.layers import Config, Labels, Layer, parse_layer, read_toml, resolve
+from gptlab.config.layers import Config, Labels, Layer, merge, parse_layer, read_toml, resolve
 from gptlab.config.options import (
     Option,
     flag,

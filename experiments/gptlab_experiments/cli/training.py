@@ -12,7 +12,7 @@ from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.cli.comparing import report_study
-from gptlab_experiments.study.asking import ask
+from gptlab_experiments.study.asking import resume_study
 from gptlab_experiments.study.plan import is_study
 
 _EXPERIMENT = Argument("EXPERIMENT", "A name from `run-exp list`, or a .py file.", "?", True)
@@ -43,9 +43,7 @@ def resume(call: Call) -> int:
     """Continue a run from its last checkpoint, or a study from its plan."""
     folder = RunFolder(*call.arguments)
     if is_study(folder.path):
-        return report_study(
-            ask([], [call.settings() | {"out": folder.path}], call.registry, ""), call
-        )
+        return report_study(resume_study(folder.path, call.settings(), call.registry), call)
     return _report(resume_run(folder, call.settings(), call.registry), call)
 
 

@@ -94,7 +94,7 @@ def _read_study(folder: Path) -> tuple[Answer, list[list[Arm]]] | None:
 
 
 def _answer_again(stored: Answer, tables: Sequence[Sequence[Arm]], margin: float | None) -> Answer:
-    """The study's own rows, but for another margin or control, or runs found since to be unsound."""
+    """The study's own rows, but for another margin or control, or runs that prove unsound."""
     answer = conclude(tables, stored.margin if margin is None else margin)
     kept = {(row.table, row.control, row.arm): row for row in stored.comparisons}
     pairs = [(table[0], arm) for table in tables for arm in table[1:]]

@@ -19,11 +19,13 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.compare import conclude
 
 
-def conduct(plan: Plan, folder: Path, registry: Registry) -> StudyAnswer:
+def conduct(plan: Plan, folder: Path, registry: Registry, resumes: bool) -> StudyAnswer:
     options, ledger = plan.settings, Ledger(folder)
 
     # Plan and screen. Whatever can be refused is refused here, before the folder is made.
     tables = first_trials(configure_arms(plan, registry))
+    if resumes:
+        ledger.refuse_other_inputs(itertools.chain(*tables))
     choose_mode(tables[0][0].config.output.wandb)
     screen_arms(itertools.chain(*tables), again=options.fresh)
     launcher, tables = share_machine(tables, options, ledger)

@@ -4,18 +4,18 @@ import dataclasses
 import itertools
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from gptlab import GptlabError, Run
 from gptlab.api import corpus_for, inputs_of, prepare_run
-from gptlab.config import Config
+from gptlab.config import Config, Option
 from gptlab.data import Corpus
 from gptlab.plugins import PluginRecord, library_versions, plugins_needed
 from gptlab.storage import RunFolder
-from gptlab.support import file_name, fingerprint, read_as, write_record
+from gptlab.support import file_name, fingerprint, quoted, read_as, write_record
 from gptlab.training import Prepared, target
 from gptlab_experiments.study.arms import Arm, public_name
 from gptlab_experiments.study.first_format import FirstFormat
@@ -70,13 +70,19 @@ def first_trials(tables: Sequence[Mapping[Arm, Config]]) -> Tables:
     return [[trial(arm, config) for arm, config in table.items()] for table in tables]
 
 
+def is_keyed(option: Option) -> bool:
+    return option.affects != "nothing" and not option.is_path
+
+
 def keyed_settings(config: Config) -> dict[str, Any]:
-    options = config.registry.options
-    return {
-        key: value
-        for key, value in config.settings.items()
-        if options[key].affects != "nothing" and not options[key].is_path
-    }
+    return {k: v for k, v in config.settings.items() if is_keyed(config.registry.options[k])}
+
+
+def retraining_refused(folder: Path, cause: str) -> GptlabError:
+    return GptlabError(
+        f"{cause}, this study's finished runs would be trained again, and its answer replaced.\n"
+        f"If that is what you want, use `run-exp study --out {quoted(folder)}` with the same flags."
+    )
 
 
 @dataclass
@@ -114,6 +120,28 @@ class Ledger:
         """All that it holds, of any question, ending with the latest."""
         found = (self.folder / "runs").glob("*/config.json") if is_study(self.folder) else ()
         return [Run(path.parent) for path in sorted(found, key=os.path.getmtime)]
+
+    def ended(self) -> list[Run]:
+        return [run for run in self.runs() if RunFolder(run.folder).has_ended()]
+
+    def refuse_other_inputs(self, trials: Iterable[Trial]) -> None:
+        """For an arm that has finished runs, which a resume would then pass over."""
+        records = [run.record for run in self.runs()]
+        finished = {run.record.arm for run in self.ended()}
+        machines = {
+            (r.options["device"].partition(":")[0], r.options["precision"]) for r in records
+        }
+        weights = {record.inputs.get("weights") for record in records}
+        for trial in (t for t in trials if finished & {t.arm.label, public_name(t.arm.label)}):
+            if trial.prepared.corpus.describe() not in (record.data for record in records):
+                cause = "The text has changed. If it has only moved, pass --data. On this text"
+            elif not weights & {None, trial.inputs.get("weights")}:
+                cause = "The weights of --init-from have changed. With these"
+            elif (machine := target(trial.config.machine)) not in machines:
+                cause = "On {} in {}".format(*machine)
+            else:
+                continue
+            raise retraining_refused(self.folder, cause)
 
     def begin(self, plan: Plan, tables: Tables) -> None:
         needed = (plugins_needed(trial.config) for trial in itertools.chain(*tables))
