@@ -22,9 +22,7 @@ def run_study(
     """`run-exp study`, with `settings` in the place of flags. Returns what --json prints."""
     from gptlab_experiments.study.arms import plugins_among
     from gptlab_experiments.study.asking import ask
+    from gptlab_experiments.study.repeating import in_python
 
-    listed = [*map(repr, arms), *(f"{key}={value!r}" for key, value in settings.items())]
-    listed += [f"plugins={plugins!r}"] if plugins else []
     registry = load_registry([*as_plugins(plugins), *plugins_among(arms)])
-    command = f"gptlab_experiments.run_study({', '.join(listed)})"
-    return dataclasses.asdict(ask(arms, [settings], registry, command))
+    return dataclasses.asdict(ask(arms, [settings], registry, in_python(arms, settings, plugins)))

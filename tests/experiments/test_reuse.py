@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import gptlab
 from gptlab.plugins import provenance
 from gptlab_experiments import run_study
-from helpers import EXAMPLES, ROOT, process
+from helpers import EXAMPLES, ROOT, process, prose
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def test_a_finished_study_of_the_first_release_trains_nothing(folder, old, cli, 
         assert (
             cli("resume", folder, plugin="mixed.py", json=True).ok().json["comparisons"] == before
         )
-    assert cli(*stored(folder)["command"].split()[1:]).code == 0
+    assert cli(*shlex.split(stored(folder)["command"])[1:], json=True).json["comparisons"] == before
     assert not trained
 
 
@@ -237,3 +238,36 @@ def test_reuse_says_what_is_not_tracked_and_fresh_trains_again(tiny, cli, traine
     for later in (cli("resume", fresh["folder"], json=True), cli(*words, **flags)):
         assert later.json["tables"] == fresh["tables"]
     assert len(trained) == 4
+
+
+def test_a_resume_never_makes_a_study_another_one(tiny, cli, trained):
+    shutil.copy(tiny["data"], "text.txt")
+    Path("other.txt").write_text(prose(900, seed=4), encoding="utf-8")
+    cli("study", "baseline", "rope", **tiny | {"data": "text.txt"}, seeds=1, out="s").ok()
+    answer, plan = stored("s"), Path("s/plan.json").read_bytes()
+    trained.clear()
+    cli("resume", "s", batch_size=2).refused("must stay 4")
+    cli("resume", "s", grad_accum=2).refused("must stay 4")
+    cli("resume", "s", data="other.txt").refused("text has changed")
+    shutil.copy("other.txt", "text.txt")
+    cli("resume", "s").refused("text has changed", "--data")
+    assert (stored("s"), Path("s/plan.json").read_bytes()) == (answer, plan)
+
+    cli("resume", "s", data=tiny["data"], threads=1, checkpoint_every=1).ok()
+    for flags in ({"batch_size": 2, "grad_accum": 2}, {"precision": "bf16"}):
+        assert "already finished" in cli("resume", "s", **flags).ok().err
+    assert (stored("s")["comparisons"], trained) == (answer["comparisons"], [])
+
+
+def test_an_unfinished_study_takes_another_precision_only_at_no_loss(tiny, cli, trained):
+    cli("study", "baseline", "rope", **tiny, seeds=1, out="s").ok()
+    baseline, rope = sorted(Path("s/runs").iterdir())
+    shutil.rmtree(rope)
+    Path("s/study.json").unlink()
+    refusal = cli("resume", "s", precision="bf16").refused("--precision", "trained again")
+    shutil.copytree("s", "retrained")
+    assert "run-exp study --out s" in refusal.err
+    cli("study", out="retrained", precision="bf16").ok()
+    shutil.rmtree(baseline)
+    (runs, _) = cli("resume", "s", precision="bf16", json=True).ok().json["tables"][0]["arms"]
+    assert gptlab.Run(runs["runs"][0]).settings["precision"] == "bf16"

@@ -1,5 +1,6 @@
 import json
 import math
+import shlex
 import shutil
 import signal
 import sys
@@ -11,6 +12,7 @@ import pytest
 import yaml
 
 import gptlab
+import gptlab_experiments
 from gptlab_experiments import run_study
 from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.report.wandb import build_workspace
@@ -295,3 +297,36 @@ def test_slurm_through_submitits_local_executor_resumes_pre_empted_runs(tiny, cl
     for pos, (run,) in zip(("learned", "rope"), runs_of(answer).values(), strict=True):
         assert "Resuming" in (run.folder / "log.txt").read_text(encoding="utf-8")
         assert outcome_of(run.folder) == outcome_of(gptlab.train(**tiny, pos=pos).folder)
+
+
+def shown_command(answer):
+    (command,) = lxml.html.fromstring(Path(answer["report"]).read_bytes()).xpath("//pre/text()")
+    return command
+
+
+def test_the_reports_command_repeats_an_amended_study(tiny, cli, trained):
+    Path("my idea.py").write_text("import gptlab\nexperiment = gptlab.Experiment('m', pos='rope')")
+    arms = "baseline", "my idea.py", "betas=0.8,0.9"
+    first = cli(
+        "study", *arms, "--no-bias", "--field=None", **tiny, seeds=1, out="s", json=True
+    ).json
+    assert shown_command(cli("resume", "s", json=True).json) == first["command"]
+    amended = cli("study", out="s", seeds=2, tokens=200, margin=0.3, json=True).ok().json
+    program, *words = shlex.split(shown_command(amended))
+    shutil.rmtree("s")
+    assert program == "run-exp"
+    assert cli(*words, json=True).ok().json["comparisons"] == [
+        row | {"caveats": [c for c in row["caveats"] if "extended" not in c]}
+        for row in amended["comparisons"]
+    ]
+
+
+def test_so_does_that_of_a_study_that_only_python_can_name(tiny, trained):
+    run_study("rope", gptlab.Experiment("swiglu", ffn="relu2"), **tiny, seeds=1, out="s")
+    amended = run_study(out="s", seeds=2)
+    command = shown_command(amended)
+    shutil.rmtree("s")
+    names = {"gptlab_experiments": gptlab_experiments, "Experiment": gptlab.Experiment}
+    (row,) = eval(command, names)["comparisons"]
+    assert row["deltas"] == amended["comparisons"][0]["deltas"]
+    assert row["differences"]["ffn"] == ["gelu", "relu2"]

@@ -15,6 +15,7 @@ from gptlab_experiments.study.arms import plugins_among
 from gptlab_experiments.study.asking import ask
 from gptlab_experiments.study.existing import compare_runs
 from gptlab_experiments.study.plan import DEFAULT_MARGIN, StudyOptions
+from gptlab_experiments.study.repeating import in_a_shell
 from gptlab_experiments.study.report.wandb import gather_offline, open_viewer, save_workspace
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
@@ -28,7 +29,7 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
 def study(call: Call) -> int:
     """Train arms over several seeds, and give a verdict on each."""
     registry = load_registry([*call.plugins, *plugins_among(call.arguments)])
-    typed = " ".join(map(quoted, ["run-exp", *call.words]))
+    typed = in_a_shell(call.words)
     return report_study(ask(call.arguments, [call.from_file, call.typed], registry, typed), call)
 
 

@@ -25,7 +25,7 @@ from gptlab.config import (
 )
 from gptlab.plugins import Plugin
 from gptlab.support import fingerprint
-from gptlab_experiments.catalog import find_experiment
+from gptlab_experiments.catalog import find_experiment, is_file
 from gptlab_experiments.study.plan import Plan, Recipe
 
 PLACEBO = "placebo"
@@ -109,7 +109,8 @@ def recipes(specs: Sequence[ArmSpec], registry: Registry) -> list[Recipe]:
     for spec in specs:
         if experiment := _experiment(spec):
             own: list[Layer] = [parse_layer(layer, registry) for layer in layers_of(experiment)]
-            arms.append(Recipe(experiment.name, experiment.name, own, []))
+            file = str(experiment.plugins[0]) if isinstance(spec, str) and is_file(spec) else None
+            arms.append(Recipe(experiment.name, experiment.name, own, [], file))
             continue
         if spec == PLACEBO and not arms:
             raise GptlabError("placebo is a copy of the control, so it cannot come first.")

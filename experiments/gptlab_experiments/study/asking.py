@@ -1,5 +1,6 @@
 """From what the user typed to a plan and its folder: a new study, or one that goes on."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from gptlab.support import Interrupted, note, quoted, read_as
 from gptlab.training import target
 from gptlab_experiments.study.arms import ArmSpec, configure_arms, recipes
 from gptlab_experiments.study.plan import ANSWER, PLAN, Plan, StudyOptions, is_study
+from gptlab_experiments.study.repeating import command_for
 from gptlab_experiments.study.study import conduct
 from gptlab_experiments.study.trials import Ledger, is_keyed, keyed_settings, retraining_refused
 from gptlab_experiments.study.verdict.answer import StudyAnswer
@@ -80,7 +82,8 @@ def _conduct(plan: Plan, folder: Path, registry: Registry, resumes: bool = False
 
 def _amended(folder: Path, flags: Sequence[Layer], options: Layer, registry: Registry) -> Plan:
     plan = read_as(Plan, folder / PLAN)
-    require_plugins(folder, Ledger(folder).memory.plugins, registry)
+    memory = Ledger(folder).memory
+    require_plugins(folder, memory.plugins, registry)
     if plan.options.get("slurm") and "slurm" not in options:
         # Such settings can hold shell commands, so a stored file's are never used.
         raise GptlabError(
@@ -88,9 +91,12 @@ def _amended(folder: Path, flags: Sequence[Layer], options: Layer, registry: Reg
             "and its --slurm settings, or --slurm None to run the rest here."
         )
     stored = [parse_layer(layer, registry) for layer in plan.flags]
-    return Plan(
-        plan.arms,
-        [*stored, *filter(None, flags)],
-        {**plan.options, "fresh": False, **options},
-        plan.command,
+    plan = dataclasses.replace(plan, flags=[*stored], options=plan.options | {"fresh": False})
+    amended = dataclasses.replace(
+        plan, flags=[*stored, *filter(None, flags)], options={**plan.options, **options}
     )
+    # The first release left its command as it was, whatever had been amended.
+    command = command_for(amended, folder, registry)
+    if memory.release and command == command_for(plan, folder, registry):
+        return amended
+    return dataclasses.replace(amended, command=command)

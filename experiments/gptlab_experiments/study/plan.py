@@ -39,6 +39,8 @@ class Recipe:
     experiment: str
     own: list[Layer]
     changes: list[Layer]
+    file: str | None = None
+    """The experiment's, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Plan:
         flags = [{k: v for k, v in layer.items() if k not in output} for layer in self.flags]
         asked = {key: self.options.get(key) for key in ("vary", "tune_lr", "match")}
         names = file_name("-vs-".join(shown(arm.name) for arm in self.arms[:2]))
-        return f"study-{names}-{fingerprint(self.arms, [*filter(None, flags)], asked)[:6]}"
+        arms = [{k: v for k, v in vars(arm).items() if k != "file"} for arm in self.arms]
+        return f"study-{names}-{fingerprint(arms, [*filter(None, flags)], asked)[:6]}"
 
 
 def is_study(folder: Path) -> bool:
