@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import gptlab
-from gptlab.config import flag, resolve
+from gptlab.config import flag
+from gptlab.config.layers import resolve
 from gptlab.config.schema import SIZES
 from gptlab.plugins import load_registry
 from gptlab_experiments.cli.main import COMMANDS, parse

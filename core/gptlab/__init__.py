@@ -5,26 +5,19 @@ The names in `__all__` are the public API. Every module beneath this one is priv
 """
 
 from gptlab import events
-from gptlab.api import Experiment, Run, TrainedModel, load, resume
-from gptlab.api.train import train
-from gptlab.checks import Finding, check
-from gptlab.config import Variant, option
-from gptlab.model import (
-    Attention,
-    Block,
-    Context,
-    Extras,
-    FeedForward,
-    FusedLinear,
-    Output,
-    Position,
-    Spec,
-    declare,
-    gelu,
-)
-from gptlab.plugins import hookimpl
-from gptlab.support import GptlabError
-from gptlab.training import OptimizerSpec, ScheduleSpec
+from gptlab.api.run import Run, TrainedModel, load
+from gptlab.api.train import Experiment, resume, train
+from gptlab.checks.runner import Finding, check
+from gptlab.config.options import option
+from gptlab.config.variants import Variant
+from gptlab.model.attention import Attention, Context, Position
+from gptlab.model.fast import gelu
+from gptlab.model.gpt import Block
+from gptlab.model.layers import FeedForward, FusedLinear
+from gptlab.model.slots import Extras, Output, Spec, declare
+from gptlab.plugins.hooks import hookimpl
+from gptlab.support.errors import GptlabError
+from gptlab.training.optim import OptimizerSpec, ScheduleSpec
 
 __all__ = [
     "Attention",

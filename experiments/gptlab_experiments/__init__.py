@@ -20,9 +20,9 @@ def run_study(
     *arms: str | Experiment | dict[str, Any], plugins: Iterable[Plugin] = (), **settings: Any
 ) -> dict[str, Any]:
     """`run-exp study`, with `settings` in the place of flags. Returns what --json prints."""
+    from gptlab_experiments.study.amending import in_python
     from gptlab_experiments.study.arms import plugins_among
     from gptlab_experiments.study.asking import ask
-    from gptlab_experiments.study.repeating import in_python
 
     registry = load_registry([*as_plugins(plugins), *plugins_among(arms)])
     return dataclasses.asdict(ask(arms, [settings], registry, in_python(arms, settings, plugins)))

@@ -17,8 +17,11 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from gptlab.config import MachineConfig, resolve
-from gptlab.model import Sampling, build_model, cost_of, outline
+from gptlab.config.layers import resolve
+from gptlab.config.schema import MachineConfig
+from gptlab.model import Sampling
+from gptlab.model.build import build_model, outline
+from gptlab.model.cost import cost_of
 from gptlab.model.generate import generate
 from gptlab.plugins import load_registry
 from gptlab.tools.bench import make_step, peak_flops

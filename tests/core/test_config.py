@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptlab.config import resolve, show
+from gptlab.config import show
+from gptlab.config.layers import resolve
 from gptlab.plugins import load_registry
 from gptlab_experiments.cli.main import COMMANDS
 

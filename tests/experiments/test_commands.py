@@ -9,7 +9,8 @@ import pytest
 import gptlab
 import gptlab_experiments
 from gptlab.api import configure, layers_of
-from gptlab.config import diff, resolve
+from gptlab.config import diff
+from gptlab.config.layers import resolve
 from helpers import process, prose
 
 

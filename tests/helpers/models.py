@@ -2,8 +2,8 @@
 
 import torch
 
-from gptlab.config import resolve
-from gptlab.model import build_model
+from gptlab.config.layers import resolve
+from gptlab.model.build import build_model
 
 VOCABULARY = 50
 SHAPE = {"layers": 2, "heads": 6, "width": 48, "context": 16}

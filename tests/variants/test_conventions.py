@@ -4,9 +4,8 @@ import torch.nn.functional as F
 
 import gptlab
 from gptlab import Context
-from gptlab.config import resolve
-from gptlab.training import build_schedule
-from gptlab.training.optim import build_optimizer
+from gptlab.config.layers import resolve
+from gptlab.training.optim import build_optimizer, build_schedule
 from helpers.models import SHAPE, fresh, ids, scrambled
 
 

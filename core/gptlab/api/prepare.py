@@ -2,13 +2,22 @@
 
 import math
 
-from gptlab.config import STDLIB, Config
-from gptlab.data import Corpus, load_corpus, vocabularies
-from gptlab.model import Cost, cost_of, outline
-from gptlab.plugins import code_of
-from gptlab.storage import open_source
-from gptlab.support import GptlabError, count, file_hash, fingerprint, note, size, some
-from gptlab.training import TRAIN_SAMPLE_TOKENS, Machine, Prepared, memory
+from gptlab.config.layers import Config
+from gptlab.config.schema import STDLIB
+from gptlab.data import vocabularies
+from gptlab.data.corpus import Corpus
+from gptlab.data.store import load_corpus
+from gptlab.model.build import outline
+from gptlab.model.cost import Cost, cost_of
+from gptlab.plugins.provenance import code_of
+from gptlab.storage.sources import open_source
+from gptlab.support.console import count, note, size
+from gptlab.support.errors import GptlabError, some
+from gptlab.support.files import file_hash, fingerprint
+from gptlab.training import memory
+from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
+from gptlab.training.machine import Machine
+from gptlab.training.progress import Prepared
 
 _COMPILE_PAYS_FROM_FLOPS = 1e16
 

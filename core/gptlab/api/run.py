@@ -8,22 +8,27 @@ from typing import Any
 import torch
 
 from gptlab.api.prepare import describe_skipped
-from gptlab.config import (
-    DataConfig,
-    MachineConfig,
-    ReadingConfig,
-    Registry,
-    flag,
-    keys_of,
-    parse_into,
-    parse_layer,
-)
-from gptlab.data import Corpus, Split, Tokenizer, load_corpus, longest_copy
-from gptlab.model import GPT, Sampling, outline, stream_text
-from gptlab.plugins import Plugin, load_registry
-from gptlab.storage import RunFolder, StoredRun, load_model, mismatches, open_source, weights_of
-from gptlab.support import GptlabError, progress, read_as, read_record, unknown
-from gptlab.training import Evaluator, Machine, Summary, memory
+from gptlab.config.layers import parse_layer
+from gptlab.config.options import flag, keys_of, parse_into
+from gptlab.config.schema import DataConfig, MachineConfig, ReadingConfig
+from gptlab.config.variants import Registry
+from gptlab.data.corpus import Corpus, Split, longest_copy
+from gptlab.data.store import load_corpus
+from gptlab.data.tokenizer import Tokenizer
+from gptlab.model.build import outline
+from gptlab.model.generate import Sampling, stream_text
+from gptlab.model.gpt import GPT
+from gptlab.plugins.load import Plugin, load_registry
+from gptlab.storage.checkpoint import mismatches, weights_of
+from gptlab.storage.folder import RunFolder
+from gptlab.storage.sources import RunSource, load_model, open_source
+from gptlab.support.console import progress
+from gptlab.support.errors import GptlabError, unknown
+from gptlab.support.files import read_as, read_record
+from gptlab.training import memory
+from gptlab.training.evaluate import Evaluator
+from gptlab.training.machine import Machine
+from gptlab.training.progress import Summary
 
 
 class Run:
@@ -35,8 +40,8 @@ class Run:
         _registry: Registry | None = None,
     ) -> None:
         self.folder = RunFolder(folder).path
-        self._files = RunFolder(self.folder.absolute())
-        self.record = self._files.read_record()
+        self.files = RunFolder(self.folder.absolute())
+        self.record = self.files.read_record()
         self._plugins, self._registry = plugins, _registry
 
     @property
@@ -47,23 +52,23 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """A run that is going on, or was killed, has only the status `unfinished`."""
-        path = self._files.summary
-        return read_record(path) if path.exists() else {"status": self._files.status()}
+        path = self.files.summary
+        return read_record(path) if path.exists() else {"status": self.files.status()}
 
     @functools.cached_property
     def outcome(self) -> Summary:
         """The summary of a run that has ended."""
-        return read_as(Summary, self._files.summary)
+        return read_as(Summary, self.files.summary)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One row for each logged step."""
-        return self._files.read_metrics()
+        return self.files.read_metrics()
 
     def load(self, weights: str = "last", **machine: Any) -> "TrainedModel":
         """The model with its `last` or `best` weights."""
         registry = self._registry or load_registry(self._plugins)
-        return TrainedModel(str(self._files.path), registry, weights, machine)
+        return TrainedModel(str(self.files.path), registry, weights, machine)
 
     def sample(self, prompt: str = "", **sampling: Any) -> str:
         return self.load().sample(prompt, **sampling)
@@ -189,7 +194,7 @@ class TrainedModel:
 
     def _own_corpus(self, moved_to: Sequence[str] | None) -> Corpus:
         source = self._source
-        if not isinstance(source, StoredRun):
+        if not isinstance(source, RunSource):
             raise GptlabError(
                 f"{source.name} comes with no text of its own. To score it, pass --data alone."
             )

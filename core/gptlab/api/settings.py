@@ -4,21 +4,14 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gptlab.config import (
-    CORE_OPTIONS,
-    MODEL_SLOTS,
-    Config,
-    Layer,
-    Registry,
-    flag,
-    labels_for,
-    options_for,
-    parse_layer,
-    show,
-)
-from gptlab.plugins import resolve_all
-from gptlab.storage import open_source
-from gptlab.support import GptlabError
+from gptlab.config.changes import labels_for
+from gptlab.config.layers import Config, Layer, parse_layer
+from gptlab.config.options import flag, show
+from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS
+from gptlab.config.variants import Registry, options_for
+from gptlab.plugins.load import resolve_all
+from gptlab.storage.sources import open_source
+from gptlab.support.errors import GptlabError
 
 
 def configure(

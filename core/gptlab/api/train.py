@@ -18,50 +18,31 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
-from gptlab.checks import leaks_of
-from gptlab.config import Config, Layer, Registry, flag, parse_layer
+from gptlab.checks.screening import leaks_of
+from gptlab.config.layers import Config, Layer, parse_layer
+from gptlab.config.options import flag
+from gptlab.config.variants import Registry
 from gptlab.events import Event, Listener, Started
-from gptlab.listeners import FolderWriter, Terminal, WandbListener, choose_mode
-from gptlab.model import GPT, build_model, copy_weights, kv_bytes_per_token
-from gptlab.plugins import (
-    Plugin,
-    as_plugins,
-    core_origin,
-    library_versions,
-    load_registry,
-    plugins_needed,
-)
-from gptlab.storage import (
-    CostRecord,
-    RunFolder,
-    RunRecord,
-    StoredRun,
-    load_checkpoint,
-    load_model,
-    open_source,
-)
-from gptlab.support import (
-    GptlabError,
-    Interrupted,
-    as_stored,
-    count,
-    exclusive,
-    file_name,
-    is_leader,
-    note,
-    write_record,
-)
-from gptlab.training import (
-    Keep,
-    Loop,
-    Machine,
-    Prepared,
-    Progress,
-    Updater,
-    explaining_exhaustion,
-    is_available,
-    target,
-)
+from gptlab.listeners.files import FolderWriter
+from gptlab.listeners.terminal import Terminal
+from gptlab.listeners.wandb import WandbListener, choose_mode
+from gptlab.model.build import build_model
+from gptlab.model.cost import kv_bytes_per_token
+from gptlab.model.gpt import GPT
+from gptlab.model.transfer import copy_weights
+from gptlab.plugins.load import Plugin, as_plugins, load_registry
+from gptlab.plugins.provenance import core_origin, library_versions, plugins_needed
+from gptlab.storage.checkpoint import load_checkpoint
+from gptlab.storage.folder import CostRecord, RunFolder, RunRecord
+from gptlab.storage.sources import RunSource, load_model, open_source
+from gptlab.support.console import count, is_leader, note
+from gptlab.support.errors import GptlabError, Interrupted
+from gptlab.support.files import as_stored, exclusive, file_name, write_record
+from gptlab.training.loop import Keep, Loop
+from gptlab.training.machine import Machine, is_available, target
+from gptlab.training.memory import explaining_exhaustion
+from gptlab.training.progress import Prepared, Progress
+from gptlab.training.step import Updater
 
 
 class Experiment:
@@ -150,7 +131,7 @@ def resume_run(
         if folder.status() == "finished":
             note(f"{folder.path} has already finished.")
             return run
-        stored = StoredRun(str(folder.path), registry)
+        stored = RunSource(str(folder.path), registry)
         config = _resumed_config(stored.config, parse_layer(settings, registry))
         machine = choose_machine(config)
         prepared = settle(prepare_run(config, stored.corpus(config.data.data)), machine)

@@ -12,10 +12,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.checks.subject import CPU, VOCABULARY, Subject
-from gptlab.model import GPT, Cache, cost_of
-from gptlab.storage import load_checkpoint, save_checkpoint
-from gptlab.support import some
-from gptlab.training import Progress, initial_loss
+from gptlab.model.attention import Cache
+from gptlab.model.cost import cost_of
+from gptlab.model.gpt import GPT
+from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint
+from gptlab.support.errors import some
+from gptlab.training.evaluate import initial_loss
+from gptlab.training.progress import Progress
 
 Part = tuple[slice, slice]
 """Rows and times of a batch."""

@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 from gptlab.checks.probes import CHECKS
 from gptlab.checks.subject import CPU, TINY_SHAPE, Subject
-from gptlab.config import Registry, Variant, flag, parse_layer
-from gptlab.plugins import Plugin, as_plugins, load_registry
-from gptlab.support import GptlabError, unknown
+from gptlab.config.layers import parse_layer
+from gptlab.config.options import flag
+from gptlab.config.variants import Registry, Variant
+from gptlab.plugins.load import Plugin, as_plugins, load_registry
+from gptlab.support.errors import GptlabError, unknown
 
 ONLY_WARN = ("initial-loss", "overfit")
 

@@ -11,17 +11,14 @@ import torch
 from gptlab.checks.probes import CHECKS
 from gptlab.checks.runner import ONLY_WARN, Finding, run_checks
 from gptlab.checks.subject import Subject
-from gptlab.config import SHAPE, Config, ModelConfig, Variant, keys_of
-from gptlab.plugins import code_of, core_origin
-from gptlab.support import (
-    GptlabError,
-    cache_dir,
-    file_hash,
-    fingerprint,
-    note,
-    read_as,
-    write_record,
-)
+from gptlab.config.layers import Config
+from gptlab.config.options import keys_of
+from gptlab.config.schema import SHAPE, ModelConfig
+from gptlab.config.variants import Variant
+from gptlab.plugins.provenance import code_of, core_origin
+from gptlab.support.console import note
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import cache_dir, file_hash, fingerprint, read_as, write_record
 
 LEAKS = ("future", "other-rows")
 FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.config import Config, Registry, Variant, resolve
-from gptlab.model import GPT, build_model, pieces
-from gptlab.plugins import resolve_all
-from gptlab.support import generator_for
-from gptlab.training import Machine, Updater, build_schedule
+from gptlab.config.layers import Config, resolve
+from gptlab.config.variants import Registry, Variant
+from gptlab.model.build import build_model, pieces
+from gptlab.model.gpt import GPT
+from gptlab.plugins.load import resolve_all
+from gptlab.support.seeds import generator_for
+from gptlab.training.machine import Machine
+from gptlab.training.optim import build_schedule
+from gptlab.training.step import Updater
 
 VOCABULARY = 61
 TINY_SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}

@@ -27,7 +27,7 @@ from gptlab.config.schema import (
     TrainConfig,
 )
 from gptlab.config.variants import Registry, Variant, options_for
-from gptlab.support import GptlabError, suggestion
+from gptlab.support.errors import GptlabError, suggestion
 
 T = TypeVar("T")
 Layer = Mapping[str, Any]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
-from gptlab.support import GptlabError, unknown
+from gptlab.support.errors import GptlabError, unknown
 
 T = TypeVar("T")
 

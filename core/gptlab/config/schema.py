@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab.config.options import Option, options_of, setting
-from gptlab.support import GptlabError
+from gptlab.support.errors import GptlabError
 
 STDLIB = "python-stdlib"
 TINY_SHAKESPEARE = "tinyshakespeare"

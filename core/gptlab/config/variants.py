@@ -10,7 +10,7 @@ from typing import Any, Literal
 from gptlab.config.options import Option, flag, key_of, options_of
 from gptlab.config.schema import CORE_OPTIONS, SIZE, SLOTS
 from gptlab.events import Listener
-from gptlab.support import GptlabError, unknown
+from gptlab.support.errors import GptlabError, unknown
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gptlab.config import Config
+from gptlab.config.layers import Config
 from gptlab.data.corpus import Tokens
-from gptlab.support import seed_for
+from gptlab.support.seeds import seed_for
 
 _SHUFFLE_BLOCK = 4096
 

@@ -11,7 +11,8 @@ from typing import Any
 import webencodings
 
 from gptlab.data.sources import Source
-from gptlab.support import GptlabError, size
+from gptlab.support.console import size
+from gptlab.support.errors import GptlabError
 
 BLOCK = 2**18
 RECORD_LIMIT = 64 * 10**6

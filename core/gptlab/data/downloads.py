@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gptlab.support import GptlabError, cache_dir, file_hash, note, replacing
+from gptlab.support.console import note
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import cache_dir, file_hash, replacing
 
 TIMEOUT = 10
 """Seconds of silence after which a server counts as unreachable."""

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from gptlab.config import DataConfig
+from gptlab.config.schema import DataConfig
 from gptlab.data.decoding import RECORD_LIMIT, blocks, characters, check_expansion, check_record
 from gptlab.data.sources import Source
-from gptlab.support import GptlabError, some, suggestion
+from gptlab.support.errors import GptlabError, some, suggestion
 
 Document = Iterable[str]
 """In pieces, because a text file may be larger than memory."""

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gptlab.config import DataConfig
+from gptlab.config.schema import DataConfig
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
 from gptlab.data.sources import Listing, Source
 from gptlab.data.text import SPLITS
 from gptlab.data.tokenizer import Tokenizer
-from gptlab.support import GptlabError, fingerprint
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import fingerprint
 
 _HEADER_BYTES = 1024
 _DTYPE_BY_MAGIC = {20240520: "<u2", 20240801: "<u4"}

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 
-from gptlab.config import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
+from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
 from gptlab.data import downloads
-from gptlab.support import GptlabError, file_hash, fingerprint, reading, some, suggestion
+from gptlab.support.errors import GptlabError, some, suggestion
+from gptlab.support.files import file_hash, fingerprint, reading
 
 _FORMATS = {".xml": "xml", ".parquet": "parquet", ".bin": "tokens"}
 _FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gptlab.config import DataConfig
+from gptlab.config.schema import DataConfig
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
 from gptlab.data.decoding import find_encoding
@@ -23,11 +23,11 @@ from gptlab.data.pretokenized import load_pretokenized
 from gptlab.data.sources import Listing, find_sources
 from gptlab.data.text import SPLITS, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
-from gptlab.support import (
-    GptlabError,
+from gptlab.support.console import progress
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import (
     cache_dir,
     fingerprint,
-    progress,
     read_record,
     remove_partials,
     replacing,

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from gptlab.config import DataConfig
+from gptlab.config.schema import DataConfig
 from gptlab.data.decoding import BLOCK
 from gptlab.data.formats import FieldNotFoundError, documents
 from gptlab.data.sources import Source
 from gptlab.data.tokenizer import END_OF_TEXT, PIECE, safe_cut
-from gptlab.support import GptlabError, progress, some
+from gptlab.support.console import progress
+from gptlab.support.errors import GptlabError, some
 
 SPLITS = ("train", "val", "test")
 EDGE = b"\xff"

@@ -12,7 +12,7 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
-from gptlab.support import fingerprint, read_record, reading, write_record
+from gptlab.support.files import fingerprint, read_record, reading, write_record
 
 END_OF_TEXT = "<|endoftext|>"
 PIECE = 100_000

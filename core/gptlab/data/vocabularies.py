@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from gptlab.config import DataConfig
+from gptlab.config.schema import DataConfig
 from gptlab.data import downloads
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
-from gptlab.support import GptlabError, unknown
+from gptlab.support.errors import GptlabError, unknown
 
 DEFAULT_BPE_SIZE = 4096
 BPE_SAMPLE = 16 * 10**6

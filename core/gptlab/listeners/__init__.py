@@ -1,5 +1,3 @@
 """What hears a run's events."""
 
-from gptlab.listeners.files import FolderWriter
-from gptlab.listeners.terminal import Terminal
-from gptlab.listeners.wandb import WandbListener, WandbRun, choose_mode, project_name
+from gptlab.listeners.wandb import WandbRun, choose_mode, project_name

@@ -3,9 +3,11 @@
 import os
 
 from gptlab.events import Ended, Event, Logged, Sampled
-from gptlab.storage import RunFolder, save_checkpoint, save_weights
-from gptlab.support import replacing, to_json, write_record, writing
-from gptlab.training import Keep, Updater
+from gptlab.storage.checkpoint import save_checkpoint, save_weights
+from gptlab.storage.folder import RunFolder
+from gptlab.support.files import replacing, to_json, write_record, writing
+from gptlab.training.loop import Keep
+from gptlab.training.step import Updater
 
 
 class FolderWriter:

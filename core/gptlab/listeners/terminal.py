@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 
 from gptlab.events import Ended, Event, Logged, Noted, Sampled, Started, Stepped
-from gptlab.support import count, duration, note, progress_bar
-from gptlab.training import Keep
+from gptlab.support.console import count, duration, note, progress_bar
+from gptlab.training.loop import Keep
 
 _PLAIN_LINE_EVERY = 15.0
 """Seconds between lines where there is no terminal to draw a bar on."""

@@ -9,11 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gptlab.config import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, Config, OutputConfig
+from gptlab.config.layers import Config
+from gptlab.config.schema import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, OutputConfig
 from gptlab.events import Ended, Event, Logged, Sampled, Started
-from gptlab.storage import RunRecord
-from gptlab.support import GptlabError, note, quoted, read_record, write_record
-from gptlab.training import Keep
+from gptlab.storage.folder import RunRecord
+from gptlab.support.console import note, quoted
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import read_record, write_record
+from gptlab.training.loop import Keep
 
 INIT_SECONDS = 8.0
 FINISH_SECONDS = 6.0

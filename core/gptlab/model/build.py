@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gptlab.config import Config
+from gptlab.config.layers import Config
 from gptlab.model.attention import Position
 from gptlab.model.gpt import GPT
 from gptlab.model.layers import FusedLinear
 from gptlab.model.slots import WEIGHTED, Role, Spec, assign, walk
-from gptlab.support import GptlabError, generator_for, seed_for
+from gptlab.support.errors import GptlabError
+from gptlab.support.seeds import generator_for, seed_for
 
 
 def build_model(config: Config, vocab_size: int) -> GPT:

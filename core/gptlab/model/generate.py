@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gptlab.config import option
-from gptlab.data import Tokenizer
+from gptlab.config.options import option
+from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.attention import Cache
 from gptlab.model.gpt import GPT
-from gptlab.support import generator_for
+from gptlab.support.seeds import generator_for
 
 
 @dataclass(frozen=True)

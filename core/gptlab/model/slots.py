@@ -130,9 +130,7 @@ def role_of(layer: nn.Module) -> Role:
 
 
 def walk(
-    module: nn.Module,
-    path: str = "",
-    outer: Role = Role(),
+    module: nn.Module, path: str = "", outer: Role = Role()
 ) -> Iterator[tuple[str, nn.Module, Role]]:
     """Every module with the role that it has or inherits, and its path within its slot.
 

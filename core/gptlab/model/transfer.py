@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from gptlab.model.build import parts_of
 from gptlab.model.gpt import GPT
 from gptlab.model.slots import role_of
-from gptlab.support import GptlabError, note
+from gptlab.support.console import note
+from gptlab.support.errors import GptlabError
 
 
 class _Held(NamedTuple):

@@ -1,11 +1,8 @@
 """Finding plugins, and knowing which code a run depends on."""
 
-from gptlab.plugins.hooks import hookimpl
 from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry, resolve_all
 from gptlab.plugins.provenance import (
     PluginRecord,
-    code_of,
-    core_origin,
     library_versions,
     plugins_needed,
     require_plugins,

@@ -2,10 +2,12 @@
 
 import pluggy
 
-from gptlab.config import Variant
+from gptlab.config.variants import Variant
 from gptlab.events import Listener
-from gptlab.model import Attention, Block, FeedForward, LearnedPosition, layer_norm
-from gptlab.training import adamw, cosine
+from gptlab.model.attention import Attention, LearnedPosition
+from gptlab.model.gpt import Block
+from gptlab.model.layers import FeedForward, layer_norm
+from gptlab.training.optim import adamw, cosine
 
 hookspec = pluggy.HookspecMarker("gptlab")
 hookimpl = pluggy.HookimplMarker("gptlab")

@@ -13,12 +13,14 @@ from typing import Any
 
 import pluggy
 
-from gptlab.config import Config, Layer, Origin, Registry, Variant, resolve
-from gptlab.model import outline
+from gptlab.config.layers import Config, Layer, resolve
+from gptlab.config.variants import Origin, Registry, Variant
+from gptlab.model.build import outline
 from gptlab.plugins import hooks
 from gptlab.plugins.provenance import core_origin, origin_of
 from gptlab.plugins.reads import forget_reads, noting_reads, reads_of
-from gptlab.support import GptlabError, file_hash, fingerprint, reading
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import file_hash, fingerprint, reading
 
 Plugin = str | os.PathLike[str] | Variant | object
 """A file, one variant, or a module or other object with hooks."""

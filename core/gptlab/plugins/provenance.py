@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from gptlab.config import Config, Origin, Registry, flag
+from gptlab.config.layers import Config
+from gptlab.config.options import flag
+from gptlab.config.variants import Origin, Registry
 from gptlab.plugins.reads import reads_of
-from gptlab.support import GptlabError, file_hash, fingerprint
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import file_hash, fingerprint
 
 _AFFECTS_NUMBERS = (
     *("model", "training", "support/seeds.py", "plugins/hooks.py"),

@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gptlab.config import Origin
-from gptlab.support import file_hash
+from gptlab.config.variants import Origin
+from gptlab.support.files import file_hash
 
 _LOADERS = ("<frozen importlib", linecache.__file__)
 """What these open is source, which is tracked as such."""

@@ -11,8 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from gptlab.support import FORMAT_VERSION, GptlabError, check_version, reading, replacing, some
-from gptlab.training import Progress, Updater
+from gptlab.support.errors import GptlabError, some
+from gptlab.support.files import FORMAT_VERSION, check_version, reading, replacing
+from gptlab.training.progress import Progress
+from gptlab.training.step import Updater
 
 _OPTIMIZER = "optimizer/"
 

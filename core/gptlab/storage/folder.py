@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gptlab.config import Labels
-from gptlab.data import CorpusRecord
-from gptlab.model import Cost
-from gptlab.plugins import PluginRecord
-from gptlab.support import GptlabError, quoted, read_as, reading, replacing, to_json, writing
-from gptlab.training import Summary
+from gptlab.config.layers import Labels
+from gptlab.data.corpus import CorpusRecord
+from gptlab.model.cost import Cost
+from gptlab.plugins.provenance import PluginRecord
+from gptlab.support.console import quoted
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import read_as, reading, replacing, to_json, writing
+from gptlab.training.progress import Summary
 
 
 @dataclass(frozen=True)

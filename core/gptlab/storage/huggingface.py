@@ -6,10 +6,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from gptlab.config import HUB, Layer, Registry, resolve
-from gptlab.data import BYTES, END_OF_TEXT, Tokenizer, downloads, vocabularies
+from gptlab.config.layers import Layer, resolve
+from gptlab.config.schema import HUB
+from gptlab.config.variants import Registry
+from gptlab.data import downloads, vocabularies
+from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
 from gptlab.storage.checkpoint import open_tensors
-from gptlab.support import GptlabError, reading
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import reading
 
 GPT2_BLOCK_NAMES = {
     "attn_norm": "ln_1",

@@ -8,15 +8,24 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from gptlab.config import HUB, Config, Layer, Registry
-from gptlab.data import Corpus, Tokenizer, load_corpus
-from gptlab.model import GPT, build_uninitialised, cost_of, outline
-from gptlab.plugins import require_plugins, resolve_all
+from gptlab.config.layers import Config, Layer
+from gptlab.config.schema import HUB
+from gptlab.config.variants import Registry
+from gptlab.data.corpus import Corpus
+from gptlab.data.store import load_corpus
+from gptlab.data.tokenizer import Tokenizer
+from gptlab.model.build import build_uninitialised, outline
+from gptlab.model.cost import cost_of
+from gptlab.model.gpt import GPT
+from gptlab.plugins.load import resolve_all
+from gptlab.plugins.provenance import require_plugins
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
-from gptlab.support import GptlabError, read_record, reading, some
-from gptlab.training import check_weights_fit, host_memory_limit
+from gptlab.support.errors import GptlabError, some
+from gptlab.support.files import read_record, reading
+from gptlab.training.machine import host_memory_limit
+from gptlab.training.memory import check_weights_fit
 
 
 class ModelSource(Protocol):
@@ -31,7 +40,7 @@ class ModelSource(Protocol):
     def weights(self) -> dict[str, Tensor]: ...
 
 
-class StoredRun:
+class RunSource:
     defaults: ClassVar[Layer] = {}
 
     def __init__(self, name: str, registry: Registry, weights: str = "last") -> None:
@@ -90,7 +99,7 @@ def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSo
     with reading(path):
         is_ours = not (path.is_file() and "model_type" in json.loads(path.read_bytes()))
     if is_ours and not name.startswith(HUB):
-        return StoredRun(name, registry, weights)
+        return RunSource(name, registry, weights)
     if weights != "last":
         raise GptlabError(f"{name} has one set of weights. Drop --weights.")
     return Gpt2Folder(name if name.startswith(HUB) else str(path.parent), registry)

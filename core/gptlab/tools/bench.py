@@ -11,12 +11,16 @@ from typing import Any
 
 import torch
 
-from gptlab.api import compiles
-from gptlab.config import Config
-from gptlab.model import build_model, cost_of, outline
-from gptlab.support import generator_for
+from gptlab.api.prepare import compiles
+from gptlab.config.layers import Config
+from gptlab.model.build import build_model, outline
+from gptlab.model.cost import cost_of
+from gptlab.support.seeds import generator_for
 from gptlab.tools.inspection import planned_steps, vocabulary_and_corpus
-from gptlab.training import DTYPES, Machine, Prepared, Updater, memory
+from gptlab.training import memory
+from gptlab.training.machine import DTYPES, Machine
+from gptlab.training.progress import Prepared
+from gptlab.training.step import Updater
 
 
 def make_step(config: Config, vocab_size: int, machine: Machine) -> Callable[[], None]:

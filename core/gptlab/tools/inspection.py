@@ -8,11 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.api import corpus_for, suggest_compact_vocabulary
-from gptlab.config import Config
-from gptlab.data import Corpus, Windows, vocabularies
-from gptlab.model import GPT, Extras, build_model, cost_of, kv_bytes_per_token, outline, pieces
-from gptlab.training import host_memory_limit, initial_loss, memory, target
+from gptlab.api.prepare import corpus_for, suggest_compact_vocabulary
+from gptlab.config.layers import Config
+from gptlab.data import vocabularies
+from gptlab.data.batches import Windows
+from gptlab.data.corpus import Corpus
+from gptlab.model.build import build_model, outline, pieces
+from gptlab.model.cost import cost_of, kv_bytes_per_token
+from gptlab.model.gpt import GPT
+from gptlab.model.slots import Extras
+from gptlab.training import memory
+from gptlab.training.evaluate import initial_loss
+from gptlab.training.machine import host_memory_limit, target
 
 _PARTS = {
     "pos": "positions",

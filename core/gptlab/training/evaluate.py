@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gptlab.data import Corpus, Split, Tokenizer, gather, scoring_batches
-from gptlab.model import GPT
-from gptlab.support import generator_for
+from gptlab.data.batches import gather, scoring_batches
+from gptlab.data.corpus import Corpus, Split
+from gptlab.data.tokenizer import Tokenizer
+from gptlab.model.gpt import GPT
+from gptlab.support.seeds import generator_for
 from gptlab.training.machine import Machine
 
 TRAIN_SAMPLE_TOKENS = 8192

@@ -10,10 +10,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gptlab.data import gather, share_of
+from gptlab.data.batches import gather, share_of
 from gptlab.events import Ended, Event, Logged, Noted, Sampled, Started, Stepped
-from gptlab.model import Sampling, stream_text
-from gptlab.support import GptlabError, Interrupted
+from gptlab.model.generate import Sampling, stream_text
+from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
 from gptlab.training.progress import Prepared, Progress, summarise, training_row

@@ -13,8 +13,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from gptlab.config import DeviceConfig, TrainConfig
-from gptlab.support import GptlabError
+from gptlab.config.schema import DeviceConfig, TrainConfig
+from gptlab.support.errors import GptlabError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

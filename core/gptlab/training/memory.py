@@ -7,9 +7,11 @@ import psutil
 import torch
 from torch import Tensor
 
-from gptlab.config import Config
-from gptlab.model import build_model, chunk_rows
-from gptlab.support import GptlabError, count, size
+from gptlab.config.layers import Config
+from gptlab.model.build import build_model
+from gptlab.model.fast import chunk_rows
+from gptlab.support.console import count, size
+from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine, host_memory_limit, largest_batch
 
 _RUNTIME = psutil.Process().memory_info().rss + 150e6

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from gptlab.config import Config
-from gptlab.model import GPT, FusedLinear, walk
+from gptlab.config.layers import Config
+from gptlab.model.gpt import GPT
+from gptlab.model.layers import FusedLinear
+from gptlab.model.slots import walk
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,10 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from gptlab.config import Config
-from gptlab.data import Corpus, Windows
-from gptlab.model import Cost
+from gptlab.config.layers import Config
+from gptlab.data.batches import Windows
+from gptlab.data.corpus import Corpus
+from gptlab.model.cost import Cost
 from gptlab.training.evaluate import Score
 from gptlab.training.machine import Machine
 from gptlab.training.step import Update

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gptlab.config import Config
-from gptlab.model import GPT, Extras, Output
-from gptlab.support import note, seed_for
+from gptlab.config.layers import Config
+from gptlab.model.gpt import GPT
+from gptlab.model.slots import Extras, Output
+from gptlab.support.console import note
+from gptlab.support.seeds import seed_for
 from gptlab.training.machine import Machine, largest_batch
 from gptlab.training.optim import build_optimizer
 

@@ -11,11 +11,11 @@ from gptlab.plugins import load_registry
 from gptlab.support import note, quoted
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
+from gptlab_experiments.study.amending import in_a_shell
 from gptlab_experiments.study.arms import plugins_among
 from gptlab_experiments.study.asking import ask
 from gptlab_experiments.study.existing import compare_runs
 from gptlab_experiments.study.plan import DEFAULT_MARGIN, StudyOptions
-from gptlab_experiments.study.repeating import in_a_shell
 from gptlab_experiments.study.report.wandb import gather_offline, open_viewer, save_workspace
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 

@@ -10,7 +10,7 @@ from gptlab import GptlabError, Run
 from gptlab.checks import leaks_of
 from gptlab.config import CORE_OPTIONS, Registry, other_changes
 from gptlab.plugins import plugins_needed
-from gptlab.storage import RunFolder, StoredRun
+from gptlab.storage import RunSource
 from gptlab.support import note, read_as, reading, some, unknown
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.plan import ANSWER, DEFAULT_MARGIN, PLAN, is_study
@@ -27,7 +27,7 @@ def compare_runs(
     registry: Registry,
 ) -> Answer:
     """Loose runs are judged together, and each study apart, so that its intervals stay its own."""
-    from gptlab_experiments.study.report import plots
+    from gptlab_experiments.study.report import plots  # matplotlib is slow to import
 
     folders = list({folder.resolve(): folder for folder in _folders(paths)}.values())
     loose = _tables_of_runs([folder for folder in folders if not is_study(folder)])
@@ -108,7 +108,7 @@ def _answer_again(stored: Answer, tables: Sequence[Sequence[Arm]], margin: float
 
 def _ended(folders: Iterable[Path]) -> Iterator[Run]:
     for run in map(Run, folders):
-        if RunFolder(run.folder).has_ended():
+        if run.files.has_ended():
             yield run
         else:
             note(f"Skipped {run.folder}: it has not finished.")
@@ -118,7 +118,7 @@ def _screen_late(arm: Arm, registry: Registry) -> None:
     """Runs that do not say whether they leak are checked now, if their plugins are at hand."""
     for run in (run for run in arm.runs.values() if run.record.leaks is None):
         with suppress(GptlabError):
-            config = StoredRun(str(run.folder), registry).config
+            config = RunSource(str(run.folder), registry).config
             outside = {plugin for plugin in run.record.plugins if plugin.name != "gptlab"}
             if outside <= set(plugins_needed(config)) and all(p.source for p in outside):
                 run.record = dataclasses.replace(run.record, leaks=leaks_of(config))
@@ -132,9 +132,7 @@ def _tables_of_runs(folders: Sequence[Path]) -> list[list[Arm]]:
     for run in _ended(folders):
         _add(run, tables.setdefault(run.record.data.fingerprint, []))
     for text, table in tables.items():
-        title = (
-            f"{some((Path(path).name for path in table[0].example.settings['data']), 2)} ({text})"
-        )
+        sources = some((Path(path).name for path in table[0].example.settings["data"]), 2)
         names: list[str] = []
         for arm in table:
             # Of runs with one name, the plainest keeps it, and the others say how they differ.
@@ -143,7 +141,7 @@ def _tables_of_runs(folders: Sequence[Path]) -> list[list[Arm]]:
             changes = other_changes(plainest.settings, arm.example.settings, CORE_OPTIONS)
             names.append(name := " ".join([arm.name, *changes]))
             arm.name = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
-            arm.title = title
+            arm.title = f"{sources} ({text})"
         table.insert(0, table.pop(table.index(min(table, key=_distance_from_baseline))))
     return list(tables.values())
 
@@ -157,8 +155,7 @@ def _add(run: Run, table: list[Arm]) -> None:
         table.append(arm := Arm(run.record.name))
     seed = run.settings["seed"]
     *older, arm.runs[seed] = sorted(
-        filter(None, [arm.runs.get(seed), run]),
-        key=lambda each: RunFolder(each.folder).summary.stat().st_mtime,
+        filter(None, [arm.runs.get(seed), run]), key=lambda each: each.files.summary.stat().st_mtime
     )
     for repeat in older:
         note(f"Skipped {repeat.folder}: {arm.runs[seed].folder} repeats it, seed and all.")

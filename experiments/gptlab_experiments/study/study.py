@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gptlab.config import Registry
 from gptlab.listeners import choose_mode
-from gptlab.support import exclusive, fingerprint, note, write_record
+from gptlab.support import fingerprint, note, write_record
 from gptlab_experiments.study.arms import configure_arms
 from gptlab_experiments.study.launch.scheduler import run_trials
 from gptlab_experiments.study.launch.sharing import announce, share_machine
@@ -19,21 +20,26 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.compare import conclude
 
 
-def conduct(plan: Plan, folder: Path, registry: Registry, resumes: bool) -> StudyAnswer:
+def conduct(
+    plan: Plan,
+    folder: Path,
+    registry: Registry,
+    accept: Callable[[Iterable[Trial], Ledger], None] = lambda trials, ledger: None,
+) -> StudyAnswer:
+    """`accept` may refuse the trials."""
     options, ledger = plan.settings, Ledger(folder)
 
     # Plan and screen. Whatever can be refused is refused here, before the folder is made.
     tables = first_trials(configure_arms(plan, registry))
-    if resumes:
-        ledger.refuse_other_inputs(itertools.chain(*tables))
-    choose_mode(tables[0][0].config.output.wandb)
+    output = tables[0][0].config.output
+    accept(itertools.chain(*tables), ledger)
+    choose_mode(output.wandb)
     screen_arms(itertools.chain(*tables), again=options.fresh)
     launcher, tables = share_machine(tables, options, ledger)
     if options.match:
         tables = [match(table, options.match, ledger) for table in tables]
 
-    with exclusive(folder):
-        ledger.begin(plan, tables)
+    with ledger.held(plan, tables):
         run = functools.partial(run_trials, launcher=launcher, ledger=ledger)
         seeds = range(tables[0][0].seed, tables[0][0].seed + options.seeds)
         note(f"Study in {folder}, seeds {seeds[0]} to {seeds[-1]}:")
@@ -61,8 +67,7 @@ def conduct(plan: Plan, folder: Path, registry: Registry, resumes: bool) -> Stud
         # Report.
         write_report(folder, answer, arms, options.vary)
         write_record(folder / ANSWER, answer)
-        publish(answer, ledger, tables[0][0].config.output)
-        ledger.write(plan)
+        publish(answer, ledger, output)
     return answer
 
 

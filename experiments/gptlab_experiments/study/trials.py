@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import os
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -15,7 +16,7 @@ from gptlab.config import Config, Option
 from gptlab.data import Corpus
 from gptlab.plugins import PluginRecord, library_versions, plugins_needed
 from gptlab.storage import RunFolder
-from gptlab.support import file_name, fingerprint, quoted, read_as, write_record
+from gptlab.support import Interrupted, exclusive, file_name, fingerprint, read_as, write_record
 from gptlab.training import Prepared, target
 from gptlab_experiments.study.arms import Arm, public_name
 from gptlab_experiments.study.first_format import FirstFormat
@@ -78,13 +79,6 @@ def keyed_settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in config.settings.items() if is_keyed(config.registry.options[k])}
 
 
-def retraining_refused(folder: Path, cause: str) -> GptlabError:
-    return GptlabError(
-        f"{cause}, this study's finished runs would be trained again, and its answer replaced.\n"
-        f"If that is what you want, use `run-exp study --out {quoted(folder)}` with the same flags."
-    )
-
-
 @dataclass
 class Memory:
     """What a study has settled, and must settle the same way when it goes on."""
@@ -121,38 +115,25 @@ class Ledger:
         found = (self.folder / "runs").glob("*/config.json") if is_study(self.folder) else ()
         return [Run(path.parent) for path in sorted(found, key=os.path.getmtime)]
 
-    def ended(self) -> list[Run]:
-        return [run for run in self.runs() if RunFolder(run.folder).has_ended()]
-
-    def refuse_other_inputs(self, trials: Iterable[Trial]) -> None:
-        """For an arm that has finished runs, which a resume would then pass over."""
-        records = [run.record for run in self.runs()]
-        finished = {run.record.arm for run in self.ended()}
-        machines = {
-            (r.options["device"].partition(":")[0], r.options["precision"]) for r in records
-        }
-        weights = {record.inputs.get("weights") for record in records}
-        for trial in (t for t in trials if finished & {t.arm.label, public_name(t.arm.label)}):
-            if trial.prepared.corpus.describe() not in (record.data for record in records):
-                cause = "The text has changed. If it has only moved, pass --data. On this text"
-            elif not weights & {None, trial.inputs.get("weights")}:
-                cause = "The weights of --init-from have changed. With these"
-            elif (machine := target(trial.config.machine)) not in machines:
-                cause = "On {} in {}".format(*machine)
-            else:
-                continue
-            raise retraining_refused(self.folder, cause)
-
-    def begin(self, plan: Plan, tables: Tables) -> None:
-        needed = (plugins_needed(trial.config) for trial in itertools.chain(*tables))
-        self.memory.plugins = list(dict.fromkeys(itertools.chain(*needed)))
-        self.memory.name = self.memory.name or plan.name(shown=public_name)
-        self.memory.salt = secrets.token_hex(4) if plan.settings.fresh else self.memory.salt
-        self.memory.release = library_versions()["gptlab"]
-        self.write(plan)
-
-    def write(self, plan: Plan) -> None:
-        write_record(self.folder / PLAN, vars(plan) | vars(self.memory))
+    @contextmanager
+    def held(self, plan: Plan, tables: Tables) -> Iterator[None]:
+        """Lock the folder. The plan is stored first, so that an interrupted study can go on."""
+        memory, trials = self.memory, list(itertools.chain(*tables))
+        memory.plugins = [*dict.fromkeys(p for t in trials for p in plugins_needed(t.config))]
+        memory.name = memory.name or plan.name(shown=public_name)
+        memory.salt = secrets.token_hex(4) if plan.settings.fresh else memory.salt
+        memory.release = library_versions()["gptlab"]
+        with exclusive(self.folder):
+            write_record(self.folder / PLAN, vars(plan) | vars(memory))
+            try:
+                yield
+            except KeyboardInterrupt:
+                go_on = RunFolder(self.folder).resume_command(trials[0].config.registry.files)
+                advice = (
+                    "Continue with" if plan.settings.fresh else "Run the same command again, or"
+                )
+                raise Interrupted(f"{advice}:\n  {go_on}") from None
+            write_record(self.folder / PLAN, vars(plan) | vars(memory))
 
     def key(self, trial: Trial) -> str:
         """Over everything that affects the trial's numbers."""
@@ -160,10 +141,9 @@ class Ledger:
         return fingerprint(keyed_settings(trial.config), trial.inputs, machine)
 
     def _first_key(self, trial: Trial) -> str:
-        first = self.memory.first_format
-        return (
-            first.key(trial.prepared, keyed_settings(trial.config), trial.inputs) if first else ""
-        )
+        if first := self.memory.first_format:
+            return first.key(trial.prepared, keyed_settings(trial.config), trial.inputs)
+        return ""
 
     def recall(
         self, stored: dict[str, T], trials: Sequence[Trial], name: Callable[[list[str]], str]
@@ -177,16 +157,14 @@ class Ledger:
     def place(self, trial: Trial) -> RunFolder:
         # By its key alone, since a control can be the same run at every varied value.
         key, runs = self.key(trial) + self.memory.salt, self.folder / "runs"
-        found = [*runs.glob(f"*-{key}")]
+        for path in runs.glob(f"*-{key}"):
+            return RunFolder(path)
         if not self.memory.salt and (first_key := self._first_key(trial)):
-            # The first release could file a run under the key of another text.
-            older = (Run(path.parent) for path in runs.glob(f"*-{first_key}/config.json"))
-            found += [
-                run.folder for run in older if run.record.data == trial.prepared.corpus.describe()
-            ]
-        return RunFolder(
-            found[0] if found else runs / f"{file_name(trial.arm.name)}-s{trial.seed}-{key}"
-        )
+            for run in (Run(path.parent) for path in runs.glob(f"*-{first_key}/config.json")):
+                # The first release could file a run under the key of another text.
+                if run.record.data == trial.prepared.corpus.describe():
+                    return run.files
+        return RunFolder(runs / f"{file_name(trial.arm.name)}-s{trial.seed}-{key}")
 
     def run_of(self, trial: Trial) -> Run | None:
         """If it has finished or diverged."""

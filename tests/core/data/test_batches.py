@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptlab.config import resolve
-from gptlab.data import Windows, scoring_batches, share_of
+from gptlab.config.layers import resolve
+from gptlab.data.batches import Windows, scoring_batches, share_of
 from gptlab.data.corpus import Tokens
 from gptlab.plugins import load_registry
 

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from gptlab import GptlabError
-from gptlab.config import DataConfig
-from gptlab.data import decoding, downloads, load_corpus
+from gptlab.config.schema import DataConfig
+from gptlab.data import decoding, downloads
+from gptlab.data.store import load_corpus
 from helpers import process
 from helpers.servers import Files, Hub
 

@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptlab import GptlabError
-from gptlab.config import DataConfig
-from gptlab.data import load_corpus, longest_copy, vocabularies
+from gptlab.config.schema import DataConfig
 from gptlab.data import text as text_module
+from gptlab.data import vocabularies
+from gptlab.data.corpus import longest_copy
+from gptlab.data.store import load_corpus
 from gptlab.data.text import Text
 from helpers import prose
 from helpers.servers import Files

@@ -3,9 +3,10 @@ from collections import Counter
 import pytest
 import torch
 
-from gptlab.data import BYTES, Tokenizer
-from gptlab.model import Sampling, stream_text
-from gptlab.model.generate import draw, generate
+from gptlab.data import Tokenizer
+from gptlab.data.tokenizer import BYTES
+from gptlab.model import Sampling
+from gptlab.model.generate import draw, generate, stream_text
 from helpers.models import scrambled
 
 NOTHING = torch.zeros(0, dtype=torch.long)

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from gptlab import Variant, declare
-from gptlab.config import resolve
-from gptlab.model import cost_of
+from gptlab.config.layers import resolve
+from gptlab.model.cost import cost_of
 from gptlab.plugins import load_registry
 from gptlab.training.optim import build_optimizer
 from helpers import EXAMPLES

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gptlab
-from gptlab.config import resolve
-from gptlab.data import Windows
+from gptlab.config.layers import resolve
+from gptlab.data.batches import Windows
 from gptlab.plugins import load_registry
-from gptlab.training import build_schedule
+from gptlab.training.optim import build_schedule
 from helpers import outcome_of, process, prose, rows, strict_json
 from helpers.models import fresh
 

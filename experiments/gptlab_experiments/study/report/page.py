@@ -16,7 +16,7 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
 def write_report(
     folder: Path, answer: StudyAnswer, tables: Sequence[Sequence[Arm]], vary: str | None
 ) -> None:
-    from gptlab_experiments.study.report import plots
+    from gptlab_experiments.study.report import plots  # matplotlib is slow to import
 
     rows, searches = answer.comparisons, answer.tuning
     key = (vary or "").partition("=")[0]

@@ -1,0 +1,129 @@
+"""Going on with a stored study: what may change, and the command that then repeats it."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gptlab import Experiment, GptlabError
+from gptlab.api import check_same_updates
+from gptlab.config import CORE_OPTIONS, Config, Layer, Registry, flag, merge, parse_layer
+from gptlab.plugins import require_plugins
+from gptlab.support import note, quoted, read_as, to_json
+from gptlab.training import target
+from gptlab_experiments.catalog import built_in
+from gptlab_experiments.study.arms import configure_arms, public_name, recipes
+from gptlab_experiments.study.plan import ANSWER, PLAN, Plan, Recipe
+from gptlab_experiments.study.trials import Ledger, Trial, is_keyed, keyed_settings
+from gptlab_experiments.study.verdict.answer import StudyAnswer
+
+_IN_PYTHON = "gptlab_experiments.run_study("
+
+
+def amend(folder: Path, flags: Sequence[Layer], options: Layer, registry: Registry) -> Plan:
+    plan = read_as(Plan, folder / PLAN)
+    memory = Ledger(folder).memory
+    require_plugins(folder, memory.plugins, registry)
+    if plan.options.get("slurm") and "slurm" not in options:
+        # Such settings can hold shell commands, so a stored file's are never used.
+        raise GptlabError(
+            f"This study ran on a cluster. Go on with `run-exp study --out {quoted(folder)}` "
+            "and its --slurm settings, or --slurm None to run the rest here."
+        )
+    stored = [parse_layer(layer, registry) for layer in plan.flags]
+    plan = dataclasses.replace(plan, flags=[*stored], options=plan.options | {"fresh": False})
+    amended = dataclasses.replace(
+        plan, flags=[*stored, *filter(None, flags)], options={**plan.options, **options}
+    )
+    # The first release left its command as it was, whatever had been amended.
+    command = _command(amended, folder, registry)
+    if memory.release and command == _command(plan, folder, registry):
+        return amended
+    return dataclasses.replace(amended, command=command)
+
+
+def harmless_changes(folder: Path, changes: Layer, registry: Registry) -> Layer:
+    """Of a resume's `changes`, those that cost no finished run. Others are refused."""
+
+    def configs(layer: Layer) -> list[Config]:
+        tables = configure_arms(amend(folder, [layer], {}, registry), registry)
+        return [config for table in tables for config in table.values()]
+
+    is_same = True
+    for old, new in zip(configs({}), configs(changes), strict=True):
+        check_same_updates(old, new)
+        is_same &= keyed_settings(old) == keyed_settings(new)
+        is_same &= target(old.machine) == target(new.machine)
+    if is_same or not any(run.files.has_ended() for run in Ledger(folder).runs()):
+        return changes
+    costly = [key for key in changes if key == "device" or is_keyed(CORE_OPTIONS[key])]
+    flags, command = ", ".join(map(flag, costly)), read_as(Plan, folder / PLAN).command
+    answer = read_as(StudyAnswer, folder / ANSWER) if (folder / ANSWER).exists() else None
+    if not answer or answer.failed_runs or answer.command != command:
+        raise _would_retrain(folder, f"With another {flags}")
+    note(f"{folder} has already finished, so {flags} changes nothing.")
+    return {key: value for key, value in changes.items() if key not in costly}
+
+
+def refuse_other_inputs(trials: Iterable[Trial], ledger: Ledger) -> None:
+    """For an arm that has finished runs, which a resume would then pass over."""
+    runs = ledger.runs()
+    finished = {run.record.arm for run in runs if run.files.has_ended()}
+    machines = {(r.settings["device"].partition(":")[0], r.settings["precision"]) for r in runs}
+    weights = {run.record.inputs.get("weights") for run in runs}
+    for trial in (t for t in trials if finished & {t.arm.label, public_name(t.arm.label)}):
+        if trial.prepared.corpus.describe() not in (run.record.data for run in runs):
+            cause = "The text has changed. If it has only moved, pass --data. On this text"
+        elif not weights & {None, trial.inputs.get("weights")}:
+            cause = "The weights of --init-from have changed. With these"
+        elif (machine := target(trial.config.machine)) not in machines:
+            cause = "On {} in {}".format(*machine)
+        else:
+            continue
+        raise _would_retrain(ledger.folder, cause)
+
+
+def _would_retrain(folder: Path, cause: str) -> GptlabError:
+    return GptlabError(
+        f"{cause}, this study's finished runs would be trained again, and its answer replaced.\n"
+        f"If that is what you want, use `run-exp study --out {quoted(folder)}` with the same flags."
+    )
+
+
+def _command(plan: Plan, folder: Path, registry: Registry) -> str:
+    """In the language that the study was asked in, unless only Python can name an arm."""
+    settings = merge(plan.flags) | plan.options | {"out": str(folder)}
+    settings.pop("fresh", None)
+    arms, plugins = [_spec(arm, registry) for arm in plan.arms], [*map(str, registry.files)]
+    if plan.command.startswith(_IN_PYTHON) or not all(isinstance(arm, str) for arm in arms):
+        return in_python(arms, settings, plugins)
+    flags = [f"--plugin={file}" for file in plugins]
+    for key, value in settings.items():
+        is_paths = key in CORE_OPTIONS and CORE_OPTIONS[key].is_path and isinstance(value, tuple)
+        flags += [f"{flag(key)}={_spelt(each)}" for each in (value if is_paths else [value])]
+    return in_a_shell(["study", *arms, *flags])
+
+
+def in_python(arms: Sequence[object], settings: Layer, plugins: object) -> str:
+    listed = [*map(repr, arms), *(f"{key}={value!r}" for key, value in settings.items())]
+    return f"{_IN_PYTHON}{', '.join(listed + ([f'plugins={plugins!r}'] if plugins else []))})"
+
+
+def in_a_shell(words: Sequence[object]) -> str:
+    return " ".join(map(quoted, ["run-exp", *words]))
+
+
+def _spec(recipe: Recipe, registry: Registry) -> str | Experiment:
+    if recipe.file or recipe.changes:
+        return recipe.file or recipe.name
+    is_ours = recipe.name in built_in() and to_json(recipes([recipe.name], registry)) == to_json(
+        [recipe]
+    )
+    return recipe.name if is_ours else Experiment(recipe.name, **merge(recipe.own))
+
+
+def _spelt(value: Any) -> str:
+    """Unlike `show`, to the last digit, and with None as every option reads it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(_spelt, value))
+    return str(value)
