@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model.build import parts_of
 from gptlab.model.gpt import GPT
 from gptlab.model.slots import role_of
@@ -90,7 +91,7 @@ def _tensors(model: GPT, names: Mapping[nn.Module, str]) -> list[_Held]:
 def _other_names(model: GPT, source: GPT) -> dict[nn.Module, str]:
     """A block with as many norms, say, but its own names for them all, has them in order."""
     names: dict[nn.Module, str] = {}
-    for (layer, block), slot in itertools.product(enumerate(model.blocks), ("norm", "attn", "ffn")):
+    for (layer, block), slot in itertools.product(enumerate(model.blocks), MODEL_SLOTS):
         ours, theirs = dict(_parts(block, slot)), dict(_parts(source.blocks[layer], slot))
         if len(ours) == len(theirs) and not ours.keys() & theirs.keys():
             names |= zip(ours.values(), (f"blocks.{layer}.{name}" for name in theirs), strict=True)
@@ -101,7 +102,7 @@ def _parts(block: nn.Module, slot: str, path: str = "") -> Iterator[tuple[str, n
     """The variants of `slot` that a block holds itself."""
     for name, child in block.named_children():
         own = role_of(child).slot
-        if own == slot:
+        if own == slot != "block":
             yield f"{path}{name}.", child
         elif own in (None, "block"):
             yield from _parts(child, slot, "" if own else f"{path}{name}.")

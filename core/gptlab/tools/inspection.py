@@ -85,7 +85,8 @@ def _parts(model: GPT) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for piece in pieces(model):
         outer = "head" if piece.module is model.head else "token table"
-        counts[_PARTS.get(piece.role.slot or "", outer)] += piece.values.numel()
+        slot = piece.role.slot
+        counts[_PARTS.get(slot, slot) if slot else outer] += piece.values.numel()
     return dict(counts)
 
 

@@ -49,7 +49,8 @@ class FirstFormat:
             if key in known or config.given.get(key, options[key].default) != options[key].default
         }
         names = ["core", *(f"{variant.slot}={variant.name}" for variant in named)]
-        sources = [self.sources.get(name) or inputs.get(name) for name in names]
+        # Nor of GPT-2's own part in a slot that came later.
+        sources = [*filter(None, (self.sources.get(name) or inputs.get(name) for name in names))]
         then = sources, self.sources["torch"]
         text = prepared.corpus.describe()
         return fingerprint(settings, text, inputs.get("weights"), then, target(config.machine))

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptlab_experiments.study.arms import Arm
-from gptlab_experiments.study.plan import MOST_SEEDS
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import UNITS, Answer, ArmSummary, Comparison, Table
-from gptlab_experiments.study.verdict.statistics import judge, margin_in_bits_per_byte
+from gptlab_experiments.study.verdict.statistics import in_words, judge, margin_in_bits_per_byte
 
 
 def conclude(tables: Sequence[Sequence[Arm]], margin: float) -> Answer:
@@ -62,23 +61,9 @@ def _compare(row: Comparison, control: Arm, arm: Arm, rows: int) -> str:
     for seed in sorted(control.runs.keys() & arm.runs.keys()):
         before, after = (getattr(side.runs[seed].outcome, row.metric) for side in (control, arm))
         row.deltas.append(after - before)
-    row.delta, row.ci, row.verdict, row.seeds_needed = judge(row.deltas, row.margin, rows)
-    return _sentence(row)
-
-
-def _sentence(row: Comparison) -> str:
-    arm, control, unit = row.arm, row.control, UNITS[row.metric]
-    match row.verdict:
-        case "better" | "worse" as verdict:
-            near, far = sorted(abs(end) for end in row.ci or ())
-            return f"{arm} is {verdict} than {control}, by {near:.3f} to {far:.3f} {unit}."
-        case "equivalent":
-            return f"{arm} is equivalent to {control}, to within {row.margin:.3g} {unit}."
-        case "inconclusive":
-            needed = row.seeds_needed
-            amount = f"about {needed}" if needed else f"more than {MOST_SEEDS}"
-            return f"{arm} cannot be told from {control} yet; {amount} seeds would settle it."
-    return f"{arm} is {row.delta:+.3f} {unit} from {control} at one seed, too few for a verdict."
+    judged = judge(row.deltas, row.margin, rows)
+    row.delta, row.ci, row.verdict, row.seeds_needed = judged
+    return in_words(judged, arm.name, control.name, row.margin, UNITS[row.metric])
 
 
 def _summary(arm: Arm) -> ArmSummary:

@@ -38,6 +38,20 @@ def judge(deltas: Sequence[float], margin: float, rows: int) -> Judgement:
     return Judgement(mean, (low, high), "inconclusive", more[first] if first < len(more) else None)
 
 
+def in_words(judged: Judgement, arm: str, control: str, margin: float, unit: str) -> str:
+    match judged:
+        case Judgement(_, (low, high), "better" | "worse" as verdict):
+            near, far = sorted([abs(low), abs(high)])
+            return f"{arm} is {verdict} than {control}, by {near:.3f} to {far:.3f} {unit}."
+        case Judgement(verdict="equivalent"):
+            return f"{arm} is equivalent to {control}, to within {margin:.3g} {unit}."
+        case Judgement(verdict="inconclusive", seeds_needed=needed):
+            amount = f"about {needed}" if needed else f"more than {MOST_SEEDS}"
+            return f"{arm} cannot be told from {control} yet; {amount} seeds would settle it."
+    delta = f"{judged.delta:+.3f} {unit}"
+    return f"{arm} is {delta} from {control} at one seed, too few for a verdict."
+
+
 @functools.cache
 def _reach(rows: int) -> dict[int, float]:
     """By the number of seeds, the interval's half-width in units of the differences' spread."""
