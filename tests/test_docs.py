@@ -100,3 +100,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reading_order_is_as_short_as_it_says():
+    files = re.findall(r"\]\((\.\./\S+\.py)\)", TEXT["architecture.md"])
+    assert {"gpt.py", "step.py", "loop.py", "statistics.py"} <= {Path(file).name for file in files}
+    assert sum(len((ROOT / "docs" / file).read_bytes().splitlines()) for file in files) < 1000
+
+
+def test_the_files_that_the_architecture_names_exist():
+    sources = [
+        path.as_posix() for top in ("core", "experiments") for path in (ROOT / top).rglob("*.py")
+    ]
+    for name in re.findall(r"`([\w/]+\.py)`", TEXT["architecture.md"]):
+        assert any(source.endswith(f"/{name}") for source in sources), name
