@@ -159,7 +159,7 @@ def peer_step(who, config, vocab, machine):
     return step
 
 
-def generation(who, config, registry, case):
+def generation(who, config, case):
     prompt, count = [1, 2, 3, 4], case.new_tokens
     if who == "gptlab":
         model = build_model(config, case.vocab)
@@ -182,7 +182,7 @@ def contender(who, name, pipe):
                 pipe.send((flops / peak_flops(machine), 0))
             return
         if case.new_tokens:
-            work = generation(who, config, registry, case)
+            work = generation(who, config, case)
         elif who in ("gptlab", "compact"):
             vocab = case.vocab if who == "gptlab" else SOSEKI_COMPACT_VOCAB
             work = make_step(config, vocab, machine)

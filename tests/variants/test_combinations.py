@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from gptlab.config.schema import MODEL_SLOTS
+from gptlab.config import MODEL_SLOTS
 from gptlab.model.attention import Cache
 from gptlab.plugins import load_registry
 from helpers.models import VOCABULARY, ids, scrambled

@@ -7,6 +7,7 @@ from gptlab.config.schema import (
     BUDGETS,
     CORE_OPTIONS,
     GROUPS,
+    MODEL_SLOTS,
     DeviceConfig,
     OutputConfig,
     ReadingConfig,

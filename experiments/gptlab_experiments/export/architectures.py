@@ -8,16 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gptlab import GptlabError
-from gptlab.config import flag, show
+from gptlab.config import CORE_OPTIONS, MODEL_SLOTS, flag, show
 from gptlab.storage import GPT2_FIXED, gpt2_names, transposed_if_conv1d
 
 Settings = Mapping[str, Any]
 Weights = dict[str, Tensor]
 
-_ALWAYS: dict[str, list[Any]] = {"block": ["prenorm"], "qk_norm": [None]}
+_GPT2 = {key: [each.default] for key, each in CORE_OPTIONS.items() if each.slot in MODEL_SLOTS}
+"""What every slot must be, unless an architecture says otherwise."""
 _MODERN = {"norm": ["rmsnorm"], "pos": ["rope"], "attn": ["mha", "gqa"]}
 ARCHITECTURES: dict[str, dict[str, list[Any]]] = {
-    "GPT-2": {"norm": ["layernorm"], "ffn": ["gelu"], "pos": ["learned"], "attn": ["mha"]},
+    "GPT-2": {},
     "Llama": _MODERN | {"ffn": ["swiglu"]},
     "Mixtral": _MODERN
     | {"ffn": ["moe"], "moe_ffn": ["swiglu"], "bias": [False], "qkv_bias": [False]},
@@ -37,7 +38,7 @@ def architecture_of(settings: Settings) -> str:
 def _obstacles(name: str, settings: Settings) -> list[str]:
     found = [
         f"{flag(key)} {show(settings[key])} would have to be {' or '.join(map(show, allowed))}"
-        for key, allowed in (ARCHITECTURES[name] | _ALWAYS).items()
+        for key, allowed in (_GPT2 | ARCHITECTURES[name]).items()
         if key in settings and settings[key] not in allowed
     ]
     if name == "Mixtral" and settings.get("moe_top_k") == 1:
