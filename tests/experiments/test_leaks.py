@@ -1,13 +1,14 @@
 """A variant that sees its target wins nothing, wherever it lives and however it is compared."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
 import pytest
 
 import gptlab
-from helpers import ROOT, InterruptAt, process
+from helpers import ROOT, InterruptAt, outcome_of, process
 
 PEEK = """
 import gptlab
@@ -95,3 +96,28 @@ def test_a_variant_that_is_built_only_in_a_deep_layer_is_screened(tiny):
     )
     run = gptlab.train(**tiny | {"layers": 5}, ffn="late", plugins=["peek.py", late])
     assert record(run.folder)["leaks"] == ["late"]
+
+
+NOISY = """
+import random, torch, gptlab
+OWN = torch.Generator().manual_seed(0)
+class Noisy(gptlab.FeedForward):
+    def activate(self, hidden):
+        return hidden * ({noise} if self.training else 1)
+@gptlab.hookimpl
+def gptlab_variants():
+    return [gptlab.Variant("ffn", "noisy", Noisy)]
+"""
+
+
+@pytest.mark.parametrize("noise", ["(random.random() < 0.5)", "torch.rand((), generator=OWN)"])
+def test_noise_is_no_leak_and_screening_does_not_change_it(noise, tiny, monkeypatch):
+    monkeypatch.setenv("GPTLAB_CACHE", "cache")
+    runs = []
+    for name in ("screened.py", "cached.py"):
+        Path(name).write_text(NOISY.format(noise=noise))
+        random.seed(0)
+        runs.append(gptlab.train(**tiny, ffn="noisy", plugins=[name]).folder)
+    assert len(list(Path("cache/screened").iterdir())) == 1
+    assert record(runs[0])["leaks"] == []
+    assert outcome_of(runs[0]) == outcome_of(runs[1])

@@ -139,9 +139,7 @@ def resume_run(
         _checked_inputs(prepared, init_from, expected)
         for name in {p.name for p in plugins_needed(config) if p not in stored.record.plugins}:
             note(f"{name} is not the code that began this run, so results may differ.")
-        # Code that leaked for any part of the run has had its effect.
-        leaks = stored.record.leaks or _leaks(config)
-        record = dataclasses.replace(stored.record, options=prepared.config.settings, leaks=leaks)
+        record = dataclasses.replace(stored.record, options=prepared.config.settings)
         if as_stored(record) != as_stored(stored.record) and is_leader():
             write_record(folder.config, record)  # so that the next resume keeps the changes
         model = _initial_model(prepared, machine, init_from)
@@ -177,14 +175,17 @@ def _checked_inputs(
     return inputs
 
 
-def _leaks(config: Config) -> list[str] | None:
-    leaks = leaks_of(config) if is_leader() else None
+def _record_leaks(config: Config, folder: RunFolder, record: RunRecord) -> None:
+    """After training, which screening would alter if a plugin keeps state outside its modules."""
+    leaks = leaks_of(config)
     if leaks:
         note(
             f"{', '.join(leaks)} lets a token see later ones or other rows, so this run's loss "
-            "will mean nothing, and `compare` will give it no verdict. `run-exp check` says more."
+            "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
         )
-    return leaks
+    # A pass says nothing of other code that trained the run before a resume.
+    if leaks or plugins_needed(config) == record.plugins:
+        write_record(folder.config, dataclasses.replace(record, leaks=leaks))
 
 
 def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) -> GPT:
@@ -208,7 +209,6 @@ def _record(prepared: Prepared, model: GPT, inputs: dict[str, str]) -> RunRecord
         versions=library_versions(),
         plugins=plugins_needed(config),
         inputs=inputs,
-        leaks=_leaks(config),
     )
 
 
@@ -248,7 +248,9 @@ def _train(
         if status == "diverged":
             kept = " The last good checkpoint is kept." if saved.exists() else ""
             note(f"The run diverged: its loss or weights are NaN or infinite.{kept} Lower --lr.")
-        machine.sum([0])  # no rank returns before the summary is written
+    if is_leader():
+        _record_leaks(config, folder, record)
+    machine.sum([0])  # no rank returns before the run's files are written
 
 
 def _listeners(config: Config, record: RunRecord) -> Iterator[Callable[[Event | Keep], None]]:

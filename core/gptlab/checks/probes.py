@@ -1,11 +1,13 @@
 """The checks. Each returns what is wrong and what to look at, or None."""
 
 import math
+import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -27,7 +29,8 @@ _ALL = slice(None)
 
 @torch.no_grad()
 def _logits(model: GPT, ids: Tensor, seed: int = 0) -> Tensor:
-    CPU.reseed(seed)
+    for reseed in (CPU.reseed, random.seed, np.random.seed):
+        reseed(seed)
     return model.logits(ids)
 
 
@@ -47,7 +50,11 @@ def _leak(subject: Subject, cuts: list[tuple[Part, Part]]) -> str | None:
             # Fresh models, so that state kept by one pass cannot pass for a leak.
             before, after = (_logits(subject.scrambled().train(training), x) for x in (ids, other))
             model = subject.scrambled(dropout=0.1).train(training)
-            if _differ(before[seen], after[seen]) or _gradient(model, ids, seen)[hidden].any():
+            # Noise from a generator of the plugin's own changes the outputs for the same ids too.
+            depends = _differ(before[seen], after[seen]) and not _differ(
+                before, _logits(subject.scrambled().train(training), ids)
+            )
+            if depends or _gradient(model, ids, seen)[hidden].any():
                 return mode
     return None
 
