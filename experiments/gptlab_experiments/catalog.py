@@ -36,11 +36,13 @@ def find_experiment(name: str, other_words: Iterable[str] = ()) -> Experiment:
     return experiment
 
 
-def sets_experiment(file: str | Path) -> bool:
-    """Whether it may, judging by its text. Any other file is not run in order to find out."""
+def sets_experiment(file: str | Path, plainly: bool = False) -> bool:
+    """Whether it may, or plainly does, judging by its text. No file is run in order to find out."""
     with reading(Path(file)):
         source = Path(file).read_bytes()
-    return bool(re.search(rb"\bexperiment\b\s*[:=,]|\bimport\b.*(\bexperiment\b|\*)", source))
+    if plainly:
+        return b"gptlab" in source and bool(re.search(rb"(?m)^experiment\s*[:=]", source))
+    return bool(re.search(rb"\bexperiment\b\s*[:=,]|\bimport\b.*\bexperiment\b|gptlab.*\*", source))
 
 
 def _from_file(path: Path) -> Experiment:

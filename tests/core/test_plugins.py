@@ -83,6 +83,7 @@ def test_data_that_could_be_code_is_refused_before_any_import(words, script, cli
         ("inspect --data notes.md --data script.py --context 4", 0),
         ("inspect baseline --data notes.md script.py --context 4", 0),
         ("--data=notes.md script.py", 2),
+        ("--data python-stdlib script.py", 2),
         ("--dataset notes.md script.py", 2),
         ("compare notes.md script.py", 2),
         ("eval run --data notes.md script.py", 2),
@@ -90,7 +91,7 @@ def test_data_that_could_be_code_is_refused_before_any_import(words, script, cli
 )
 def test_the_remedies_read_it_as_text_and_no_other_slip_runs_it(words, code, cli):
     Path("notes.md").write_text("Some notes.")
-    Path("script.py").write_text(RUNS)
+    Path("script.py").write_text(f"from math import *\n{RUNS}")
     outcome = cli(*shlex.split(words), json=True)
     assert (outcome.code, Path("ran").exists()) == (code, False), outcome.err
     if code == 0:

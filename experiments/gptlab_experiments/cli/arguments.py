@@ -97,7 +97,9 @@ def _more_data(typed: str, queue: deque[str], wants_experiment: bool) -> list[st
     for word in matched[len(data) :]:
         # One pattern gives paths that exist, and that are all absolute or all relative.
         alike = os.path.lexists(typed) and Path(typed).is_absolute() == Path(word).is_absolute()
-        if word.startswith("--") or (is_file(word) and (alike or not sets_experiment(word))):
+        if word.startswith("--") or (
+            is_file(word) and (alike or not sets_experiment(word, plainly=True))
+        ):
             raise GptlabError(
                 f"{word} follows --data, so it could be text to train on or something to run. "
                 "Nothing was run.\nIf it is text, quote the pattern, as in --data 'folder/*', or "

@@ -96,8 +96,10 @@ class Command:
             *map(str, listed if isinstance(listed, list) else [listed]),
             *flags.get("plugin", ()),
         ]
-        named = [*others, flags.get("experiment", "")] if self.experiments else []
-        registry = load_registry([*plugins, *plugins_among([*filter(is_file, named)])])
+        named = (
+            [*filter(is_file, [*others, flags.get("experiment", "")])] if self.experiments else []
+        )
+        registry = load_registry([*plugins, *plugins_among(named)])
         for failure in registry.failures:
             note(failure)
         options = self.options(registry)

@@ -7,12 +7,10 @@ from pathlib import Path
 from gptlab import option
 from gptlab.config import OutputConfig, options_of, parse_into
 from gptlab.listeners import choose_mode, project_name
-from gptlab.plugins import load_registry
 from gptlab.support import note, quoted
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.study.amending import in_a_shell
-from gptlab_experiments.study.arms import plugins_among
 from gptlab_experiments.study.asking import ask
 from gptlab_experiments.study.existing import compare_runs
 from gptlab_experiments.study.plan import DEFAULT_MARGIN, StudyOptions
@@ -28,9 +26,10 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
 )
 def study(call: Call) -> int:
     """Train arms over several seeds, and give a verdict on each."""
-    registry = load_registry([*call.plugins, *plugins_among(call.arguments)])
     typed = in_a_shell(call.words)
-    return report_study(ask(call.arguments, [call.from_file, call.typed], registry, typed), call)
+    return report_study(
+        ask(call.arguments, [call.from_file, call.typed], call.registry, typed), call
+    )
 
 
 def report_study(answer: StudyAnswer, call: Call) -> int:

@@ -32,7 +32,7 @@ COMMANDS = {
 def parse(words: Sequence[str]) -> Callable[[], int | None]:
     """What `words` ask for, ready to be called."""
     first = words[0] if words else ""
-    if first == "--version":
+    if "--version" in words[: 1 + (first in COMMANDS)]:
         return lambda: print(library_versions()["gptlab"])
     command = COMMANDS.get(first, training.train)
     if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):

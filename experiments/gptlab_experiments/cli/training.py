@@ -5,7 +5,6 @@ from typing import Any
 from gptlab import GptlabError, Run
 from gptlab.api import configure, layers_of, resume_run, start_run
 from gptlab.config import Config, Option, flag, options_for, show
-from gptlab.plugins import load_registry
 from gptlab.storage import RunFolder
 from gptlab.tools import inspect_model, time_training
 from gptlab_experiments.catalog import built_in, find_experiment
@@ -25,8 +24,7 @@ def _config(call: Call) -> Config:
     if len(names) > 1:
         raise GptlabError(f"{' and '.join(names)} both name the experiment. Keep one.")
     experiment = find_experiment(names[0] if names else "baseline")
-    registry = load_registry([*call.plugins, *experiment.plugins])
-    return configure(experiment.name, layers_of(experiment), [call.from_file, typed], registry)
+    return configure(experiment.name, layers_of(experiment), [call.from_file, typed], call.registry)
 
 
 @command(_EXPERIMENT, options=lambda registry: [_AS_A_FLAG, *registry.options.values()])
