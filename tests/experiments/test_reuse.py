@@ -271,3 +271,19 @@ def test_an_unfinished_study_takes_another_precision_only_at_no_loss(tiny, cli, 
     shutil.rmtree(baseline)
     (runs, _) = cli("resume", "s", precision="bf16", json=True).ok().json["tables"][0]["arms"]
     assert gptlab.Run(runs["runs"][0]).settings["precision"] == "bf16"
+
+
+def test_new_runs_join_the_first_releases_in_one_arm(old, cli):
+    runs = sorted(Path("extended-study/runs").iterdir())
+    for stored_run in runs[::3]:
+        settings = gptlab.Run(stored_run).settings | {"seed": 3}
+        runs.append(gptlab.train(**settings, plugins=["mixed.py"]).folder)
+    (row,) = cli("compare", *runs, json=True).json["comparisons"]
+    assert (row["arm"], row["seeds"]) == ("mixed", 4)
+
+
+def test_another_torch_retrains_the_first_releases_runs_too(old, cli, trained, monkeypatch):
+    assert "The first release trained" in cli("resume", "study").ok().err
+    monkeypatch.setattr(provenance, "_version", lambda name: "99" if name == "torch" else "0.1.0")
+    cli("resume", "study").ok()
+    assert len(trained) == 2

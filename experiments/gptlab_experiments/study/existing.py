@@ -149,7 +149,7 @@ def _tables_of_runs(folders: Sequence[Path]) -> list[list[Arm]]:
 def _add(run: Run, table: list[Arm]) -> None:
     """To the arm whose runs differ from it only in their seed."""
     for arm in table:
-        if not any(fairness.differences(other, run) for other in arm.runs.values()):
+        if all(fairness.same_but_for_seed(other, run) for other in arm.runs.values()):
             break
     else:
         table.append(arm := Arm(run.record.name))

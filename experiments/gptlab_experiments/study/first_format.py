@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gptlab.config import CORE_OPTIONS, Layer, options_for
-from gptlab.plugins import PluginRecord
+from gptlab.plugins import PluginRecord, library_versions
 from gptlab.storage import RunRecord
 from gptlab.support import fingerprint
 from gptlab.training import Prepared, target
@@ -35,8 +35,9 @@ class FirstFormat:
 
     def key(self, prepared: Prepared, settings: Layer, inputs: Mapping[str, str]) -> str:
         """Empty if the code has been edited."""
-        code = [name for name in inputs if name not in ("text", "weights")]
-        if [name for name in code if self.code.setdefault(name, inputs[name]) != inputs[name]]:
+        code = {name: inputs[name] for name in inputs if name not in ("text", "weights")}
+        code["torch"] = library_versions()["torch"]
+        if [name for name in code if self.code.setdefault(name, code[name]) != code[name]]:
             return ""
         config = prepared.config
         # It knew nothing of variants that are built by name, and had yet to derive the stride.

@@ -73,7 +73,8 @@ def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, 
 def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> None:
     runs = {trial.arm: trial.prepared for trial in trials if trial.phase == "main"}
     wanted = Counter(trial.arm for trial in trials)
-    left = Counter(trial.arm for trial in trials if not ledger.run_of(trial))
+    ended = [ledger.run_of(trial) for trial in trials]
+    left = Counter(trial.arm for trial, done in zip(trials, ended, strict=True) if not done)
     for arm, run in runs.items():
         note(
             f"  {arm.label}: {count(run.cost.params)} parameters, {run.windows.steps:,} steps, "
@@ -85,6 +86,11 @@ def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> Non
             "than torch, listeners, and files that a plugin reads after its model is built or "
             "outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
             "trains them again."
+        )
+    if any(done and not done.record.inputs for done in ended):
+        note(
+            "The first release trained some of them, and recorded less. If you edited gptlab, a "
+            "file in gptlab_variants or a plugin's data before upgrading, pass --fresh too."
         )
     if isinstance(launcher, SlurmLauncher):
         note("The cluster's speed and queue are unknown here, so there is no time estimate.")

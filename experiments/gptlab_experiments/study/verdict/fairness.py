@@ -3,7 +3,7 @@
 from typing import Any
 
 from gptlab import Run
-from gptlab.config import CORE_OPTIONS, diff, show
+from gptlab.config import CORE_OPTIONS, diff, key_of, show
 from gptlab.support import count
 from gptlab_experiments.study.arms import Arm
 
@@ -26,6 +26,14 @@ def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
     ours, theirs = control.record.inputs, arm.record.inputs
     shared = [name for name in ours if name in theirs and name not in ("core", "text")]
     return diff(*(facts(run) | {n: run.record.inputs[n] for n in shared} for run in (control, arm)))
+
+
+def same_but_for_seed(one: Run, other: Run) -> bool:
+    """The first release left out the options of a variant built by name, which had its defaults."""
+    older, newer = sorted([one, other], key=lambda run: bool(run.record.inputs))
+    changed = {key_of(change.partition("=")[0]) for change in newer.record.changes}
+    unrecorded = newer.settings.keys() - older.settings.keys() - CORE_OPTIONS.keys() - changed
+    return differences(one, other).keys() <= (set() if older.record.inputs else unrecorded)
 
 
 def why_unsound(control: Arm, arm: Arm) -> str | None:
