@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import gptlab
 from helpers import ROOT, InterruptAt, outcome_of, process
@@ -121,3 +122,27 @@ def test_noise_is_no_leak_and_screening_does_not_change_it(noise, tiny, monkeypa
     assert len(list(Path("cache/screened").iterdir())) == 1
     assert record(runs[0])["leaks"] == []
     assert outcome_of(runs[0]) == outcome_of(runs[1])
+
+
+class PeeksInLayerFive(gptlab.FeedForward):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.shift = -1 if spec.layer == 4 else 0
+
+    def forward(self, x):
+        return super().forward(x.roll(self.shift, 1))
+
+
+class PeeksLate(gptlab.FeedForward):
+    def forward(self, x):
+        return super().forward(torch.cat([x[:, :256], x[:, 256:].flip(1)], 1))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [(PeeksInLayerFive, {"layers": 5}), (PeeksLate, {"layers": 1, "context": 270})],
+)
+def test_a_leak_in_a_deep_layer_or_far_into_the_window_is_found(build, shape, tiny):
+    given = tiny | shape | {"heads": 1, "steps": 1, "ffn": "peek"}
+    run = gptlab.train(**given, plugins=[gptlab.Variant("ffn", "peek", build)])
+    assert record(run.folder)["leaks"] == ["peek"]

@@ -1,6 +1,7 @@
 """Checking the variants of a config as it has them, once for each version of their source."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,7 +49,16 @@ def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[F
     subject = next((s for s in subjects if s.built() == config.variants), subjects[-1])
 
     own_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
-    key = fingerprint(checks, code, subject.shape, choices, own_code, torch.__version__)
+    # A leak may lie only in a deep layer or far into the window. Both at once would be slow.
+    deep = {"layers": own["layers"], "context": min(short["context"], 32)}
+    long = {"layers": min(own["layers"], 2), "context": min(own["context"], 1024)}
+    further = [
+        dataclasses.replace(subject, shape={**subject.shape, **shape})
+        for shape in (deep, long)
+        if checks == LEAKS and any(shape[key] > subject.shape[key] for key in shape)
+    ]
+    tried = [each.shape for each in (subject, *further)]
+    key = fingerprint(checks, code, tried, choices, own_code, torch.__version__)
     path, is_lasting = cache_dir() / "screened" / f"{key}.json", None not in code.values()
     if is_lasting and not again:
         with suppress(GptlabError):  # absent, or damaged since
@@ -58,6 +68,8 @@ def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[F
         wanted = "leaks" if checks == LEAKS else "other faults"
         note(f"Checking {', '.join(variant.name for variant in suspects)} for {wanted}.")
     failed = [finding for name in checks for finding in _failures(name, subject, suspects)]
+    for each, name in itertools.product(further, checks):
+        failed = failed or [f for f in _failures(name, each, suspects) if not f.raised]
     if is_lasting and not any(finding.raised for finding in failed):
         with suppress(GptlabError):  # it is only a saving
             write_record(path, _Cached(failed))
