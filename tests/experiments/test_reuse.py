@@ -75,6 +75,7 @@ def test_only_code_that_affects_an_arms_numbers_retrains_it(tiny, cli, trained, 
     edit("core/gptlab/config/schema.py", "Attention heads.", "Heads.")
     edit("core/gptlab/model/gpt.py", "The whole model", "All of the model")
     edit("variants/gptlab_variants/muon.py", "3.4445", "3.4")
+    edit("variants/gptlab_variants/rope.py", "# bf16 cannot", "# Half precision cannot")
     assert retrained() == []
     edit("variants/gptlab_variants/rope.py", "-torch.arange", "-0.5 * torch.arange")
     assert retrained() == ["rope"]
@@ -287,3 +288,24 @@ def test_another_torch_retrains_the_first_releases_runs_too(old, cli, trained, m
     monkeypatch.setattr(provenance, "_version", lambda name: "99" if name == "torch" else "0.1.0")
     cli("resume", "study").ok()
     assert len(trained) == 2
+
+
+def test_a_variant_that_was_added_to_the_first_release_must_still_be_the_same(old, copy_of_gptlab):
+    for path in Path("study").rglob("*.json"):
+        path.write_text(
+            path.read_text()
+            .replace('"rope"\n', '"mine"\n')
+            .replace('"pos": "rope"', '"pos": "mine"')
+        )
+    shutil.copy("variants/gptlab_variants/rope.py", "variants/gptlab_variants/mine.py")
+    edit("variants/gptlab_variants/mine.py", '"pos", "rope"', '"pos", "mine"')
+    (row,) = process("compare", "study", json=True, env=copy_of_gptlab).ok().json["comparisons"]
+    assert "could not be checked for leaks" in row["caveats"][-1]
+
+
+def test_a_study_says_which_input_made_it_train_again(tiny, cli, trained):
+    shutil.copy(tiny["data"], "text.txt")
+    flags = tiny | {"data": "text.txt", "seeds": 1}
+    assert "Changed since" not in cli("study", "baseline", "rope", **flags).ok().err
+    edit("text.txt", "end.", "The end.")
+    assert "rope was last trained: text." in cli("study", "baseline", "rope", **flags).ok().err

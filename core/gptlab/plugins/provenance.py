@@ -36,8 +36,15 @@ def core_origin() -> Origin:
     return Origin("package", "gptlab", _version("gptlab"), root, source)
 
 
+def _parsed(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):
+        return ast.parse("")  # in a neighbouring folder, but never run
+
+
 def _without_prose(file: Path) -> str:
-    tree = ast.parse(file.read_bytes())
+    tree = _parsed(file)
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             node.value.value = None  # a docstring
@@ -52,7 +59,9 @@ def origin_of(kind: Any, name: str, version: str | None, path: Path, package: st
             for neighbour in (f"{imported}.py", imported):
                 found = _python_files(path.parent / neighbour)
                 files.extend(each for each in found if each not in files)
-    return Origin(kind, name, version, path, fingerprint([*map(file_hash, files)]), (*files,))
+    # Stored runs know other plugins by their bytes.
+    source = fingerprint([*map(_without_prose if package else file_hash, files)])
+    return Origin(kind, name, version, path, source, (*files,))
 
 
 def _python_files(path: Path) -> list[Path]:
@@ -60,10 +69,7 @@ def _python_files(path: Path) -> list[Path]:
 
 
 def _imported_names(file: Path, package: str) -> list[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return []  # in a neighbouring folder, but never run
+    nodes = list(ast.walk(_parsed(file)))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
         names += [f"{node.module or package}.{alias.name}" for alias in node.names]

@@ -14,6 +14,7 @@ from gptlab.support.errors import Interrupted, some, suggestion, unknown
 from gptlab.support.files import (
     cache_dir,
     exclusive,
+    file_hash,
     file_name,
     fingerprint,
     read_as,

@@ -8,11 +8,12 @@ from pathlib import Path, PureWindowsPath
 
 from gptlab import GptlabError, Run
 from gptlab.checks import leaks_of
-from gptlab.config import CORE_OPTIONS, Registry, other_changes
-from gptlab.plugins import plugins_needed
+from gptlab.config import CORE_OPTIONS, Config, Registry, other_changes
+from gptlab.plugins import PluginRecord, plugins_needed
 from gptlab.storage import RunSource
 from gptlab.support import note, read_as, reading, some, unknown
 from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.first_format import added_variants, package_fingerprint
 from gptlab_experiments.study.plan import ANSWER, DEFAULT_MARGIN, PLAN, is_study
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import Answer, ArmSummary, StudyAnswer
@@ -100,7 +101,8 @@ def _answer_again(stored: Answer, tables: Sequence[Sequence[Arm]], margin: float
     pairs = [(table[0], arm) for table in tables for arm in table[1:]]
     for index, (row, pair) in enumerate(zip(answer.comparisons, pairs, strict=True)):
         if own := kept.get((row.table, row.control, row.arm)):
-            row.caveats = own.caveats
+            since = [caveat for side in pair for caveat in side.caveats]
+            row.caveats = own.caveats = [*dict.fromkeys([*own.caveats, *since])]
             if margin is None and not (row.seeds and fairness.why_unsound(*pair)):
                 answer.comparisons[index] = own
     return answer
@@ -115,14 +117,24 @@ def _ended(folders: Iterable[Path]) -> Iterator[Run]:
 
 
 def _screen_late(arm: Arm, registry: Registry) -> None:
-    """Runs that do not say whether they leak are checked now, if their plugins are at hand."""
+    """Runs that do not say whether they leak are checked now, if their code is still at hand."""
+
+    def is_as_trained(plugin: PluginRecord, config: Config) -> bool:
+        if plugin.source and plugin in plugins_needed(config):
+            return True
+        added = (registry.get(*each) for each in added_variants(plugin))
+        return plugin.name == "gptlab" and all(
+            package_fingerprint(v, registry) == plugin.source for v in added
+        )
+
     for run in (run for run in arm.runs.values() if run.record.leaks is None):
         with suppress(GptlabError):
             config = RunSource(str(run.folder), registry).config
-            outside = {plugin for plugin in run.record.plugins if plugin.name != "gptlab"}
-            if outside <= set(plugins_needed(config)) and all(p.source for p in outside):
+            if all(is_as_trained(plugin, config) for plugin in run.record.plugins):
                 run.record = dataclasses.replace(run.record, leaks=leaks_of(config))
-        if run.record.leaks is None and not run.record.study:  # a study screens its own
+        # A study screens its own, but the first release passed over those among gptlab's.
+        was_screened = run.record.study and not any(map(added_variants, run.record.plugins))
+        if run.record.leaks is None and not was_screened:
             arm.caveats.append(f"{arm.name} could not be checked for leaks (run-exp check)")
 
 

@@ -6,12 +6,33 @@ again here from the fingerprints that the study recorded, since today's code tra
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from gptlab.config import CORE_OPTIONS, Layer, options_for
+from gptlab import Variant
+from gptlab.config import CORE_OPTIONS, Layer, Registry, options_for
 from gptlab.plugins import PluginRecord, library_versions
 from gptlab.storage import RunRecord
-from gptlab.support import fingerprint
+from gptlab.support import file_hash, fingerprint
 from gptlab.training import Prepared, target
+
+_SHIPPED = {
+    *("layernorm", "gelu", "learned", "mha", "prenorm", "adamw", "cosine", "rmsnorm", "swiglu"),
+    *("relu2", "moe", "rope", "alibi", "none", "gqa", "postnorm", "no-residual", "muon", "wsd"),
+}
+_PACKAGE_INIT = "cdd422acadd703e0130e7150489d81e1e0689bb11ade86705e4c597cfdfeb5e8"
+"""The hash of its gptlab_variants/__init__.py, which was part of that package's one fingerprint."""
+
+
+def added_variants(plugin: PluginRecord) -> list[tuple[str, str]]:
+    """Those that a user had put among gptlab's own."""
+    return [each for each in plugin.variants if plugin.name == "gptlab" and each[1] not in _SHIPPED]
+
+
+def package_fingerprint(variant: Variant, registry: Registry) -> str:
+    """What it would record today for one of those."""
+    folder = Path(registry.origin(variant).path or "").parent
+    files, init = sorted(folder.rglob("*.py")), folder / "__init__.py"
+    return fingerprint([_PACKAGE_INIT if file == init else file_hash(file) for file in files])
 
 
 @dataclass
@@ -35,11 +56,16 @@ class FirstFormat:
 
     def key(self, prepared: Prepared, settings: Layer, inputs: Mapping[str, str]) -> str:
         """Empty if the code has been edited."""
+        config = prepared.config
+        for variant in config.variants:
+            name = f"{variant.slot}={variant.name}"
+            if name in self.sources.keys() - self.code.keys() and variant.name not in _SHIPPED:
+                is_same = package_fingerprint(variant, config.registry) == self.sources[name]
+                self.code[name] = inputs[name] if is_same else "edited"
         code = {name: inputs[name] for name in inputs if name not in ("text", "weights")}
         code["torch"] = library_versions()["torch"]
         if [name for name in code if self.code.setdefault(name, code[name]) != code[name]]:
             return ""
-        config = prepared.config
         # It knew nothing of variants that are built by name, and had yet to derive the stride.
         named = config.registry.selected(config.given)
         known = {*self.settings, *(option.key for v in named for option in options_for(v))}

@@ -10,6 +10,7 @@ from gptlab import GptlabError
 from gptlab.support import count, duration, note
 from gptlab.tools import step_seconds
 from gptlab.training import Machine, check_training_fits, target, usable_cores
+from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, gpus
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import StudyOptions
@@ -73,6 +74,7 @@ def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, 
 def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> None:
     runs = {trial.arm: trial.prepared for trial in trials if trial.phase == "main"}
     wanted = Counter(trial.arm for trial in trials)
+    stored = ledger.runs()
     ended = [ledger.run_of(trial) for trial in trials]
     left = Counter(trial.arm for trial, done in zip(trials, ended, strict=True) if not done)
     for arm, run in runs.items():
@@ -80,6 +82,10 @@ def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> Non
             f"  {arm.label}: {count(run.cost.params)} parameters, {run.windows.steps:,} steps, "
             f"{count(run.tokens)} tokens; {left[arm]} of {wanted[arm]} runs to do"
         )
+    for arm, trial in {trial.arm: trial for trial in trials if trial.arm in left}.items():
+        before = [r.record.inputs for r in stored if r.record.arm == public_name(arm.label)]
+        if edited := [k for k, v in trial.inputs.items() if before and before[-1].get(k, v) != v]:
+            note(f"Changed since {arm.label} was last trained: {', '.join(edited)}.")
     if reused := wanted.total() - left.total():
         note(
             f"Reusing {reused} finished runs. Not tracked: environment variables, libraries other "
@@ -89,8 +95,8 @@ def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> Non
         )
     if any(done and not done.record.inputs for done in ended):
         note(
-            "The first release trained some of them, and recorded less. If you edited gptlab, a "
-            "file in gptlab_variants or a plugin's data before upgrading, pass --fresh too."
+            "The first release trained some of them, and recorded less. If gptlab's own files or "
+            "those that a plugin reads have been edited since, pass --fresh too."
         )
     if isinstance(launcher, SlurmLauncher):
         note("The cluster's speed and queue are unknown here, so there is no time estimate.")
