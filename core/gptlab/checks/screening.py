@@ -64,9 +64,8 @@ def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[F
         with suppress(GptlabError):  # absent, or damaged since
             return read_as(_Cached, path).failed
     suspects = [v for v in config.variants if registry.origin(v) != core_origin()]
-    if suspects:
-        wanted = "leaks" if checks == LEAKS else "other faults"
-        note(f"Checking {', '.join(variant.name for variant in suspects)} for {wanted}.")
+    names = ", ".join(variant.name for variant in suspects) or "the model"
+    note(f"Checking {names} for {'leaks' if checks == LEAKS else 'other faults'}.")
     failed = [finding for name in checks for finding in _failures(name, subject, suspects)]
     for each, name in itertools.product(further, checks):
         failed = failed or [f for f in _failures(name, each, suspects) if not f.raised]
