@@ -31,8 +31,31 @@ class _Cached:
 
 
 def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[Finding]:
-    """Those of `checks` that fail. A leak may lie behind one option, or need another variant."""
-    settings, registry, code = config.settings, config.registry, code_of(config)
+    """Those of `checks` that fail."""
+    subject, *further = _subjects(config)
+    further, code = further if checks == LEAKS else [], code_of(config)
+    own_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
+    tried = [each.shape for each in (subject, *further)]
+    key = fingerprint(checks, code, tried, subject.choices, own_code, torch.__version__)
+    path, is_lasting = cache_dir() / "screened" / f"{key}.json", None not in code.values()
+    if is_lasting and not again:
+        with suppress(GptlabError):  # absent, or damaged since
+            return read_as(_Cached, path).failed
+    suspects = [v for v in config.variants if config.registry.origin(v) != core_origin()]
+    names = ", ".join(variant.name for variant in suspects) or "the model"
+    note(f"Checking {names} for {'leaks' if checks == LEAKS else 'other faults'}.")
+    failed = [finding for name in checks for finding in _failures(name, subject, suspects)]
+    for each, name in itertools.product(further, checks):
+        failed = failed or [f for f in _failures(name, each, suspects) if not f.raised]
+    if is_lasting and not any(finding.raised for finding in failed):
+        with suppress(GptlabError):  # it is only a saving
+            write_record(path, _Cached(failed))
+    return failed
+
+
+def _subjects(config: Config) -> list[Subject]:
+    """Small models with all its choices: a leak may lie behind one option, or need two variants."""
+    settings, registry = config.settings, config.registry
     model_keys = set(keys_of(ModelConfig)) - {*SHAPE, "dropout"}
     choices = {
         key: value
@@ -47,32 +70,15 @@ def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[F
     subjects = [Subject(registry, shape, choices, config.variants[0]) for shape in shapes]
     # Unless a variant cannot be built so small, or comes only in a deeper model.
     subject = next((s for s in subjects if s.built() == config.variants), subjects[-1])
-
-    own_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
     # A leak may lie only in a deep layer or far into the window. Both at once would be slow.
     deep = {"layers": own["layers"], "context": min(short["context"], 32)}
     long = {"layers": min(own["layers"], 2), "context": min(own["context"], 1024)}
     further = [
         dataclasses.replace(subject, shape={**subject.shape, **shape})
         for shape in (deep, long)
-        if checks == LEAKS and any(shape[key] > subject.shape[key] for key in shape)
+        if any(shape[key] > subject.shape[key] for key in shape)
     ]
-    tried = [each.shape for each in (subject, *further)]
-    key = fingerprint(checks, code, tried, choices, own_code, torch.__version__)
-    path, is_lasting = cache_dir() / "screened" / f"{key}.json", None not in code.values()
-    if is_lasting and not again:
-        with suppress(GptlabError):  # absent, or damaged since
-            return read_as(_Cached, path).failed
-    suspects = [v for v in config.variants if registry.origin(v) != core_origin()]
-    names = ", ".join(variant.name for variant in suspects) or "the model"
-    note(f"Checking {names} for {'leaks' if checks == LEAKS else 'other faults'}.")
-    failed = [finding for name in checks for finding in _failures(name, subject, suspects)]
-    for each, name in itertools.product(further, checks):
-        failed = failed or [f for f in _failures(name, each, suspects) if not f.raised]
-    if is_lasting and not any(finding.raised for finding in failed):
-        with suppress(GptlabError):  # it is only a saving
-            write_record(path, _Cached(failed))
-    return failed
+    return [subject, *further]
 
 
 def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[Finding]:

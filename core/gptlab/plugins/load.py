@@ -58,24 +58,24 @@ def _register_installed(registry: Registry, entry: importlib.metadata.EntryPoint
     assert entry.dist is not None
     name, version = entry.dist.name, entry.dist.version
 
-    def imported(load: Callable[[], Any]) -> Any:
+    def imported(load: Callable[[], Any], called: str) -> Any:
         try:
             with noting_reads():
                 return load()
         except Exception as error:
             # One broken plugin should not stop the runs that do not need it.
             failure = f"{type(error).__name__}: {error}"
-            registry.failures.append(f"Plugin {name} failed to import: {failure}")
+            registry.failures.append(f"Plugin {called} failed to import: {failure}")
             return None
 
-    if (plugin := imported(entry.load)) is None:
+    if (plugin := imported(entry.load, name)) is None:
         return
     top = sys.modules[entry.module.partition(".")[0]]
     if _register(registry, plugin, _installed(name, version, _path_of(top))):
         return
     for found in pkgutil.iter_modules(getattr(plugin, "__path__", ())):
         load = functools.partial(importlib.import_module, f"{plugin.__name__}.{found.name}")
-        if not found.name.startswith("_") and (module := imported(load)):
+        if not found.name.startswith("_") and (module := imported(load, f"{found.name} of {name}")):
             _register(
                 registry, module, _installed(name, version, _path_of(module), plugin.__name__)
             )

@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old version or the new, and reading them back."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -12,7 +13,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import filelock
 import platformdirs
@@ -132,12 +133,15 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+_adapter = functools.cache(pydantic.TypeAdapter)
+
+
 def read_as(kind: type[T], path: Path) -> T:
     """A stored file as a dataclass. Keys that it has no field for are passed over."""
     record = read_record(path)
     with reading(path):
         try:
-            return pydantic.TypeAdapter(kind).validate_python(record)
+            return cast(T, _adapter(cast(Any, kind)).validate_python(record))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None

@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from gptlab import GptlabError
+from gptlab import GptlabError, Run
 from gptlab.support import count, duration, note
 from gptlab.tools import step_seconds
 from gptlab.training import Machine, check_training_fits, target, usable_cores
@@ -74,7 +74,6 @@ def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, 
 def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> None:
     runs = {trial.arm: trial.prepared for trial in trials if trial.phase == "main"}
     wanted = Counter(trial.arm for trial in trials)
-    stored = ledger.runs()
     ended = [ledger.run_of(trial) for trial in trials]
     left = Counter(trial.arm for trial, done in zip(trials, ended, strict=True) if not done)
     for arm, run in runs.items():
@@ -82,22 +81,7 @@ def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> Non
             f"  {arm.label}: {count(run.cost.params)} parameters, {run.windows.steps:,} steps, "
             f"{count(run.tokens)} tokens; {left[arm]} of {wanted[arm]} runs to do"
         )
-    for arm, trial in {trial.arm: trial for trial in trials if trial.arm in left}.items():
-        before = [r.record.inputs for r in stored if r.record.arm == public_name(arm.label)]
-        if edited := [k for k, v in trial.inputs.items() if before and before[-1].get(k, v) != v]:
-            note(f"Changed since {arm.label} was last trained: {', '.join(edited)}.")
-    if reused := wanted.total() - left.total():
-        note(
-            f"Reusing {reused} finished runs. Not tracked: environment variables, libraries other "
-            "than torch, listeners, and files that a plugin reads after its model is built or "
-            "outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
-            "trains them again."
-        )
-    if any(done and not done.record.inputs for done in ended):
-        note(
-            "The first release trained some of them, and recorded less. If gptlab's own files or "
-            "those that a plugin reads have been edited since, pass --fresh too."
-        )
+    _tell_of_reuse([t for t in trials if t.arm in left], [*filter(None, ended)], ledger)
     if isinstance(launcher, SlurmLauncher):
         note("The cluster's speed and queue are unknown here, so there is no time estimate.")
     elif left:
@@ -108,3 +92,23 @@ def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> Non
         tunes = any(trial.phase == "tuning" for trial in trials)
         more = ", and more if a rate search is extended" if tunes else ""
         note(f"About {duration(total)}, {launcher.at_once} at a time{more}.")
+
+
+def _tell_of_reuse(unfinished: Sequence[Trial], reused: Sequence[Run], ledger: Ledger) -> None:
+    last = {run.record.arm: run.record.inputs for run in ledger.runs()} if unfinished else {}
+    for arm, inputs in {trial.arm: trial.inputs for trial in unfinished}.items():
+        before = last.get(public_name(arm.label), {})
+        if edited := [name for name, now in inputs.items() if before.get(name, now) != now]:
+            note(f"Changed since {arm.label} was last trained: {', '.join(edited)}.")
+    if reused:
+        note(
+            f"Reusing {len(reused)} finished runs. Not tracked: environment variables, libraries other "
+            "than torch, listeners, and files that a plugin reads after its model is built or "
+            "outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
+            "trains them again."
+        )
+    if not all(run.record.inputs for run in reused):
+        note(
+            "The first release trained some of them, and recorded less. If gptlab's own files or "
+            "those that a plugin reads have been edited since, pass --fresh too."
+        )
