@@ -22,7 +22,7 @@ from gptlab.checks.screening import leaks_of
 from gptlab.config.layers import Config, Layer, parse_layer
 from gptlab.config.options import flag
 from gptlab.config.variants import Registry
-from gptlab.events import Event, Listener, Started
+from gptlab.events import Ended, Event, Listener, Started
 from gptlab.listeners.files import FolderWriter
 from gptlab.listeners.terminal import Terminal
 from gptlab.listeners.wandb import WandbListener, choose_mode
@@ -175,8 +175,10 @@ def _checked_inputs(
     return inputs
 
 
-def _record_leaks(config: Config, folder: RunFolder, record: RunRecord) -> None:
+def _record_leaks(config: Config, folder: RunFolder, record: RunRecord, event: object) -> None:
     """After training, which screening would alter if a plugin keeps state outside its modules."""
+    if not (isinstance(event, Ended) and event.summary["status"] in ("finished", "diverged")):
+        return
     leaks = leaks_of(config)
     if leaks:
         note(
@@ -231,6 +233,7 @@ def _train(
             loop.listeners = [
                 Terminal(),
                 FolderWriter(folder, updater),
+                functools.partial(_record_leaks, config, folder, record),
                 *_listeners(config, record),
             ]
         ranks = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
@@ -248,9 +251,7 @@ def _train(
         if status == "diverged":
             kept = " The last good checkpoint is kept." if saved.exists() else ""
             note(f"The run diverged: its loss or weights are NaN or infinite.{kept} Lower --lr.")
-    if is_leader():
-        _record_leaks(config, folder, record)
-    machine.sum([0])  # no rank returns before the run's files are written
+        machine.sum([0])  # no rank returns before the run's files are written
 
 
 def _listeners(config: Config, record: RunRecord) -> Iterator[Callable[[Event | Keep], None]]:

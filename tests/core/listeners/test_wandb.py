@@ -98,7 +98,9 @@ def test_private_text_reaches_wandb_only_on_request(shared, tiny, tmp_path, monk
 @pytest.mark.parametrize("fault", [401, pytest.param(503, marks=pytest.mark.slow), "silent"])
 def test_training_outlives_a_failing_service_and_can_be_synced_later(fault, tiny):
     with Wandb(fault) as server:
-        outcome = process(**tiny, out="run", json=True, env=server.env).ok()
+        # With nothing cached, so that all that a run can say is said.
+        env = server.env | {"GPTLAB_CACHE": "cache"}
+        outcome = process(**tiny, out="run", json=True, env=env).ok()
     assert outcome.json["status"] == "finished"
     told = outcome.err.rpartition("wandb sync ")[2].split()
     with Wandb() as server:

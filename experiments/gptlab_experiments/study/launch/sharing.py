@@ -102,9 +102,9 @@ def _tell_of_reuse(unfinished: Sequence[Trial], reused: Sequence[Run], ledger: L
             note(f"Changed since {arm.label} was last trained: {', '.join(edited)}.")
     if reused:
         note(
-            f"Reusing {len(reused)} finished runs. Not tracked: environment variables, libraries other "
-            "than torch, listeners, and files that a plugin reads after its model is built or "
-            "outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
+            f"Reusing {len(reused)} finished runs. Not tracked: environment variables, libraries "
+            "other than torch, listeners, and files that a plugin reads after its model is built "
+            "or outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
             "trains them again."
         )
     if not all(run.record.inputs for run in reused):
