@@ -1,4 +1,4 @@
-"""Finding an experiment by its name or its file."""
+"""Finding an experiment by its name or its file, and a protocol by its file."""
 
 import importlib
 import pkgutil
@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from gptlab import Experiment, GptlabError
+from gptlab.config import Registry
 from gptlab.plugins import import_file
 from gptlab.support import reading, suggestion
 from gptlab_experiments import scripts
@@ -34,6 +35,14 @@ def find_experiment(name: str, other_words: Iterable[str] = ()) -> Experiment:
         )
     experiment: Experiment = known[name].experiment
     return experiment
+
+
+def protocol_in(file: str, registry: Registry) -> str:
+    path = Path(file).expanduser().resolve()
+    name = getattr(getattr(import_file(path)[0], "protocol", None), "name", None)
+    if name not in registry.protocols:
+        raise GptlabError(f'{path} must set `protocol = gptlab.Experiment("name", ...)`.')
+    return str(name)
 
 
 def sets_experiment(file: str | Path, plainly: bool = False) -> bool:

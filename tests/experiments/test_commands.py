@@ -8,8 +8,8 @@ import pytest
 
 import gptlab
 import gptlab_experiments
-from gptlab.api import configure, layers_of
-from gptlab.config import diff
+from gptlab.api import configure
+from gptlab.config import diff, layers_of
 from gptlab.config.layers import resolve
 from helpers import process, prose
 

@@ -2,4 +2,4 @@
 
 from gptlab.api.prepare import corpus_for, inputs_of, prepare_run
 from gptlab.api.settings import configure
-from gptlab.api.train import check_same_updates, layers_of, resume_run, start_run
+from gptlab.api.train import check_same_updates, resume_run, start_run

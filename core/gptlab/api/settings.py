@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gptlab.config.changes import labels_for
-from gptlab.config.layers import Config, Layer, parse_layer
+from gptlab.config.layers import Config, Layer, merge, parse_layer
 from gptlab.config.options import flag, show
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS
 from gptlab.config.variants import Registry, options_for
@@ -22,6 +22,8 @@ def configure(
     spare: Collection[str] = (),
 ) -> Config:
     """`own` are the experiment's layers, and `overrides` those of a TOML file, flags or an arm."""
+    named = merge(parse_layer(layer, registry) for layer in [*own, *overrides]).get("protocol")
+    own = [*registry.protocol(named).layers, *own] if named else own
     config = resolve_all(_with_inherited([*own, *overrides], registry), registry, spare)
     config.labels = labels_for(config, experiment, own)
     return config

@@ -21,7 +21,7 @@ from gptlab.api.settings import configure
 from gptlab.checks.screening import leaks_of
 from gptlab.config.layers import Config, Layer, parse_layer
 from gptlab.config.options import flag
-from gptlab.config.variants import Registry
+from gptlab.config.variants import NamedSettings, Registry
 from gptlab.events import Ended, Event, Listener, Started
 from gptlab.listeners.files import FolderWriter
 from gptlab.listeners.terminal import Terminal
@@ -45,13 +45,13 @@ from gptlab.training.progress import Prepared, Progress
 from gptlab.training.step import Updater
 
 
-class Experiment:
+class Experiment(NamedSettings):
     """Settings are spelt like the flags, with underscores: `Experiment("mine", pos="rope")`."""
 
     def __init__(self, name: str, /, *, plugins: Iterable[Plugin] = (), **settings: Any) -> None:
         self.name = name
         self.plugins = as_plugins(plugins)
-        self._layers: tuple[Layer, ...] = (settings,)
+        self._layers = (settings,)
 
     def but(self, name: str, /, *, plugins: Iterable[Plugin] = (), **settings: Any) -> "Experiment":
         """A new experiment: this one with some changes."""
@@ -70,10 +70,6 @@ class Experiment:
         settings = {key: value for layer in self._layers for key, value in layer.items()}
         listed = "".join(f", {key}={value!r}" for key, value in settings.items())
         return f"Experiment({self.name!r}{listed})"
-
-
-def layers_of(experiment: Experiment) -> tuple[Layer, ...]:
-    return experiment._layers
 
 
 def train(*, plugins: Iterable[Plugin] = (), **settings: Any) -> Run:

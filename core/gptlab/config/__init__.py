@@ -12,4 +12,4 @@ from gptlab.config.schema import (
     OutputConfig,
     ReadingConfig,
 )
-from gptlab.config.variants import Registry, options_for
+from gptlab.config.variants import Registry, layers_of, options_for

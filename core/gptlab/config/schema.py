@@ -130,6 +130,10 @@ class DataConfig(ReadingConfig):
 
 @dataclass(frozen=True)
 class TrainConfig:
+    # It is only a name. What it affects are the settings that it gives.
+    protocol: str | None = setting(
+        None, "A recipe for comparisons, or its .py file.", affects="nothing"
+    )
     optimizer: str = setting("adamw", "Optimizer.", slot="optimizer")
     schedule: str = setting("cosine", "Learning-rate schedule.", slot="schedule")
     steps: int | None = setting(None, f"Budget in updates; {DEFAULT_STEPS} by default.", above=0)

@@ -1,4 +1,4 @@
-"""The variants on offer, by slot and name."""
+"""What is on offer: variants by slot and name, and protocols by name."""
 
 import dataclasses
 import re
@@ -58,11 +58,33 @@ class Origin:
         return f"{self.name} {self.version}" if self.version else self.name
 
 
+class NamedSettings:
+    """What an `Experiment` is, less the means to train."""
+
+    name: str
+    _layers: tuple[Mapping[str, Any], ...]
+
+
+def layers_of(named: NamedSettings) -> tuple[Mapping[str, Any], ...]:
+    return named._layers
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """A recipe for comparisons: settings that stand above the defaults and below any experiment."""
+
+    name: str
+    layers: tuple[Mapping[str, Any], ...]
+    help: str
+    origin: Origin
+
+
 class Registry:
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str], tuple[Variant, Origin]] = {}
         self.options: dict[str, Option] = CORE_OPTIONS | {"size": SIZE}
         self.owners: dict[str, Variant] = {}
+        self.protocols: dict[str, Protocol] = {}
         self.listener_hooks: list[Callable[[], list[Listener]]] = []
         self.listens_in_memory = False
         """Whether a listener has no file, and so can hear only runs in this process."""
@@ -88,6 +110,20 @@ class Registry:
         for option in options_for(variant):
             self.options[option.key] = option
             self.owners[option.key] = variant
+
+    def add_protocol(self, protocol: Protocol) -> None:
+        taken = self.protocols.setdefault(protocol.name, protocol)
+        if taken.layers != protocol.layers:
+            raise GptlabError(
+                f"Two plugins define --protocol {protocol.name}: {taken.origin} and "
+                f"{protocol.origin}. Rename one of them."
+            )
+
+    def protocol(self, name: str) -> Protocol:
+        if name not in self.protocols:
+            remedy = ["A protocol of your own needs --plugin FILE.py.", *self.failures]
+            raise unknown("--protocol", name, self.protocols, "\n".join(remedy))
+        return self.protocols[name]
 
     def __iter__(self) -> Iterator[Variant]:
         variants = (variant for variant, _ in self._entries.values())

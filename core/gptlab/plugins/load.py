@@ -14,7 +14,7 @@ from typing import Any
 import pluggy
 
 from gptlab.config.layers import Config, Layer, resolve
-from gptlab.config.variants import Origin, Registry, Variant
+from gptlab.config.variants import NamedSettings, Origin, Protocol, Registry, Variant, layers_of
 from gptlab.model.build import outline
 from gptlab.plugins import hooks
 from gptlab.plugins.provenance import core_origin, origin_of
@@ -103,14 +103,15 @@ def _register_given(registry: Registry, plugin: Plugin, origin: Origin, seen: li
     if isinstance(plugin, Variant):
         registry.add(plugin, origin)
         return
-    # An experiment's file stands for the plugins that the experiment brings along.
+    # An experiment's or a protocol's file stands for the plugins that it brings along.
     experiment = getattr(plugin, "experiment", None)
-    for brought in getattr(experiment, "plugins", ()):
-        _register_given(registry, brought, origin, seen)
+    for named in (experiment, getattr(plugin, "protocol", None)):
+        for brought in getattr(named, "plugins", ()):
+            _register_given(registry, brought, origin, seen)
     if not _register(registry, plugin, origin) and experiment is None:
         raise GptlabError(
             f"Plugin {origin} has no hook. Define gptlab_variants() or gptlab_listeners() "
-            "and mark it with @gptlab.hookimpl."
+            "and mark it with @gptlab.hookimpl, or set `protocol = gptlab.Experiment(...)`."
         )
 
 
@@ -131,6 +132,9 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
     registry.listens_in_memory |= bool(listeners) and origin.kind == "memory"
+    if isinstance(named := getattr(plugin, "protocol", None), NamedSettings):
+        registry.add_protocol(Protocol(named.name, layers_of(named), plugin.__doc__ or "", origin))
+        return True
     return bool(manager.get_hookcallers(plugin))
 
 

@@ -22,7 +22,7 @@ from gptlab.config import (
 )
 from gptlab.plugins import load_registry
 from gptlab.support import note, suggestion
-from gptlab_experiments.catalog import is_file
+from gptlab_experiments.catalog import is_file, protocol_in
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.arguments import read_words
 from gptlab_experiments.study.arms import plugins_among
@@ -96,6 +96,8 @@ class Command:
             *map(str, listed if isinstance(listed, list) else [listed]),
             *flags.get("plugin", ()),
         ]
+        recipe = str(flags.get("protocol", from_file.get("protocol")))
+        plugins += filter(is_file, [recipe])
         named = (
             [*filter(is_file, [*others, flags.get("experiment", "")])] if self.experiments else []
         )
@@ -107,6 +109,10 @@ class Command:
         for key in flags.keys() - options.keys():
             hint = suggestion(flag(key), map(flag, options))
             raise GptlabError(f"This command has no option {flag(key)}.{hint} --help lists them.")
+        if is_file(recipe):  # what is stored is its name, since a stored path is never run
+            (flags if "protocol" in flags else from_file)["protocol"] = protocol_in(
+                recipe, registry
+            )
         json = flags.get("json", False)
         typed = {key: value for key, value in flags.items() if key not in keys_of(_Common)}
         return Call([*everything], others, typed, from_file, options, plugins, registry, json)
@@ -147,6 +153,7 @@ def command(
 def _described(option: Option, registry: Registry) -> dict[str, Any]:
     choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
     choices = tuple(registry.names(option.slot)) if option.slot else choices
+    choices = tuple(registry.protocols) if option.key == "protocol" else choices
     text = option.help + (f" One of: {', '.join(map(str, choices))}." if choices else "")
     text += "" if option.default is None else f" [default: {show(option.default)}]"
     described = {"help": text.replace("%", "%%")}

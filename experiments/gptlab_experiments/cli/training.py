@@ -3,8 +3,8 @@
 from typing import Any
 
 from gptlab import GptlabError, Run
-from gptlab.api import configure, layers_of, resume_run, start_run
-from gptlab.config import Config, Option, flag, options_for, show
+from gptlab.api import configure, resume_run, start_run
+from gptlab.config import Config, Option, flag, layers_of, options_for, show
 from gptlab.storage import RunFolder
 from gptlab.tools import inspect_model, time_training
 from gptlab_experiments.catalog import built_in, find_experiment
@@ -64,25 +64,28 @@ def bench(call: Call) -> None:
 
 @command()
 def list_all(call: Call) -> None:
-    """Show the experiments, and the variants with their options and origin."""
+    """Show the experiments, the protocols, and the variants with their options and origin."""
     registry = call.registry
-    experiments = [{"name": name, "help": _first_line(file)} for name, file in built_in().items()]
+    experiments = [
+        {"name": name, "help": _first_line(file.__doc__)} for name, file in built_in().items()
+    ]
+    protocols = [{"name": p.name, "help": _first_line(p.help)} for p in registry.protocols.values()]
     variants: list[dict[str, Any]] = [
         {
             "slot": variant.slot,
             "name": variant.name,
             "origin": str(registry.origin(variant)),
-            "help": _first_line(variant.build),
+            "help": _first_line(variant.build.__doc__),
             "options": {flag(option.key): option.default for option in options_for(variant)},
         }
         for variant in registry
     ]
     if call.json:
-        printing.print_json(
-            {"experiments": experiments, "variants": variants, "failures": registry.failures}
-        )
+        listed = {"experiments": experiments, "protocols": protocols, "variants": variants}
+        printing.print_json(listed | {"failures": registry.failures})
         return
-    printing.print_table("Experiments", ("", ""), [list(row.values()) for row in experiments])
+    for title, named in (("Experiments", experiments), ("Protocols", protocols)):
+        printing.print_table(title, ("", ""), [list(row.values()) for row in named])
     rows = [
         (
             f"{flag(variant['slot'])} {variant['name']}",
@@ -97,5 +100,5 @@ def list_all(call: Call) -> None:
     printing.print_table("Variants", ("variant", "options", "origin", "what it computes"), rows)
 
 
-def _first_line(documented: object) -> str:
-    return (documented.__doc__ or "").strip().partition("\n")[0]
+def _first_line(text: str | None) -> str:
+    return (text or "").strip().partition("\n")[0]

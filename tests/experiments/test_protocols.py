@@ -1,0 +1,74 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gptlab
+from helpers import EXAMPLES, process
+from helpers.servers import Wandb
+
+LAB = """"Our lab's recipe."
+import gptlab
+protocol = gptlab.Experiment(
+    "lab", layers=1, width=24, heads=2, context=8, steps=3, optimizer="muon", muon_momentum=0.5,
+    tokenizer="bpe", vocab_size=300,
+)
+"""
+
+
+@pytest.fixture
+def lab(corpus):
+    Path("lab.py").write_text(LAB)
+    return {"data": corpus, "protocol": "lab.py", "json": True}
+
+
+def test_a_protocol_stands_above_the_defaults_and_below_all_else(lab, cli):
+    Path("e.py").write_text("import gptlab\nexperiment = gptlab.Experiment('e', width=16, heads=4)")
+    Path("c.toml").write_text("heads = 1\ntokens = 300")
+    run = gptlab.Run(cli("e.py", **lab, config="c.toml", context=4).ok().json["folder"])
+    wanted = {"protocol": "lab", "layers": 1, "width": 16, "heads": 1, "context": 4, "bias": True}
+    assert run.settings.items() >= (wanted | {"steps": None, "muon_momentum": 0.5}).items()
+    assert run.record.name == "e"  # and not e+muon
+    assert run.record.changes == ("heads=1", "context=4", "tokens=300")
+
+
+def test_what_replaces_a_protocols_choice_drops_its_options(lab, cli):
+    folder = cli(**lab, optimizer="adamw", tokenizer="byte").ok().json["folder"]
+    assert "muon_momentum" not in gptlab.Run(folder).settings
+    assert gptlab.Run(folder).record.data.vocab_size == 257
+
+
+def test_every_way_of_giving_settings_takes_a_protocol(lab, cli, corpus):
+    Path("c.toml").write_text("protocol = 'lab.py'")
+    params = gptlab.train(plugins=["lab.py"], protocol="lab", data=corpus).summary["params"]
+    assert cli("inspect", **lab).ok().json["params"] == params
+    assert cli("inspect", data=corpus, config="c.toml", json=True).ok().json["params"] == params
+    listed = cli("list", plugin="lab.py", json=True).json["protocols"]
+    assert [row["name"] for row in listed] == ["quick", "lab"]
+    assert listed[1]["help"] == "Our lab's recipe."
+
+
+def test_a_protocols_file_brings_its_plugins(lab, cli):
+    shutil.copy(EXAMPLES / "gated.py", "gated.py")
+    Path("lab.py").write_text(LAB.replace("layers=1", "plugins=['gated.py'], attn='gated'"))
+    assert gptlab.Run(cli(**lab).ok().json["folder"]).settings["attn"] == "gated"
+
+
+def test_mistakes_name_their_cause(lab, cli):
+    cli(protocol="quik").refused("Did you mean quick?", "--plugin")
+    cli(protocol=EXAMPLES / "gated.py").refused("must set `protocol")
+    Path("lab.py").write_text(LAB.replace('"lab"', '"quick"'))
+    cli(**lab).refused("Two plugins define --protocol quick")
+
+
+def test_a_run_opens_without_its_protocols_file(lab, cli):
+    folder = cli(**lab).ok().json["folder"]
+    Path("lab.py").unlink()
+    cli("sample", folder, max_tokens=2).ok()
+
+
+def test_wandb_is_told_the_protocol(lab):
+    with Wandb() as server:
+        process(**lab, env=server.env).ok()
+    (id,) = server.runs
+    assert server.config(id)["protocol"] == "lab"
