@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import scipy.stats
+import torch
 
 import gptlab
 from gptlab_experiments import run_study
@@ -124,3 +125,35 @@ def test_so_does_one_that_the_first_release_stored(cli):
     folder = ROOT / "tests" / "format-1" / "extended-study"
     own = json.loads((folder / "study.json").read_text())["comparisons"]
     assert cli("compare", folder, json=True).json["comparisons"] == own
+
+
+def test_a_run_that_ends_worse_than_untrained_has_diverged(tiny, cli):
+    cli(**tiny, out="fine").ok()
+    outcome = cli(**tiny, lr=3, grad_clip=0, out="wild", json=True)
+    assert (outcome.code, outcome.json["status"]) == (1, "diverged")
+    assert "worse than untrained" in outcome.err
+    loss = gptlab.Run("wild").metrics[-1]["train/eval_loss"]
+    assert 20 < loss < math.inf
+    (row,) = cli("compare", "fine", "wild", json=True).json["comparisons"]
+    assert row["verdict"] == "diverged"
+
+    stored = outcome.json | {"status": "finished", "train_loss": loss, "val_loss": loss}
+    Path("wild/summary.json").write_text(json.dumps(stored))  # as the first release wrote it
+    answer = cli("compare", "fine", "wild", json=True).json
+    assert answer["comparisons"][0]["verdict"] == "diverged"
+    assert answer["tables"][0]["arms"][1]["val_loss"] is None
+
+
+def test_neither_a_poor_start_nor_overfitting_is_divergence(tiny):
+    class Loud(torch.nn.LayerNorm):
+        def __init__(self, spec):
+            super().__init__(spec.width)
+            torch.nn.init.constant_(self.weight, 50)
+
+    loud = gptlab.train(
+        **tiny, lr=1e-4, norm="loud", plugins=[gptlab.Variant("norm", "loud", Loud)]
+    )
+    Path("two.txt").write_text("abcd" * 450 + "wxyz" * 50)
+    by_heart = gptlab.train(**tiny | {"data": "two.txt", "steps": 60}, lr=0.03, weight_decay=0)
+    assert min(loud.summary["train_loss"], by_heart.summary["val_loss"]) > math.log(257) + 1
+    assert loud.summary["status"] == by_heart.summary["status"] == "finished"

@@ -28,7 +28,7 @@ from gptlab.support.files import read_as, read_record
 from gptlab.training import memory
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.machine import Machine
-from gptlab.training.progress import Summary
+from gptlab.training.progress import Summary, has_exploded
 
 
 class Run:
@@ -59,6 +59,14 @@ class Run:
     def outcome(self) -> Summary:
         """The summary of a run that has ended."""
         return read_as(Summary, self.files.summary)
+
+    @functools.cached_property
+    def has_diverged(self) -> bool:
+        """The first release called a run finished however high its loss, if that was finite."""
+        loss, vocab_size = self.outcome.train_loss, self.record.data.vocab_size
+        if loss is None or not has_exploded(loss, None, vocab_size):
+            return self.outcome.status == "diverged"
+        return has_exploded(loss, next(iter(self.metrics), {}).get("train/loss"), vocab_size)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

@@ -246,7 +246,9 @@ def _train(
             raise GptlabError(f"{error}\n{go_on}") from error
         if status == "diverged":
             kept = " The last good checkpoint is kept." if saved.exists() else ""
-            note(f"The run diverged: its loss or weights are NaN or infinite.{kept} Lower --lr.")
+            how = "its loss or weights are NaN or infinite"
+            how = "it ended worse than untrained" if folder.last.exists() else how
+            note(f"The run diverged: {how}.{kept} Lower --lr.")
         machine.sum([0])  # no rank returns before the run's files are written
 
 

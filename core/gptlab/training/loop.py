@@ -16,7 +16,7 @@ from gptlab.model.generate import Sampling, stream_text
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
-from gptlab.training.progress import Prepared, Progress, summarise, training_row
+from gptlab.training.progress import Prepared, Progress, has_exploded, summarise, training_row
 from gptlab.training.signals import stop_requests
 from gptlab.training.step import Batch, Updater
 
@@ -55,6 +55,7 @@ class Loop:
                 self._emit(started)
                 self._train()
                 self._emit(Keep("last", self.progress))
+                self._check_loss()
                 self._sample()
                 status = "finished"
             except _DivergedError:
@@ -84,6 +85,7 @@ class Loop:
                 with self._clock_stopped():
                     self._read_losses()
                     progress.row = training_row(self.prepared, progress, update, rate, self.machine)
+                    progress.first_loss = progress.losses[0] if step == 1 else progress.first_loss
                     progress.losses = []
                 self._report()
             if step < self.steps:
@@ -127,6 +129,11 @@ class Loop:
 
     def _check_weights(self) -> None:
         if not all(parameter.isfinite().all() for parameter in self.updater.model.parameters()):
+            raise _DivergedError
+
+    def _check_loss(self) -> None:
+        last, first = self.progress.logged["train/eval_loss"], self.progress.first_loss
+        if has_exploded(last, first, self.prepared.corpus.vocab_size):
             raise _DivergedError
 
     def _report(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,9 @@ from gptlab.model.cost import Cost
 from gptlab.training.evaluate import Score
 from gptlab.training.machine import Machine
 from gptlab.training.step import Update
+
+_CLEARLY_WORSE = 0.5
+"""Nats."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,15 @@ class Progress:
     """The latest value of every metric."""
     best_step: int | None = None
     best_val_loss: float | None = None
+    first_loss: float | None = None
+
+
+def has_exploded(loss: float, first_loss: float | None, vocab_size: int) -> bool:
+    """Whether a training loss is clearly worse than a blind guess, and than the run's own start.
+
+    Not a validation loss, which gets as bad in a model that has learnt its text by heart.
+    """
+    return loss > max(math.log(vocab_size), first_loss or 0) + _CLEARLY_WORSE
 
 
 def training_row(

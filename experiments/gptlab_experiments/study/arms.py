@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gptlab import Experiment, GptlabError, Run
-from gptlab.api import configure, layers_of
+from gptlab.api import configure
 from gptlab.config import (
     BUDGETS,
     CORE_OPTIONS,
@@ -20,6 +20,7 @@ from gptlab.config import (
     flag,
     key_of,
     keys_of,
+    layers_of,
     parse_layer,
     show,
 )
@@ -58,7 +59,7 @@ class Arm:
 
     @property
     def diverged(self) -> list[int]:
-        return [seed for seed, run in self.runs.items() if run.outcome.status == "diverged"]
+        return [seed for seed, run in self.runs.items() if run.has_diverged]
 
     def add(self, seed: int, run: Run | None) -> None:
         if run:
