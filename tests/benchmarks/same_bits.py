@@ -44,6 +44,7 @@ def outcome(folder):
 
     record = json.loads(read("config.json"))
     options = {k: v for k, v in record["options"].items() if k not in ("data", "init_from")}
+    options = {k: v for k, v in options.items() if v is not None}  # a later release has more
     rows = [json.loads(line) for line in read("metrics.jsonl").splitlines()]
     files = "model.safetensors", "best.safetensors", "sample.txt"
     return {

@@ -11,6 +11,7 @@ import pytest
 import gptlab
 from gptlab.plugins import provenance
 from gptlab_experiments import run_study
+from gptlab_experiments.study.first_format import package_fingerprint
 from helpers import EXAMPLES, ROOT, process, prose
 
 
@@ -309,3 +310,9 @@ def test_a_study_says_which_input_made_it_train_again(tiny, cli, trained):
     assert "Changed since" not in cli("study", "baseline", "rope", **flags).ok().err
     edit("text.txt", "end.", "The end.")
     assert "rope was last trained: text." in cli("study", "baseline", "rope", **flags).ok().err
+
+
+def test_the_first_releases_fingerprint_of_its_variants_can_still_be_made(old, registry):
+    plugins = json.loads(Path("study/plan.json").read_text())["plugins"]
+    (stored_source,) = (each["source"] for each in plugins if ["pos", "rope"] in each["variants"])
+    assert package_fingerprint(registry.get("pos", "rope"), registry) == stored_source

@@ -103,6 +103,8 @@ class ExpertLinear(FusedLinear):
         dtype = (
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
         )
+        if rows.is_cpu and dtype == torch.bfloat16:
+            dtype = torch.float32  # a CPU generates bf16 code for each new number of rows
         rows = rows.to(dtype)
         weight = rearrange(self.weight.to(dtype), "(expert o) i -> expert i o", expert=experts)
         if _can_group(weight):

@@ -15,6 +15,9 @@ from torch import Tensor
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _SLOPE
 _QUERIES = 64
+_BF16_LANES = 32
+_LONGEST_BY_HAND = 1024
+"""Attention by hand keeps its weights, which grow as the square of this."""
 
 
 def is_plain_cpu(x: Tensor) -> bool:
@@ -27,8 +30,16 @@ def is_plain_cpu(x: Tensor) -> bool:
     )
 
 
+def is_cpu_bf16(x: Tensor) -> bool:
+    """Only its matrix products are fast, so torch's other kernels would lose all that they gain."""
+    is_half = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return x.is_cpu and is_half
+
+
 def gelu(x: Tensor) -> Tensor:
     """GPT-2's tanh approximation."""
+    if is_cpu_bf16(x):
+        return F.gelu(x)  # twice as fast, and never 0.0005 away: bf16 rounds 0.25 by more
     if is_plain_cpu(x) and x.numel() > 16384:
         y: Tensor = _SigmoidGelu.apply(x)  # type: ignore[no-untyped-call]
         return y
@@ -68,7 +79,9 @@ def dropout(x: Tensor, p: float) -> Tensor:
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
     """Attention with dropout `p`. Without an additive `mask` it is causal."""
     group = q.shape[1] // k.shape[1]
-    by_hand = p > 0 and is_plain_cpu(q)  # the CPU's fused kernel has no dropout
+    # The CPU's fused kernel has no dropout, and in bf16 its backward pass is ten times too slow.
+    learns_in_bf16 = is_cpu_bf16(q) and v.requires_grad and k.shape[-2] <= _LONGEST_BY_HAND
+    by_hand = learns_in_bf16 or (p > 0 and is_plain_cpu(q))
     if group > 1 and (by_hand or (q.is_cuda and not _has_flash(v, mask))):
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     causal = mask is None and q.shape[-2] > 1
@@ -85,12 +98,17 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) ->
 
 def _by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    return dropout((scores if mask is None else scores.add_(mask)).softmax(-1), p) @ v
+    if scores.shape[-1] < _BF16_LANES:  # a shorter row would be taken one element at a time
+        scores = scores.float()
+    weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
+    return (dropout(weights, p) if p else weights) @ v
 
 
 def _causal_by_hand(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     """A few queries at a time, with only the keys they can see, skips most of the masked half."""
     mask = q.new_full((q.shape[-2], k.shape[-2]), -math.inf).triu(1)
+    if len(mask) <= _QUERIES:
+        return _by_hand(q, k.contiguous(), v.contiguous(), mask, p)
     k, v, end, parts = k.contiguous(), v.contiguous(), 0, []
     for queries in q.split(_QUERIES, dim=-2):
         start, end = end, end + queries.shape[-2]
@@ -113,10 +131,13 @@ _UNDERFLOW = 80
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The mean cross-entropy of `targets` under the logits x · weightᵀ."""
     x, targets = rearrange(x, "batch time width -> (batch time) width"), targets.flatten()
-    if not is_plain_cpu(x):
+    if is_cpu_bf16(x) and not torch.compiler.is_compiling():
+        x = x.bfloat16()
+    elif not is_plain_cpu(x):
         return F.cross_entropy(F.linear(x, weight).float(), targets)
     learn = torch.is_grad_enabled()
-    loss: Tensor = _ChunkedLoss.apply(x, weight, targets, learn)  # type: ignore[no-untyped-call]
+    with torch.autocast("cpu", enabled=False):
+        loss: Tensor = _ChunkedLoss.apply(x, weight, targets, learn)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -128,28 +149,34 @@ class _ChunkedLoss(torch.autograd.Function):
     """With a large vocabulary, the logits dwarf the rest of the model in memory and time.
 
     So they are made a few rows at a time in one buffer, and each chunk is turned into its
-    gradients at once: d loss / d logits = softmax − one-hot.
+    gradients at once: d loss / d logits = softmax − one-hot. The products are in the type of `x`,
+    and the softmax and the sums always in fp32.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learn: bool) -> Tensor:
         count, rows = len(x), chunk_rows(len(weight))
-        buffer = x.new_empty(min(rows, count), len(weight))
-        losses = x.new_empty(count, 1)
+        losses = weight.new_empty(count, 1)
         if learn:
             ctx.grads = grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
+        buffer, weight = x.new_empty(min(rows, count), len(weight)), weight.to(x.dtype)
         for start in range(0, count, rows):
             chunk = slice(start, start + rows)
             inputs, wanted = x[chunk], targets[chunk, None]
             logits = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
-            softmax = torch.softmax(logits, 1, out=logits)
+            scores = logits.float()  # the same memory, unless they are in bf16
+            softmax = torch.softmax(scores, 1, out=scores)
             losses[chunk] = -softmax.gather(1, wanted).log()
             if losses[chunk].max() > _UNDERFLOW:
-                losses[chunk] = -F.linear(inputs, weight).log_softmax(1).gather(1, wanted)
+                losses[chunk] = -F.linear(inputs, weight).float().log_softmax(1).gather(1, wanted)
             if learn:
-                error = softmax.scatter_(1, wanted, -1.0, reduce="add")
+                error = logits.copy_(softmax.scatter_(1, wanted, -1.0, reduce="add"))
                 grad_x[chunk].addmm_(error, weight, beta=0, alpha=1 / count)
-                grad_weight.addmm_(error.T, inputs, beta=1 if start else 0, alpha=1 / count)
+                if x.dtype == grad_weight.dtype:
+                    grad_weight.addmm_(error.T, inputs, beta=1 if start else 0, alpha=1 / count)
+                else:
+                    total = grad_weight if start else grad_weight.zero_()
+                    total.add_(error.T @ inputs, alpha=1 / count)
         return losses.mean()
 
     @staticmethod

@@ -2,6 +2,8 @@
 
 Its keys covered all of gptlab's source, so no later version would arrive at them. They are made
 again here from the fingerprints that the study recorded, since today's code trains the same bits.
+The exception is bf16 on a CPU, which rounds otherwise; such runs are kept, and pairs that mix the
+two sources say so.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,8 +21,11 @@ _SHIPPED = {
     *("layernorm", "gelu", "learned", "mha", "prenorm", "adamw", "cosine", "rmsnorm", "swiglu"),
     *("relu2", "moe", "rope", "alibi", "none", "gqa", "postnorm", "no-residual", "muon", "wsd"),
 }
-_PACKAGE_INIT = "cdd422acadd703e0130e7150489d81e1e0689bb11ade86705e4c597cfdfeb5e8"
-"""The hash of its gptlab_variants/__init__.py, which was part of that package's one fingerprint."""
+_EDITED_SINCE = {
+    "__init__.py": "cdd422acadd703e0130e7150489d81e1e0689bb11ade86705e4c597cfdfeb5e8",
+    "moe.py": "bf29a5b364841e5fcaa42511f0da3f62f2d288700f843610d72ceb1c4a6d7763",
+}
+"""The hashes that these files of gptlab_variants had, when that package had one fingerprint."""
 
 
 def added_variants(plugin: PluginRecord) -> list[tuple[str, str]]:
@@ -31,8 +36,10 @@ def added_variants(plugin: PluginRecord) -> list[tuple[str, str]]:
 def package_fingerprint(variant: Variant, registry: Registry) -> str:
     """What it would record today for one of those."""
     folder = Path(registry.origin(variant).path or "").parent
-    files, init = sorted(folder.rglob("*.py")), folder / "__init__.py"
-    return fingerprint([_PACKAGE_INIT if file == init else file_hash(file) for file in files])
+    hashes = {folder / name: old for name, old in _EDITED_SINCE.items()}
+    return fingerprint(
+        [hashes.get(file) or file_hash(file) for file in sorted(folder.rglob("*.py"))]
+    )
 
 
 @dataclass

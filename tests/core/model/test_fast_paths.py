@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gptlab.config.layers import resolve
 from gptlab.model import fast
+from gptlab.model.build import build_model
 from gptlab.model.fast import head_loss
 from helpers.models import ids, scrambled
 
@@ -71,6 +73,42 @@ def test_attention_by_hand(masked):
     assert (
         fast.attention(*inputs, mask, p=0.5) - fast.attention(*inputs, mask, p=0)
     ).abs().max() > 0.1
+
+
+def test_gelu_in_bf16_is_gpt2s_to_within_its_stated_bound():
+    x = torch.linspace(-9, 9, 10_001)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(fast.gelu(x), F.gelu(x, approximate="tanh"), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("context", [16, 150])
+@pytest.mark.parametrize(
+    "settings", [{}, {"attn": "gqa", "pos": "alibi"}, {"pos": "rope", "ffn": "moe", "moe_top_k": 8}]
+)
+def test_bf16_is_as_near_to_fp32_as_with_torchs_own_kernels(
+    settings, context, registry, monkeypatch
+):
+    """With a vocabulary of 3,000, the longer windows take three chunks of the loss."""
+    model = build_model(
+        resolve([settings, {"layers": 2, "width": 32, "context": context}], registry), 3000
+    )
+    windows = torch.randint(3000, (4, context + 1), generator=torch.Generator().manual_seed(0))
+    for parameter in model.parameters():
+        parameter.data.mul_(3 if parameter.ndim == 2 else 1)
+
+    def result(half):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            loss = model(windows[:, :-1], windows[:, 1:]).value
+        return loss, torch.cat(
+            [g.flatten() for g in torch.autograd.grad(loss, [*model.parameters()])]
+        )
+
+    (exact_loss, exact), (loss, ours) = result(False), result(True)
+    monkeypatch.setattr(fast, "is_cpu_bf16", lambda x: False)
+    theirs = result(True)[1]
+    assert loss.item() == pytest.approx(exact_loss.item(), abs=2e-3)
+    assert not torch.equal(ours, theirs)
+    assert (ours - exact).norm() < 1.5 * (theirs - exact).norm() < 0.05 * exact.norm()
 
 
 def test_activation_checkpointing_changes_no_gradient_loss_or_metric(registry):
