@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 import gptlab
+from gptlab.api import configure
+from gptlab.config import diff
 from helpers import EXAMPLES, process
 from helpers.servers import Wandb
 
@@ -72,3 +74,16 @@ def test_wandb_is_told_the_protocol(lab):
         process(**lab, env=server.env).ok()
     (id,) = server.runs
     assert server.config(id)["protocol"] == "lab"
+
+
+def test_quick_is_what_it_was_and_its_control_is_gpt2(registry):
+    """Verdicts under one name must mean the same. A better recipe needs a new name."""
+    settings = configure("baseline", [], [{"protocol": "quick"}], registry).settings
+    plain = configure("baseline", [], [], registry).settings
+    assert {key: value for key, (_, value) in diff(plain, settings).items()} == {
+        **{"layers": 2, "width": 64, "context": 16, "stride": 16, "batch_size": 64},
+        **{"tokenizer": "bpe", "vocab_size": 512, "steps": None, "tokens": 400_000},
+        **{"optimizer": "muon", "muon_momentum": 0.9, "muon_lr_scale": 0.5, "muon_iterations": 5},
+        **{"schedule": "wsd", "wsd_decay": 0.7, "lr": 0.02, "min_lr": 0, "warmup": "5%"},
+        **{"eval_tokens": 131_072, "precision": "fastest"},
+    }

@@ -206,8 +206,8 @@ class DeviceConfig:
     device: str = setting(
         "auto", "auto, cpu, mps, cuda or cuda:N.", affects="nothing", resumable=True
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "Arithmetic.", resumable=True
+    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16"] = setting(
+        "auto", "Arithmetic. fastest is auto, but bf16 on a CPU that has it.", resumable=True
     )
     threads: int | None = setting(
         None, "CPU threads.", above=0, at_most=1024, affects="nothing", resumable=True

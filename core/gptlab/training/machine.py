@@ -41,10 +41,12 @@ class Machine:
             )
         device = torch.device(name)
         precision: str = config.precision
-        if precision == "auto" and device.type == "cuda":
+        if precision not in DTYPES and device.type == "cuda":
             # Older cards, such as the T4, only emulate bf16.
             precision = "bf16" if torch.cuda.get_device_properties(device).major >= 8 else "fp16"
-        elif precision == "auto":
+        elif precision == "fastest" and device.type == "cpu" and cpu_has_bf16():
+            precision = "bf16"
+        elif precision not in DTYPES:
             precision = "fp32"
         return cls(device, precision, config.threads or usable_cores())
 
@@ -145,7 +147,7 @@ def target(config: DeviceConfig) -> tuple[str, str]:
         return machine.device.type, machine.precision
     device = torch.device(config.device).type
     usual = "bf16" if device == "cuda" else "fp32"
-    return device, usual if config.precision == "auto" else config.precision
+    return device, config.precision if config.precision in DTYPES else usual
 
 
 def is_available(name: str) -> bool:
@@ -155,6 +157,11 @@ def is_available(name: str) -> bool:
     if device.type == "cuda":
         return (device.index or 0) < torch.cuda.device_count() and torch.cuda.is_available()
     return device.type == "cpu" or torch.backends.mps.is_available()
+
+
+def cpu_has_bf16() -> bool:
+    """On any other, torch emulates it at a tenth of fp32's speed."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def usable_cores() -> int:

@@ -1,7 +1,29 @@
-"""A verdict in minutes on a laptop: a narrow GPT-2, trained so that seeds agree."""
+"""A verdict in minutes on a laptop: a narrow GPT-2, trained so that seeds agree.
+
+Seeds differ most in how soon attention learns to find the tokens just before, so the recipe makes
+that easy: a short window, and Muon at a high rate. docs/studies.md has the measurements.
+"""
 
 from gptlab import Experiment
 
 protocol = Experiment(
-    "quick", layers=3, width=64, optimizer="muon", muon_momentum=0.9, vocab_size=512
+    "quick",
+    layers=2,
+    heads=4,
+    width=64,
+    context=16,
+    tokenizer="bpe",
+    vocab_size=512,
+    tokens=400_000,
+    batch_size=64,
+    optimizer="muon",
+    muon_momentum=0.9,
+    muon_lr_scale=0.5,
+    schedule="wsd",
+    wsd_decay=0.7,
+    lr=0.02,
+    min_lr=0,
+    warmup="5%",
+    eval_tokens=2**17,  # all of a validation split that is cut by default
+    precision="fastest",
 )
