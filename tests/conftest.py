@@ -83,18 +83,21 @@ def gpt2_tokenizer():
 @pytest.fixture
 def trained(monkeypatch):
     """The trials that were run. They run in this process, which saves importing torch for each."""
-    from gptlab.support import write_record
-    from gptlab_experiments.study.launch import scheduler, worker
+    from gptlab.support import read_as, write_record
+    from gptlab_experiments.study.launch import job, scheduler
 
     labels = []
 
     class InThisProcess:
-        def __init__(self, job, plugins):
-            labels.append(f"{job.labels.arm}, seed {job.settings['seed']}")
-            write_record(job.folder.path / "job.json", job)
-            worker.work(job.folder.path / "job.json", plugins)
+        def __init__(self, plugins):
+            self.plugins = plugins
 
-        is_running = close = lambda self: False
+        def start(self, wanted):
+            labels.append(f"{wanted.labels.arm}, seed {wanted.settings['seed']}")
+            write_record(path := wanted.folder.path / job.JOB, wanted)
+            job.work(read_as(job.Job, path), self.plugins)
+
+        is_running = ask_to_stop = close = lambda self: False
 
     monkeypatch.setattr(scheduler, "Worker", InThisProcess)
     return labels

@@ -80,6 +80,10 @@ def test_arms_flags_and_reuse(tiny, cli, trained):
         ("baseline steps=99 --match tokens", "same config"),
         ("baseline layers=1 --vary size=tiny,mini", "Both --vary and an arm"),
         ("baseline rope --seeds 0", "above 0"),
+        ("baseline rope --seeds many", "a whole number or auto"),
+        ("baseline rope --seeds 3 --max-seeds 9", "--max-seeds bounds"),
+        ("baseline rope --max-seeds 2", "at least 4"),
+        ("baseline rope --minutes 0", "above 0"),
         ("baseline rope --split 100/0/0", "no validation split"),
         ("baseline rope --slurm cluster=nowhere", "--slurm"),
     ],
@@ -119,7 +123,7 @@ def test_match_sets_steps_so_that_each_schedule_finishes(tiny, trained):
     assert not trained
 
 
-def test_tuning_extends_past_an_edge_and_confirms_on_fresh_seeds(tiny, trained):
+def test_tuning_extends_past_an_edge_and_confirms_on_fresh_seeds(tiny, cli, trained):
     answer = run_study("baseline", "swiglu", "placebo", tune_lr=True, lr=0.004, seeds=2, **tiny)
     runs = runs_of(answer)
     assert [search["arm"] for search in answer["tuning"]] == ["baseline", "swiglu"]
@@ -127,13 +131,35 @@ def test_tuning_extends_past_an_edge_and_confirms_on_fresh_seeds(tiny, trained):
         rates, losses = zip(*search["points"], strict=True)
         assert rates == pytest.approx([0.002 * 2**power for power in range(len(rates))])
         assert len(rates) > 3
-        assert rates[losses.index(min(losses))] == search["lr"] == rates[-2]
+        assert rates[losses.index(min(losses))] == rates[-2]
+        (arm,) = (arm for arm in answer["tables"][0]["arms"] if arm["name"] == search["arm"])
+        by_rate = {}
+        for run in map(gptlab.Run, arm["runs"] + arm["runs_at_other_rates"]):
+            by_rate.setdefault(run.settings["lr"], []).append(run.summary["val_loss"])
+        assert by_rate.keys() == {0.004, *rates[-3:]}
+        assert search["lr"] == min(by_rate, key=lambda rate: sum(by_rate[rate]))
         settings = runs[search["arm"]][0].settings
         assert (settings["lr"], settings["min_lr"]) == pytest.approx(
             (search["lr"], search["lr"] / 10)
         )
-    assert runs["placebo"][0].settings["lr"] == runs["baseline"][0].settings["lr"]
-    assert {label.split()[-1] for label in trained if "lr=" in label} == {"10000"}
+    folders = map(gptlab.Run, Path(answer["folder"], "runs").iterdir())
+    made = {
+        (r.record.arm.split()[0], r.record.study_phase, r.settings["seed"], r.settings["lr"])
+        for r in folders
+    }
+    assert {seed for _, phase, seed, _ in made if phase == "tuning"} == {10000}
+    control, placebo = (
+        {each[1:] for each in made if each[0] == name and each[2] < 2}
+        for name in ("baseline", "placebo")
+    )
+    assert control == placebo
+    trained.clear()
+    (untuned,) = run_study("baseline", "swiglu", lr=0.004, seeds=2, **tiny)["comparisons"]
+    assert answer["tuning"][1]["shared_delta"] == untuned["delta"]
+    assert f"shared rate 0.004, {untuned['delta']:+.3f}" in answer["comparisons"][0]["sentence"]
+    assert not trained
+    again = cli("compare", answer["folder"], margin=0.02, json=True).json["comparisons"]
+    assert again == json.loads(json.dumps(answer["comparisons"]))
     assert not any("untuned" in str(row["caveats"]) for row in answer["comparisons"])
     assert Path(answer["folder"], "tuning.png").exists()
 
@@ -258,7 +284,7 @@ def test_a_stopped_study_leaves_no_process_and_resumes_its_runs(number, tiny, cl
     outcome = finish(study)
     if number == signal.SIGTERM:
         assert (outcome.code, "run-exp resume s" in outcome.err) == (130, True)
-    assert len(workers) == 2
+    assert len(workers) == 4  # two workers, and the fork that each has made
     assert not psutil.wait_procs(workers, timeout=0 if number == signal.SIGTERM else 60)[1]
     assert "interrupted" in {gptlab.Run(run).summary["status"] for run in Path("s/runs").iterdir()}
     resumed = cli("resume", "s", json=True).ok()

@@ -16,10 +16,15 @@ from gptlab.support.errors import GptlabError, some
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
 from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
-from gptlab.training.machine import Machine
+from gptlab.training.machine import DTYPES, Machine, target
 from gptlab.training.progress import Prepared
 
-_COMPILE_PAYS_FROM_FLOPS = 1e16
+_COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} | {
+    ("cpu", "bf16"): 5e13
+}
+"""Compiling takes up to a minute. On a CPU it saves little in bf16, and nothing in fp32."""
+_LOADING_SHARE = 0.15
+"""What a later seed spends on loading the compiled code, against the first on making it."""
 
 
 def corpus_for(config: Config) -> Corpus:
@@ -60,14 +65,16 @@ def settle(prepared: Prepared, machine: Machine) -> Prepared:
         device=machine.device.type if ":" not in config.machine.device else config.machine.device,
         precision=machine.precision,
         threads=machine.threads,
-        compile=compiles(config, machine, cost.flops_per_token * prepared.tokens),
+        compile=compiles(config, cost.flops_per_token * prepared.tokens),
     )
 
 
-def compiles(config: Config, machine: Machine, flops: float) -> bool:
-    """Compiling takes up to a minute, and makes small models on a CPU no faster."""
-    pays = machine.device.type == "cuda" and flops > _COMPILE_PAYS_FROM_FLOPS
-    return pays if config.machine.compile is None else config.machine.compile
+def compiles(config: Config, flops: float, seeds: int = 1) -> bool:
+    """Unless it is told, only where a run's `flops` at so many `seeds` repay the wait."""
+    if config.machine.compile is not None:
+        return config.machine.compile
+    least = _COMPILE_PAYS_FROM_FLOPS.get(target(config.machine), math.inf)
+    return flops * seeds > least * (1 + _LOADING_SHARE * (seeds - 1))
 
 
 def _check_enough_text(config: Config, corpus: Corpus) -> None:
@@ -92,8 +99,16 @@ def _check_enough_text(config: Config, corpus: Corpus) -> None:
             )
 
 
+def is_only_scored(config: Config) -> bool:
+    """Whether it is one of a study's many short runs, of which only the end is ever read."""
+    labels = config.labels
+    return bool(labels.study and (config.training.protocol or labels.study_phase != "main"))
+
+
 def _validation_interval(prepared: Prepared) -> int:
     """Ten validations, or as few as four when they would cost over a twentieth of training."""
+    if is_only_scored(prepared.config):
+        return prepared.windows.steps
     scored = min(len(prepared.corpus.val.tokens), prepared.config.training.eval_tokens or math.inf)
     # Scoring a token costs a third of training on it.
     affordable = 0.05 * 3 * prepared.tokens / (scored + TRAIN_SAMPLE_TOKENS)

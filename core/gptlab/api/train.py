@@ -12,6 +12,7 @@ from gptlab.api.prepare import (
     choose_machine,
     corpus_for,
     inputs_of,
+    is_only_scored,
     prepare_run,
     settle,
     suggest_compact_vocabulary,
@@ -222,13 +223,20 @@ def _train(
     go_on = f"Continue with:\n  {folder.resume_command(config.registry.files)}"
     with machine.active(), explaining_exhaustion(config, machine):
         updater, saved = Updater(model, config, machine), folder.checkpoint
+        if config.machine.compile and not updater.is_compiled and is_leader():
+            record = dataclasses.replace(record, options=record.options | {"compile": False})
+            write_record(folder.config, record)
         progress = load_checkpoint(saved, updater) if saved.exists() else Progress()
         loop = Loop(prepared, updater, progress)
+        loop.samples = not record.study or bool(config.registry.listener_hooks)
         if is_leader():
+            validates_once = config.training.eval_every == steps
             folder.rewind(progress.logged.get("step", 0))
             loop.listeners = [
                 Terminal(),
-                FolderWriter(folder, updater),
+                FolderWriter(
+                    folder, updater, keeps_best=not (is_only_scored(config) and validates_once)
+                ),
                 functools.partial(_record_leaks, config, folder, record),
                 *_listeners(config, record),
             ]

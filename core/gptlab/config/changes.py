@@ -64,3 +64,14 @@ def labels_for(config: Config, experiment: str, own: Iterable[Layer]) -> Labels:
         variants=_variant_changes(defaults, config.settings),
         changes=tuple(other_changes(plain, config.settings, registry.options)),
     )
+
+
+def departures(config: Config) -> list[str]:
+    """Where a config is not what its protocol lays down."""
+    if not (name := config.training.protocol):
+        return []
+    registry = config.registry
+    laid_down = merge(parse_layer(layer, registry) for layer in registry.protocol(name).layers)
+    pure = Config(registry, laid_down).settings
+    others = other_changes(pure, config.settings, registry.options)
+    return [*_variant_changes(pure, config.settings), *others]

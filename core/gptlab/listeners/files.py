@@ -11,8 +11,8 @@ from gptlab.training.step import Updater
 
 
 class FolderWriter:
-    def __init__(self, folder: RunFolder, updater: Updater) -> None:
-        self._folder, self._updater = folder, updater
+    def __init__(self, folder: RunFolder, updater: Updater, keeps_best: bool) -> None:
+        self._folder, self._updater, self._keeps_best = folder, updater, keeps_best
 
     def __call__(self, event: Event | Keep) -> None:
         folder = self._folder
@@ -25,7 +25,7 @@ class FolderWriter:
                 with writing(folder.metrics), folder.metrics.open("ab") as file:
                     os.fsync(file.fileno())
                 save_checkpoint(folder.checkpoint, self._updater, progress)
-            case Keep(kind, progress):
+            case Keep(kind, progress) if kind == "last" or self._keeps_best:
                 path = folder.best if kind == "best" else folder.last
                 save_weights(path, self._updater.model, progress.step)
             case Sampled(_, text):

@@ -111,6 +111,9 @@ class RunFolder:
 
     def weights(self, which: str) -> Path:
         candidates = [self.best] if which == "best" else [self.last, self.checkpoint]
+        if which == "best" and self.status() == "finished":
+            summary = read_as(Summary, self.summary)
+            candidates += [self.last] if summary.best_step == summary.steps else []
         for path in candidates:
             if path.exists():
                 return path

@@ -50,7 +50,7 @@ def progress_bar() -> Progress:
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Yields a function that advances the bar."""
     with progress_bar() as bar:
         task = bar.add_task(description, total=total, detail="")

@@ -75,9 +75,7 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     memory.check_training_fits(config, cost.params, vocab_size, machine)
     steps = planned_steps(config, corpus)
     tokens = config.training.windows_per_update * config.model.context
-    config = config.but(
-        compile=compiles(config, machine, cost.flops_per_token * tokens * (steps or 0))
-    )
+    config = config.but(compile=compiles(config, cost.flops_per_token * tokens * (steps or 0)))
     with machine.active(), memory.explaining_exhaustion(config, machine):
         step = median_seconds(make_step(config, vocab_size, machine), machine, budget=3)
         peak_memory = machine.peak_memory()
@@ -105,13 +103,30 @@ def step_seconds(runs: Sequence[Prepared], rounds: int) -> list[float | None]:
         machine = Machine.choose(run.config.machine)
         # An estimate is not worth a minute of compiling; a matched budget is.
         flops = run.cost.flops_per_token * run.tokens
-        config = run.config.but(compile=rounds > 1 and compiles(run.config, machine, flops))
+        config = run.config.but(compile=rounds > 1 and compiles(run.config, flops))
         # If it fails, so will its run, in its own log.
         with suppress(Exception), machine.active():
             step = make_step(config, run.corpus.vocab_size, machine)
             own.append(median_seconds(step, machine, budget=0.2, least=1))
             del step
-        if machine.device.type == "cuda":  # the workers need this memory
-            gc.collect()
-            torch.cuda.empty_cache()
+        _free(machine)
     return [statistics.median(own) if own else None for own in times]
+
+
+def warm_compiler(run: Prepared) -> bool:
+    """Fill torch's cache on disk, from which every seed then loads. Returns whether it compiles."""
+    config, machine = run.config.but(compile=True), Machine.choose(run.config.machine)
+    try:
+        with machine.active():
+            return Updater(build_model(config, run.corpus.vocab_size), config, machine).is_compiled
+    except Exception:  # so will its run, in its own log
+        return True
+    finally:
+        torch.compiler.reset()  # or the ninth arm would count as one recompilation too many
+        _free(machine)
+
+
+def _free(machine: Machine) -> None:
+    if machine.device.type == "cuda":  # the workers need this memory
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -43,6 +43,7 @@ class Loop:
         self.steps = prepared.windows.steps
         self.schedule = build_schedule(prepared.config, self.steps)
         self.listeners: list[Callable[[Event | Keep], None]] = []
+        self.samples = True
         self._unread: list[Tensor] = []
         self._told_of_upturn = False
         self._lap_start = self._saved_at = time.perf_counter()
@@ -197,7 +198,7 @@ class Loop:
 
     def _sample(self) -> None:
         tokenizer = self.prepared.corpus.tokenizer
-        if not (tokenizer and self.listeners):
+        if not (tokenizer and self.listeners and self.samples):
             return
         sampling = Sampling(max_tokens=100, seed=self.training.seed, stop=False)
         try:

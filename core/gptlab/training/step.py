@@ -48,6 +48,7 @@ class Updater:
         if machine.ranks > 1:
             self._shared = DistributedDataParallel(model, gradient_as_bucket_view=True)
         self._forward = self._compiled() if config.machine.compile else self._shared
+        self.is_compiled = self._forward is not self._shared
 
     def _locally(self) -> AbstractContextManager[object]:
         """Within it, gradients are not exchanged between ranks."""

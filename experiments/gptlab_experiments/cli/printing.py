@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gptlab.support import count, duration, is_leader, printable, size, to_json
-from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
+from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, protocol_line, text_tables
 from gptlab_experiments.study.verdict.answer import Answer
 
 
@@ -141,3 +141,5 @@ def print_answer(answer: Answer) -> None:
         for remarks in table.remarks:
             print_text("\n  ".join(remarks))
         print_text()
+    if line := protocol_line(answer):
+        print_text(line)

@@ -31,7 +31,13 @@ def amend(folder: Path, flags: Sequence[Layer], options: Layer, registry: Regist
             "and its --slurm settings, or --slurm None to run the rest here."
         )
     stored = [parse_layer(layer, registry) for layer in plan.flags]
-    plan = dataclasses.replace(plan, flags=[*stored], options=plan.options | {"fresh": False})
+    # A count of seeds and a bound on them replace each other.
+    replaced = {
+        "max_seeds": options.get("seeds", "auto") != "auto",
+        "seeds": "max_seeds" in options,
+    }
+    kept = {key: value for key, value in plan.options.items() if not replaced.get(key)}
+    plan = dataclasses.replace(plan, flags=[*stored], options=kept | {"fresh": False})
     amended = dataclasses.replace(
         plan, flags=[*stored, *filter(None, flags)], options={**plan.options, **options}
     )

@@ -1,9 +1,10 @@
 """A study's arms: from the words that name them to their configs."""
 
+import dataclasses
 import itertools
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,10 +43,15 @@ class Arm:
     """The one setting, and its value here, that tells this arm's table from the others."""
     title: str = ""
     """Of its table."""
-    tuned: bool = False
+    untuned_rate: float | None = None
+    """If it is tuned, the rate that it would otherwise have shared with its control."""
+    other_rates: list[float] = field(default_factory=list)
+    """Those that its search could not rule out."""
     caveats: list[str] = field(default_factory=list)
     runs: dict[int, Run] = field(default_factory=dict)
-    """By seed, those that finished or diverged."""
+    """By seed, those that finished or diverged. If it is tuned, those at its best rate."""
+    by_rate: dict[float, dict[int, Run]] = field(default_factory=dict)
+    """A study's runs, at every rate."""
     failed: list[int] = field(default_factory=list)
     """Seeds whose run ended in an error, which unlike divergence says nothing of the arm."""
 
@@ -61,16 +67,33 @@ class Arm:
     def diverged(self) -> list[int]:
         return [seed for seed, run in self.runs.items() if run.has_diverged]
 
-    def add(self, seed: int, run: Run | None) -> None:
-        if run:
-            self.runs[seed] = run
-        else:
-            self.failed.append(seed)
+    def add(self, seed: int, runs: Sequence[Run | None]) -> None:
+        """One for each of its rates."""
+        if not all(runs):
+            self.failed += [seed] if seed not in self.failed else []
+            return
+        for run in filter(None, runs):
+            self.by_rate.setdefault(run.settings["lr"], {})[seed] = run
+        self.runs = self.at_each_rate()[0].runs
+
+    def at_each_rate(self) -> list["Arm"]:
+        """The best first, and those at which a run diverged last."""
+        arms = [dataclasses.replace(self, runs=runs, by_rate={}) for runs in self.by_rate.values()]
+        return sorted(arms, key=lambda arm: (bool(arm.diverged), arm.mean("val_loss") or 0)) or [
+            self
+        ]
+
+    def only(self, seeds: Collection[int]) -> "Arm":
+        def kept(runs: dict[int, Run]) -> dict[int, Run]:
+            return {seed: run for seed, run in runs.items() if seed in seeds}
+
+        by_rate = {rate: kept(runs) for rate, runs in self.by_rate.items()}
+        arm = dataclasses.replace(self, runs=kept(self.runs), by_rate=by_rate)
+        return dataclasses.replace(arm, runs=arm.at_each_rate()[0].runs)
 
     def mean(self, key: str) -> float | None:
         """Of a key of the summary, over the runs that did not diverge."""
-        runs = [self.runs[seed] for seed in self.runs if seed not in self.diverged]
-        values = [getattr(run.outcome, key) for run in runs]
+        values = [getattr(run.outcome, key) for run in self.runs.values() if not run.has_diverged]
         return statistics.fmean(values) if values and None not in values else None
 
 

@@ -69,7 +69,7 @@ def _folders(paths: Sequence[Path]) -> Iterator[Path]:
                 note(f"Skipped {path}: it is not a run folder, having no config.json.")
 
 
-def _read_study(folder: Path) -> tuple[Answer, list[list[Arm]]] | None:
+def _read_study(folder: Path) -> tuple[StudyAnswer, list[list[Arm]]] | None:
     """Its last answer, and those runs. The folder may also hold rate searches and outdated ones."""
     if not (folder / ANSWER).exists():
         note(f"Skipped {folder}: the study has not finished.")
@@ -78,9 +78,11 @@ def _read_study(folder: Path) -> tuple[Answer, list[list[Arm]]] | None:
 
     def arm(summary: ArmSummary, title: str) -> Arm:
         # By name alone, since the folder may have moved, even from Windows.
-        runs = _ended(folder / "runs" / PureWindowsPath(run).name for run in summary.runs)
-        by_seed = {run.settings["seed"]: run for run in runs}
-        return Arm(summary.name, None, title, bool(answer.tuning), runs=by_seed)
+        names = (PureWindowsPath(run).name for run in [*summary.runs, *summary.runs_at_other_rates])
+        found = Arm(summary.name, None, title)
+        for run in _ended(folder / "runs" / name for name in names):
+            found.add(run.settings["seed"], [run])
+        return found
 
     tables = [
         [arm(each, f"{folder.name} {t.title}".strip()) for each in t.arms] for t in answer.tables
@@ -89,21 +91,29 @@ def _read_study(folder: Path) -> tuple[Answer, list[list[Arm]]] | None:
         for row in answer.comparisons:
             control, own = tables[row.table][0], {a.name: a for a in tables[row.table]}[row.arm]
             control.vary = own.vary = row.vary
+            if answer.tuning:
+                search = {s.arm: s for s in answer.tuning}[control.label]
+                control.untuned_rate = own.untuned_rate = search.shared_lr or search.lr
             # What only the study knew, such as a failed seed, goes with the arm to another control.
             own.caveats = [c for c in row.caveats if c not in fairness.caveats(control, own)]
+            if answer.tuning and search.shared_lr is None:
+                own.caveats.append("its interval leaves out the luck of tuning (run-exp resume)")
     return answer, tables
 
 
-def _answer_again(stored: Answer, tables: Sequence[Sequence[Arm]], margin: float | None) -> Answer:
+def _answer_again(
+    stored: StudyAnswer, tables: Sequence[Sequence[Arm]], margin: float | None
+) -> Answer:
     """The study's own rows, but for another margin or control, or runs that prove unsound."""
-    answer = conclude(tables, stored.margin if margin is None else margin)
+    answer = conclude(tables, stored.margin if margin is None else margin, stored.sequential)
     kept = {(row.table, row.control, row.arm): row for row in stored.comparisons}
     pairs = [(table[0], arm) for table in tables for arm in table[1:]]
     for index, (row, pair) in enumerate(zip(answer.comparisons, pairs, strict=True)):
         if own := kept.get((row.table, row.control, row.arm)):
             since = [caveat for side in pair for caveat in side.caveats]
             row.caveats = own.caveats = [*dict.fromkeys([*own.caveats, *since])]
-            if margin is None and not (row.seeds and fairness.why_unsound(*pair)):
+            is_unsound = row.verdict == "diverged" or (row.seeds and fairness.why_unsound(*pair))
+            if margin is None and not is_unsound:
                 answer.comparisons[index] = own
     return answer
 

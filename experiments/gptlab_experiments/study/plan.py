@@ -1,23 +1,39 @@
 """What a study was asked, as plain data that its folder keeps in plan.json."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from gptlab import option
-from gptlab.config import Layer, OutputConfig, keys_of, parse_into
+from gptlab import GptlabError, option
+from gptlab.config import Layer, Option, OutputConfig, keys_of, parse_into
 from gptlab.support import file_name, fingerprint, reading
 
 DEFAULT_MARGIN = 0.02
 """Nats for each of the control's tokens, within which two arms count as equivalent."""
-MOST_SEEDS = 1000
+DEFAULT_SEEDS, DEFAULT_MAX_SEEDS, MOST_SEEDS = 5, 32, 1000
+FIRST_LOOK = 4
+"""The fewest seeds at which --seeds auto can decide a row."""
+_LIKELY_SEEDS = 8
+_A_COUNT = Option("seeds", "seeds", int, False, DEFAULT_SEEDS, above=0, at_most=MOST_SEEDS)
 PLAN, ANSWER, REPORT = "plan.json", "study.json", "report.html"
 
 
 @dataclass(frozen=True)
 class StudyOptions:
-    seeds: int = option(5, "Runs for each arm.", above=0, at_most=MOST_SEEDS)
+    seeds: str | None = option(
+        None,
+        f"Runs for each arm, or auto to stop each row once it is decided; {DEFAULT_SEEDS}, "
+        "or auto under a protocol.",
+    )
+    max_seeds: int | None = option(
+        None,
+        f"The most that auto may use; {DEFAULT_MAX_SEEDS}.",
+        at_least=FIRST_LOOK,
+        at_most=MOST_SEEDS,
+    )
+    minutes: float | None = option(None, "Stop by then, and report what is known.", above=0)
     vary: str | None = option(None, "KEY=A,B,C repeats the comparison at each value.")
     tune_lr: bool = option(False, "Search each arm's rate, then confirm on fresh seeds.")
     match: Literal["tokens", "flops", "time"] | None = option(
@@ -29,6 +45,29 @@ class StudyOptions:
     fresh: bool = option(False, "Train every run again, rather than reuse the finished ones.")
     jobs: int | None = option(None, "Runs at once; by default what finishes soonest.", above=0)
     slurm: str | None = option(None, "Send runs to Slurm with these submitit KEY=VALUE settings.")
+
+    def seeding(self, has_protocol: bool) -> "Seeding":
+        usual = "auto" if has_protocol or self.max_seeds else DEFAULT_SEEDS
+        if (self.seeds or usual) == "auto":
+            return Seeding(self.max_seeds or DEFAULT_MAX_SEEDS, sequential=True)
+        if not re.match(r"\s*[-+\d]", str(self.seeds or usual)):
+            raise GptlabError(f"--seeds takes a whole number or auto, not {self.seeds!r}.")
+        if self.max_seeds:
+            raise GptlabError(
+                "--max-seeds bounds --seeds auto, so it cannot go with a count. Drop one."
+            )
+        return Seeding(_A_COUNT.parse(self.seeds or usual), sequential=False)
+
+
+@dataclass(frozen=True)
+class Seeding:
+    most: int
+    sequential: bool
+    """Whether a row stops as soon as it is decided."""
+
+    @property
+    def likely(self) -> int:
+        return min(self.most, _LIKELY_SEEDS) if self.sequential else self.most
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,32 @@
 """A study from start to end: plan, screen, run, judge, report."""
 
-import functools
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 
-from gptlab.config import Registry
+from gptlab.config import Registry, departures
 from gptlab.listeners import choose_mode
-from gptlab.support import fingerprint, note, write_record
-from gptlab_experiments.study.arms import configure_arms
-from gptlab_experiments.study.launch.scheduler import run_trials
-from gptlab_experiments.study.launch.sharing import announce, share_machine
-from gptlab_experiments.study.plan import ANSWER, REPORT, Plan
-from gptlab_experiments.study.prepare import first_probes, match, screen_arms, tune
+from gptlab.support import fingerprint, write_record
+from gptlab_experiments.study.arms import Arm, configure_arms
+from gptlab_experiments.study.launch.announcing import announce_arms, announce_reuse, announce_runs
+from gptlab_experiments.study.launch.pace import Pace
+from gptlab_experiments.study.launch.scheduler import Scheduler
+from gptlab_experiments.study.launch.sharing import share_compilation, share_machine
+from gptlab_experiments.study.plan import ANSWER, FIRST_LOOK, REPORT, Plan
+from gptlab_experiments.study.prepare import match, screen_arms
 from gptlab_experiments.study.report.page import write_report
 from gptlab_experiments.study.report.wandb import publish
-from gptlab_experiments.study.trials import Ledger, Tables, Trial, first_trials
-from gptlab_experiments.study.verdict.answer import StudyAnswer
+from gptlab_experiments.study.rounds import Rounds
+from gptlab_experiments.study.trials import Ledger, Trial, first_trials
+from gptlab_experiments.study.tuning import confirmed, first_probes, tune
+from gptlab_experiments.study.verdict.answer import StudyAnswer, Tuning
 from gptlab_experiments.study.verdict.compare import conclude
+
+_SECONDS_AROUND_RUNS = 12
+"""Of --minutes, what is set aside for starting Python, stopping the runs and writing the report."""
 
 
 def conduct(
@@ -28,62 +37,90 @@ def conduct(
 ) -> StudyAnswer:
     """`accept` may refuse the trials."""
     options, ledger = plan.settings, Ledger(folder)
+    deadline = _deadline(options.minutes)
 
     # Plan and screen. Whatever can be refused is refused here, before the folder is made.
     tables = first_trials(configure_arms(plan, registry))
-    output = tables[0][0].config.output
+    control = tables[0][0].config
+    seeding = options.seeding(has_protocol=bool(control.training.protocol))
     accept(itertools.chain(*tables), ledger)
-    choose_mode(output.wandb)
+    choose_mode(control.output.wandb)
     screen_arms(itertools.chain(*tables), again=options.fresh)
-    launcher, tables = share_machine(tables, options, ledger)
+    launcher, tables = share_machine(tables, options, seeding, ledger)
+    tables = share_compilation(tables, seeding.likely, not options.slurm, ledger)
     if options.match:
         tables = [match(table, options.match, ledger) for table in tables]
 
     with ledger.held(plan, tables):
-        run = functools.partial(run_trials, launcher=launcher, ledger=ledger)
-        seeds = range(tables[0][0].seed, tables[0][0].seed + options.seeds)
-        note(f"Study in {folder}, seeds {seeds[0]} to {seeds[-1]}:")
-        probes = first_probes(tables) if options.tune_lr else []
-        announce([*probes, *_at(seeds, tables)], launcher, ledger)
-        tables, searches = tune(tables, run) if options.tune_lr else (tables, [])
-
-        # Run. The arms gather their runs, so a further round of seeds would add to them.
-        trials = _at(seeds, tables)
-        for trial, ended in zip(trials, run(trials), strict=True):
-            trial.arm.add(trial.seed, ended)
+        # Run.
+        with closing(launcher):
+            scheduler = Scheduler(
+                launcher, ledger, Pace(is_here=not options.slurm).seconds, deadline
+            )
+            searches: dict[Arm, Tuning] = {}
+            announce_arms(tables, seeding, ledger)
+            if options.tune_lr:
+                announce_runs(
+                    first_probes(tables),
+                    scheduler,
+                    "to search for rates, and more if a search is extended",
+                )
+                tables, searches = tune(tables, scheduler)
+            rounds = Rounds(tables, seeding, options.margin, scheduler)
+            more = f"for {FIRST_LOOK} seeds, and more for the rows that stay open"
+            announce_runs(rounds.certain(), scheduler, more if seeding.sequential else None)
+            scheduler.run(rounds.wanted)
+            rounds.take_in()
+        announce_reuse(scheduler)
 
         # Judge.
-        _note_earlier_looks(tables, options.seeds, ledger)
+        _note_how_rows_stopped(rounds, ledger)
         arms = [[trial.arm for trial in table] for table in tables]
         answer = StudyAnswer(
-            **vars(conclude(arms, options.margin)),
+            **vars(conclude(arms, options.margin, seeding.sequential)),
             folder=str(folder),
             command=plan.command,
-            tuning=searches,
+            tuning=confirmed(searches, arms, rounds.rules),
             failed_runs=sum(len(arm.failed) for arm in itertools.chain(*arms)),
             report=str(folder / REPORT),
+            protocol=control.training.protocol,
+            protocol_changes=departures(control),
+            sequential=seeding.sequential,
         )
 
         # Report.
         write_report(folder, answer, arms, options.vary)
         write_record(folder / ANSWER, answer)
-        publish(answer, ledger, output)
+        publish(answer, ledger, control.output)
     return answer
 
 
-def _at(seeds: range, tables: Tables) -> list[Trial]:
-    """Seed by seed, so that a study that is cut short has whole pairs."""
-    return [trial.but(seed=seed) for seed in seeds for trial in itertools.chain(*tables)]
+def _deadline(minutes: float | None) -> float:
+    if minutes is None:
+        return math.inf
+    return time.monotonic() + 60 * minutes - min(_SECONDS_AROUND_RUNS, 15 * minutes)
 
 
-def _note_earlier_looks(tables: Tables, seeds: int, ledger: Ledger) -> None:
+def _note_how_rows_stopped(rounds: Rounds, ledger: Ledger) -> None:
     looks = ledger.memory.looks
-    for control, *others in tables:
-        for trial in others:
-            key = ledger.recall(looks, [control, trial], lambda keys: fingerprint(*keys))
-            looks[key] = min(looks.get(key, seeds), seeds)
-            if looks[key] < seeds:
-                trial.arm.caveats.append(
-                    f"extended from {looks[key]} to {seeds} seeds after an answer; adding seeds "
-                    "until a result appears gives about 20% false positives"
-                )
+    for row in rounds.rows:
+        caveats = row.trial.arm.caveats
+        if row.is_open:
+            caveats.append(f"--minutes ended it at {row.seeds} seeds; the same command goes on")
+        if not row.seeds:
+            continue
+        key = ledger.recall(looks, [row.control, row.trial], lambda keys: fingerprint(*keys))
+        now = 0 if rounds.rules.sequential else row.seeds
+        first = looks.setdefault(key, now)
+        if bool(first) != bool(now):
+            caveats.append(
+                "answered both with a count of seeds and with --seeds auto; taking whichever "
+                "answer suits can double the false positives"
+            )
+        elif first < now:
+            caveats.append(
+                f"extended from {first} to {now} seeds after an answer; adding seeds "
+                "until a result appears gives about 20% false positives"
+            )
+        else:
+            looks[key] = now

@@ -1,6 +1,7 @@
 """One run of a study, and the ledger that says where it lies and when it can be reused."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import secrets
@@ -12,13 +13,14 @@ from typing import Any, Literal, TypeVar
 
 from gptlab import GptlabError, Run
 from gptlab.api import corpus_for, inputs_of, prepare_run
-from gptlab.config import Config, Option
+from gptlab.config import Config, Labels, Option
 from gptlab.data import Corpus
 from gptlab.plugins import PluginRecord, library_versions, plugins_needed
 from gptlab.storage import RunFolder
 from gptlab.support import Interrupted, exclusive, file_name, fingerprint, read_as, write_record
 from gptlab.training import Prepared, target
 from gptlab_experiments.study.arms import Arm, public_name
+from gptlab_experiments.study.borrowing import OtherStudies
 from gptlab_experiments.study.first_format import FirstFormat
 from gptlab_experiments.study.plan import PLAN, Plan, is_study
 
@@ -31,7 +33,7 @@ class Trial:
     prepared: Prepared
     inputs: Mapping[str, str]
     """Fingerprints of what it depends on besides its settings."""
-    phase: Literal["main", "tuning"] = "main"
+    phase: Literal["main", "tuning", "other-rate"] = "main"
 
     @property
     def config(self) -> Config:
@@ -43,11 +45,30 @@ class Trial:
 
     @property
     def label(self) -> str:
-        rate = f" lr={self.config.training.lr:g}" if self.phase == "tuning" else ""
+        rate = f" lr={self.config.training.lr:g}" if self.phase != "main" else ""
         return self.arm.label + rate
 
     def but(self, **changes: Any) -> "Trial":
         return dataclasses.replace(self, prepared=self.prepared.but(**changes))
+
+    def at_rate(self, rate: float) -> "Trial":
+        """With the last rate in proportion."""
+        training = self.config.training
+        return self.but(
+            lr=rate, min_lr=float(f"{(training.min_lr or 0) / training.lr * rate:.12g}")
+        )
+
+    def at_seed(self, seed: int) -> list["Trial"]:
+        """It, and if its arm is tuned, the same at each rate that may yet prove better."""
+        own = self.but(seed=seed)
+        others = (own.at_rate(rate) for rate in self.arm.other_rates)
+        return [own, *(dataclasses.replace(other, phase="other-rate") for other in others)]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Over everything that affects its numbers."""
+        machine = target(self.config.machine), library_versions()["torch"]
+        return fingerprint(keyed_settings(self.config), self.inputs, machine)
 
 
 Tables = list[list[Trial]]
@@ -91,7 +112,7 @@ class Memory:
     steps: dict[str, list[int]] = field(default_factory=dict)
     """Matched steps, by the arms' keys. Timing again would give others, and reuse nothing."""
     looks: dict[str, int] = field(default_factory=dict)
-    """The fewest seeds at which each comparison has been answered."""
+    """The fewest seeds at which each comparison has been answered, or 0 if by --seeds auto."""
     published: str | None = None
     """A fingerprint of the verdicts that W&B already has."""
     salt: str = ""
@@ -105,10 +126,14 @@ class Ledger:
     """A study's folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.borrowed = folder, 0
         self.memory = read_as(Memory, folder / PLAN) if is_study(folder) else Memory()
         if not self.memory.release and (records := [run.record for run in self.runs()]):
             self.memory.first_format = FirstFormat.of(records, self.memory.plugins)
+
+    @functools.cached_property
+    def _others(self) -> OtherStudies:
+        return OtherStudies(self.folder)
 
     def runs(self) -> list[Run]:
         """All that it holds, of any question, ending with the latest."""
@@ -135,11 +160,6 @@ class Ledger:
                 raise Interrupted(f"{advice}:\n  {go_on}") from None
             write_record(self.folder / PLAN, vars(plan) | vars(memory))
 
-    def key(self, trial: Trial) -> str:
-        """Over everything that affects the trial's numbers."""
-        machine = target(trial.config.machine), library_versions()["torch"]
-        return fingerprint(keyed_settings(trial.config), trial.inputs, machine)
-
     def _first_key(self, trial: Trial) -> str:
         if first := self.memory.first_format:
             return first.key(trial.prepared, keyed_settings(trial.config), trial.inputs)
@@ -149,14 +169,14 @@ class Ledger:
         self, stored: dict[str, T], trials: Sequence[Trial], name: Callable[[list[str]], str]
     ) -> str:
         """The `name` in `stored` that the trials' keys make. An older entry moves to it."""
-        now, then = (name([*map(key, trials)]) for key in (self.key, self._first_key))
+        now, then = name([trial.key for trial in trials]), name([*map(self._first_key, trials)])
         if then in stored:
             stored.setdefault(now, stored[then])
         return now
 
     def place(self, trial: Trial) -> RunFolder:
         # By its key alone, since a control can be the same run at every varied value.
-        key, runs = self.key(trial) + self.memory.salt, self.folder / "runs"
+        key, runs = trial.key + self.memory.salt, self.folder / "runs"
         for path in runs.glob(f"*-{key}"):
             return RunFolder(path)
         if not self.memory.salt and (first_key := self._first_key(trial)):
@@ -166,7 +186,19 @@ class Ledger:
                     return run.files
         return RunFolder(runs / f"{file_name(trial.arm.name)}-s{trial.seed}-{key}")
 
+    def labels(self, trial: Trial) -> Labels:
+        config = trial.config
+        shown = trial.arm.label if config.output.wandb_text else public_name(trial.arm.label)
+        arm = shown + trial.label.removeprefix(trial.arm.label)
+        return dataclasses.replace(
+            config.labels, study=self.memory.name, study_phase=trial.phase, arm=arm
+        )
+
     def run_of(self, trial: Trial) -> Run | None:
-        """If it has finished or diverged."""
+        """If it has finished or diverged, here or in another study under the same runs/."""
         place = self.place(trial)
+        if not (self.memory.salt or place.config.exists()):
+            self.borrowed += self._others.lend(
+                trial.key, place, self.labels(trial), trial.config.training.protocol
+            )
         return Run(place.path) if place.has_ended() else None

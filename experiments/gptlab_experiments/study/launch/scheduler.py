@@ -1,13 +1,11 @@
-"""Keeping a launcher's slots full until every trial has ended."""
+"""Keeping a launcher's slots full for as long as trials are wanted."""
 
-import dataclasses
-import itertools
+import math
 import time
 import traceback
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -16,15 +14,14 @@ import torch
 from gptlab import Run
 from gptlab.config import Registry
 from gptlab.support import note, progress
-from gptlab_experiments.study.arms import public_name
-from gptlab_experiments.study.launch.worker import LOG, Job, Worker, run_job
+from gptlab.training import is_available, target
+from gptlab_experiments.study.launch.job import LOG, Job, run_job
+from gptlab_experiments.study.launch.worker import Worker
 from gptlab_experiments.study.trials import Ledger, Trial
 
 
 class Running(Protocol):
     def is_running(self) -> bool: ...
-    def ask_to_stop(self) -> None: ...
-    def close(self) -> None: ...
 
 
 class Launcher(Protocol):
@@ -34,16 +31,28 @@ class Launcher(Protocol):
 
     def start(self, job: Job, slot: int) -> Running: ...
 
+    def close(self) -> None:
+        """Stop whatever still runs, in such a way that it can be resumed."""
+
 
 @dataclass
 class LocalLauncher:
     registry: Registry
     at_once: int | None
-    poll_seconds: float = 0.05
+    poll_seconds: float = 0.03
+    _workers: dict[int, Worker] = field(default_factory=dict)
 
     def start(self, job: Job, slot: int) -> Running:
         devices = gpus(job.settings["device"])
-        return Worker(job.but(device=devices[slot % len(devices)]), self.registry.files)
+        worker = self._workers.setdefault(slot, Worker(self.registry.files))
+        worker.start(job.but(device=devices[slot % len(devices)]))
+        return worker
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for worker in self._workers.values():  # all save at once, and then each is waited for
+                worker.ask_to_stop()
+                closing.callback(worker.close)
 
 
 def gpus(device: str) -> list[str]:
@@ -52,42 +61,86 @@ def gpus(device: str) -> list[str]:
     return [f"cuda:{index}" for index in range(count)] or [device]
 
 
-def run_trials(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> list[Run | None]:
-    """None for a trial that fails, which is reported and costs the others nothing."""
-    pending = {ledger.key(trial): trial for trial in trials if not ledger.run_of(trial)}.values()
-    ended = itertools.count(1)
+@dataclass
+class Scheduler:
+    launcher: Launcher
+    ledger: Ledger
+    seconds_for: Callable[[Trial], float | None]
+    deadline: float = math.inf
+    """On the monotonic clock."""
+    planned: int | None = None
+    """How many runs there are to train, if that is known."""
+    trained: int = 0
+    _ended: dict[str, Run | None] = field(default_factory=dict)
+    _running: dict[int, tuple[Trial, Running]] = field(default_factory=dict)
 
-    def report(trial: Trial) -> None:
-        outcome = _outcome(ledger.run_of(trial), ledger.place(trial).path / LOG)
-        note(f"[{next(ended)}/{len(pending)}] {trial.label}, seed {trial.seed}: {outcome}")
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
 
-    for trial in filter(_needs_this_process, pending):
+    @property
+    def reused(self) -> int:
+        return len(self._ended) - self.trained
+
+    def has_ended(self, trial: Trial) -> bool:
+        is_news = trial.key not in self._ended and not self._is_running(trial)
+        if is_news and (run := self.ledger.run_of(trial)):
+            self._ended[trial.key] = run
+        return trial.key in self._ended
+
+    def run_of(self, trial: Trial) -> Run | None:
+        """None for a trial that failed, which is reported and costs the others nothing."""
+        return self._ended[trial.key]
+
+    def run(self, wanted: Callable[[], Iterable[Trial]]) -> None:
+        """Until all that is `wanted` has ended, or the deadline. It is asked again as runs end."""
+        with progress("Runs", self.planned) as advance:
+            while self._fill(wanted) and not self.is_late:
+                before = self.trained
+                while self._running and self.trained == before and not self.is_late:
+                    time.sleep(self.launcher.poll_seconds)
+                    for slot, (_, process) in list(self._running.items()):
+                        if not process.is_running():
+                            self._report(self._running.pop(slot)[0])
+                            advance(1)
+
+    def _is_running(self, trial: Trial) -> bool:
+        return any(trial.key == other.key for other, _ in self._running.values())
+
+    def _fill(self, wanted: Callable[[], Iterable[Trial]]) -> bool:
+        """Returns whether there is any work left."""
+        for trial in wanted():
+            if self.is_late or len(self._running) == self.launcher.at_once:
+                break
+            if self.has_ended(trial) or self._is_running(trial):
+                continue
+            if _needs_this_process(trial):
+                self._run_here(trial)
+                return True
+            slot = min(set(range(len(self._running) + 1)) - self._running.keys())
+            self._running[slot] = trial, self.launcher.start(self._job(trial), slot)
+        return bool(self._running)
+
+    def _run_here(self, trial: Trial) -> None:
         try:
-            run_job(_job(trial, ledger), trial.config.registry)
+            run_job(self._job(trial), trial.config.registry)
         except Exception:
             note(traceback.format_exc())
-        report(trial)
-    waiting = deque(trial for trial in pending if not _needs_this_process(trial))
-    slots = range(launcher.at_once or len(waiting))
-    running: dict[int, tuple[Trial, Running]] = {}
-    with progress("Runs", len(waiting)) as advance, ExitStack() as closing:
-        try:
-            while waiting or running:
-                for slot in slots:
-                    if slot not in running and waiting:
-                        trial = waiting.popleft()
-                        running[slot] = trial, launcher.start(_job(trial, ledger), slot)
-                time.sleep(launcher.poll_seconds)
-                for slot, (trial, process) in list(running.items()):
-                    if not process.is_running():
-                        running.pop(slot)[1].close()
-                        report(trial)
-                        advance(1)
-        finally:
-            for _, process in running.values():  # all save at once, and then each is waited for
-                process.ask_to_stop()
-                closing.callback(process.close)
-    return [ledger.run_of(trial) for trial in trials]
+        self._report(trial)
+
+    def _job(self, trial: Trial) -> Job:
+        settings = trial.config.settings | {"out": str(self.ledger.place(trial).path)}
+        device, precision = target(trial.config.machine)
+        if is_available(device):  # or each node or card would choose its own
+            settings["precision"] = precision
+        return Job(settings, self.ledger.labels(trial), {**trial.inputs}, self.seconds_for(trial))
+
+    def _report(self, trial: Trial) -> None:
+        self._ended[trial.key] = run = self.ledger.run_of(trial)
+        self.trained += 1
+        number = f"{self.trained}/{self.planned}" if self.planned else self.trained
+        outcome = _outcome(run, self.ledger.place(trial).path / LOG)
+        note(f"[{number}] {trial.label}, seed {trial.seed}: {outcome}")
 
 
 def _needs_this_process(trial: Trial) -> bool:
@@ -95,16 +148,6 @@ def _needs_this_process(trial: Trial) -> bool:
     registry = trial.config.registry
     origins = map(registry.origin, trial.config.variants)
     return registry.listens_in_memory or any(origin.kind == "memory" for origin in origins)
-
-
-def _job(trial: Trial, ledger: Ledger) -> Job:
-    config = trial.config
-    shown = trial.arm.label if config.output.wandb_text else public_name(trial.arm.label)
-    arm = shown + trial.label.removeprefix(trial.arm.label)
-    labels = dataclasses.replace(
-        config.labels, study=ledger.memory.name, study_phase=trial.phase, arm=arm
-    )
-    return Job(config.settings | {"out": str(ledger.place(trial).path)}, labels, {**trial.inputs})
 
 
 def _outcome(run: Run | None, log: Path) -> str:

@@ -1,29 +1,31 @@
-"""Where trials run, what each gets of the machine, and how long that should take."""
+"""Where trials run, and what each gets of the machine."""
 
 import itertools
 import math
-import statistics
-from collections import Counter
 from collections.abc import Sequence
 
-from gptlab import GptlabError, Run
-from gptlab.support import count, duration, note
-from gptlab.tools import step_seconds
+from gptlab import GptlabError
+from gptlab.api import compiles
+from gptlab.support import note
+from gptlab.tools import warm_compiler
 from gptlab.training import Machine, check_training_fits, target, usable_cores
-from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, gpus
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
-from gptlab_experiments.study.plan import StudyOptions
+from gptlab_experiments.study.plan import Seeding, StudyOptions
 from gptlab_experiments.study.trials import Ledger, Tables, Trial
 
 _THREAD_SCALING = 0.65
 """n threads make a small model's step about n to this power times as fast."""
-_START_SECONDS = 8
-"""What a worker spends on imports, W&B and its last sample."""
-_WITH_VALIDATION = 1.1
+_FLOPS_THAT_FILL_A_CARD = 1e12
+"""In one batch: some milliseconds of a large card, about what Python takes to queue a step."""
+_MOST_ON_A_CARD = 8
+_CONTEXT_BYTES = 1e9
+"""What each process holds on a GPU besides its tensors."""
 
 
-def share_machine(tables: Tables, options: StudyOptions, ledger: Ledger) -> tuple[Launcher, Tables]:
+def share_machine(
+    tables: Tables, options: StudyOptions, seeding: Seeding, ledger: Ledger
+) -> tuple[Launcher, Tables]:
     """The launcher, and the trials with their threads and their device."""
     trials, memory = list(itertools.chain(*tables)), ledger.memory
     registry, device = trials[0].config.registry, "auto"
@@ -35,7 +37,7 @@ def share_machine(tables: Tables, options: StudyOptions, ledger: Ledger) -> tupl
         memory.threads = memory.threads or launcher.threads
         device = "cuda" if launcher.wants_gpu else "cpu"
     else:
-        at_once, threads = _divide(trials, len(trials) * options.seeds, options.jobs)
+        at_once, threads = _divide(trials, len(trials) * seeding.most, options.jobs)
         memory.threads = memory.threads or threads
         if not options.jobs:  # the stored threads may fill more cores each
             at_once = max(1, at_once * threads // max(threads, memory.threads))
@@ -49,6 +51,35 @@ def share_machine(tables: Tables, options: StudyOptions, ledger: Ledger) -> tupl
     return launcher, [[placed(trial) for trial in table] for table in tables]
 
 
+def share_compilation(tables: Tables, seeds: int, is_here: bool, ledger: Ledger) -> Tables:
+    """Every arm is compiled, or none, since compiling changes a run's rounding and its speed."""
+    trials = list(itertools.chain(*tables))
+
+    def has_begun(trial: Trial) -> bool:
+        return ledger.place(trial).config.exists()
+
+    def compiles_well(trial: Trial) -> bool:
+        if not is_here or has_begun(trial.but(compile=True)):
+            return True
+        note(f"Compiling {trial.label}.")
+        return warm_compiler(trial.prepared)
+
+    flops = [(t.config, t.prepared.cost.flops_per_token * t.prepared.tokens) for t in trials]
+    left_open = [trial for trial in trials if trial.config.machine.compile is None]
+    if any(map(has_begun, left_open)) or not any(compiles(*run, seeds) for run in flops):
+        return tables
+    if not (compiled := all(map(compiles_well, trials))):
+        note("So that the arms stay alike, none is compiled.")
+    return [[trial.but(compile=compiled) for trial in table] for table in tables]
+
+
+def runs_on_one_card(batch_flops: float, needed: int, machine: Machine) -> int:
+    """A small run leaves a GPU idle between its kernels, and others can use those gaps."""
+    fitting = 0.8 * machine.memory_limit() / (needed + _CONTEXT_BYTES)
+    most = _MOST_ON_A_CARD if machine.device.type == "cuda" else 1
+    return max(1, int(min(most, _FLOPS_THAT_FILL_A_CARD / batch_flops, fitting)))
+
+
 def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, int]:
     """Runs at once, and threads for each. Refuses an arm that would not fit in memory."""
     cores, most = usable_cores(), runs
@@ -60,7 +91,10 @@ def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, 
             fitting = int(0.8 * machine.memory_limit() / needed)
             most = min(most, fitting, cores // (config.machine.threads or 1))
         else:
-            most = min(most, len(gpus(config.machine.device)))
+            cards = len(gpus(config.machine.device))
+            flops = trial.prepared.cost.flops_per_token * config.model.context
+            each = runs_on_one_card(flops * config.training.batch_size, needed, machine)
+            most = min(most, max(cards, min(cores, cards * each)))
 
     def duration(at_once: int) -> float:
         return math.ceil(runs / at_once) / math.pow(cores // at_once, _THREAD_SCALING)
@@ -69,46 +103,3 @@ def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, 
         on_cpu = target(trials[0].config.machine)[0] == "cpu"
         jobs = min(range(1, max(1, most) + 1), key=duration) if on_cpu else max(1, most)
     return jobs, max(1, cores // min(jobs, runs))
-
-
-def announce(trials: Sequence[Trial], launcher: Launcher, ledger: Ledger) -> None:
-    runs = {trial.arm: trial.prepared for trial in trials if trial.phase == "main"}
-    wanted = Counter(trial.arm for trial in trials)
-    ended = [ledger.run_of(trial) for trial in trials]
-    left = Counter(trial.arm for trial, done in zip(trials, ended, strict=True) if not done)
-    for arm, run in runs.items():
-        note(
-            f"  {arm.label}: {count(run.cost.params)} parameters, {run.windows.steps:,} steps, "
-            f"{count(run.tokens)} tokens; {left[arm]} of {wanted[arm]} runs to do"
-        )
-    _tell_of_reuse([t for t in trials if t.arm in left], [*filter(None, ended)], ledger)
-    if isinstance(launcher, SlurmLauncher):
-        note("The cluster's speed and queue are unknown here, so there is no time estimate.")
-    elif left:
-        step = dict(zip(left, step_seconds([runs[arm] for arm in left], rounds=1), strict=True))
-        training = [(step[arm] or 0) * runs[arm].windows.steps for arm in left.elements()]
-        each = _START_SECONDS + _WITH_VALIDATION * statistics.fmean(training)
-        total = each * math.ceil(left.total() / (launcher.at_once or 1))
-        tunes = any(trial.phase == "tuning" for trial in trials)
-        more = ", and more if a rate search is extended" if tunes else ""
-        note(f"About {duration(total)}, {launcher.at_once} at a time{more}.")
-
-
-def _tell_of_reuse(unfinished: Sequence[Trial], reused: Sequence[Run], ledger: Ledger) -> None:
-    last = {run.record.arm: run.record.inputs for run in ledger.runs()} if unfinished else {}
-    for arm, inputs in {trial.arm: trial.inputs for trial in unfinished}.items():
-        before = last.get(public_name(arm.label), {})
-        if edited := [name for name, now in inputs.items() if before.get(name, now) != now]:
-            note(f"Changed since {arm.label} was last trained: {', '.join(edited)}.")
-    if reused:
-        note(
-            f"Reusing {len(reused)} finished runs. Not tracked: environment variables, libraries "
-            "other than torch, listeners, and files that a plugin reads after its model is built "
-            "or outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
-            "trains them again."
-        )
-    if not all(run.record.inputs for run in reused):
-        note(
-            "The first release trained some of them, and recorded less. If gptlab's own files or "
-            "those that a plugin reads have been edited since, pass --fresh too."
-        )

@@ -10,7 +10,8 @@ from gptlab import GptlabError
 from gptlab.config import Registry
 from gptlab.support import note
 from gptlab_experiments.study.arms import parse_pairs
-from gptlab_experiments.study.launch.worker import Job, Worker
+from gptlab_experiments.study.launch.job import Job
+from gptlab_experiments.study.launch.worker import Worker
 
 _ATTEMPTS = 20
 _COMMON = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "name")
@@ -25,7 +26,8 @@ class Task:
         self._worker: Worker | None = None
 
     def __call__(self) -> None:
-        self._worker = Worker(self.job, self._plugins)
+        self._worker = Worker(self._plugins, forks=False)
+        self._worker.start(self.job)
         while self._worker.is_running():
             time.sleep(0.2)
 
@@ -50,6 +52,7 @@ class SlurmLauncher:
             raise GptlabError("--slurm needs submitit: pip install submitit") from None
 
         self._registry, self.at_once = registry, at_once
+        self._submitted: list[_Submitted] = []
         given = {k: int(v) if v.isdigit() else v for k, v in parse_pairs(settings).items()}
         cluster = str(given.pop("cluster", "slurm"))
         parameters = {
@@ -71,7 +74,12 @@ class SlurmLauncher:
 
     def start(self, job: Job, slot: int) -> "_Submitted":
         task = Task(job.but(out=str(job.folder.path.absolute())), self._registry.files)
-        return _Submitted(self._executor, task)
+        self._submitted.append(_Submitted(self._executor, task))
+        return self._submitted[-1]
+
+    def close(self) -> None:
+        for job in self._submitted:
+            job.cancel()
 
 
 class _Submitted:
@@ -99,8 +107,6 @@ class _Submitted:
         self._submit()
         return True
 
-    def ask_to_stop(self) -> None:
-        self._handle.cancel(check=False)
-
-    def close(self) -> None:
-        """The cluster ends what was cancelled, so there is nothing to wait for."""
+    def cancel(self) -> None:
+        if not self._handle.done():
+            self._handle.cancel(check=False)

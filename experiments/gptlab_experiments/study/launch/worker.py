@@ -1,109 +1,127 @@
-"""One run of a study in a process of its own, and the handle that its starter keeps."""
+"""A process that runs a study's trials one after another, as its starter sees it."""
 
-import _thread
-import dataclasses
+import json
+import math
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from gptlab import GptlabError
-from gptlab.api import resume_run, start_run
-from gptlab.config import Labels, Registry
-from gptlab.plugins import load_registry, resolve_all
-from gptlab.storage import RunFolder
-from gptlab.support import note, read_as, write_record, writing
-from gptlab_experiments.collector import quick_start_and_exit
-from gptlab_experiments.study.trials import keyed_settings
+from gptlab.support import duration, write_record, writing
+from gptlab_experiments.study.launch.job import JOB, LOG, Job
 
-LOG = "log.txt"
-_SECONDS_TO_SAVE = 120
+CAN_FORK = sys.platform == "linux"
+"""Windows cannot, and on macOS it is unsafe. There each trial starts a process of its own."""
+PATIENCE = 90
+"""Seconds that a trial may write nothing, beyond five times what all of it should take."""
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 """Variables that would make a run look for other ranks."""
 
 
-@dataclass(frozen=True)
-class Job:
-    """job.json: all that another process needs to run a trial."""
-
-    settings: dict[str, Any]
-    labels: Labels
-    inputs: dict[str, str]
-
-    @property
-    def folder(self) -> RunFolder:
-        return RunFolder(self.settings["out"])
-
-    def but(self, **changes: Any) -> "Job":
-        return dataclasses.replace(self, settings=self.settings | changes)
-
-
-def run_job(job: Job, registry: Registry) -> None:
-    config = resolve_all([job.settings], registry)
-    config.labels = job.labels
-    if job.folder.config.exists():
-        # What is not in its key may have changed since the run began.
-        free = config.settings.keys() - keyed_settings(config)
-        movable = {key: config.settings[key] for key in free if registry.options[key].resumable}
-        resume_run(job.folder, movable, registry, job.inputs)
-    else:
-        start_run(config, job.inputs)
-
-
 class Worker:
-    """It saves and stops when its standard input closes: on request, or if its starter dies."""
+    """`serve.py` is the other side. A process that has died is replaced for the next job."""
 
-    def __init__(self, job: Job, plugins: Sequence[Path]) -> None:
-        folder = job.folder.path
+    def __init__(self, plugins: Sequence[Path], forks: bool = CAN_FORK) -> None:
+        self._plugins, self._forks = plugins, forks
+        self._process: subprocess.Popen[bytes] | None = None
+        self._replies: int | None = None
+
+    def start(self, job: Job) -> None:
         # Not an argument: a glob of thousands of files would pass the system's limit on those.
-        write_record(folder / "job.json", job)
-        command = [sys.executable, "-P", "-m", __name__, folder / "job.json", *plugins]
+        write_record(job.folder.path / JOB, job)
+        self._job, self._silence = job, _Silence(job)
+        if not self._process or self._process.poll() is not None:
+            self.close()
+            self._process = self._spawn()
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # `is_running` will say how it ended
+            self._process.stdin.write(f"{json.dumps(str(job.folder.path))}\n".encode())
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        folder, theirs = self._job.folder.path, None
+        if self._forks:
+            self._replies, theirs = os.pipe()
+            os.set_blocking(self._replies, False)
+        command = [sys.executable, "-P", "-m", f"{__package__}.serve", json.dumps(theirs)]
         env = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS}
-        env |= {"PYTHONUTF8": "1", "OMP_NUM_THREADS": str(job.settings["threads"])}
+        env |= {"PYTHONUTF8": "1", "OMP_NUM_THREADS": str(self._job.settings["threads"])}
         with writing(folder), (folder / LOG).open("ab") as log:
-            self._process = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.PIPE, stdout=log, stderr=log, env=env
+            process = subprocess.Popen(
+                [*command, *map(str, self._plugins)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs] if theirs else [],
+                env=env,
             )
+        if theirs:
+            os.close(theirs)
+        return process
 
     def is_running(self) -> bool:
-        return self._process.poll() is None
+        """Whether the job is. The first time that it is not, its log is told what ended it."""
+        assert self._process
+        status = self._process.poll()
+        with suppress(BlockingIOError):
+            if self._replies and (reply := os.read(self._replies, 16)):
+                status = int(reply)
+        if status is None and self._silence.is_too_long():
+            self._process.kill()
+            self._process.wait()
+            self._explain(
+                f"It hung, and was killed after {duration(self._silence.seconds)} of silence."
+            )
+            return False
+        if status is not None and status < 0:
+            hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
+            self._explain(
+                f"Its process was killed by signal {-status} ({signal.strsignal(-status)}){hint}."
+            )
+        elif status not in (None, 0, 1):
+            self._explain(f"Its process exited with status {status}.")
+        return status is None
+
+    def _explain(self, reason: str) -> None:
+        path = self._job.folder.path / LOG
+        with writing(path), path.open("a", encoding="utf-8") as log:
+            log.write(f"\nerror: {reason}\n")
 
     def ask_to_stop(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
 
     def close(self) -> None:
+        if not self._process:
+            return
         self.ask_to_stop()
-        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        deadline = time.monotonic() + self._job.seconds_to_save + 5
         try:
-            while self.is_running() and time.monotonic() < deadline:
-                time.sleep(0.05)  # not wait(), which a signal handler must not enter twice
+            while self._process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.02)  # not wait(), which a signal handler must not enter twice
         finally:
             self._process.kill()
+            if self._replies:
+                os.close(self._replies)
+                self._replies = None
 
 
-def _stop_when_input_closes() -> None:
-    os.read(0, 1)
-    _thread.interrupt_main()
+class _Silence:
+    """For how long a job has written neither a metric nor a line of its log."""
 
+    def __init__(self, job: Job) -> None:
+        self._files = job.folder.metrics, job.folder.path / LOG
+        self._limit = math.inf if job.seconds is None else PATIENCE + 5 * job.seconds
+        self.seconds, self._written, self._asked = 0.0, 0, time.monotonic()
 
-def work(job: Path, plugins: Sequence[Path]) -> int:
-    try:
-        run_job(read_as(Job, job), load_registry(plugins))
-    except (GptlabError, KeyboardInterrupt) as error:
-        note(f"error: {error}")
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
-    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
-    with quick_start_and_exit():
-        sys.exit(work(Path(sys.argv[1]), [*map(Path, sys.argv[2:])]))
+    def is_too_long(self) -> bool:
+        now = time.monotonic()
+        written = sum(file.stat().st_size for file in self._files if file.exists())
+        # After a long gap between two looks, this process was suspended, and the job with it.
+        self.seconds = self.seconds + min(1, now - self._asked) if written == self._written else 0
+        self._written, self._asked = written, now
+        return self.seconds > self._limit

@@ -9,7 +9,7 @@ import jinja2
 from gptlab.support import replacing
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.plan import REPORT
-from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
+from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, protocol_line, text_tables
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
 
@@ -37,7 +37,11 @@ def write_report(
         pictures.append((caption, base64.b64encode(path.read_bytes()).decode()))
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     page = environment.get_template("report.html").render(
-        answer=answer, tables=text_tables(answer), header=[*HEADER, *COST_HEADER], pictures=pictures
+        answer=answer,
+        protocol=protocol_line(answer),
+        tables=text_tables(answer),
+        header=[*HEADER, *COST_HEADER],
+        pictures=pictures,
     )
     with replacing(folder / REPORT) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")

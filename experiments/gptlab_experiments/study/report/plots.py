@@ -104,9 +104,11 @@ def _curves(arm: Arm, x: str, y: str) -> tuple[np.ndarray, np.ndarray] | None:
 def loss_curves(tables: Sequence[Sequence[Arm]]) -> Figure:
     figure, grid = _grid(len(tables), 3, 4.2, 3.6)
     for table, row in zip(tables, grid, strict=True):
-        examples = [arm.example for arm in table if arm.runs]
+        examples = [arm.example for arm in table if arm.runs and not arm.example.has_diverged]
         one_tokenizer = all(fairness.same_tokenizer(examples[0], other) for other in examples)
-        split = "val" if all(e.record.data.val.tokens for e in examples) else "train"
+        # A run that validates only at its end has no validation curve.
+        validations = (sum("val/loss" in row for row in run.metrics) for run in examples)
+        split = "val" if min(validations, default=0) > 1 else "train"
         y = f"{split}/loss" if one_tokenizer else f"{split}/bpb"
         for axes, x in zip(row, ("tokens", "flops", "seconds"), strict=True):
             lines = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gptlab.config import show
 from gptlab.support import count, size
-from gptlab_experiments.study.verdict.answer import Answer, ArmSummary, Comparison
+from gptlab_experiments.study.verdict.answer import Answer, ArmSummary, Comparison, StudyAnswer
 
 HEADER = ("arm", "loss", "bits/byte", "Δ", "95% interval", "verdict", "seeds")
 COST_HEADER = ("params", "active", "FLOPs/token", "tokens/s", "memory", "KV/token")
@@ -25,6 +25,13 @@ def text_tables(answer: Answer) -> Iterator[TextTable]:
         own = [row for row in answer.comparisons if row.table == index]
         rows = [_row(arm, row) for arm, row in zip(table.arms, [None, *own], strict=True)]
         yield TextTable(table.title, rows, [[*_remarks(row)] for row in own])
+
+
+def protocol_line(answer: Answer) -> str | None:
+    if not (isinstance(answer, StudyAnswer) and answer.protocol):
+        return None
+    changes = ", ".join(answer.protocol_changes)
+    return f"Protocol: {answer.protocol}{f', but with {changes}' if changes else ''}."
 
 
 def _remarks(row: Comparison) -> Iterator[str]:

@@ -14,7 +14,7 @@ from gptlab.support import cache_dir, fingerprint, note, writing
 from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
 from gptlab_experiments.study.trials import Ledger
-from gptlab_experiments.study.verdict.answer import Answer
+from gptlab_experiments.study.verdict.answer import StudyAnswer
 
 VIEW = "gptlab"
 SECTIONS = {
@@ -109,7 +109,7 @@ def open_viewer(view: Path) -> int:
     ).returncode
 
 
-def publish(answer: Answer, ledger: Ledger, output: OutputConfig) -> None:
+def publish(answer: StudyAnswer, ledger: Ledger, output: OutputConfig) -> None:
     """Log the table in a run of the study's group, unless W&B already has it."""
     verdicts = fingerprint(answer.comparisons, output.wandb, output.wandb_project)
     if verdicts == ledger.memory.published or choose_mode(output.wandb) == "disabled":
@@ -119,7 +119,8 @@ def publish(answer: Answer, ledger: Ledger, output: OutputConfig) -> None:
     shown, group = str if output.wandb_text else public_name, ledger.memory.name
     rows = [[shown(t.title), shown(r[0]), *r[1:]] for t in text_tables(answer) for r in t.rows]
     columns: list[str | int] = ["at", *HEADER, *COST_HEADER]
-    config = {"study": group, "study_phase": "summary", "margin": answer.margin}
+    config: dict[str, Any] = {"study": group, "study_phase": "summary", "margin": answer.margin}
+    config |= {"protocol": answer.protocol}
     try:
         summary = WandbRun(
             ledger.folder,

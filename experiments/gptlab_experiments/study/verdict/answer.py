@@ -45,6 +45,7 @@ class ArmSummary:
     train_seconds: float | None
     tokens_per_second: float | None
     peak_memory_mb: float | None
+    runs_at_other_rates: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ class Tuning:
     arm: str
     lr: float
     points: Sequence[Sequence[float | None]]
+    shared_lr: float | None = None
+    """The untuned rate. The next two are the arm against its control with both at it."""
+    shared_delta: float | None = None
+    shared_ci: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,3 +83,8 @@ class StudyAnswer(Answer):
     tuning: list[Tuning]
     failed_runs: int
     report: str
+    protocol: str | None = None
+    protocol_changes: list[str] = field(default_factory=list)
+    """Where the control departs from the protocol, as key=value."""
+    sequential: bool = False
+    """Whether each row stopped as soon as it was decided."""

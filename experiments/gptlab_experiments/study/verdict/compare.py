@@ -2,37 +2,81 @@
 
 import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import UNITS, Answer, ArmSummary, Comparison, Table
-from gptlab_experiments.study.verdict.statistics import in_words, judge, margin_in_bits_per_byte
+from gptlab_experiments.study.verdict.statistics import (
+    Judgement,
+    in_words,
+    judge,
+    margin_in_bits_per_byte,
+)
 
 
-def conclude(tables: Sequence[Sequence[Arm]], margin: float) -> Answer:
-    rows = sum(len(table) - 1 for table in tables)
-    comparisons = []
-    for index, (control, *arms) in enumerate(tables):
-        for arm in arms:
-            caveats = [*fairness.caveats(control, arm), *control.caveats, *arm.caveats]
-            row = Comparison(
-                arm=arm.name,
-                control=control.name,
-                seeds=len(control.runs.keys() & arm.runs.keys()),
-                margin=margin,
-                table=index,
-                vary=arm.vary,
-                caveats=list(dict.fromkeys(caveats)),
-            )
-            row.sentence = _compare(row, control, arm, rows)
-            comparisons.append(row)
+@dataclass(frozen=True)
+class Rules:
+    margin: float
+    rows: int
+    """How many intervals must hold together."""
+    sequential: bool = False
+
+
+def conclude(tables: Sequence[Sequence[Arm]], margin: float, sequential: bool = False) -> Answer:
+    rules = Rules(margin, sum(len(table) - 1 for table in tables), sequential)
+    comparisons = [
+        compare(control, arm, rules, index)
+        for index, (control, *arms) in enumerate(tables)
+        for arm in arms
+    ]
     summaries = [Table(table[0].title, [*map(_summary, table)]) for table in tables]
     return Answer(comparisons, summaries, margin)
 
 
-def _compare(row: Comparison, control: Arm, arm: Arm, rows: int) -> str:
-    """Fill in `row` as far as the runs allow, and return its sentence."""
+def compare(control: Arm, arm: Arm, rules: Rules, table: int = 0) -> Comparison:
+    caveats = [*fairness.caveats(control, arm), *control.caveats, *arm.caveats]
+    if rules.sequential and control.runs.keys() & arm.runs.keys():
+        control = control.only(arm.runs)  # or a row would depend on how long the others went on
+    row = Comparison(
+        arm=arm.name,
+        control=control.name,
+        seeds=len(control.runs.keys() & arm.runs.keys()),
+        margin=rules.margin,
+        table=table,
+        vary=arm.vary,
+        caveats=list(dict.fromkeys(caveats)),
+    )
+    row.sentence = _fill_in(row, control, arm, rules)
+    return row
+
+
+def at_shared_rate(row: Comparison, control: Arm, arm: Arm, rules: Rules) -> Judgement | None:
+    """What the study would have said without tuning, unless that rate diverges."""
+    ours, theirs = (
+        Arm("", runs=side.by_rate.get(arm.untuned_rate or 0, {})) for side in (control, arm)
+    )
+    if (
+        not row.deltas
+        or not (ours.runs and theirs.runs)
+        or ours.only(arm.runs).diverged
+        or theirs.diverged
+    ):
+        return None
+    return judge(_deltas(ours, theirs, row.metric), row.margin, rules.rows, rules.sequential)
+
+
+def _deltas(control: Arm, arm: Arm, metric: str) -> list[float]:
+    seeds = sorted(control.runs.keys() & arm.runs.keys())
+    scores = (
+        [getattr(side.runs[seed].outcome, metric) for seed in seeds] for side in (control, arm)
+    )
+    return [after - before for before, after in zip(*scores, strict=True)]
+
+
+def _fill_in(row: Comparison, control: Arm, arm: Arm, rules: Rules) -> str:
+    """As far as the runs allow. Returns the row's sentence."""
 
     def withheld(reason: str) -> str:
         return f"{arm.name} gets no verdict: {reason}."
@@ -58,12 +102,23 @@ def _compare(row: Comparison, control: Arm, arm: Arm, rows: int) -> str:
     if row.metric == "val_bpb":
         val = ours.record.data.val
         row.margin = margin_in_bits_per_byte(row.margin, val.tokens, val.bytes or 0)
-    for seed in sorted(control.runs.keys() & arm.runs.keys()):
-        before, after = (getattr(side.runs[seed].outcome, row.metric) for side in (control, arm))
-        row.deltas.append(after - before)
-    judged = judge(row.deltas, row.margin, rows)
+    row.deltas = _deltas(control, arm, row.metric)
+    controls, arms = ([a for a in side.at_each_rate() if not a.diverged] for side in (control, arm))
+    paired = [[_deltas(before, after, row.metric) for before in controls] for after in arms]
+    judged = judge(paired, row.margin, rules.rows, rules.sequential)
     row.delta, row.ci, row.verdict, row.seeds_needed = judged
-    return in_words(judged, arm.name, control.name, row.margin, UNITS[row.metric])
+    sentence = in_words(judged, arm.name, control.name, row.seeds, row.margin, UNITS[row.metric])
+    if arm.untuned_rate is None:
+        return sentence
+    rates = f"{theirs.settings['lr']:g} against {ours.settings['lr']:g}"
+    sentence += f" Tuned, at the rates {rates}, Δ is {with_interval(judged.delta, judged.ci)}"
+    if shared := at_shared_rate(row, control, arm, rules):
+        sentence += f"; at the shared rate {arm.untuned_rate:g}, {with_interval(*shared[:2])}"
+    return f"{sentence}."
+
+
+def with_interval(delta: float, ci: tuple[float, float] | None) -> str:
+    return f"{delta:+.3f}" + (" [{:+.3f}, {:+.3f}]".format(*ci) if ci else "")
 
 
 def _summary(arm: Arm) -> ArmSummary:
@@ -72,4 +127,6 @@ def _summary(arm: Arm) -> ArmSummary:
         figures |= {key: arm.mean(key) for key in figures if hasattr(arm.example.outcome, key)}
         figures |= vars(arm.example.record.cost)
     figures.update(name=arm.name, runs=[str(run.folder) for run in arm.runs.values()])
+    others = [run for other in arm.at_each_rate()[1:] for run in other.runs.values()]
+    figures.update(runs_at_other_rates=[str(run.folder) for run in others])
     return ArmSummary(**figures)

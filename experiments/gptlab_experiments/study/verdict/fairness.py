@@ -64,6 +64,9 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
     for side in (control, arm):
         if side.diverged:
             found.append(f"{side.name} diverged at seed {show(side.diverged)}")
+        for other in side.at_each_rate()[1:]:
+            if other.diverged:
+                found.append(f"{side.name} diverged at the rate {other.example.settings['lr']:g}")
         if side.failed:
             found.append(f"{side.name} failed at seed {show(side.failed)}")
     if not (control.runs and arm.runs):
@@ -77,8 +80,13 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
     runs = [*control.runs.values(), *arm.runs.values()]
     if len(set(map(_platform, runs))) > 1:
         found.append("the runs differ in gptlab's source, torch's version or the device")
+    precisions = [
+        {run.settings["precision"] for run in side.runs.values()} for side in (control, arm)
+    ]
+    if max(map(len, [*precisions, {run.settings["compile"] for run in runs}])) > 1:
+        found.append("the runs differ in their precision or in being compiled")
     changed = differences(control.example, arm.example)
-    if not arm.tuned and set(changed) - {"lr", "min_lr", "init_salt"}:
+    if arm.untuned_rate is None and set(changed) - {"lr", "min_lr", "init_salt"}:
         found.append("the learning rate is untuned (--tune-lr)")
     return found
 

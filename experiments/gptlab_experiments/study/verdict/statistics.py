@@ -1,16 +1,15 @@
 """From per-seed differences to an interval and a verdict."""
 
-import bisect
-import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from gptlab_experiments.study.plan import MOST_SEEDS
+from gptlab_experiments.study.verdict.boundaries import reaches
 
-ERROR_RATE = 0.05
+Array = NDArray[Any]
 
 
 class Judgement(NamedTuple):
@@ -20,25 +19,52 @@ class Judgement(NamedTuple):
     seeds_needed: int | None = None
 
 
-def judge(deltas: Sequence[float], margin: float, rows: int) -> Judgement:
-    """A paired t-interval, widened so that all `rows` of a table hold together (Bonferroni)."""
-    seeds, mean = len(deltas), float(np.mean(deltas))
-    if seeds < 2:
-        return Judgement(mean, None, None)
-    spread = float(np.std(deltas, ddof=1))
-    reach = spread * _reach(rows)[min(seeds, MOST_SEEDS)]
-    low, high = mean - reach, mean + reach
-    if -margin <= low and high <= margin:
-        return Judgement(mean, (low, high), "equivalent")
-    if high < 0 or low > 0:
-        return Judgement(mean, (low, high), "better" if high < 0 else "worse")
-    # If the mean and spread held, when would the interval clear zero or fit within the margin?
-    room, more = max(abs(mean), margin - abs(mean)), range(seeds + 1, MOST_SEEDS + 1)
-    first = bisect.bisect(more, False, key=lambda count: spread * _reach(rows)[count] < room)
-    return Judgement(mean, (low, high), "inconclusive", more[first] if first < len(more) else None)
+def judge(deltas: ArrayLike, margin: float, rows: int, sequential: bool = False) -> Judgement:
+    """A paired t-interval, widened so that all `rows` of a table hold together.
+
+    `deltas` are (seed), or for tuned arms (the arm's rate, the control's rate, seed).
+    """
+    paired = np.array(deltas, ndmin=3)
+    seeds, mean = paired.shape[-1], paired.mean(-1)
+    delta = float(mean.max(-1).min(-1))  # the arm's best less the control's best
+    if np.isnan(reaches(rows, sequential)[min(seeds, MOST_SEEDS)]):
+        return Judgement(delta, None, None)
+    # At this many seeds, and at every later count if the mean and spread held.
+    counts = np.arange(min(seeds, MOST_SEEDS), MOST_SEEDS + 1)
+    low, high = interval(mean, paired.std(-1, ddof=1), counts, rows, sequential)
+    verdict = verdicts(low, high, margin)
+    settled = counts[verdict != "inconclusive"].tolist()
+    needed = settled[0] if settled and verdict[0] == "inconclusive" else None
+    return Judgement(delta, (float(low[0]), float(high[0])), str(verdict[0]), needed)
 
 
-def in_words(judged: Judgement, arm: str, control: str, margin: float, unit: str) -> str:
+def interval(
+    mean: Array, spread: Array, seeds: ArrayLike, rows: int, sequential: bool
+) -> tuple[Array, Array]:
+    """With one rate each, mean ± reach · spread. With more, nobody knows which are truly best.
+
+    So the arm is credited only with what it gains, at some rate, over the control at every rate,
+    and likewise the control. Each choice among rates counts as that many more intervals.
+    """
+    own, controls = (
+        reaches(rows * rates, sequential)[np.asarray(seeds)][..., None, None]
+        for rates in mean.shape[-2:]
+    )
+    return (mean - controls * spread).max(-1).min(-1), (mean + own * spread).min(-2).max(-1)
+
+
+def verdicts(low: Array, high: Array, margin: float) -> Array:
+    rules = {
+        "equivalent": (-margin <= low) & (high <= margin),
+        "better": high < 0,
+        "worse": low > 0,
+    }
+    return np.select([*rules.values()], [*rules], "inconclusive")
+
+
+def in_words(
+    judged: Judgement, arm: str, control: str, seeds: int, margin: float, unit: str
+) -> str:
     match judged:
         case Judgement(_, (low, high), "better" | "worse" as verdict):
             near, far = sorted([abs(low), abs(high)])
@@ -49,17 +75,8 @@ def in_words(judged: Judgement, arm: str, control: str, margin: float, unit: str
             amount = f"about {needed}" if needed else f"more than {MOST_SEEDS}"
             return f"{arm} cannot be told from {control} yet; {amount} seeds would settle it."
     delta = f"{judged.delta:+.3f} {unit}"
-    return f"{arm} is {delta} from {control} at one seed, too few for a verdict."
-
-
-@functools.cache
-def _reach(rows: int) -> dict[int, float]:
-    """By the number of seeds, the interval's half-width in units of the differences' spread."""
-    from scipy.stats import t
-
-    seeds = np.arange(2, MOST_SEEDS + 1)
-    reach = t.ppf(1 - ERROR_RATE / (2 * rows), seeds - 1) / np.sqrt(seeds)
-    return dict(zip(seeds.tolist(), reach.tolist(), strict=True))
+    at = "one seed" if seeds == 1 else f"{seeds} seeds"
+    return f"{arm} is {delta} from {control} at {at}, too few for a verdict."
 
 
 def margin_in_bits_per_byte(margin: float, tokens: int, text_bytes: int) -> float:

@@ -1,0 +1,62 @@
+"""One trial as plain data, and running it in this process."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gptlab import GptlabError
+from gptlab.api import resume_run, start_run
+from gptlab.config import Labels, Registry
+from gptlab.plugins import load_registry, resolve_all
+from gptlab.storage import RunFolder
+from gptlab.support import note
+from gptlab_experiments.study.trials import keyed_settings
+
+JOB, LOG = "job.json", "log.txt"
+
+
+@dataclass(frozen=True)
+class Job:
+    """job.json: all that another process needs to run a trial."""
+
+    settings: dict[str, Any]
+    labels: Labels
+    inputs: dict[str, str]
+    seconds: float | None = None
+    """How long it should take, if that is known."""
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.settings["out"])
+
+    @property
+    def seconds_to_save(self) -> float:
+        """How long it may take to stop, once it is asked to."""
+        return 120 if self.seconds is None else min(120, 10 + self.seconds)
+
+    def but(self, **changes: Any) -> "Job":
+        return dataclasses.replace(self, settings=self.settings | changes)
+
+
+def run_job(job: Job, registry: Registry) -> None:
+    config = resolve_all([job.settings], registry)
+    config.labels = job.labels
+    if job.folder.config.exists():
+        # What is not in its key may have changed since the run began.
+        free = config.settings.keys() - keyed_settings(config)
+        movable = {key: config.settings[key] for key in free if registry.options[key].resumable}
+        resume_run(job.folder, movable, registry, job.inputs)
+    else:
+        start_run(config, job.inputs)
+
+
+def work(job: Job, plugins: Sequence[Path]) -> int:
+    """Returns an exit status."""
+    try:
+        run_job(job, load_registry(plugins))
+    except (GptlabError, KeyboardInterrupt) as error:
+        note(f"error: {error}")
+        return 1
+    return 0

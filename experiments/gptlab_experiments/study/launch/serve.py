@@ -1,0 +1,92 @@
+"""What runs in a worker's process. Each line of its standard input names a job's folder.
+
+Importing takes seconds, so it is done once, and each job runs in a fork of the result. Whatever a
+plugin does to its process then ends with its own trial. When the input closes, on request or
+because the study has died, the job saves and everything ends.
+"""
+
+import _thread
+import ctypes
+import faulthandler
+import gc
+import importlib
+import json
+import math
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gptlab.plugins import core_origin, library_versions
+from gptlab.support import read_as
+from gptlab_experiments.collector import quick_start_and_exit
+from gptlab_experiments.study.launch.job import JOB, LOG, Job, work
+
+_IMPORTED_LATE = ("torch._dynamo", "einops._torch_specific")
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(replies: int | None, plugins: Sequence[Path]) -> int:
+    """Writes each job's exit status to `replies`. With none, it runs one job, and never forks."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # those are for the job, which must save
+        signal.signal(number, signal.SIG_IGN)
+    # Unbuffered, so that the end of the input is all that is ever left to read.
+    for line in open(0, "rb", buffering=0, closefd=False):  # noqa: SIM115
+        job = read_as(Job, Path(json.loads(line), JOB))
+        if replies is None:
+            return _run(job, plugins)
+        _warm_up(job)
+        if not (child := os.fork()):
+            os.close(replies)
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            return _run(job, plugins)
+        status = _wait(child, job)
+        with suppress(BrokenPipeError):
+            os.write(replies, b"%d" % status)
+    return 0
+
+
+def _warm_up(job: Job) -> None:
+    """Nothing here may compute: neither OpenMP's threads nor a GPU would survive a fork."""
+    logs = "disabled" not in (job.settings["wandb"], os.environ.get("WANDB_MODE"))
+    for name in (*_IMPORTED_LATE, *["wandb"] * logs):
+        importlib.import_module(name)
+    core_origin()
+    library_versions()
+    gc.freeze()
+
+
+def _wait(child: int, job: Job) -> int:
+    deadline = math.inf
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        time.sleep(0.02)
+        if select.select([0], [], [], 0)[0]:
+            deadline = min(deadline, time.monotonic() + job.seconds_to_save)
+        if time.monotonic() > deadline:
+            os.kill(child, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _run(job: Job, plugins: Sequence[Path]) -> int:
+    def stop_when_input_closes() -> None:
+        os.read(0, 1)
+        faulthandler.dump_traceback_later(job.seconds_to_save, exit=True)
+        _thread.interrupt_main()
+
+    with (job.folder.path / LOG).open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=stop_when_input_closes, daemon=True).start()
+    return work(job, plugins)
+
+
+if __name__ == "__main__":
+    with quick_start_and_exit():
+        sys.exit(serve(json.loads(sys.argv[1]), [*map(Path, sys.argv[2:])]))

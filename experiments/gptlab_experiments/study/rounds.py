@@ -1,0 +1,89 @@
+"""Which seeds each row still needs."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gptlab.support import note
+from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.launch.scheduler import Scheduler
+from gptlab_experiments.study.plan import FIRST_LOOK, Seeding
+from gptlab_experiments.study.trials import Tables, Trial
+from gptlab_experiments.study.verdict.compare import Rules, compare, with_interval
+
+_MOST_FAILURES = 3
+"""After so many, a row is given up rather than run to its last seed."""
+_CLUSTER_SLOTS = 32
+
+
+@dataclass
+class Row:
+    control: Trial
+    trial: Trial
+    seeds: int = 0
+    """How many it has taken in, failed ones included."""
+    is_open: bool = True
+
+
+class Rounds:
+    """A row takes in its seeds in order, so the order in which runs end changes nothing."""
+
+    def __init__(
+        self, tables: Tables, seeding: Seeding, margin: float, scheduler: Scheduler
+    ) -> None:
+        self.rows = [Row(control, trial) for control, *others in tables for trial in others]
+        self.rules = Rules(margin, len(self.rows), seeding.sequential)
+        self._most, self._scheduler, self._first = seeding.most, scheduler, tables[0][0].seed
+        self._trials: dict[tuple[Arm, int], list[Trial]] = {}
+
+    def certain(self) -> list[Trial]:
+        """The trials that are wanted whatever their results."""
+        return [*self._up_to(lambda row: FIRST_LOOK if self.rules.sequential else self._most)]
+
+    def wanted(self) -> Iterator[Trial]:
+        """The next seed of each open row, or several where that would leave slots idle."""
+        self.take_in()
+        still_open = sum(row.is_open for row in self.rows)
+        ahead = max(1, (self._scheduler.launcher.at_once or _CLUSTER_SLOTS) // (still_open + 1))
+        ahead = ahead if self.rules.sequential else self._most
+        return self._up_to(lambda row: max(FIRST_LOOK, row.seeds + ahead))
+
+    def _up_to(self, end: Callable[[Row], int]) -> Iterator[Trial]:
+        """Seed by seed, so that a study that is cut short has whole pairs."""
+        for index in range(self._most):
+            rows = [row for row in self.rows if row.is_open and row.seeds <= index < end(row)]
+            pairs = (trial for row in rows for trial in (row.control, row.trial))
+            for trial in {trial.arm: trial for trial in pairs}.values():
+                yield from self._at(trial, index)
+
+    def _at(self, trial: Trial, index: int) -> list[Trial]:
+        if (trial.arm, index) not in self._trials:
+            self._trials[trial.arm, index] = trial.at_seed(self._first + index)
+        return self._trials[trial.arm, index]
+
+    def take_in(self) -> None:
+        for row in self.rows:
+            while row.is_open and self._take_next_seed(row):
+                row.is_open = (
+                    not (self.rules.sequential and self._look(row)) and row.seeds < self._most
+                )
+
+    def _take_next_seed(self, row: Row) -> bool:
+        sides = [self._at(trial, row.seeds) for trial in (row.control, row.trial)]
+        if not all(map(self._scheduler.has_ended, itertools.chain(*sides))):
+            return False
+        for trials in sides:
+            trials[0].arm.add(trials[0].seed, [*map(self._scheduler.run_of, trials)])
+        row.seeds += 1
+        return True
+
+    def _look(self, row: Row) -> bool:
+        """Returns whether more seeds would be of no use."""
+        found = compare(row.control.arm, row.trial.arm, self.rules)
+        if found.verdict:
+            shown = "" if found.delta is None else f" {with_interval(found.delta, found.ci)}"
+            state = "open" if found.verdict == "inconclusive" else found.verdict
+            note(f"  {row.trial.label} at {found.seeds} seeds:{shown} {state}")
+        if row.seeds - found.seeds >= _MOST_FAILURES:
+            return True
+        return found.verdict != "inconclusive" if found.verdict else found.seeds >= FIRST_LOOK

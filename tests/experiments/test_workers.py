@@ -1,0 +1,136 @@
+"""Workers outlive their trials, and nothing else does."""
+
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+import gptlab
+from gptlab.training import machine
+from gptlab_experiments import run_study
+from gptlab_experiments.study.launch import scheduler, sharing, worker
+from helpers import finish, start, wait_for
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's workers fork")
+
+MISBEHAVES = """
+import ctypes, os, signal, torch, gptlab
+def listen(event):
+    if not isinstance(event, gptlab.events.Started):
+        return
+    with open("starts.txt", "a") as file:
+        print(os.getppid(), hasattr(torch, "spoilt"), file=file)
+    torch.spoilt = True
+    match event.record["options"]["pos"]:
+        case "none":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "alibi":
+            os.kill(os.getppid(), signal.SIGKILL)
+            ctypes.PyDLL(None).sleep(600)
+        case "rope":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            ctypes.PyDLL(None).sleep(600)  # with the interpreter's lock held
+@gptlab.hookimpl
+def gptlab_listeners():
+    return [listen]
+"""
+
+
+@pytest.fixture
+def flags(tiny):
+    Path("starts.txt").touch()
+    Path("misbehaves.py").write_text(MISBEHAVES)
+    return tiny | {"plugin": "misbehaves.py", "seeds": 1, "jobs": 1, "json": True}
+
+
+def starts():
+    return [line.split() for line in Path("starts.txt").read_text().splitlines()]
+
+
+@linux_only
+def test_global_state_and_a_kill_cost_only_their_own_trial(flags, cli):
+    outcome = cli("study", "baseline", "pos=none", "swiglu", "pos=alibi", "rmsnorm", **flags)
+    assert [row["seeds"] for row in outcome.json["comparisons"]] == [0, 1, 0, 1]
+    assert outcome.err.count("was killed by signal 9") == 2
+    workers, spoilt = zip(*starts(), strict=True)
+    assert set(spoilt) == {"False"}
+    assert len(set(workers[:4])) == 1  # and then that worker itself was killed
+    assert not psutil.Process().children()
+
+
+@linux_only
+def test_so_does_a_hang(flags, cli, monkeypatch):
+    def is_too_long(self):  # the real rule, less the wait for a worker to start
+        return "rope" in str(self._files[0]) and len(starts()) == 2 and real(self)
+
+    real = worker._Silence.is_too_long
+    monkeypatch.setattr(worker, "PATIENCE", -4)
+    monkeypatch.setattr(worker._Silence, "is_too_long", is_too_long)
+    outcome = cli("study", "baseline", "rope", "swiglu", **flags)
+    assert [row["seeds"] for row in outcome.json["comparisons"]] == [0, 1]
+    assert "It hung, and was killed" in outcome.err
+
+
+@linux_only
+@pytest.mark.slow
+def test_not_even_a_hung_trial_outlives_a_killed_study(flags):
+    study = start("study", "rope", "swiglu", **flags)
+    wait_for(starts)
+    processes = psutil.Process(study.pid).children(recursive=True)
+    study.send_signal(signal.SIGKILL)
+    finish(study)
+    assert len(processes) == 2
+    assert not psutil.wait_procs(processes, timeout=120)[1]
+
+
+def test_minutes_stop_a_running_trial_so_that_it_can_be_resumed(tiny, cli, monkeypatch):
+    def is_late(self):
+        return any(log.stat().st_size for log in Path("s").glob("runs/*/metrics.jsonl"))
+
+    monkeypatch.setattr(scheduler.Scheduler, "is_late", property(is_late))
+    # As on macOS and Windows, so that their workers are tested too.
+    monkeypatch.setattr(scheduler, "Worker", lambda plugins: worker.Worker(plugins, forks=False))
+    long = tiny | {"steps": 10**6, "eval_every": 10**6, "jobs": 1}
+    answer = cli("study", "baseline", "rope", **long, minutes=1, out="s", json=True).ok().json
+    (run,) = map(gptlab.Run, Path("s/runs").iterdir())
+    assert (run.summary["status"], answer["failed_runs"]) == ("interrupted", 0)
+    assert not psutil.Process().children()
+
+
+@pytest.mark.parametrize(("has_bf16", "chosen"), [(True, "bf16"), (False, "fp32")])
+def test_bf16_is_chosen_only_on_request_and_where_the_cpu_has_it(
+    has_bf16, chosen, tiny, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    assert gptlab.train(**tiny, precision="fastest").settings["precision"] == chosen
+    assert machine.target(gptlab.config.DeviceConfig("cpu")) == ("cpu", "fp32")
+
+
+def test_if_one_arm_cannot_be_compiled_none_is(tiny, trained, monkeypatch, capsys):
+    def only_learned_positions(model):
+        if "Learned" not in type(model.position).__name__:
+            raise RuntimeError("no C++ compiler")
+        return model.forward
+
+    def compiled(*arms):
+        answer = run_study(*arms, **tiny, seeds=2, compile=True)
+        runs = [run for arm in answer["tables"][0]["arms"] for run in arm["runs"]]
+        return {gptlab.Run(run).settings["compile"] for run in runs}
+
+    monkeypatch.setattr(torch, "compile", only_learned_positions)
+    assert compiled("baseline", "swiglu") == {True}
+    assert capsys.readouterr().err.count("Compiling") == 2
+    assert compiled("baseline", "rope") == {False}
+    assert "none is compiled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flops_per_token", "needed", "runs"), [(1e6, 1e8, 8), (1e6, 3e9, 3), (1e9, 1e8, 1)]
+)
+def test_small_runs_share_a_gpu_as_far_as_they_fit(flops_per_token, needed, runs):
+    card = SimpleNamespace(device=torch.device("cuda"), memory_limit=lambda: 16e9)
+    assert sharing.runs_on_one_card(flops_per_token * 4096, needed, card) == runs
