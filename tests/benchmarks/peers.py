@@ -4,7 +4,8 @@
 
 Each contender has its own process, so that its peak memory is its own, and only one runs at a
 time. A ratio is the median over rounds of the peer's time over ours in that round, which cancels
-a machine's drift. Every step is forward, backward, clipping and fused AdamW.
+a machine's drift. Every step is forward, backward, clipping and fused AdamW. A contender is
+eager and in fp32 unless its name says otherwise.
 """
 
 import argparse
@@ -34,6 +35,12 @@ C |= {"dropout": 0.1, "qkv_bias": False, "tie_embeddings": False}
 LLAMA = {"norm": "rmsnorm", "ffn": "swiglu", "pos": "rope", "bias": False}
 MIXTRAL = LLAMA | {"ffn": "moe", "moe_ffn": "swiglu"}
 
+QUICK = {"layers": 2, "heads": 4, "width": 64, "context": 16, "batch_size": 64}
+TUNED = [
+    *("gptlab-bf16", "gptlab-compiled", "gptlab-bf16-compiled", "transformers"),
+    *("transformers-bf16", "transformers-compiled", "transformers-bf16-compiled"),
+]
+
 
 @dataclass
 class Case:
@@ -48,6 +55,8 @@ class Case:
 
 CASES = {
     "A": Case(A, 65, ["transformers", "litgpt"], 30, 3),
+    "A-tuned": Case(A, 65, TUNED, 20, 3),
+    "quick": Case(QUICK, 512, TUNED, 20, 5, machine={"device": "cpu", "threads": 1}),
     "A-llama": Case(A | LLAMA, 65, ["transformers", "litgpt"], 30, 3),
     "A-moe": Case(A | MIXTRAL, 65, ["transformers", "transformers-eager", "litgpt"], 20, 3),
     "B": Case(B, 50304, ["transformers", "litgpt"], 5),
@@ -172,8 +181,10 @@ def generation(who, config, case):
 
 def contender(who, name, pipe):
     case, registry = CASES[name], load_registry()
-    config = resolve([case.settings], registry)
-    machine = Machine.choose(MachineConfig(**case.machine))
+    config = resolve([case.settings, {"compile": True} if "compiled" in who else {}], registry)
+    machine = Machine.choose(
+        MachineConfig(precision="bf16" if "bf16" in who else "auto", **case.machine)
+    )
     with machine.active():
         if who == "peak":
             tokens = config.training.windows_per_update * config.model.context
@@ -183,8 +194,8 @@ def contender(who, name, pipe):
             return
         if case.new_tokens:
             work = generation(who, config, case)
-        elif who in ("gptlab", "compact"):
-            vocab = case.vocab if who == "gptlab" else SOSEKI_COMPACT_VOCAB
+        elif who.startswith(("gptlab", "compact")):
+            vocab = SOSEKI_COMPACT_VOCAB if who == "compact" else case.vocab
             work = make_step(config, vocab, machine)
         else:
             work = peer_step(who, config, case.vocab, machine)
@@ -218,7 +229,7 @@ def race(name):
             t / ours for t, ours in zip(own, times["gptlab"][1:], strict=True)
         )
         print(
-            f"{name:15}{who:20}{statistics.median(own) * 1e3:10.1f} ms{ratio:7.2f} × gptlab's time"
+            f"{name:15}{who:28}{statistics.median(own) * 1e3:10.1f} ms{ratio:7.2f} × gptlab's time"
             f"{memory[who] / 1e6:8.0f} MB",
             flush=True,
         )

@@ -5,6 +5,7 @@ python tests/benchmarks/targets.py overhead       what a default run spends outs
 python tests/benchmarks/targets.py memory         inspect's estimate against real runs
 python tests/benchmarks/targets.py speedrun       speedrun against shakespeare
 python tests/benchmarks/targets.py study          a study against its runs one after another
+python tests/benchmarks/targets.py throughput COMMIT   a study at quick's settings, then and now
 """
 
 import json
@@ -17,11 +18,13 @@ import time
 from pathlib import Path
 
 
-def run_exp(*words):
+def run_exp(*words, tree=None):
     """The command's JSON, and its wall-clock seconds."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "gptlab_experiments", *map(str, words), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    packages = [str(Path(tree, part)) for part in ("core", "variants", "experiments") if tree]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(packages)}
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), time.perf_counter() - start
 
@@ -120,6 +123,34 @@ def study():
     together = run_exp("study", "baseline", "rope", "--seeds=5", *flags)[1]
     alone += in_turn("rope")
     print(f"one after another {alone:.0f} s, as a study {together:.0f} s: {alone / together:.2f} ×")
+
+
+def throughput(commit, seeds=3, rounds=2):
+    """Whole commands, from an empty cache and with W&B offline, in rounds taken in turns."""
+    from gptlab_experiments.protocols.quick import protocol
+
+    Path("then").mkdir()
+    archive = subprocess.check_output(["git", "archive", commit], cwd=SCRIPT.parents[2])
+    subprocess.run(["tar", "-x", "-C", "then"], input=archive, check=True)
+    (settings,) = protocol._layers
+    spelt = [f"--{key}={value}" for key, value in (settings | {"precision": "fp32"}).items()]
+    contenders = {
+        commit: (spelt, Path("then").absolute()),
+        "now, in fp32": (["--protocol=quick", "--precision=fp32"], None),
+        "now": (["--protocol=quick"], None),
+    }
+    arms, speeds = ["baseline", "rmsnorm", "swiglu", "rope", "gqa", "placebo"], {}
+    for turn in range(int(rounds)):
+        for index, (name, (flags, tree)) in enumerate(contenders.items()):
+            os.environ["GPTLAB_CACHE"] = f"cache-{turn}-{index}"
+            own = [f"--seeds={seeds}", "--wandb=offline", f"--out=study-{turn}-{index}"]
+            answer, seconds = run_exp("study", *arms, *flags, *own, tree=tree)
+            tokens = sum(arm["tokens"] * len(arm["runs"]) for arm in answer["tables"][0]["arms"])
+            speeds[name] = tokens / seconds
+            ratio = speeds[name] / speeds[commit]
+            print(
+                f"{name}: {seconds:.0f} s, {speeds[name]:,.0f} tokens/s, {ratio:.2f} ×", flush=True
+            )
 
 
 if __name__ == "__main__":
