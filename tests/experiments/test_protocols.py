@@ -87,3 +87,12 @@ def test_quick_is_what_it_was_and_its_control_is_gpt2(registry):
         **{"schedule": "wsd", "wsd_decay": 0.7, "lr": 0.02, "min_lr": 0, "warmup": "5%"},
         **{"eval_tokens": 131_072, "precision": "fastest"},
     }
+
+
+def test_a_study_is_not_resumed_under_an_edited_protocol(lab, cli, trained):
+    cli("study", "baseline", "rope", **lab, seeds=1, out="s").ok()
+    cli("resume", "s").refused("Unknown --protocol", "--plugin")
+    cli("resume", "s", plugin="lab.py").ok()
+    Path("lab.py").write_text(LAB.replace("steps=3", "steps=4"))
+    cli("resume", "s", plugin="lab.py").refused("protocol lab has changed")
+    assert len(trained) == 2

@@ -30,7 +30,7 @@ def test_each_row_stops_when_it_is_decided(auto, cli, trained):
     answer = outcome.json
     assert [row["verdict"] for row in answer["comparisons"]] == ["better", "equivalent"]
     first, last = seeds_of(answer)
-    assert 4 <= first < last < 32
+    assert 4 <= first < last < 40
     assert len(trained) == first + 2 * last
     assert [len(arm["runs"]) for arm in answer["tables"][0]["arms"]] == [last, first, last]
     looks = [line for line in outcome.err.splitlines() if line.startswith("  placebo at ")]
@@ -39,11 +39,15 @@ def test_each_row_stops_when_it_is_decided(auto, cli, trained):
 
     again = cli("compare", answer["folder"], margin=0.04, json=True).json
     assert again["comparisons"] == answer["comparisons"]
+    loose = cli("compare", *Path(answer["folder"], "runs").iterdir(), json=True).json
+    assert sorted(row["ci"] for row in loose["comparisons"]) == [
+        row["ci"] for row in answer["comparisons"]
+    ]
 
     trained.clear()
     short = cli("study", *ARMS, **auto, max_seeds=last - 1, out="runs/short").ok().json
     assert (short["comparisons"][1]["verdict"], trained) == ("inconclusive", [])
-    raised = cli("study", out="runs/short", max_seeds=40, json=True).ok().json
+    raised = cli("study", out="runs/short", max_seeds=50, json=True).ok().json
     assert raised["comparisons"] == answer["comparisons"]  # with no caveat, for it needs none
     fixed = cli("study", out="runs/short", seeds=3, json=True).ok().json
     assert "both with a count of seeds" in fixed["comparisons"][0]["caveats"][-1]
@@ -106,6 +110,14 @@ def test_a_study_with_no_time_at_all_still_answers(flags, auto, cli, trained):
     answer = cli("study", "baseline", "rope", "placebo", **auto, **flags, minutes=1e-6).ok().json
     assert (seeds_of(answer), trained) == ([0, 0], [])
     assert Path(answer["report"]).exists()
+
+
+def test_a_search_that_runs_out_of_time_does_not_pass_for_an_untuned_study(tiny, cli, trained):
+    cli("study", "baseline", "rope", **tiny, seeds=1).ok()
+    answer = cli(
+        "study", "baseline", "rope", **tiny, seeds=1, tune_lr=True, minutes=1e-6, json=True
+    )
+    assert seeds_of(answer.ok().json) == [0]
 
 
 def test_under_a_protocol_seeds_are_auto_and_a_trial_keeps_only_what_is_read(corpus, trained):

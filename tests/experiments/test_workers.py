@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gptlab
+from gptlab.api import prepare
 from gptlab.training import machine
 from gptlab_experiments import run_study
 from gptlab_experiments.study.launch import scheduler, sharing, worker
@@ -65,7 +66,7 @@ def test_global_state_and_a_kill_cost_only_their_own_trial(flags, cli):
 @linux_only
 def test_so_does_a_hang(flags, cli, monkeypatch):
     def is_too_long(self):  # the real rule, less the wait for a worker to start
-        return "rope" in str(self._files[0]) and len(starts()) == 2 and real(self)
+        return self._files[0].match("rope-*/*") and len(starts()) == 2 and real(self)
 
     real = worker._Silence.is_too_long
     monkeypatch.setattr(worker, "PATIENCE", -4)
@@ -134,3 +135,19 @@ def test_if_one_arm_cannot_be_compiled_none_is(tiny, trained, monkeypatch, capsy
 def test_small_runs_share_a_gpu_as_far_as_they_fit(flops_per_token, needed, runs):
     card = SimpleNamespace(device=torch.device("cuda"), memory_limit=lambda: 16e9)
     assert sharing.runs_on_one_card(flops_per_token * 4096, needed, card) == runs
+
+
+def test_a_study_compiles_where_it_pays_unless_that_would_retrain(tiny, trained, monkeypatch):
+    def compiled(*arms, **settings):
+        answer = run_study(*arms, **tiny, **settings)
+        runs = [run for arm in answer["tables"][0]["arms"] for run in arm["runs"]]
+        return {gptlab.Run(run).settings["compile"] for run in runs}
+
+    monkeypatch.setattr(torch, "compile", lambda model: model.forward)
+    assert compiled("baseline", "rope", seeds=1) == {False}
+    flops = gptlab.train(**tiny).metrics[-1]["flops"]
+    monkeypatch.setitem(prepare._COMPILE_PAYS_FROM_FLOPS, ("cpu", "fp32"), 1.5 * flops)
+    assert compiled("baseline", "layers=6", seeds=1) == {False}
+    assert compiled("baseline", "rope", seeds=1, out="one") == {False}
+    assert compiled("baseline", "rope", seeds=2, out="two") == {True}
+    assert compiled(out="two", seeds=1) == {True}

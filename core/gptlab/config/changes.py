@@ -6,6 +6,7 @@ from typing import Any
 from gptlab.config.layers import Config, Labels, Layer, merge, parse_layer, with_budget
 from gptlab.config.options import Option, flag, show, with_derived
 from gptlab.config.schema import BUDGETS, CORE_OPTIONS, SLOTS
+from gptlab.config.variants import Registry
 
 
 def diff(before: Layer, after: Layer) -> dict[str, list[Any]]:
@@ -66,12 +67,15 @@ def labels_for(config: Config, experiment: str, own: Iterable[Layer]) -> Labels:
     )
 
 
+def laid_down(protocol: str, registry: Registry) -> Layer:
+    return merge(parse_layer(layer, registry) for layer in registry.protocol(protocol).layers)
+
+
 def departures(config: Config) -> list[str]:
     """Where a config is not what its protocol lays down."""
     if not (name := config.training.protocol):
         return []
     registry = config.registry
-    laid_down = merge(parse_layer(layer, registry) for layer in registry.protocol(name).layers)
-    pure = Config(registry, laid_down).settings
+    pure = Config(registry, laid_down(name, registry)).settings
     others = other_changes(pure, config.settings, registry.options)
     return [*_variant_changes(pure, config.settings), *others]

@@ -1,5 +1,5 @@
 """The one training loop, and what it needs from the machine."""
 
-from gptlab.training.machine import Machine, is_available, target, usable_cores
+from gptlab.training.machine import Machine, target, usable_cores
 from gptlab.training.memory import check_training_fits
 from gptlab.training.progress import Prepared

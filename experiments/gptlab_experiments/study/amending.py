@@ -14,7 +14,7 @@ from gptlab.training import target
 from gptlab_experiments.catalog import built_in
 from gptlab_experiments.study.arms import configure_arms, public_name, recipes
 from gptlab_experiments.study.plan import ANSWER, PLAN, Plan, Recipe
-from gptlab_experiments.study.trials import Ledger, Trial, is_keyed, keyed_settings
+from gptlab_experiments.study.trials import Ledger, Trial, is_keyed, keyed_settings, protocol_of
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
 _IN_PYTHON = "gptlab_experiments.run_study("
@@ -78,7 +78,9 @@ def refuse_other_inputs(trials: Iterable[Trial], ledger: Ledger) -> None:
     machines = {(r.settings["device"].partition(":")[0], r.settings["precision"]) for r in runs}
     weights = {run.record.inputs.get("weights") for run in runs}
     for trial in (t for t in trials if finished & {t.arm.label, public_name(t.arm.label)}):
-        if trial.prepared.corpus.describe() not in (run.record.data for run in runs):
+        if not protocol_of(trial).items() <= ledger.memory.protocols.items():
+            cause = f"The protocol {trial.config.training.protocol} has changed. Under it"
+        elif trial.prepared.corpus.describe() not in (run.record.data for run in runs):
             cause = "The text has changed. If it has only moved, pass --data. On this text"
         elif not weights & {None, trial.inputs.get("weights")}:
             cause = "The weights of --init-from have changed. With these"

@@ -1,6 +1,5 @@
 """Taking finished runs from the other studies under one runs/ folder."""
 
-import dataclasses
 import glob
 import os
 import shutil
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab import GptlabError, Run
-from gptlab.config import Labels
 from gptlab.storage import RunFolder, RunRecord
 from gptlab.support import read_as, write_record, writing
 from gptlab_experiments.study.plan import PLAN
@@ -36,25 +34,18 @@ class OtherStudies:
                 self._salts[plan.parent] = read_as(_Lender, plan).salt
         self._salts.pop(own, None)
 
-    def lend(self, key: str, place: RunFolder, labels: Labels, protocol: str | None) -> bool:
-        """Copy the run with `key`, if there is one, so that each study stands alone."""
+    def find(self, key: str) -> Run | None:
         # Whoever passed --fresh had reason to doubt the others.
         for study, salt in sorted(self._salts.items(), key=lambda item: (not item[1], item[0])):
             for path in (study / "runs").glob(f"*-{glob.escape(key + salt)}"):
                 with suppress(GptlabError):
                     if (run := Run(path)).files.has_ended():
-                        options = run.record.options | {"protocol": protocol}
-                        _copy(
-                            run,
-                            place,
-                            dataclasses.replace(run.record, **vars(labels), options=options),
-                        )
-                        return True
-        return False
+                        return run
+        return None
 
 
-def _copy(run: Run, place: RunFolder, record: RunRecord) -> None:
-    """All but its W&B log, which belongs to the study that trained it. Whole, or not at all."""
+def copy_run(run: Run, place: RunFolder, record: RunRecord) -> None:
+    """So that each study stands alone. Its W&B log stays with the study that trained it."""
     shutil.rmtree(place.path, ignore_errors=True)  # at most the log of a start that failed
     with (
         writing(place.path),

@@ -41,7 +41,10 @@ def compare_runs(
     if control:
         _put_first(control, tables)
     plots.save(plots.loss_curves(tables), picture)
-    answers = [conclude(loose, DEFAULT_MARGIN if margin is None else margin)] if loose else []
+    stopped = any(_stopped_by_itself(folder.resolve().parent.parent) for folder in folders)
+    answers = (
+        [conclude(loose, DEFAULT_MARGIN if margin is None else margin, stopped)] if loose else []
+    )
     whole, *others = answers + [_answer_again(*study, margin) for study in studies]
     for answer in others:
         shift = len(whole.tables)
@@ -50,6 +53,11 @@ def compare_runs(
         )
         whole.tables.extend(answer.tables)
     return whole
+
+
+def _stopped_by_itself(study: Path) -> bool:
+    """Such a study's runs need its wider intervals, even when they are named one by one."""
+    return (study / ANSWER).is_file() and read_as(StudyAnswer, study / ANSWER).sequential
 
 
 def _folders(paths: Sequence[Path]) -> Iterator[Path]:

@@ -12,7 +12,7 @@ from gptlab.support import file_name, fingerprint, reading
 
 DEFAULT_MARGIN = 0.02
 """Nats for each of the control's tokens, within which two arms count as equivalent."""
-DEFAULT_SEEDS, DEFAULT_MAX_SEEDS, MOST_SEEDS = 5, 32, 1000
+DEFAULT_SEEDS, DEFAULT_MAX_SEEDS, MOST_SEEDS = 5, 40, 1000
 FIRST_LOOK = 4
 """The fewest seeds at which --seeds auto can decide a row."""
 _LIKELY_SEEDS = 8

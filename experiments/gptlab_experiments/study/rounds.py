@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gptlab.support import note
 from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.launch.announcing import announce_runs
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.plan import FIRST_LOOK, Seeding
 from gptlab_experiments.study.trials import Tables, Trial
@@ -36,16 +37,21 @@ class Rounds:
         self._most, self._scheduler, self._first = seeding.most, scheduler, tables[0][0].seed
         self._trials: dict[tuple[Arm, int], list[Trial]] = {}
 
-    def certain(self) -> list[Trial]:
-        """The trials that are wanted whatever their results."""
-        return [*self._up_to(lambda row: FIRST_LOOK if self.rules.sequential else self._most)]
+    def run(self) -> None:
+        """Fill the arms with their runs."""
+        certain = self._up_to(lambda row: FIRST_LOOK if self.rules.sequential else self._most)
+        more = f"for {FIRST_LOOK} seeds, and more for the rows that stay open"
+        announce_runs([*certain], self._scheduler, more if self.rules.sequential else None)
+        self._scheduler.run(self._wanted)
+        self._take_in()
 
-    def wanted(self) -> Iterator[Trial]:
+    def _wanted(self) -> Iterator[Trial]:
         """The next seed of each open row, or several where that would leave slots idle."""
-        self.take_in()
-        still_open = sum(row.is_open for row in self.rows)
-        ahead = max(1, (self._scheduler.launcher.at_once or _CLUSTER_SLOTS) // (still_open + 1))
-        ahead = ahead if self.rules.sequential else self._most
+        self._take_in()
+        ahead, scheduler = self._most, self._scheduler
+        if self.rules.sequential:
+            width = sum(not scheduler.is_reused(t) for t in self._up_to(lambda row: row.seeds + 1))
+            ahead = max(1, (scheduler.launcher.at_once or _CLUSTER_SLOTS) // max(1, width))
         return self._up_to(lambda row: max(FIRST_LOOK, row.seeds + ahead))
 
     def _up_to(self, end: Callable[[Row], int]) -> Iterator[Trial]:
@@ -61,12 +67,11 @@ class Rounds:
             self._trials[trial.arm, index] = trial.at_seed(self._first + index)
         return self._trials[trial.arm, index]
 
-    def take_in(self) -> None:
+    def _take_in(self) -> None:
         for row in self.rows:
             while row.is_open and self._take_next_seed(row):
-                row.is_open = (
-                    not (self.rules.sequential and self._look(row)) and row.seeds < self._most
-                )
+                is_settled = self.rules.sequential and self._look(row)
+                row.is_open = row.seeds < self._most and not is_settled
 
     def _take_next_seed(self, row: Row) -> bool:
         sides = [self._at(trial, row.seeds) for trial in (row.control, row.trial)]
@@ -78,12 +83,13 @@ class Rounds:
         return True
 
     def _look(self, row: Row) -> bool:
-        """Returns whether more seeds would be of no use."""
+        """Show the row's interval. Returns whether more seeds would be of no use."""
         found = compare(row.control.arm, row.trial.arm, self.rules)
-        if found.verdict:
-            shown = "" if found.delta is None else f" {with_interval(found.delta, found.ci)}"
-            state = "open" if found.verdict == "inconclusive" else found.verdict
-            note(f"  {row.trial.label} at {found.seeds} seeds:{shown} {state}")
-        if row.seeds - found.seeds >= _MOST_FAILURES:
-            return True
-        return found.verdict != "inconclusive" if found.verdict else found.seeds >= FIRST_LOOK
+        has_failed = row.seeds - found.seeds >= _MOST_FAILURES
+        if found.verdict is None:  # too early, or else withheld for good
+            return has_failed or found.seeds >= FIRST_LOOK
+        is_open = found.verdict == "inconclusive"
+        shown = "" if found.delta is None else f" {with_interval(found.delta, found.ci)}"
+        state = "open" if is_open else found.verdict
+        note(f"  {row.trial.label} at {found.seeds} seeds:{shown} {state}")
+        return has_failed or not is_open

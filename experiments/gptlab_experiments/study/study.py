@@ -10,19 +10,19 @@ from pathlib import Path
 from gptlab.config import Registry, departures
 from gptlab.listeners import choose_mode
 from gptlab.support import fingerprint, write_record
-from gptlab_experiments.study.arms import Arm, configure_arms
-from gptlab_experiments.study.launch.announcing import announce_arms, announce_reuse, announce_runs
+from gptlab_experiments.study.arms import configure_arms
+from gptlab_experiments.study.launch.announcing import announce_arms, announce_reuse
 from gptlab_experiments.study.launch.pace import Pace
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.launch.sharing import share_compilation, share_machine
-from gptlab_experiments.study.plan import ANSWER, FIRST_LOOK, REPORT, Plan
+from gptlab_experiments.study.plan import ANSWER, REPORT, Plan
 from gptlab_experiments.study.prepare import match, screen_arms
 from gptlab_experiments.study.report.page import write_report
 from gptlab_experiments.study.report.wandb import publish
 from gptlab_experiments.study.rounds import Rounds
 from gptlab_experiments.study.trials import Ledger, Trial, first_trials
-from gptlab_experiments.study.tuning import confirmed, first_probes, tune
-from gptlab_experiments.study.verdict.answer import StudyAnswer, Tuning
+from gptlab_experiments.study.tuning import confirmed, tune
+from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.compare import conclude
 
 _SECONDS_AROUND_RUNS = 12
@@ -47,30 +47,19 @@ def conduct(
     choose_mode(control.output.wandb)
     screen_arms(itertools.chain(*tables), again=options.fresh)
     launcher, tables = share_machine(tables, options, seeding, ledger)
-    tables = share_compilation(tables, seeding.likely, not options.slurm, ledger)
+    tables = share_compilation(tables, seeding.likely, not options.slurm, ledger, deadline)
     if options.match:
         tables = [match(table, options.match, ledger) for table in tables]
 
     with ledger.held(plan, tables):
         # Run.
+        announce_arms(tables, seeding, ledger)
         with closing(launcher):
-            scheduler = Scheduler(
-                launcher, ledger, Pace(is_here=not options.slurm).seconds, deadline
-            )
-            searches: dict[Arm, Tuning] = {}
-            announce_arms(tables, seeding, ledger)
-            if options.tune_lr:
-                announce_runs(
-                    first_probes(tables),
-                    scheduler,
-                    "to search for rates, and more if a search is extended",
-                )
-                tables, searches = tune(tables, scheduler)
+            scheduler = Scheduler(launcher, ledger, Pace(not options.slurm).seconds, deadline)
+            tables, searches = tune(tables, scheduler) if options.tune_lr else (tables, {})
             rounds = Rounds(tables, seeding, options.margin, scheduler)
-            more = f"for {FIRST_LOOK} seeds, and more for the rows that stay open"
-            announce_runs(rounds.certain(), scheduler, more if seeding.sequential else None)
-            scheduler.run(rounds.wanted)
-            rounds.take_in()
+            if searches or not options.tune_lr:  # or else the search has run out of time
+                rounds.run()
         announce_reuse(scheduler)
 
         # Judge.
@@ -106,7 +95,7 @@ def _note_how_rows_stopped(rounds: Rounds, ledger: Ledger) -> None:
     for row in rounds.rows:
         caveats = row.trial.arm.caveats
         if row.is_open:
-            caveats.append(f"--minutes ended it at {row.seeds} seeds; the same command goes on")
+            caveats.append(f"--minutes ended it at {row.seeds} seeds; `run-exp resume` goes on")
         if not row.seeds:
             continue
         key = ledger.recall(looks, [row.control, row.trial], lambda keys: fingerprint(*keys))

@@ -13,14 +13,14 @@ from typing import Any, Literal, TypeVar
 
 from gptlab import GptlabError, Run
 from gptlab.api import corpus_for, inputs_of, prepare_run
-from gptlab.config import Config, Labels, Option
+from gptlab.config import Config, Labels, Option, laid_down
 from gptlab.data import Corpus
 from gptlab.plugins import PluginRecord, library_versions, plugins_needed
 from gptlab.storage import RunFolder
 from gptlab.support import Interrupted, exclusive, file_name, fingerprint, read_as, write_record
 from gptlab.training import Prepared, target
 from gptlab_experiments.study.arms import Arm, public_name
-from gptlab_experiments.study.borrowing import OtherStudies
+from gptlab_experiments.study.borrowing import OtherStudies, copy_run
 from gptlab_experiments.study.first_format import FirstFormat
 from gptlab_experiments.study.plan import PLAN, Plan, is_study
 
@@ -92,6 +92,11 @@ def first_trials(tables: Sequence[Mapping[Arm, Config]]) -> Tables:
     return [[trial(arm, config) for arm, config in table.items()] for table in tables]
 
 
+def protocol_of(trial: Trial) -> dict[str, str]:
+    name = trial.config.training.protocol
+    return {name: fingerprint(laid_down(name, trial.config.registry))} if name else {}
+
+
 def is_keyed(option: Option) -> bool:
     return option.affects != "nothing" and not option.is_path
 
@@ -113,6 +118,8 @@ class Memory:
     """Matched steps, by the arms' keys. Timing again would give others, and reuse nothing."""
     looks: dict[str, int] = field(default_factory=dict)
     """The fewest seeds at which each comparison has been answered, or 0 if by --seeds auto."""
+    protocols: dict[str, str] = field(default_factory=dict)
+    """A fingerprint of each that it uses, since a lab's own can be edited."""
     published: str | None = None
     """A fingerprint of the verdicts that W&B already has."""
     salt: str = ""
@@ -145,6 +152,7 @@ class Ledger:
         """Lock the folder. The plan is stored first, so that an interrupted study can go on."""
         memory, trials = self.memory, list(itertools.chain(*tables))
         memory.plugins = [*dict.fromkeys(p for t in trials for p in plugins_needed(t.config))]
+        memory.protocols = {k: v for trial in trials for k, v in protocol_of(trial).items()}
         memory.name = memory.name or plan.name(shown=public_name)
         memory.salt = secrets.token_hex(4) if plan.settings.fresh else memory.salt
         memory.release = library_versions()["gptlab"]
@@ -194,11 +202,20 @@ class Ledger:
             config.labels, study=self.memory.name, study_phase=trial.phase, arm=arm
         )
 
-    def run_of(self, trial: Trial) -> Run | None:
-        """If it has finished or diverged, here or in another study under the same runs/."""
+    def _elsewhere(self, trial: Trial) -> Run | None:
+        is_wanted = not (self.memory.salt or self.place(trial).config.exists())
+        return self._others.find(trial.key) if is_wanted else None
+
+    def has(self, trial: Trial) -> bool:
+        """Whether it has begun here, or can be borrowed."""
+        return self.place(trial).config.exists() or bool(self._elsewhere(trial))
+
+    def fetch(self, trial: Trial) -> Run | None:
+        """Its run if that has finished or diverged, copied from another study if need be."""
         place = self.place(trial)
-        if not (self.memory.salt or place.config.exists()):
-            self.borrowed += self._others.lend(
-                trial.key, place, self.labels(trial), trial.config.training.protocol
-            )
+        if run := self._elsewhere(trial):
+            options = run.record.options | {"protocol": trial.config.training.protocol}
+            labels = vars(self.labels(trial))
+            copy_run(run, place, dataclasses.replace(run.record, **labels, options=options))
+            self.borrowed += 1
         return Run(place.path) if place.has_ended() else None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gptlab_experiments.study.arms import PLACEBO, Arm
+from gptlab_experiments.study.launch.announcing import announce_runs
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.trials import Tables, Trial
 from gptlab_experiments.study.verdict.answer import Tuning
@@ -58,19 +59,19 @@ def _searches(tables: Tables) -> dict[Arm, _Search]:
     return {t.arm: _Search(t, table[0].config.training.lr) for table in tables for t in table}
 
 
-def first_probes(tables: Tables) -> list[Trial]:
-    searches = [search for arm, search in _searches(tables).items() if arm.name != PLACEBO]
-    return [search.probe(power) for search in searches for power in _START]
-
-
 def tune(tables: Tables, scheduler: Scheduler) -> tuple[Tables, dict[Arm, Tuning]]:
-    """Each arm at its best rate. A placebo takes its control's, or it would differ by more."""
+    """Each arm at its best rate. A placebo takes its control's, or it would differ by more.
+
+    There are no records if time runs out.
+    """
     searches = _searches(tables)
     active = [search for arm, search in searches.items() if arm.name != PLACEBO]
+    first = [search.probe(power) for search in active for power in _START]
+    announce_runs(first, scheduler, "to search for rates, and more if a search is extended")
     while wanted := [(s, power, s.probe(power)) for s in active for power in s.next_powers()]:
         scheduler.run(lambda: [probe for *_, probe in wanted])
         if not all(scheduler.has_ended(probe) for *_, probe in wanted):
-            return tables, {}  # out of time
+            return tables, {}
         for search, power, probe in wanted:
             run = scheduler.run_of(probe)
             loss = run.outcome.val_loss if run and not run.has_diverged else None

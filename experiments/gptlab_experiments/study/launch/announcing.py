@@ -47,7 +47,7 @@ def announce_runs(trials: Sequence[Trial], scheduler: Scheduler, purpose: str | 
 def announce_reuse(scheduler: Scheduler) -> None:
     if scheduler.reused:
         note(
-            f"Trained {scheduler.trained} runs and reused {scheduler.reused}, "
+            f"Trained {scheduler.trained} runs and reused {len(scheduler.reused)}, "
             f"{scheduler.ledger.borrowed} of them from other studies."
         )
 

@@ -15,6 +15,8 @@ from gptlab.support import note
 from gptlab_experiments.study.trials import keyed_settings
 
 JOB, LOG = "job.json", "log.txt"
+NEW_ATTEMPT = "--- started ---"
+"""In a log, what follows the last of these is the news."""
 
 
 @dataclass(frozen=True)

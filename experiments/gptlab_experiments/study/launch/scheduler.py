@@ -1,5 +1,6 @@
 """Keeping a launcher's slots full for as long as trials are wanted."""
 
+import itertools
 import math
 import time
 import traceback
@@ -12,10 +13,10 @@ from typing import Protocol
 import torch
 
 from gptlab import Run
-from gptlab.config import Registry
+from gptlab.config import DeviceConfig, Registry
 from gptlab.support import note, progress
-from gptlab.training import is_available, target
-from gptlab_experiments.study.launch.job import LOG, Job, run_job
+from gptlab.training import target
+from gptlab_experiments.study.launch.job import LOG, NEW_ATTEMPT, Job, run_job
 from gptlab_experiments.study.launch.worker import Worker
 from gptlab_experiments.study.trials import Ledger, Trial
 
@@ -45,7 +46,9 @@ class LocalLauncher:
     def start(self, job: Job, slot: int) -> Running:
         devices = gpus(job.settings["device"])
         worker = self._workers.setdefault(slot, Worker(self.registry.files))
-        worker.start(job.but(device=devices[slot % len(devices)]))
+        # The first card's, or each would choose its own.
+        _, precision = target(DeviceConfig(job.settings["device"], job.settings["precision"]))
+        worker.start(job.but(device=devices[slot % len(devices)], precision=precision))
         return worker
 
     def close(self) -> None:
@@ -71,6 +74,8 @@ class Scheduler:
     planned: int | None = None
     """How many runs there are to train, if that is known."""
     trained: int = 0
+    reused: set[str] = field(default_factory=set)
+    """The keys of the trials that it did not have to train."""
     _ended: dict[str, Run | None] = field(default_factory=dict)
     _running: dict[int, tuple[Trial, Running]] = field(default_factory=dict)
 
@@ -78,15 +83,15 @@ class Scheduler:
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline
 
-    @property
-    def reused(self) -> int:
-        return len(self._ended) - self.trained
-
     def has_ended(self, trial: Trial) -> bool:
         is_news = trial.key not in self._ended and not self._is_running(trial)
-        if is_news and (run := self.ledger.run_of(trial)):
+        if is_news and (run := self.ledger.fetch(trial)):
             self._ended[trial.key] = run
+            self.reused.add(trial.key)
         return trial.key in self._ended
+
+    def is_reused(self, trial: Trial) -> bool:
+        return self.has_ended(trial) and trial.key in self.reused
 
     def run_of(self, trial: Trial) -> Run | None:
         """None for a trial that failed, which is reported and costs the others nothing."""
@@ -95,31 +100,33 @@ class Scheduler:
     def run(self, wanted: Callable[[], Iterable[Trial]]) -> None:
         """Until all that is `wanted` has ended, or the deadline. It is asked again as runs end."""
         with progress("Runs", self.planned) as advance:
+            seen = self.trained
             while self._fill(wanted) and not self.is_late:
-                before = self.trained
-                while self._running and self.trained == before and not self.is_late:
+                while self.trained == seen and not self.is_late:
                     time.sleep(self.launcher.poll_seconds)
                     for slot, (_, process) in list(self._running.items()):
                         if not process.is_running():
                             self._report(self._running.pop(slot)[0])
-                            advance(1)
+                advance(self.trained - seen)
+                seen = self.trained
 
     def _is_running(self, trial: Trial) -> bool:
         return any(trial.key == other.key for other, _ in self._running.values())
 
     def _fill(self, wanted: Callable[[], Iterable[Trial]]) -> bool:
-        """Returns whether there is any work left."""
-        for trial in wanted():
+        """Returns whether any trial is still wanted. Others that are running do not count."""
+        is_waiting = False
+        for trial in itertools.filterfalse(self.has_ended, wanted()):
+            is_waiting = True
             if self.is_late or len(self._running) == self.launcher.at_once:
                 break
-            if self.has_ended(trial) or self._is_running(trial):
-                continue
             if _needs_this_process(trial):
                 self._run_here(trial)
-                return True
-            slot = min(set(range(len(self._running) + 1)) - self._running.keys())
-            self._running[slot] = trial, self.launcher.start(self._job(trial), slot)
-        return bool(self._running)
+                break
+            if not self._is_running(trial):
+                slot = min(set(range(len(self._running) + 1)) - self._running.keys())
+                self._running[slot] = trial, self.launcher.start(self._job(trial), slot)
+        return is_waiting
 
     def _run_here(self, trial: Trial) -> None:
         try:
@@ -130,13 +137,12 @@ class Scheduler:
 
     def _job(self, trial: Trial) -> Job:
         settings = trial.config.settings | {"out": str(self.ledger.place(trial).path)}
-        device, precision = target(trial.config.machine)
-        if is_available(device):  # or each node or card would choose its own
-            settings["precision"] = precision
+        if not self.ledger.memory.first_format:  # which left it to each run
+            settings["compile"] = bool(settings["compile"])
         return Job(settings, self.ledger.labels(trial), {**trial.inputs}, self.seconds_for(trial))
 
     def _report(self, trial: Trial) -> None:
-        self._ended[trial.key] = run = self.ledger.run_of(trial)
+        self._ended[trial.key] = run = self.ledger.fetch(trial)
         self.trained += 1
         number = f"{self.trained}/{self.planned}" if self.planned else self.trained
         outcome = _outcome(run, self.ledger.place(trial).path / LOG)
@@ -156,6 +162,7 @@ def _outcome(run: Run | None, log: Path) -> str:
         return run.outcome.status if loss is None else f"loss {loss:.4f}"
     if not log.exists():
         return "failed"
-    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    text = log.read_text(encoding="utf-8", errors="replace")
+    lines = text.rpartition(NEW_ATTEMPT)[2].strip().splitlines()
     errors = [line for line in lines if line.startswith("error: ")]
     return f"failed, see {log}\n  {(errors or lines or [''])[-1]}"

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import time
 from collections.abc import Sequence
 
 from gptlab import GptlabError
 from gptlab.api import compiles
 from gptlab.support import note
 from gptlab.tools import warm_compiler
-from gptlab.training import Machine, check_training_fits, target, usable_cores
+from gptlab.training import Machine, Prepared, check_training_fits, target, usable_cores
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, gpus
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import Seeding, StudyOptions
@@ -46,31 +47,41 @@ def share_machine(
     def placed(trial: Trial) -> Trial:
         own = trial.config.machine
         chosen = device if own.device == "auto" else own.device
+        if options.slurm and (chosen, own.precision) == ("cpu", "fastest"):
+            trial = trial.but(precision="fp32")  # the nodes need not have what this CPU has
         return trial.but(threads=own.threads or memory.threads, device=chosen)
 
     return launcher, [[placed(trial) for trial in table] for table in tables]
 
 
-def share_compilation(tables: Tables, seeds: int, is_here: bool, ledger: Ledger) -> Tables:
+def share_compilation(
+    tables: Tables, seeds: int, is_here: bool, ledger: Ledger, deadline: float
+) -> Tables:
     """Every arm is compiled, or none, since compiling changes a run's rounding and its speed."""
     trials = list(itertools.chain(*tables))
+    asked = {trial.config.machine.compile for trial in trials}
 
-    def has_begun(trial: Trial) -> bool:
-        return ledger.place(trial).config.exists()
+    def has_runs(compile: bool | None) -> bool:
+        return any(ledger.has(trial.but(compile=compile)) for trial in trials)
 
-    def compiles_well(trial: Trial) -> bool:
-        if not is_here or has_begun(trial.but(compile=True)):
+    def pays(run: Prepared) -> bool:
+        return compiles(run.config, run.cost.flops_per_token * run.tokens, seeds)
+
+    def compiles_in_time(trial: Trial) -> bool:
+        if not is_here or ledger.has(trial.but(compile=True)):
             return True
         note(f"Compiling {trial.label}.")
-        return warm_compiler(trial.prepared)
+        return time.monotonic() < deadline and warm_compiler(trial.prepared)
 
-    flops = [(t.config, t.prepared.cost.flops_per_token * t.prepared.tokens) for t in trials]
-    left_open = [trial for trial in trials if trial.config.machine.compile is None]
-    if any(map(has_begun, left_open)) or not any(compiles(*run, seeds) for run in flops):
+    if asked == {None}:  # runs that exist save more than compiling does
+        wanted = not has_runs(None) and (has_runs(True) or any(pays(t.prepared) for t in trials))
+    else:
+        wanted = True in asked
+    if not wanted:
         return tables
-    if not (compiled := all(map(compiles_well, trials))):
+    if not (compiled := all(map(compiles_in_time, trials))):
         note("So that the arms stay alike, none is compiled.")
-    return [[trial.but(compile=compiled) for trial in table] for table in tables]
+    return [[trial.but(compile=compiled or None) for trial in table] for table in tables]
 
 
 def runs_on_one_card(batch_flops: float, needed: int, machine: Machine) -> int:

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from gptlab.support import duration, write_record, writing
-from gptlab_experiments.study.launch.job import JOB, LOG, Job
+from gptlab_experiments.study.launch.job import JOB, LOG, NEW_ATTEMPT, Job
 
 CAN_FORK = sys.platform == "linux"
 """Windows cannot, and on macOS it is unsafe. There each trial starts a process of its own."""
@@ -34,6 +36,7 @@ class Worker:
         # Not an argument: a glob of thousands of files would pass the system's limit on those.
         write_record(job.folder.path / JOB, job)
         self._job, self._silence = job, _Silence(job)
+        self._log(NEW_ATTEMPT)
         if not self._process or self._process.poll() is not None:
             self.close()
             self._process = self._spawn()
@@ -71,7 +74,7 @@ class Worker:
             if self._replies and (reply := os.read(self._replies, 16)):
                 status = int(reply)
         if status is None and self._silence.is_too_long():
-            self._process.kill()
+            _kill(self._process)
             self._process.wait()
             self._explain(
                 f"It hung, and was killed after {duration(self._silence.seconds)} of silence."
@@ -87,9 +90,12 @@ class Worker:
         return status is None
 
     def _explain(self, reason: str) -> None:
+        self._log(f"\nerror: {reason}")
+
+    def _log(self, line: str) -> None:
         path = self._job.folder.path / LOG
         with writing(path), path.open("a", encoding="utf-8") as log:
-            log.write(f"\nerror: {reason}\n")
+            log.write(f"{line}\n")
 
     def ask_to_stop(self) -> None:
         if self._process and self._process.stdin:
@@ -104,10 +110,22 @@ class Worker:
             while self._process.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.02)  # not wait(), which a signal handler must not enter twice
         finally:
-            self._process.kill()
+            _kill(self._process)
             if self._replies:
                 os.close(self._replies)
                 self._replies = None
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """With whatever a plugin has started."""
+    with suppress(psutil.Error):
+        others = (
+            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        )
+        process.kill()
+        for other in others:
+            with suppress(psutil.Error):
+                other.kill()
 
 
 class _Silence:

@@ -1,8 +1,7 @@
 """How wide an interval must be: at a number of seeds fixed beforehand, or at every number at once.
 
 Looking after each seed and stopping at the first answer would name a false winner in one study of
-five. So each look gets only a share of the error rate, and the shares sum to less than one. That is
-Lan and DeMets's error spending (Biometrika 70, 1983).
+five. So each look gets only a share of the error rate, and the shares sum to less than one.
 """
 
 import functools
