@@ -101,10 +101,11 @@ def test_wsd_rises_holds_and_falls(registry):
     assert shares == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.7, 0.4, 0.1])
 
 
-def test_muon_matches_torchs_on_each_fused_part_and_adamw_on_the_rest(registry):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_matches_torchs_on_each_fused_part_and_adamw_on_the_rest(dtype, registry):
     config = resolve([SHAPE, {"optimizer": "muon", "lr": 0.01, "attn": "gqa"}], registry)
     model = scrambled(registry, attn="gqa")
-    optimizer = build_optimizer(model, config)
+    optimizer = build_optimizer(model, config, dtype)
     qkv, up, table = model.blocks[0].attn.qkv, model.blocks[0].ffn.up, model.embedding
 
     def watched(get):

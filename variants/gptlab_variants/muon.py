@@ -31,6 +31,7 @@ class Muon(torch.optim.AdamW):
         ]
         super().__init__(groups, lr=spec.lr, betas=spec.betas, weight_decay=spec.weight_decay)
         self.rows, self.options = spec.matrices, options
+        self.in_bf16 = spec.dtype == torch.bfloat16
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -52,17 +53,17 @@ class Muon(torch.optim.AdamW):
                 by_shape.setdefault(pair[0].shape, []).append(pair)
         for shape, pairs in by_shape.items():
             parts, directions = zip(*pairs, strict=True)
-            updates = orthogonalise(torch.stack(directions), self.options.iterations)
+            updates = orthogonalise(torch.stack(directions), self.options.iterations, self.in_bf16)
             for part, update in zip(parts, updates, strict=True):
                 part.sub_(update, alpha=group["lr"] * 0.2 * max(shape) ** 0.5)
         return super().step(closure)
 
 
-def orthogonalise(wide: Tensor, iterations: int) -> Tensor:
+def orthogonalise(wide: Tensor, iterations: int, in_bf16: bool = False) -> Tensor:
     """Push every singular value of a batch of matrices towards 1, with a quintic polynomial."""
     x: Tensor = wide / torch.linalg.matrix_norm(wide, keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8:
-        x = x.bfloat16()  # which on most CPUs is ten times slower than fp32
+    if in_bf16 or (x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8):
+        x = x.bfloat16()  # not otherwise, since most CPUs would take ten times as long
     for _ in range(iterations):
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)

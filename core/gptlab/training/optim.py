@@ -26,6 +26,8 @@ class OptimizerSpec:
     lr: float
     betas: tuple[float, float]
     weight_decay: float
+    dtype: torch.dtype = torch.float32
+    """Of the run's matrix products. Parameters and their gradients are always in fp32."""
 
 
 def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
@@ -37,7 +39,9 @@ def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=spec.lr, betas=spec.betas, fused=True)
 
 
-def build_optimizer(model: GPT, config: Config) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: GPT, config: Config, dtype: torch.dtype = torch.float32
+) -> torch.optim.Optimizer:
     matrices: dict[nn.Parameter, list[int]] = {}
     tables: list[nn.Parameter] = []
     vectors: list[nn.Parameter] = []
@@ -64,6 +68,7 @@ def build_optimizer(model: GPT, config: Config) -> torch.optim.Optimizer:
         lr=training.lr,
         betas=training.betas,
         weight_decay=training.weight_decay,
+        dtype=dtype,
     )
     built: torch.optim.Optimizer = config.build("optimizer", spec)
     return built

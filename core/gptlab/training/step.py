@@ -13,7 +13,7 @@ from gptlab.model.gpt import GPT
 from gptlab.model.slots import Extras, Output
 from gptlab.support.console import note
 from gptlab.support.seeds import seed_for
-from gptlab.training.machine import Machine, largest_batch
+from gptlab.training.machine import DTYPES, Machine, largest_batch
 from gptlab.training.optim import build_optimizer
 
 
@@ -38,7 +38,7 @@ class Updater:
         self.model = model.to(machine.device)
         self.config, self.machine = config, machine
         model.recompute_activations = config.machine.activation_checkpointing
-        self.optimizer = build_optimizer(model, config)
+        self.optimizer = build_optimizer(model, config, DTYPES[machine.precision])
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = list(model.parameters())
         # fp16 needs its gradients scaled up, or the small ones round to zero.

@@ -24,6 +24,7 @@ _SHIPPED = {
 _EDITED_SINCE = {
     "__init__.py": "cdd422acadd703e0130e7150489d81e1e0689bb11ade86705e4c597cfdfeb5e8",
     "moe.py": "bf29a5b364841e5fcaa42511f0da3f62f2d288700f843610d72ceb1c4a6d7763",
+    "muon.py": "8fb3824a10dda9c5af0fa7694c14ad3a49481f96d8f968e9e2424fa4cec07f0f",
 }
 """The hashes that these files of gptlab_variants had, when that package had one fingerprint."""
 
