@@ -16,7 +16,7 @@ _SLOPE = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _SLOPE
 _QUERIES = 64
 _BF16_LANES = 32
-_LONGEST_BY_HAND = 1024
+LONGEST_BY_HAND = 1024
 """Attention by hand keeps its weights, which grow as the square of this."""
 
 
@@ -80,7 +80,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) ->
     """Attention with dropout `p`. Without an additive `mask` it is causal."""
     group = q.shape[1] // k.shape[1]
     # The CPU's fused kernel has no dropout, and in bf16 its backward pass is ten times too slow.
-    learns_in_bf16 = is_cpu_bf16(q) and v.requires_grad and k.shape[-2] <= _LONGEST_BY_HAND
+    learns_in_bf16 = is_cpu_bf16(q) and v.requires_grad and k.shape[-2] <= LONGEST_BY_HAND
     by_hand = learns_in_bf16 or (p > 0 and is_plain_cpu(q))
     if group > 1 and (by_hand or (q.is_cuda and not _has_flash(v, mask))):
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gptlab.config.layers import Config
 from gptlab.model.build import build_model
-from gptlab.model.fast import chunk_rows
+from gptlab.model.fast import LONGEST_BY_HAND, chunk_rows
 from gptlab.support.console import count, size
 from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine, host_memory_limit, largest_batch
@@ -34,11 +34,14 @@ def estimate(
         block = tokens * _saved_per_token(config, plain, precision != "fp32")
     except Exception:  # a plugin need not work in the probe's one layer and short windows
         block = _GPT2_BLOCK * stream
+    in_cpu_bf16 = (device, precision) == ("cpu", "bf16")
+    if in_cpu_bf16 and model.context <= LONGEST_BY_HAND:
+        block += tokens * model.heads * model.context  # attention's weights, about half of them
     # The backward pass of one block needs about as much again as the block stored.
     stored = stream if config.machine.activation_checkpointing else block
     activations = model.layers * stored + block + (block - stored) + 2 * stream
-    if plain:
-        logits = 4 * vocab_size * min(tokens, chunk_rows(vocab_size))
+    if plain or in_cpu_bf16:
+        logits = (4 if plain else 6) * vocab_size * min(tokens, chunk_rows(vocab_size))
     else:  # log-probabilities and two gradients, in fp32
         logits = 12 * vocab_size * tokens
     # A table's new gradient is whole before it is added to an earlier one.
@@ -68,7 +71,9 @@ def _saved_per_token(config: Config, plain: bool, half: bool) -> float:
 
         with (
             torch.random.fork_rng(devices=[]),
-            torch.autocast("cpu", torch.bfloat16, enabled=half),
+            torch.autocast(
+                "cpu", torch.float16, enabled=half
+            ),  # bf16 would take the CPU's own paths
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
         ):

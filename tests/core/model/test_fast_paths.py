@@ -8,6 +8,7 @@ from gptlab.config.layers import resolve
 from gptlab.model import fast
 from gptlab.model.build import build_model
 from gptlab.model.fast import head_loss
+from gptlab.training import memory
 from helpers.models import ids, scrambled
 
 
@@ -133,3 +134,14 @@ def test_dense_models_trace_as_one_graph(settings, registry):
     model = scrambled(registry, **settings).train()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(ids(), ids(seed=3)).value, model(ids(), ids(seed=3)).value)
+
+
+def test_the_cpus_own_paths_stay_out_of_a_gpus_memory_estimate(registry):
+    """Flash attention keeps no weights, so the same tokens cost the same in longer windows."""
+
+    def activations(device, context):
+        config = resolve([{"context": context, "batch_size": 1024 // context}], registry)
+        return memory.estimate(config, 10**6, 256, device, "bf16")["activations"]
+
+    assert activations("cuda", 1024) == activations("cuda", 64)
+    assert activations("cpu", 1024) > 1.5 * activations("cpu", 64)

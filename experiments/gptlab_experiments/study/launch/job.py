@@ -59,6 +59,7 @@ def work(job: Job, plugins: Sequence[Path]) -> int:
     try:
         run_job(job, load_registry(plugins))
     except (GptlabError, KeyboardInterrupt) as error:
-        note(f"error: {error}")
+        cause = "" if isinstance(error, GptlabError) else "It was stopped or killed by a signal. "
+        note(f"error: {cause}{error}")
         return 1
     return 0

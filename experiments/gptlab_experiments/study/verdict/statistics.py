@@ -68,7 +68,8 @@ def in_words(
     match judged:
         case Judgement(_, (low, high), "better" | "worse" as verdict):
             near, far = sorted([abs(low), abs(high)])
-            return f"{arm} is {verdict} than {control}, by {near:.3f} to {far:.3f} {unit}."
+            least = f"{near:.3f}" if near >= 0.001 else f"{near:.1g}"
+            return f"{arm} is {verdict} than {control}, by {least} to {far:.3f} {unit}."
         case Judgement(verdict="equivalent"):
             return f"{arm} is equivalent to {control}, to within {margin:.3g} {unit}."
         case Judgement(verdict="inconclusive", seeds_needed=needed):
