@@ -4,7 +4,6 @@ python tests/benchmarks/targets.py prepare FILE   speed and memory at 50 MB and 
 python tests/benchmarks/targets.py overhead       what a default run spends outside its steps
 python tests/benchmarks/targets.py memory         inspect's estimate against real runs
 python tests/benchmarks/targets.py speedrun       speedrun against shakespeare
-python tests/benchmarks/targets.py study          a study against its runs one after another
 python tests/benchmarks/targets.py throughput COMMIT   a study at quick's settings, then and now
 """
 
@@ -110,19 +109,6 @@ def speedrun():
         print(f"{name}, seed {seed}: {summary['val_loss']:.4f} in {summary['train_seconds']:.1f} s")
     loss, seconds = map(statistics.fmean, zip(*found["speedrun"], strict=True))
     print(f"mean {loss:.4f}, in {found['shakespeare'][0][1] / seconds:.1f} times less time")
-
-
-def study():
-    flags = ["--steps=60", "--eval-every=60", "--eval-tokens=4096", "--wandb=disabled"]
-    run_exp("inspect")  # fills the token cache for both
-
-    def in_turn(name):
-        return sum(run_exp(name, f"--seed={seed}", *flags)[1] for seed in range(5))
-
-    alone = in_turn("baseline")
-    together = run_exp("study", "baseline", "rope", "--seeds=5", *flags)[1]
-    alone += in_turn("rope")
-    print(f"one after another {alone:.0f} s, as a study {together:.0f} s: {alone / together:.2f} ×")
 
 
 def throughput(commit, seeds=3, rounds=2):

@@ -22,7 +22,7 @@ from gptlab.training.progress import Prepared
 _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} | {
     ("cpu", "bf16"): 5e13
 }
-"""Compiling takes up to a minute. On a CPU it saves little in bf16, and nothing in fp32."""
+"""Compiling takes up to a minute. On a CPU it saves a tenth in bf16, and less in fp32."""
 _LOADING_SHARE = 0.15
 """What a later seed spends on loading the compiled code, against the first on making it."""
 
