@@ -157,3 +157,8 @@ def test_neither_a_poor_start_nor_overfitting_is_divergence(tiny):
     by_heart = gptlab.train(**tiny | {"data": "two.txt", "steps": 60}, lr=0.03, weight_decay=0)
     assert min(loud.summary["train_loss"], by_heart.summary["val_loss"]) > math.log(257) + 1
     assert loud.summary["status"] == by_heart.summary["status"] == "finished"
+
+
+def test_a_users_own_study_json_is_not_taken_for_a_studys(tiny, cli):
+    Path("study.json").write_text('{"title": "my notes"}')
+    cli("compare", gptlab.train(**tiny).folder).ok()

@@ -57,7 +57,8 @@ def compare_runs(
 
 def _stopped_by_itself(study: Path) -> bool:
     """Such a study's runs need its wider intervals, even when they are named one by one."""
-    return (study / ANSWER).is_file() and read_as(StudyAnswer, study / ANSWER).sequential
+    has_answer = is_study(study) and (study / ANSWER).is_file()
+    return has_answer and read_as(StudyAnswer, study / ANSWER).sequential
 
 
 def _folders(paths: Sequence[Path]) -> Iterator[Path]:
