@@ -65,7 +65,7 @@ def settle(prepared: Prepared, machine: Machine) -> Prepared:
         device=machine.device.type if ":" not in config.machine.device else config.machine.device,
         precision=machine.precision,
         threads=machine.threads,
-        compile=compiles(config, cost.flops_per_token * prepared.tokens),
+        compile=compiles(config, prepared.flops),
     )
 
 
@@ -109,9 +109,8 @@ def _validation_interval(prepared: Prepared) -> int:
     """Ten validations, or as few as four when they would cost over a twentieth of training."""
     if is_only_scored(prepared.config):
         return prepared.windows.steps
-    scored = min(len(prepared.corpus.val.tokens), prepared.config.training.eval_tokens or math.inf)
     # Scoring a token costs a third of training on it.
-    affordable = 0.05 * 3 * prepared.tokens / (scored + TRAIN_SAMPLE_TOKENS)
+    affordable = 0.05 * 3 * prepared.tokens / (prepared.validation_tokens + TRAIN_SAMPLE_TOKENS)
     times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
     return math.ceil(prepared.windows.steps / times)
 

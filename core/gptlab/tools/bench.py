@@ -102,8 +102,7 @@ def step_seconds(runs: Sequence[Prepared], rounds: int) -> list[float | None]:
     for _, (run, own) in itertools.product(range(rounds), zip(runs, times, strict=True)):
         machine = Machine.choose(run.config.machine)
         # An estimate is not worth a minute of compiling; a matched budget is.
-        flops = run.cost.flops_per_token * run.tokens
-        config = run.config.but(compile=rounds > 1 and compiles(run.config, flops))
+        config = run.config.but(compile=rounds > 1 and compiles(run.config, run.flops))
         # If it fails, so will its run, in its own log.
         with suppress(Exception), machine.active():
             step = make_step(config, run.corpus.vocab_size, machine)

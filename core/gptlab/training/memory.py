@@ -71,9 +71,8 @@ def _saved_per_token(config: Config, plain: bool, half: bool) -> float:
 
         with (
             torch.random.fork_rng(devices=[]),
-            torch.autocast(
-                "cpu", torch.float16, enabled=half
-            ),  # bf16 would take the CPU's own paths
+            # Not bf16, which would take the CPU's own paths.
+            torch.autocast("cpu", torch.float16, enabled=half),
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
         ):

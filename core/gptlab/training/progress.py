@@ -34,6 +34,14 @@ class Prepared:
     def tokens(self) -> int:
         return self.windows.tokens_seen(self.windows.steps)
 
+    @property
+    def flops(self) -> int:
+        return self.cost.flops_per_token * self.tokens
+
+    @property
+    def validation_tokens(self) -> float:
+        return min(len(self.corpus.val.tokens), self.config.training.eval_tokens or math.inf)
+
     def but(self, **changes: Any) -> "Prepared":
         """With settings that change neither the text nor the model."""
         return dataclasses.replace(self, config=self.config.but(**changes))

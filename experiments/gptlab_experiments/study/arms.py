@@ -78,10 +78,10 @@ class Arm:
 
     def at_each_rate(self) -> list["Arm"]:
         """The best first, and those at which a run diverged last."""
+        if not self.by_rate:  # as when it is made of loose runs
+            return [self]
         arms = [dataclasses.replace(self, runs=runs, by_rate={}) for runs in self.by_rate.values()]
-        return sorted(arms, key=lambda arm: (bool(arm.diverged), arm.mean("val_loss") or 0)) or [
-            self
-        ]
+        return sorted(arms, key=lambda arm: (bool(arm.diverged), arm.mean("val_loss") or 0))
 
     def only(self, seeds: Collection[int]) -> "Arm":
         def kept(runs: dict[int, Run]) -> dict[int, Run]:

@@ -35,7 +35,7 @@ class _Search:
 
     @property
     def best(self) -> int:
-        return min(sorted(self.losses), key=self.losses.__getitem__, default=0)
+        return min(sorted(self.losses), key=self.losses.__getitem__)
 
     @property
     def is_on_edge(self) -> bool:

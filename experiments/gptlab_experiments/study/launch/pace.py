@@ -1,7 +1,5 @@
 """How long trials should take here."""
 
-import math
-
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.launch.worker import CAN_FORK
@@ -23,5 +21,5 @@ class Pace:
         if (step := self._steps.get(trial.arm)) is None:
             return None
         # Scoring a token costs a third of training on it.
-        scored = min(len(run.corpus.val.tokens), run.config.training.eval_tokens or math.inf)
-        return _START_SECONDS + step * run.windows.steps * (1 + scored / 3 / run.tokens)
+        with_validation = 1 + run.validation_tokens / 3 / run.tokens
+        return _START_SECONDS + step * run.windows.steps * with_validation

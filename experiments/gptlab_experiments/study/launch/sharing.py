@@ -65,7 +65,7 @@ def share_compilation(
         return any(ledger.has(trial.but(compile=compile)) for trial in trials)
 
     def pays(run: Prepared) -> bool:
-        return compiles(run.config, run.cost.flops_per_token * run.tokens, seeds)
+        return compiles(run.config, run.flops, seeds)
 
     def compiles_in_time(trial: Trial) -> bool:
         if not is_here or ledger.has(trial.but(compile=True)):
