@@ -10,11 +10,17 @@ from gptlab.api.train import Experiment, resume, train
 from gptlab.checks.runner import Finding, check
 from gptlab.config.options import option
 from gptlab.config.variants import Variant
-from gptlab.model.attention import Attention, Context, Position
+from gptlab.model.attention import Attention
+from gptlab.model.context import Context, Position
 from gptlab.model.fast import gelu
-from gptlab.model.gpt import Block
-from gptlab.model.layers import FeedForward, FusedLinear
-from gptlab.model.slots import Extras, Output, Spec, declare
+from gptlab.model.gpt import Block, Stack
+from gptlab.model.head import Prediction
+from gptlab.model.init import Init
+from gptlab.model.layers import Embedding, FeedForward, FusedLinear, Head
+from gptlab.model.modifier import Modifier
+from gptlab.model.roles import declare
+from gptlab.model.slots import Extras, Output, Spec
+from gptlab.model.weights import Weight
 from gptlab.plugins.hooks import hookimpl
 from gptlab.support.errors import GptlabError
 from gptlab.training.optim import OptimizerSpec, ScheduleSpec
@@ -23,20 +29,27 @@ __all__ = [
     "Attention",
     "Block",
     "Context",
+    "Embedding",
     "Experiment",
     "Extras",
     "FeedForward",
     "Finding",
     "FusedLinear",
     "GptlabError",
+    "Head",
+    "Init",
+    "Modifier",
     "OptimizerSpec",
     "Output",
     "Position",
+    "Prediction",
     "Run",
     "ScheduleSpec",
     "Spec",
+    "Stack",
     "TrainedModel",
     "Variant",
+    "Weight",
     "check",
     "declare",
     "events",

@@ -3,6 +3,7 @@
 python tests/benchmarks/same_bits.py COMMIT
 
 Bits differ between processors, so the other commit is run here too, once, and its result is kept.
+That needs its own dependencies: for the first release, `pip install cyclopts`.
 """
 
 import hashlib
@@ -44,7 +45,9 @@ def outcome(folder):
 
     record = json.loads(read("config.json"))
     options = {k: v for k, v in record["options"].items() if k not in ("data", "init_from")}
-    options = {k: v for k, v in options.items() if v is not None}  # a later release has more
+    later = {"embed": "plain", "stack": "sequential", "lm_head": "linear", "init": "gpt2"}
+    later |= {"loss": "cross-entropy"}
+    options = {k: v for k, v in options.items() if v != later.get(k)}  # a later release has more
     rows = [json.loads(line) for line in read("metrics.jsonl").splitlines()]
     files = "model.safetensors", "best.safetensors", "sample.txt"
     return {

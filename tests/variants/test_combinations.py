@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gptlab.config import MODEL_SLOTS
-from gptlab.model.attention import Cache
+from gptlab.model.cache import Cache
 from gptlab.plugins import load_registry
 from helpers.models import VOCABULARY, ids, scrambled
 

@@ -22,6 +22,7 @@ def configure(
     spare: Collection[str] = (),
 ) -> Config:
     """`own` are the experiment's layers, and `overrides` those of a TOML file, flags or an arm."""
+    registry.announce()
     named = merge(parse_layer(layer, registry) for layer in [*own, *overrides]).get("protocol")
     own = [*registry.protocol(named).layers, *own] if named else own
     config = resolve_all(_with_inherited([*own, *overrides], registry), registry, spare)

@@ -19,6 +19,7 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
+from gptlab.checks.combining import require_fit
 from gptlab.checks.screening import leaks_of
 from gptlab.config.layers import Config, Layer, parse_layer
 from gptlab.config.options import flag
@@ -101,6 +102,7 @@ def start_run(config: Config, expected: Layer | None = None) -> Run:
     suggest_compact_vocabulary(prepared.config, prepared.corpus, prepared.cost)
     inputs = _checked_inputs(prepared, config.training.init_from, expected)
     model = _initial_model(prepared, machine, config.training.init_from)
+    require_fit(model)
     record = _record(prepared, model, inputs)
     with machine.joined() as machine, ExitStack() as stack:
         if is_leader():
@@ -179,7 +181,7 @@ def _record_leaks(config: Config, folder: RunFolder, record: RunRecord, event: o
     leaks = leaks_of(config)
     if leaks:
         note(
-            f"{', '.join(leaks)} lets a token see later ones or other rows, so this run's loss "
+            f"{', '.join(leaks)} lets a token see what it must predict, so this run's loss "
             "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
         )
     # A pass says nothing of other code that trained the run before a resume.

@@ -1,20 +1,20 @@
 """The checks. Each returns what is wrong and what to look at, or None."""
 
 import math
-import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from gptlab.checks.subject import CPU, VOCABULARY, Subject
-from gptlab.model.attention import Cache
+from gptlab.checks.combining import ignored_position, misfit
+from gptlab.checks.leaks import future, other_rows, target
+from gptlab.checks.subject import VOCABULARY, Subject, differ, seeded_logits
+from gptlab.model.cache import Cache
 from gptlab.model.cost import cost_of
 from gptlab.model.gpt import GPT
 from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint
@@ -22,81 +22,26 @@ from gptlab.support.errors import some
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.progress import Progress
 
-Part = tuple[slice, slice]
-"""Rows and times of a batch."""
-_ALL = slice(None)
+
+def combination(subject: Subject) -> str | None:
+    model = subject.scrambled()
+    return misfit(model) or ignored_position(model)
 
 
-@torch.no_grad()
-def _logits(model: GPT, ids: Tensor, seed: int = 0) -> Tensor:
-    for reseed in (CPU.reseed, random.seed, np.random.seed):
-        reseed(seed)
-    return model.logits(ids)
-
-
-def _differ(a: Tensor, b: Tensor) -> bool:
-    """By more than rounding, which changes with the shapes of a product."""
-    return not torch.allclose(a, b, rtol=0, atol=1e-4, equal_nan=True)
-
-
-def _leak(subject: Subject, cuts: list[tuple[Part, Part]]) -> str | None:
-    """The mode in which outputs in the first part of a cut depend on inputs in its second."""
-    ids = subject.ids("leak")
-    for mode in ("evaluation", "training"):
-        training = mode == "training"
-        for seen, hidden in cuts:
-            other = ids.clone()
-            other[hidden] = (ids[hidden] + 1 + subject.ids("other")[hidden] // 2) % VOCABULARY
-            # Fresh models, so that state kept by one pass cannot pass for a leak.
-            before, after = (_logits(subject.scrambled().train(training), x) for x in (ids, other))
-            model = subject.scrambled(dropout=0.1).train(training)
-            # Noise from a generator of the plugin's own changes the outputs for the same ids too.
-            depends = _differ(before[seen], after[seen]) and not _differ(
-                before, _logits(subject.scrambled().train(training), ids)
-            )
-            if depends or _gradient(model, ids, seen)[hidden].any():
-                return mode
-    return None
-
-
-def _gradient(model: GPT, ids: Tensor, outputs: Part) -> Tensor:
-    """Of some outputs by every token's embedding. It shows a leak of any size, unless detached."""
-    embedded: list[Tensor] = []
-    model.embedding.register_forward_hook(lambda _, __, output: embedded.append(output))
-    total = model.logits(ids)[outputs].square().sum()
-    # An FFT or a running sum leaves rounding where the exact gradient is zero.
-    (gradient,) = torch.autograd.grad(total, embedded[0])
-    return gradient.abs() > 1e-6 * gradient.abs().max()
-
-
-def future(subject: Subject) -> str | None:
-    last = subject.context - 1
-    cuts = [((_ALL, slice(cut)), (_ALL, slice(cut, None))) for cut in (1, last // 2, last)]
-    mode = _leak(subject, cuts)
-    return mode and (
-        f"In {mode} mode, an output depends on later tokens. Look at the causal mask, and at any "
-        "mean, softmax, convolution or capacity limit that runs over time."
-    )
-
-
-def other_rows(subject: Subject) -> str | None:
-    first, rest = (slice(1), _ALL), (slice(1, None), _ALL)
-    mode = _leak(subject, [(first, rest), (rest, first)])
-    return mode and (
-        f"In {mode} mode, an output depends on other rows of the batch. Look for batch statistics, "
-        "a reshape that mixes rows, or routing in which rows compete."
-    )
+def positions(subject: Subject) -> str | None:
+    model = subject.scrambled()
+    return None if ignored_position(model) else ignored_position(model, ("transform", "bias"))
 
 
 @torch.no_grad()
 def cache(subject: Subject) -> str | None:
     model, ids, store = subject.scrambled().eval(), subject.ids("cache"), Cache(subject.context)
     chunks = [chunk for chunk in ids.tensor_split([5, 6, 9, 10], dim=1) if chunk.numel()]
-    if _differ(torch.cat([model.logits(chunk, store) for chunk in chunks], 1), model.logits(ids)):
+    if differ(torch.cat([model.logits(chunk, store) for chunk in chunks], 1), model.logits(ids)):
         return (
             "Decoding in chunks differs from the full pass. Pass what later tokens need through "
-            "context.remember, take positions from context.positions, and do not use is_causal "
-            "after a past."
+            "context.remember or context.state, take positions from context.positions, and do not "
+            "use is_causal after a past."
         )
     return None
 
@@ -119,7 +64,7 @@ def gradients(subject: Subject) -> str | None:
 
 def randomness(subject: Subject) -> str | None:
     model, ids = subject.scrambled(dropout=0.1).eval(), subject.ids("randomness")
-    first, *others = (_logits(model, ids, seed) for seed in range(4))
+    first, *others = (seeded_logits(model, ids, seed) for seed in range(4))
     if any(not torch.allclose(first, other, rtol=0, atol=0, equal_nan=True) for other in others):
         return (
             "Evaluation gives different outputs each time. Make dropout and noise depend on "
@@ -158,11 +103,11 @@ def reload(subject: Subject) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(Path(folder, "checkpoint"), saved, Progress())
         load_checkpoint(Path(folder, "checkpoint"), loaded)
-    if _differ(*(_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
+    if differ(*(seeded_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
         return "Saving and loading changes the outputs. Keep all state in parameters or buffers."
     for updater in (saved, loaded):
         subject.train(updater, steps=2)
-    if _differ(*(_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
+    if differ(*(seeded_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
         return (
             "Training goes on differently after loading. Keep state in buffers or optimizer.state."
         )
@@ -180,8 +125,9 @@ def flops(subject: Subject) -> str | None:
     with (
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter,
+        torch.no_grad(),  # or the chunked loss would compute its gradients too
     ):
-        model.logits(ids)
+        model(ids, subject.ids("targets"))
     counted, declared = counter.get_total_flops() / ids.numel(), cost_of(model).flops_per_token / 3
     if abs(counted - declared) > 0.01 * counted:
         return (
@@ -207,8 +153,10 @@ def effect(subject: Subject) -> str | None:
     for each in (subject, subject.without(subject.variant)):
         updater = each.updater(each.scrambled())
         each.train(updater, steps=6)
-        outputs.append(_logits(updater.model.eval(), subject.ids("effect")))
-    if torch.allclose(outputs[0], outputs[1], rtol=0, atol=1e-3):
+        outputs.append(seeded_logits(updater.model.eval(), subject.ids("effect")))
+    # A loss acts only through the gradient, and a light one would need many steps to show.
+    tolerance = 1e-5 if subject.variant.slot == "loss" else 1e-3
+    if torch.allclose(outputs[0], outputs[1], rtol=0, atol=tolerance):
         return (
             "After a few steps the model is the same as without this variant. Look for a result "
             "that is never used, or an override with the wrong name. If it acts only in longer "
@@ -220,6 +168,9 @@ def effect(subject: Subject) -> str | None:
 CHECKS: dict[str, Callable[[Subject], str | None]] = {
     "future": future,
     "other-rows": other_rows,
+    "target": target,
+    "combination": combination,
+    "positions": positions,
     "cache": cache,
     "gradients": gradients,
     "randomness": randomness,

@@ -2,22 +2,25 @@
 
 import random
 import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from gptlab.checks.combining import misfit
 from gptlab.checks.probes import CHECKS
 from gptlab.checks.subject import CPU, TINY_SHAPE, Subject
+from gptlab.config.choices import Choice, choices_in, spelt
 from gptlab.config.layers import parse_layer
-from gptlab.config.options import flag
-from gptlab.config.variants import Registry, Variant
+from gptlab.config.options import flag, key_of
+from gptlab.config.schema import SLOTS
+from gptlab.config.variants import Registry, Variant, is_modifier
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab.support.errors import GptlabError, unknown
 
-ONLY_WARN = ("initial-loss", "overfit")
+ONLY_WARN = ("positions", "initial-loss", "overfit")
 
 
 @dataclass(frozen=True)
@@ -33,18 +36,16 @@ class Finding:
 def check(
     *variants: str | Variant, plugins: Iterable[Plugin] = (), **settings: Any
 ) -> list[Finding]:
-    """`run-exp check`. A variant is a record, a name or SLOT=NAME; `settings` are its options."""
+    """`run-exp check`. A variant is a record, a name, A+B or SLOT=NAME. `settings` are flags."""
     given = [variant for variant in variants if isinstance(variant, Variant)]
     registry = load_registry(plugins)
     if unloaded := [variant for variant in given if variant not in list(registry)]:
         registry = load_registry([*as_plugins(plugins), *unloaded])
-    named = [found for name in variants if isinstance(name, str) for found in _find(name, registry)]
-    outside = [variant for variant in registry if registry.origin(variant).name != "gptlab"]
-    variants_to_check = [*given, *named] or outside or list(registry)
     options = parse_layer(settings, registry)
-    subjects = [
-        Subject(registry, TINY_SHAPE, options | {v.slot: v.name}, v) for v in variants_to_check
-    ]
+    subjects = [_subject(registry, options, variant) for variant in given]
+    for name in (name for name in variants if isinstance(name, str)):
+        subjects += _find(name, registry, options)
+    subjects = subjects or _by_default(registry, options)
     # A mistake in the options is the caller's, not the variant's.
     used = [
         variant for each in subjects for variant in each.config().variants + (each.built() or [])
@@ -54,12 +55,50 @@ def check(
     return [finding for subject in subjects for finding in run_checks(subject)]
 
 
-def _find(name: str, registry: Registry) -> list[Variant]:
-    found = [v for v in registry if name in (v.name, f"{v.slot}={v.name}")]
-    if not found:
-        remedy = "\n".join(registry.failures)
-        raise unknown("variant", name, dict.fromkeys(variant.name for variant in registry), remedy)
-    return found
+def _subject(registry: Registry, options: Mapping[str, Any], variant: Variant) -> Subject:
+    """It joins the stack that the flags give its slot, in the place of any rival."""
+    slot = variant.slot
+    choices = [*choices_in(options[slot])] if slot in options else []
+    if variant.name not in (choice.name for choice in choices):
+        if not is_modifier(variant):
+            choices = [c for c in choices if c.layers or is_modifier(registry.get(slot, c.name))]
+        choices.append(Choice(variant.name))
+    return Subject(registry, TINY_SHAPE, {**options, slot: spelt(*choices)}, variant)
+
+
+def _find(text: str, registry: Registry, options: Mapping[str, Any]) -> list[Subject]:
+    slot, _, value = text.rpartition("=")
+    names = [choice.name for choice in choices_in(value)]
+    slots = [s for s in SLOTS if key_of(slot) in (s, "") and all((s, n) in registry for n in names)]
+    if not slots:
+        known = dict.fromkeys(variant.name for variant in registry)
+        wrong = next((name for name in names if name not in known), text)
+        raise unknown("variant", wrong, known, "\n".join(registry.failures))
+    return [
+        _subject(registry, {**options, **_stack(slot, value)}, registry.get(slot, name))
+        for slot in slots
+        for name in dict.fromkeys(names)
+    ]
+
+
+def _stack(slot: str, value: str) -> dict[str, str]:
+    """The setting, unless it is one plain name."""
+    return {slot: value} if "+" in value or "@" in value else {}
+
+
+def _by_default(registry: Registry, options: Mapping[str, Any]) -> list[Subject]:
+    """The outside variants and those that the flags stack, or else all that the flags allow."""
+    stacked = [
+        registry.get(slot, choice.name)
+        for slot in SLOTS
+        if _stack(slot, options.get(slot, ""))
+        for choice in choices_in(options[slot])
+    ]
+    outside = [variant for variant in registry if registry.origin(variant).name != "gptlab"]
+    if chosen := [*dict.fromkeys([*outside, *stacked])]:
+        return [_subject(registry, options, variant) for variant in chosen]
+    subjects = [_subject(registry, options, variant) for variant in registry]
+    return [each for each in subjects if not (options and each.built() and misfit(each.fresh()))]
 
 
 def run_checks(subject: Subject, names: Collection[str] = CHECKS) -> list[Finding]:

@@ -21,7 +21,7 @@ from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import cache_dir, file_hash, fingerprint, read_as, write_record
 
-LEAKS = ("future", "other-rows")
+LEAKS = ("future", "other-rows", "target")
 FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
 
 
@@ -32,8 +32,7 @@ class _Cached:
 
 def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[Finding]:
     """Those of `checks` that fail."""
-    subject, *further = _subjects(config)
-    further, code = further if checks == LEAKS else [], code_of(config)
+    (subject, *further), code = _subjects(config), code_of(config)
     own_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
     tried = [each.shape for each in (subject, *further)]
     key = fingerprint(checks, code, tried, subject.choices, own_code, torch.__version__)
@@ -44,8 +43,10 @@ def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[F
     suspects = [v for v in config.variants if config.registry.origin(v) != core_origin()]
     names = ", ".join(variant.name for variant in suspects) or "the model"
     note(f"Checking {names} for {'leaks' if checks == LEAKS else 'other faults'}.")
-    failed = [finding for name in checks for finding in _failures(name, subject, suspects)]
-    for each, name in itertools.product(further, checks):
+    failed = [f for name in checks if name != "effect" for f in _failures(name, subject, suspects)]
+    if "effect" in checks:
+        failed += [f for variant in suspects for f in _idle(variant, [subject, *further])]
+    for each, name in itertools.product(further, checks if checks == LEAKS else ()):
         failed = failed or [f for f in _failures(name, each, suspects) if not f.raised]
     if is_lasting and not any(finding.raised for finding in failed):
         with suppress(GptlabError):  # it is only a saving
@@ -81,13 +82,22 @@ def _subjects(config: Config) -> list[Subject]:
     return [subject, *further]
 
 
+def _idle(variant: Variant, subjects: Sequence[Subject]) -> list[Finding]:
+    """It may act only in a deep layer, or far into the window, so every shape is tried."""
+    failed: list[Finding] = []
+    for subject in (each for each in subjects if each is subjects[0] or each.built()):
+        found = run_checks(dataclasses.replace(subject, variant=variant), ["effect"])
+        if all(finding.status == "passed" for finding in found):
+            return []
+        failed = failed or found
+    return failed
+
+
 def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[Finding]:
     def failed(subject: Subject) -> list[Finding]:
         return [finding for finding in run_checks(subject, [name]) if finding.status == "failed"]
 
-    if name == "effect":
-        return [f for v in suspects for f in failed(dataclasses.replace(subject, variant=v))]
-    # Every other check looks at the whole model, so blame those without which it passes.
+    # Each of these checks looks at the whole model, so blame those without which it passes.
     found = failed(subject)
     guilty = [v for v in suspects if found and not failed(subject.without(v))]
     names = [variant.name for variant in guilty or suspects] or ["gptlab's own GPT-2"]

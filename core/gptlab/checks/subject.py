@@ -1,17 +1,21 @@
 """The tiny model that a variant is checked in."""
 
 import dataclasses
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gptlab.config.choices import choices_in, spelt
 from gptlab.config.layers import Config, resolve
 from gptlab.config.variants import Registry, Variant
-from gptlab.model.build import build_model, pieces
+from gptlab.model.build import build_model
 from gptlab.model.gpt import GPT
+from gptlab.model.weights import pieces
 from gptlab.plugins.load import resolve_all
 from gptlab.support.seeds import generator_for
 from gptlab.training.machine import Machine
@@ -39,9 +43,12 @@ class Subject:
         )
 
     def without(self, variant: Variant) -> "Subject":
-        """With the default wherever `variant` was chosen."""
-        options, gone = self.registry.options, (variant.slot, variant.name)
-        choices = {k: v for k, v in self.choices.items() if (options[k].slot, v) != gone}
+        """With the default, or the rest of its stack, wherever `variant` was chosen."""
+        choices = dict(self.choices)
+        for key, value in self.choices.items():
+            if value and self.registry.options[key].slot == variant.slot:
+                choices[key] = spelt(*(c for c in choices_in(value) if c.name != variant.name))
+        choices = {key: value for key, value in choices.items() if value != ""}
         return dataclasses.replace(self, choices=choices)
 
     def built(self) -> list[Variant] | None:
@@ -80,3 +87,19 @@ class Subject:
         batches = updater.batches(self.ids("train"), in_update=4)
         updates = [updater.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
         return float(updates[-1].loss)
+
+
+def reseed(seed: int) -> None:
+    for each in (CPU.reseed, random.seed, np.random.seed):
+        each(seed)
+
+
+@torch.no_grad()
+def seeded_logits(model: GPT, ids: Tensor, seed: int = 0) -> Tensor:
+    reseed(seed)
+    return model.logits(ids)
+
+
+def differ(a: Tensor, b: Tensor) -> bool:
+    """By more than rounding, which changes with the shapes of a product."""
+    return not torch.allclose(a, b, rtol=0, atol=1e-4, equal_nan=True)

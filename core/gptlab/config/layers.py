@@ -26,7 +26,7 @@ from gptlab.config.schema import (
     OutputConfig,
     TrainConfig,
 )
-from gptlab.config.variants import Registry, Variant, options_for
+from gptlab.config.variants import Registry, Variant, as_flag, options_for
 from gptlab.support.errors import GptlabError, suggestion
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Config:
         return Config(self.registry, {**self.given, **changes}, self.labels, self._built)
 
     def build(self, slot: str, spec: Any, name: str | None = None) -> Any:
-        """This config's choice for `slot`, or the variant `name`."""
+        """This config's one choice for `slot`, or the variant `name`."""
         variant = self.registry.get(slot, name or self.settings[slot])
         if variant.options is None:
             return variant.build(spec)
@@ -126,7 +126,7 @@ def resolve(
             owner = registry.owners[key]
             raise GptlabError(
                 f"{flag(key)} belongs to {owner.name}, which is not selected. "
-                f"Add --{owner.slot} {owner.name}, or drop the option."
+                f"Add {as_flag(owner)}, or drop the option."
             )
     return config
 
@@ -152,6 +152,8 @@ def parse_layer(given: Layer, registry: Registry) -> dict[str, Any]:
         if key in layer:
             raise GptlabError(f"{flag(key)} is given twice. Keep one.")
         layer[key] = registry.options[key].parse(value)
+        if (slot := registry.options[key].slot) and layer[key]:
+            layer[key] = registry.tidied(slot, layer[key])
     if len(budgets := [flag(key) for key in BUDGETS if layer.get(key)]) > 1:
         raise GptlabError(f"{' and '.join(budgets)} both set the length of the run. Keep one.")
     if size := layer.pop("size", None):

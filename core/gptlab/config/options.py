@@ -85,6 +85,8 @@ class Option:
     below: float | None = None
     at_most: float | None = None
     slot: str | None = None
+    by_layer: bool = False
+    """Its variants can be given to some layers only."""
     derive: Callable[[Any], Any] | None = None
     """Its value when left at None, from an object with the settings before it as attributes."""
     affects: Literal["experiment", "run", "nothing"] = "experiment"
@@ -107,6 +109,8 @@ class Option:
         nothing = ("None",) if is_free_text else ("None", "none", "null")
         if self.optional and (value is None or value in nothing):
             return None
+        if self.slot and isinstance(value, list | tuple):
+            value = "+".join(map(str, value))
         if typing.get_origin(self.kind) is not tuple:
             return self._parse_one(value, self.kind)
         item_kind, *rest = typing.get_args(self.kind)

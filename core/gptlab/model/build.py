@@ -1,28 +1,34 @@
-"""From a config to a model with GPT-2's initial weights.
+"""From a config to a model: filling each slot with its variant and that variant's modifiers."""
 
-They are keyed, so that two variants share the tensors that they have in common.
-"""
-
-import math
+import inspect
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gptlab.config.layers import Config
-from gptlab.model.attention import Position
-from gptlab.model.gpt import GPT
-from gptlab.model.layers import FusedLinear
-from gptlab.model.slots import WEIGHTED, Role, Spec, assign, walk
+from gptlab.config.options import flag, key_of
+from gptlab.config.variants import Variant, as_flag
+from gptlab.model.context import Position
+from gptlab.model.gpt import GPT, Stack
+from gptlab.model.init import Init, initialise
+from gptlab.model.modifier import Modifier
+from gptlab.model.roles import assign
+from gptlab.model.slots import Spec
+from gptlab.model.stacking import stack
 from gptlab.support.errors import GptlabError
-from gptlab.support.seeds import generator_for, seed_for
+from gptlab.support.seeds import seed_for
+
+_KINDS: dict[str, type[nn.Module]] = {"pos": Position, "stack": Stack, "init": Init}
 
 
-def build_model(config: Config, vocab_size: int) -> GPT:
-    model = build_uninitialised(config, vocab_size)
-    initialise(model, config.model.layers, _init_key(config))
+def build_model(config: Config, vocab_size: int, only: Collection[int] | None = None) -> GPT:
+    """With `only`, the other layers are left empty, which is enough to measure a large model."""
+    model = build_uninitialised(config, vocab_size, only)
+    initialise(model, model.init, _init_key(config))
     return model
 
 
@@ -36,26 +42,11 @@ def outline(config: Config, vocab_size: int) -> GPT:
         return build_uninitialised(config, vocab_size)
 
 
-def build_uninitialised(config: Config, vocab_size: int) -> GPT:
+def build_uninitialised(
+    config: Config, vocab_size: int, only: Collection[int] | None = None
+) -> GPT:
     """A model whose weights are about to be initialised or loaded."""
-    shape = config.model
-    built: Counter[tuple[str, int]] = Counter()
-    variants: dict[tuple[str, str], None] = {}
-
-    def build(slot: str, name: str | None, spec: Spec) -> nn.Module:
-        name = name or getattr(shape, slot)
-        variants[slot, name] = None
-        built[slot, spec.layer] += 1
-        # Whatever a constructor draws for itself is keyed too, and disturbs no other part.
-        with torch.random.fork_rng(devices=[]):
-            key = seed_for(*_init_key(config), slot, spec.layer, built[slot, spec.layer])
-            torch.default_generator.manual_seed(key)
-            module: nn.Module = config.build(slot, spec, name)
-        wanted = Position if slot == "pos" else nn.Module
-        if not isinstance(module, wanted):
-            raise GptlabError(f"--{slot} {name} must build a {wanted.__name__}, not {module!r}.")
-        return assign(module, slot=slot, layer=spec.layer)
-
+    shape, builder = config.model, _Builder(config, only)
     spec = Spec(
         vocab_size=vocab_size,
         layers=shape.layers,
@@ -67,11 +58,12 @@ def build_uninitialised(config: Config, vocab_size: int) -> GPT:
         qkv_bias=bool(shape.qkv_bias),
         qk_norm=shape.qk_norm,
         layer=shape.layers,
-        _builder=build,
+        tie_embeddings=shape.tie_embeddings,
+        _builder=builder.fill,
     )
     with torch.random.fork_rng(devices=[]):
-        model = GPT(spec, shape.tie_embeddings)
-    model.variants = list(variants)
+        model = GPT(spec)
+    model.variants = list(builder.variants)
     return model
 
 
@@ -79,57 +71,66 @@ def _init_key(config: Config) -> tuple[object, ...]:
     return "init", config.training.seed, config.training.init_salt
 
 
-SPREAD = 0.02
+class _Builder:
+    def __init__(self, config: Config, only: Collection[int] | None) -> None:
+        self.config, self.only = config, only
+        self.variants: dict[tuple[str, str], None] = {}
+        self._init: Any = None
+        self._built: Counter[tuple[object, ...]] = Counter()
+        self._stacks: dict[tuple[nn.Module, str], list[Variant]] = {}
+
+    def fill(self, slot: str, name: str | None, spec: Spec) -> nn.Module:
+        slot = key_of(slot)
+        value = name or self.config.settings[slot]
+        layer = spec.layer if spec.layer < spec.layers else None
+        base, *chosen = self.config.registry.stack(slot, value, layer)
+        module: nn.Module = self._build(base, spec, slot, spec.layer)
+        wanted = _KINDS.get(slot, nn.Module)
+        if not isinstance(module, wanted):
+            raise GptlabError(f"{as_flag(base)} must build a {wanted.__name__}, not {module!r}.")
+        if isinstance(module, Modifier):
+            raise GptlabError(f"{as_flag(base)} is a Modifier, so give Variant the class itself.")
+        if slot == "ffn" and "context" in inspect.signature(module.forward).parameters:
+            vars(module)["_wants_context"] = True
+        if isinstance(module, Stack) and self.only is not None:
+            vars(module)["build_block"] = partial(_if_among, self.only, module.build_block)
+        if (module, value) not in self._stacks:
+            self._stacks[module, value] = chosen
+            self._modify(module, slot, chosen, spec, is_inner=bool(name))
+        elif self._stacks[module, value] != chosen:
+            raise GptlabError(
+                f"{flag(slot)} {value} cannot differ by layer, since {base.name} is one module "
+                "that the layers share."
+            )
+        self._init = module if slot == "init" and not name else self._init
+        return assign(module, slot=slot, layer=spec.layer, variant=as_flag(base))
+
+    def _modify(
+        self, module: nn.Module, slot: str, chosen: list[Variant], spec: Spec, is_inner: bool
+    ) -> None:
+        modifiers = {
+            v.name: assign(self._build(v, spec, slot, spec.layer, v.name), variant=as_flag(v))
+            for v in chosen
+        }
+        if self._init and not is_inner and (own := self._init.modifier(slot, spec)):
+            modifiers["init"] = assign(own, variant=f"--init {self.config.model.init}")
+        if modifiers:
+            stack(module, slot, modifiers)
+
+    def _build(self, variant: Variant, spec: Spec, *site: object) -> Any:
+        self.variants[variant.slot, variant.name] = None
+        self._built[site] += 1
+        # Whatever a constructor draws for itself is keyed too, and disturbs no other part.
+        with torch.random.fork_rng(devices=[]):
+            key = seed_for(*_init_key(self.config), *site, self._built[site])
+            torch.default_generator.manual_seed(key)
+            return self.config.build(variant.slot, spec, variant.name)
 
 
-class Piece(NamedTuple):
-    """A parameter, or one part of a fused one."""
-
-    key: tuple[str, int]
-    values: Tensor
-    name: str
-    module: nn.Module
-    role: Role
+def _if_among(layers: Collection[int], build: Callable[[Spec], nn.Module], spec: Spec) -> nn.Module:
+    return build(spec) if spec.layer in layers else _Absent()
 
 
-def parts_of(module: nn.Module, tensor: Tensor) -> dict[str, Tensor]:
-    if not (isinstance(module, FusedLinear) and isinstance(tensor, nn.Parameter)):
-        return {"": tensor.detach()}
-    return dict(zip(module.parts, tensor.detach().split([*module.parts.values()]), strict=True))
-
-
-def pieces(model: nn.Module) -> Iterator[Piece]:
-    seen: set[nn.Parameter] = set()
-    uses: Counter[str] = Counter()
-    for path, module, role in walk(model):
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter in seen:
-                continue
-            seen.add(parameter)
-            for part, values in parts_of(module, parameter).items():
-                key = f"{path}.{name}.{part}"
-                uses[key] += 1
-                yield Piece((key, uses[key]), values, name, module, role)
-
-
-def initialise(model: nn.Module, layers: int, key: tuple[object, ...]) -> None:
-    """Set linear layers and tables. Any other parameter keeps what its constructor gave it."""
-    for piece in pieces(model):
-        ordinary = isinstance(piece.module, (*WEIGHTED, nn.Embedding))
-        if not ordinary or piece.role.keep_init or _was_filled(piece):
-            continue
-        if piece.name == "bias":
-            piece.values.zero_()
-        elif piece.name == "weight":
-            # Two branches a layer add to the stream, whose variance should not grow with depth.
-            spread = SPREAD / math.sqrt(2 * layers) if piece.role.writes_residual else SPREAD
-            piece.values.normal_(0, spread, generator=generator_for(*key, *piece.key))
-
-
-def _was_filled(piece: Piece) -> bool:
-    """torch's own init is random, so one value throughout, such as zero, is the author's wish."""
-    if piece.values.numel() > 1:
-        return torch.equal(*piece.values.aminmax())
-    # A lone bias, as of a gate, shows it by lying outside the range that torch draws from.
-    inputs = getattr(piece.module, "in_features", 0)
-    return piece.name == "bias" and bool(piece.values.square().sum() * inputs > 1)
+class _Absent(nn.Module):
+    def forward(self, x: Any, context: object) -> Any:
+        return x

@@ -1,14 +1,17 @@
 """What a model costs: parameters, FLOPs and cache."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from gptlab.model.attention import Cache
-from gptlab.model.build import pieces
+from gptlab.model.cache import Cache
 from gptlab.model.gpt import GPT
-from gptlab.model.slots import WEIGHTED, Spec, role_of, walk
+from gptlab.model.modifier import modifiers_of
+from gptlab.model.roles import WEIGHTED, role_of, walk
+from gptlab.model.slots import Spec
+from gptlab.model.weights import pieces
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,17 @@ class Cost:
 
 def cost_of(model: GPT) -> Cost:
     sizes = [(piece.values.numel(), piece.role.usage) for piece in pieces(model)]
-    forward = sum(role.usage * _own_flops(module, model.spec) for _, module, role in walk(model))
+    head_passes = sum(modifier.head_passes for modifier in modifiers_of(model.loss))
+    forward = _flops(model, model.spec) + head_passes * _flops(model.head, model.spec)
     return Cost(
         params=sum(size for size, _ in sizes),
         active_params=round(sum(size * usage for size, usage in sizes)),
         flops_per_token=round(3 * forward),
     )
+
+
+def _flops(whole: nn.Module, spec: Spec) -> float:
+    return sum(role.usage * _own_flops(module, spec) for _, module, role in walk(whole))
 
 
 def _own_flops(module: nn.Module, spec: Spec) -> float:
@@ -43,9 +51,34 @@ def _own_flops(module: nn.Module, spec: Spec) -> float:
     return 0
 
 
+def kinds_of_layer(model: GPT) -> dict[int, int]:
+    """The first layer of each kind, with how many it stands for. An outline is enough."""
+    layers: dict[object, list[int]] = {}
+    for layer, block in enumerate(model.blocks):
+        parts = [
+            (type(module), *(weight.shape for weight in module.parameters(recurse=False)))
+            for module in block.modules()
+        ]
+        # A block may open or close something, such as a wider stream, that its shapes do not show.
+        is_end = layer == 0, layer == len(model.blocks) - 1
+        layers.setdefault((*parts, _flops(block, model.spec), is_end), []).append(layer)
+    return {alike[0]: len(alike) for alike in layers.values()}
+
+
+def params_with(model: GPT, layers: Collection[int] | None) -> int:
+    """If it had only those layers."""
+    kept = {model.spec.layers, *(range(model.spec.layers) if layers is None else layers)}
+    return sum(piece.values.numel() for piece in pieces(model) if piece.role.layer in kept)
+
+
 @torch.no_grad()
-def kv_bytes_per_token(model: GPT) -> int:
-    """Measured by running one token, so it is right whatever an attention chooses to keep."""
-    cache = Cache(capacity=1)
+def kv_bytes_per_token(model: GPT, counts: Mapping[int, int] | None = None) -> int:
+    """Of a full window. Measured by running a token, so it is right whatever a layer keeps.
+
+    `counts` say how many layers each stands for, if the model has only one of each kind.
+    """
+    cache, context = Cache(capacity=1), model.spec.context
     model.eval().features(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache)
-    return cache.bytes_per_position
+    held = cache.bytes_at(context)
+    total = held.total() + sum(held[layer] * (n - 1) for layer, n in (counts or {}).items())
+    return -(-total // context)

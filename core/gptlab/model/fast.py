@@ -15,6 +15,7 @@ from torch import Tensor
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _SLOPE
 _QUERIES = 64
+_FEWEST_IN_A_BAND, _MOST_BANDS = 32, 8
 _BF16_LANES = 32
 LONGEST_BY_HAND = 1024
 """Attention by hand keeps its weights, which grow as the square of this."""
@@ -76,8 +77,17 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * draws.ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
-    """Attention with dropout `p`. Without an additive `mask` it is causal."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, reach: int | None = None
+) -> Tensor:
+    """With dropout `p`. An additive `mask`, causal by default, may hide all keys past `reach`."""
+    bands = _bands(q.shape[-2], reach) if reach and q.shape[-2] == k.shape[-2] else []
+    if mask is not None and len(bands) > 1:
+        parts = [
+            attention(q[..., own, :], k[..., seen, :], v[..., seen, :], mask[..., own, seen], p)
+            for own, seen in bands
+        ]
+        return torch.cat(parts, dim=-2)
     group = q.shape[1] // k.shape[1]
     # The CPU's fused kernel has no dropout, and in bf16 its backward pass is ten times too slow.
     learns_in_bf16 = is_cpu_bf16(q) and v.requires_grad and k.shape[-2] <= LONGEST_BY_HAND
@@ -94,6 +104,37 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) ->
     return F.scaled_dot_product_attention(
         q, k, v, mask, dropout_p=p, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
     )
+
+
+def _bands(length: int, reach: int | None) -> list[tuple[slice, slice]]:
+    """Runs of queries, each with the keys that it can see. Small ones would cost more to launch."""
+    if reach is None:
+        return [(slice(0, length), slice(0, length))]
+    size = max(reach, _FEWEST_IN_A_BAND, -(-length // _MOST_BANDS))
+    ends = [(start, min(start + size, length)) for start in range(0, length, size)]
+    return [(slice(start, end), slice(max(0, start - reach + 1), end)) for start, end in ends]
+
+
+def keys_per_query(length: int, reach: int | None) -> float:
+    """The scores that `attention` computes, masked ones included."""
+    sizes = [(q.stop - q.start) * (k.stop - k.start) for q, k in _bands(length, reach)]
+    return float(sum(sizes) / length)
+
+
+def scores(q: Tensor, k: Tensor) -> Tensor:
+    """The first half of `attention`, (batch, head, query, key)."""
+    keys = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+    return torch.matmul(q * q.shape[-1] ** -0.5, keys.mT)
+
+
+def mix(scores: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+    """The second half."""
+    if mask is None:
+        queries, keys = scores.shape[-2:]
+        mask = scores.new_full((queries, keys), -math.inf).triu(1 + keys - queries)
+    weights = (scores.float() + mask).softmax(-1).to(v.dtype)
+    values = v.repeat_interleave(scores.shape[1] // v.shape[1], dim=1)
+    return (dropout(weights, p) if p else weights) @ values
 
 
 def _by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from gptlab.config.options import option
 from gptlab.data.tokenizer import Tokenizer
-from gptlab.model.attention import Cache
+from gptlab.model.cache import Cache
 from gptlab.model.gpt import GPT
+from gptlab.model.head import logits_of
 from gptlab.support.seeds import generator_for
 
 
@@ -45,8 +46,8 @@ def generate(
         else:
             # Cached states saw tokens that have left the window, so none of them can be kept.
             x = model.features(torch.tensor([ids[-window:]], device=model.device))
-        logits = model.head(x.value[0, -1]).float().cpu().index_fill_(0, banned, -math.inf)
-        ids.append(draw(logits, sampling, generator))
+        logits = logits_of(model.head, x.value[0, -1]).float().cpu()
+        ids.append(draw(logits.index_fill_(0, banned, -math.inf), sampling, generator))
         yield ids[-1]
 
 

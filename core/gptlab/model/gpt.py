@@ -1,15 +1,22 @@
-"""The whole model: embeddings, blocks, a final norm and the head."""
+"""The whole model: an embedding, a stack of blocks, a final norm, the head and the loss."""
 
-from collections.abc import Callable
-from typing import cast
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.model.attention import Cache, Context, Position
-from gptlab.model.fast import head_loss
+from gptlab.model.cache import Cache
+from gptlab.model.context import Context, Position
+from gptlab.model.head import Prediction, logits_of, mean_loss
+from gptlab.model.init import Init
 from gptlab.model.layers import Dropout
+from gptlab.model.modifier import modifiers_of
 from gptlab.model.slots import Extras, Output, Spec
 
 Step = Callable[[Tensor], Tensor]
@@ -40,55 +47,100 @@ class Block(nn.Module):
         x = self.join(
             x,
             norm=lambda x: extras.take(self.ffn_norm(x)),
-            branch=lambda x: self.dropout(extras.take(self.ffn(x))),
+            branch=lambda x: self.dropout(extras.take(context.call(self.ffn, x))),
         )
         return extras.attach(x)
+
+
+class Stack(nn.Module):
+    """Each layer has a block of its own, and they run once, in order."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+
+    def build_block(self, spec: Spec) -> nn.Module:
+        """For `spec.layer`."""
+        return spec.build("block")
+
+    def forward(self, x: Tensor, context: Context, layers: Sequence[Step]) -> Any:
+        for layer in layers:
+            x = layer(x)
+        return x
 
 
 class GPT(nn.Module):
     variants: list[tuple[str, str]]
     """The slot and the name of each one that was built into it."""
 
-    def __init__(self, spec: Spec, tie_embeddings: bool) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
         self.recompute_activations = False
-        self.embedding = nn.Embedding(spec.vocab_size, spec.width)
+        self.init = cast(Init, spec.build("init"))
+        self.embedding = spec.build("embed")
         self.position = cast(Position, spec.build("pos"))
         self.dropout = Dropout(spec.dropout)
-        self.blocks = nn.ModuleList(spec.build("block", layer=i) for i in range(spec.layers))
+        self.stack = cast(Stack, spec.build("stack"))
+        layers = (dataclasses.replace(spec, layer=layer) for layer in range(spec.layers))
+        self.blocks = nn.ModuleList(map(self.stack.build_block, layers))
         self.norm = spec.build("norm")
-        self.head = nn.Linear(spec.width, spec.vocab_size, bias=False)
-        if tie_embeddings:
-            self.head.weight = self.embedding.weight
+        self.head = spec.build("lm_head")
+        self.loss = spec.build("loss")
+        self._loss_modifiers = tuple(modifiers_of(self.loss))
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Output[Tensor]:
         """From ids (batch, time) to what the head reads, (batch, time, width)."""
         extras = Extras()
         start = cache.length if cache else 0
         positions = torch.arange(start, start + ids.shape[1], device=ids.device)
-        context = Context(positions, self.position, cache)
-        x = self.dropout(extras.take(self.position.embed(self.embedding(ids), positions)))
-        for layer, block in enumerate(self.blocks):
+        context = Context(positions, self.position, cache, ids)
+
+        def run(layer: int, x: Tensor) -> Tensor:
+            block: Callable[..., Any] = self.blocks[layer]
             if self.recompute_activations and self.training:
-                result = checkpoint(block, x, context, use_reentrant=False)
-            else:
-                result = block(x, context)
-            x = extras.take(result, f"/layer_{layer}")
+                block = partial(_recomputed, block)
+            with cache.turn_of(layer) if cache else nullcontext():
+                y: Tensor = extras.take(block(x, context), f"/layer_{layer}")
+            return y
+
+        x = self.dropout(extras.take(self.embedding(ids, context)))
+        x = extras.take(self.stack(x, context, [partial(run, i) for i in range(len(self.blocks))]))
         if cache:
-            cache.length += ids.shape[1]
+            cache.advance(ids.shape[1])
         return extras.attach(self.norm(x))
 
     def logits(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         """Scores for the token after each of `ids`, (batch, time, vocabulary)."""
-        logits: Tensor = self.head(self.features(ids, cache).value)
-        return logits
+        return logits_of(self.head, self.features(ids, cache).value)
 
     def forward(self, ids: Tensor, targets: Tensor) -> Output[Tensor]:
         """The mean cross-entropy of `targets`, with the variants' losses and metrics beside it."""
-        x, losses, metrics = self.features(ids)
-        return Output(head_loss(x, self.head.weight, targets), losses, metrics)
+        extras, size = Extras(), self.spec.vocab_size
+        x = extras.take(self.features(ids))
+        if not self.training:  # so no loss can flatter its verdict
+            return extras.attach(mean_loss(self.head, None, x, targets, size))
+        loss = extras.take(mean_loss(self.head, self.loss, x, targets, size))
+        for modifier in self._loss_modifiers:
+            extras.take(Output(x, modifier.on_prediction(Prediction(x, targets, self.head, size))))
+        return extras.attach(loss)
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.weight.device
+        return next(self.parameters()).device
+
+
+def _recomputed(block: Callable[..., Any], x: Tensor, context: Context) -> Any:
+    """The backward pass runs the block again, and it must find `shared` as it first did."""
+    before = tree_map(lambda leaf: leaf, context.shared)
+
+    def run(x: Tensor) -> Any:
+        # The compiler lets a recomputed function change only what it has made itself.
+        own = dataclasses.replace(context, shared={}) if torch.compiler.is_compiling() else context
+        own.shared.clear()
+        own.shared.update(tree_map(lambda leaf: leaf, before))
+        return block(x, own), dict(own.shared)
+
+    result, after = checkpoint(run, x, use_reentrant=False)
+    context.shared.clear()
+    context.shared.update(after)
+    return result

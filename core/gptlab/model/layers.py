@@ -1,11 +1,35 @@
-"""GPT-2's norm and feed-forward network, and the small layers that variants share."""
+"""GPT-2's embedding, norm, feed-forward network and head, and the layers that variants share."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
 from gptlab.model import fast
-from gptlab.model.slots import Spec, declare
+from gptlab.model.context import Context
+from gptlab.model.roles import declare
+from gptlab.model.slots import Spec
+
+
+class Embedding(nn.Embedding):
+    """One learned vector for each token, and what the position scheme adds to it."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec.vocab_size, spec.width)
+        self.weight = spec.shared("token table", lambda: self.weight)
+
+    def forward(self, ids: Tensor, context: Context | None = None) -> Any:
+        x = super().forward(ids)
+        return x if context is None else context.position.embed(x, context.positions)
+
+
+class Head(nn.Linear):
+    """logits = x Wᵀ, where W is the token table unless it is untied."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec.width, spec.vocab_size, bias=False)
+        if spec.tie_embeddings:
+            self.weight = spec.shared("token table", lambda: self.weight)
 
 
 def layer_norm(spec: Spec) -> nn.Module:

@@ -1,12 +1,14 @@
-"""What a slot's builder is told, what its module may return, and what a layer may declare."""
+"""What a slot's builder is told, and what its module may return."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +24,11 @@ class Spec:
     qk_norm: str | None
     layer: int
     """The block's index. It equals `layers` for the parts outside the blocks."""
+    tie_embeddings: bool = True
     _builder: Callable[[str, str | None, "Spec"], nn.Module] = dataclasses.field(repr=False)
+    _shared: dict[Hashable, Any] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     @property
     def head_size(self) -> int:
@@ -32,8 +38,12 @@ class Spec:
         """A new module for `slot`: the run's choice, or `name`. `changes` alter its spec."""
         return self._builder(slot, name, dataclasses.replace(self, **changes))
 
-
-T = TypeVar("T")
+    def shared(self, key: Hashable, build: Callable[[], T]) -> T:
+        """One for the whole model: whoever first asks for `key` builds it."""
+        if key not in self._shared:
+            self._shared[key] = build()
+        value: T = self._shared[key]
+        return value
 
 
 class Output(NamedTuple, Generic[T]):
@@ -84,68 +94,3 @@ def _means(collected: dict[str, list[Tensor]]) -> dict[str, Tensor]:
         name: values[0] if len(values) == 1 else torch.stack(values).float().mean(0)
         for name, values in collected.items()
     }
-
-
-M = TypeVar("M", bound=nn.Module)
-
-WEIGHTED = (nn.Linear, nn.Conv1d)
-"""Layers whose weight multiplies every token once."""
-
-
-@dataclass(frozen=True)
-class Role:
-    writes_residual: bool = False
-    keep_init: bool = False
-    usage: float = 1.0
-    slot: str | None = None
-    """With `layer`, set on each module that a slot's builder returned."""
-    layer: int | None = None
-
-
-def declare(
-    layer: M,
-    *,
-    writes_residual: bool | None = None,
-    keep_init: bool | None = None,
-    usage: float | None = None,
-) -> M:
-    """State what cannot be told from a layer's type, and return the layer.
-
-    writes_residual: its output joins the residual stream, so it starts smaller.
-    keep_init: the values that it has now are its initial ones.
-    usage: how often a token passes through it, such as 2/8 for one of 8 experts with 2 chosen.
-    """
-    given = {"writes_residual": writes_residual, "keep_init": keep_init, "usage": usage}
-    return assign(layer, **{name: value for name, value in given.items() if value is not None})
-
-
-def assign(layer: M, /, **fields: Any) -> M:
-    vars(layer)["_gptlab_role"] = dataclasses.replace(role_of(layer), **fields)
-    return layer
-
-
-def role_of(layer: nn.Module) -> Role:
-    role: Role = vars(layer).get("_gptlab_role", Role())
-    return role
-
-
-def walk(
-    module: nn.Module, path: str = "", outer: Role = Role()
-) -> Iterator[tuple[str, nn.Module, Role]]:
-    """Every module with the role that it has or inherits, and its path within its slot.
-
-    Paths restart at each slot, so wrapping an attention does not rename the layers inside it.
-    """
-    own = role_of(module)
-    home = own if own.slot else outer
-    role = Role(
-        own.writes_residual or outer.writes_residual,
-        own.keep_init or outer.keep_init,
-        own.usage * outer.usage,
-        home.slot,
-        home.layer,
-    )
-    path = f"{own.slot}.{own.layer}" if own.slot else path
-    yield path, module, role
-    for name, child in module.named_children():
-        yield from walk(child, f"{path}.{name}", role)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from gptlab.config.schema import MODEL_SLOTS
-from gptlab.model.build import parts_of
 from gptlab.model.gpt import GPT
-from gptlab.model.slots import role_of
+from gptlab.model.roles import role_of
+from gptlab.model.weights import parts_of
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 
@@ -39,7 +39,7 @@ def copy_weights(source: GPT, model: GPT) -> None:
             old = old[: len(values)]  # a shorter context
         if old is not None and old.shape == values.shape:
             values.copy_(old)
-        elif old is not None and is_parameter and slot in (None, "pos"):
+        elif old is not None and is_parameter and slot in (None, "pos", "embed", "lm_head"):
             raise GptlabError(
                 f"--init-from has {list(old.shape)} for {site}, and this model needs "
                 f"{list(values.shape)}. Keep its vocabulary and at most its --context."

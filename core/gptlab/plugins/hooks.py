@@ -4,9 +4,12 @@ import pluggy
 
 from gptlab.config.variants import Variant
 from gptlab.events import Listener
-from gptlab.model.attention import Attention, LearnedPosition
-from gptlab.model.gpt import Block
-from gptlab.model.layers import FeedForward, layer_norm
+from gptlab.model.attention import Attention
+from gptlab.model.context import LearnedPosition
+from gptlab.model.gpt import Block, Stack
+from gptlab.model.head import CrossEntropy
+from gptlab.model.init import Init
+from gptlab.model.layers import Embedding, FeedForward, Head, layer_norm
 from gptlab.training.optim import adamw, cosine
 
 hookspec = pluggy.HookspecMarker("gptlab")
@@ -33,6 +36,11 @@ def gptlab_variants() -> list[Variant]:
         Variant("pos", "learned", LearnedPosition),
         Variant("attn", "mha", Attention),
         Variant("block", "prenorm", Block),
+        Variant("embed", "plain", Embedding),
+        Variant("stack", "sequential", Stack),
+        Variant("lm-head", "linear", Head),
+        Variant("loss", "cross-entropy", CrossEntropy),
+        Variant("init", "gpt2", Init),
         Variant("optimizer", "adamw", adamw),
         Variant("schedule", "cosine", cosine),
     ]

@@ -13,8 +13,19 @@ from typing import Any
 
 import pluggy
 
+from gptlab.config.choices import choices_in
 from gptlab.config.layers import Config, Layer, resolve
-from gptlab.config.variants import NamedSettings, Origin, Protocol, Registry, Variant, layers_of
+from gptlab.config.options import flag
+from gptlab.config.schema import MODEL_SLOTS
+from gptlab.config.variants import (
+    NamedSettings,
+    Origin,
+    Protocol,
+    Registry,
+    Variant,
+    is_modifier,
+    layers_of,
+)
 from gptlab.model.build import outline
 from gptlab.plugins import hooks
 from gptlab.plugins.provenance import core_origin, origin_of
@@ -43,9 +54,23 @@ def resolve_all(layers: Sequence[Layer], registry: Registry, spare: Collection[s
 
     def find_built(config: Config) -> list[Variant]:
         with noting_reads():
-            return [registry.get(*each) for each in outline(config, vocab_size=2).variants]
+            built = outline(config, vocab_size=2).variants
+        _refuse_unbuilt(config, built)
+        return [registry.get(*each) for each in built]
 
     return resolve(layers, registry, spare, find_built)
+
+
+def _refuse_unbuilt(config: Config, built: Collection[tuple[str, str]]) -> None:
+    """As when a block builds no attention, or the layers that were named share another's block."""
+    for slot in MODEL_SLOTS:
+        for choice in choices_in(config.settings[slot]):
+            is_added = choice.layers or is_modifier(config.registry.get(slot, choice.name))
+            if is_added and (slot, choice.name) not in built:
+                raise GptlabError(
+                    f"{flag(slot)} {choice} would change nothing: --stack {config.model.stack} "
+                    f"with --block {config.model.block} never builds it."
+                )
 
 
 def as_plugins(given: Iterable[Plugin]) -> tuple[Plugin, ...]:
@@ -125,10 +150,12 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
         variants = [variant for found in manager.hook.gptlab_variants() for variant in found]
     except Exception as error:
         raise GptlabError(f"Plugin {origin} failed: {type(error).__name__}: {error}") from error
+    hooks_given = manager.hook.gptlab_variants.get_hookimpls()
+    gives_way = origin.name == core_origin().name and any(hook.trylast for hook in hooks_given)
     for variant in variants:
         if not isinstance(variant, Variant):
             raise GptlabError(f"Plugin {origin} must return a list of gptlab.Variant records.")
-        registry.add(variant, origin)
+        registry.add(variant, origin, gives_way)
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
     registry.listens_in_memory |= bool(listeners) and origin.kind == "memory"

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from gptlab.api.prepare import compiles
+from gptlab.checks.combining import require_fit
 from gptlab.config.layers import Config
 from gptlab.model.build import build_model, outline
-from gptlab.model.cost import cost_of
+from gptlab.model.cost import cost_of, kinds_of_layer
 from gptlab.support.seeds import generator_for
 from gptlab.tools.inspection import planned_steps, vocabulary_and_corpus
 from gptlab.training import memory
@@ -77,6 +78,7 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     tokens = config.training.windows_per_update * config.model.context
     config = config.but(compile=compiles(config, cost.flops_per_token * tokens * (steps or 0)))
     with machine.active(), memory.explaining_exhaustion(config, machine):
+        require_fit(build_model(config, 2, only=kinds_of_layer(outline(config, 2))))
         step = median_seconds(make_step(config, vocab_size, machine), machine, budget=3)
         peak_memory = machine.peak_memory()
         peak = peak_flops(machine)

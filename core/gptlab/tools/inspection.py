@@ -9,19 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.api.prepare import corpus_for, suggest_compact_vocabulary
+from gptlab.checks.combining import require_fit
 from gptlab.config.layers import Config
 from gptlab.data import vocabularies
 from gptlab.data.batches import Windows
 from gptlab.data.corpus import Corpus
-from gptlab.model.build import build_model, outline, pieces
-from gptlab.model.cost import cost_of, kv_bytes_per_token
-from gptlab.model.gpt import GPT
+from gptlab.model.build import build_model, outline
+from gptlab.model.cost import cost_of, kinds_of_layer, kv_bytes_per_token, params_with
+from gptlab.model.gpt import GPT, Stack
 from gptlab.model.slots import Extras
+from gptlab.model.weights import pieces
 from gptlab.training import memory
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.machine import host_memory_limit, target
 
 _PARTS = {
+    "embed": "token table",
+    "lm_head": "head",
     "pos": "positions",
     "attn": "attention",
     "ffn": "feed-forward",
@@ -49,14 +53,15 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
     cost = cost_of(shapes)
     if corpus:
         suggest_compact_vocabulary(config, corpus, cost)
-    # A model meant for a larger machine is still described, from its first block.
+    # A model meant for a larger machine is still described, from one layer of each kind.
     fits = 4 * cost.params < host_memory_limit() / 2
-    probe = config if fits else config.but(layers=1)
-    memory.check_weights_fit(cost_of(outline(probe, vocab_size)).params, 4, host_memory_limit())
-    model = build_model(probe, vocab_size).eval()
+    counts = None if fits else kinds_of_layer(shapes)
+    memory.check_weights_fit(params_with(shapes, counts), 4, host_memory_limit())
+    model = build_model(config, vocab_size, only=counts).eval()
+    require_fit(model)
     device, precision = target(config.machine)
     needed = memory.estimate(config, cost.params, vocab_size, device, precision)
-    cache_bytes = kv_bytes_per_token(model) * config.model.layers // probe.model.layers
+    cache_bytes = kv_bytes_per_token(model, counts)
     return dataclasses.asdict(cost) | {
         "vocab_size": vocab_size,
         "kv_bytes_per_token": cache_bytes if precision == "fp32" else cache_bytes // 2,
@@ -84,9 +89,8 @@ def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
 def _parts(model: GPT) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for piece in pieces(model):
-        outer = "head" if piece.module is model.head else "token table"
-        slot = piece.role.slot
-        counts[_PARTS.get(slot, slot) if slot else outer] += piece.values.numel()
+        slot = piece.role.slot or "block"
+        counts[_PARTS.get(slot, slot)] += piece.values.numel()
     return dict(counts)
 
 
@@ -105,7 +109,8 @@ def _shapes(model: GPT, config: Config) -> list[dict[str, Any]]:
         for name, module in model.named_modules()
         if name
         and (name.split(".")[:2] == ["blocks", "0"] or not name.startswith("blocks"))
-        and not isinstance(module, nn.Dropout)
+        and not isinstance(module, nn.Dropout | Stack)
+        and not name.startswith("head")
     ]
     hooks = [
         module.register_forward_hook(lambda _, __, output, name=name: record(name, output))
@@ -125,5 +130,5 @@ def _shapes(model: GPT, config: Config) -> list[dict[str, Any]]:
     for name, shapes in seen.items():
         if len(shapes) == 3 and len({len(shape) for shape in shapes}) == 1:
             shape = [scaled(*sizes) for sizes in zip(*shapes, strict=True)]
-            rows.append({"name": "logits" if name == "head" else name, "shape": shape})
-    return rows
+            rows.append({"name": name, "shape": shape})
+    return [*rows, {"name": "logits", "shape": [*full.values(), model.spec.vocab_size]}]

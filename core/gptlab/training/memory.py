@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from gptlab.config.layers import Config
-from gptlab.model.build import build_model
+from gptlab.model.build import build_model, outline
+from gptlab.model.cost import kinds_of_layer
 from gptlab.model.fast import LONGEST_BY_HAND, chunk_rows
+from gptlab.model.gpt import GPT, Step
+from gptlab.model.watching import around_layers
 from gptlab.support.console import count, size
 from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine, host_memory_limit, largest_batch
@@ -31,15 +34,18 @@ def estimate(
     plain = device == "cpu" and precision == "fp32"
     stream = 4 * tokens * model.width
     try:
-        block = tokens * _saved_per_token(config, plain, precision != "fp32")
-    except Exception:  # a plugin need not work in the probe's one layer and short windows
-        block = _GPT2_BLOCK * stream
+        outside, *blocks = (tokens * _saved_per_token(config, plain, precision != "fp32")).tolist()
+    except Exception:  # a plugin need not work with some layers missing, or in short windows
+        outside, blocks = 2 * stream, [_GPT2_BLOCK * stream] * model.layers
     in_cpu_bf16 = (device, precision) == ("cpu", "bf16")
-    if in_cpu_bf16 and model.context <= LONGEST_BY_HAND:
-        block += tokens * model.heads * model.context  # attention's weights, about half of them
+    if in_cpu_bf16 and model.context <= LONGEST_BY_HAND:  # attention's weights, about half of them
+        blocks = [block + tokens * model.heads * model.context for block in blocks]
     # The backward pass of one block needs about as much again as the block stored.
-    stored = stream if config.machine.activation_checkpointing else block
-    activations = model.layers * stored + block + (block - stored) + 2 * stream
+    if config.machine.activation_checkpointing:
+        activations = model.layers * stream + 2 * max(blocks) - stream
+    else:
+        activations = sum(blocks) + max(blocks)
+    activations += outside + 2 * stream
     if plain or in_cpu_bf16:
         logits = (4 if plain else 6) * vocab_size * min(tokens, chunk_rows(vocab_size))
     else:  # log-probabilities and two gradients, in fp32
@@ -57,33 +63,53 @@ def estimate(
     return {name: round(value) for name, value in parts.items()}
 
 
-def _saved_per_token(config: Config, plain: bool, half: bool) -> float:
-    """Bytes that one block keeps for its backward pass, from a real block on short windows."""
+def _saved_per_token(config: Config, plain: bool, half: bool) -> Tensor:
+    """Bytes kept for the backward pass, outside the blocks and in each, from short windows."""
     # Only the plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
-    probe = config.but(layers=1, context=16, dropout=config.model.dropout if plain else 0.0)
-    model = build_model(probe, vocab_size=2)
+    context, dropout = config.model.context, config.model.dropout if plain else 0.0
+    probe = config.but(context=16 if context <= 64 else 128, dropout=dropout)
+    counts = kinds_of_layer(outline(probe, vocab_size=2))
+    model = build_model(probe, vocab_size=2, only=counts)
 
-    def saved(rows: int, length: int) -> int:
-        storages: dict[int, Tensor] = {}
+    def per_token(length: int) -> Tensor:
+        """A second window adds a·length + b·length², and nothing that the batch does not grow."""
+        return (_saved(model, 2, length, half) - _saved(model, 1, length, half)) / length
 
-        def keep(tensor: Tensor) -> None:
-            storages[tensor.untyped_storage().data_ptr()] = tensor
+    for length in (8, 64):  # what grows in the shortest windows may level off past a chunk's size
+        short, long = per_token(length), per_token(2 * length)
+        if context <= 64 or torch.equal(short, long):
+            break
+    saved = short + (long - short).clamp(min=0) / length * (context - length)
+    return saved[[0, *(1 + layer for layer, count in counts.items() for _ in range(count))]]
 
-        with (
-            torch.random.fork_rng(devices=[]),
-            # Not bf16, which would take the CPU's own paths.
-            torch.autocast("cpu", torch.float16, enabled=half),
-            torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
-        ):
-            model.features(torch.zeros(rows, length, dtype=torch.long))
-        total = sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
-        storages.clear()
-        return total
 
-    # A second window adds a·length + b·length², and nothing that does not grow with the batch.
-    short, long = ((saved(2, length) - saved(1, length)) / length for length in (8, 16))
-    return short + max(0, long - short) / 8 * (config.model.context - 8)
+def _saved(model: GPT, rows: int, length: int, half: bool) -> Tensor:
+    storages: dict[int, tuple[int, Tensor]] = {}
+    places = [0]
+
+    def keep(tensor: Tensor) -> None:
+        storages.setdefault(tensor.untyped_storage().data_ptr(), (places[-1], tensor))
+
+    def in_layer(index: int, layer: Step, x: Tensor) -> Tensor:
+        places.append(1 + index)
+        x = layer(x)
+        places.append(0)
+        return x
+
+    with (
+        around_layers(model, in_layer),
+        torch.random.fork_rng(devices=[]),
+        # Not bf16, which would take the CPU's own paths.
+        torch.autocast("cpu", torch.float16, enabled=half),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
+    ):
+        model.features(torch.zeros(rows, length, dtype=torch.long))
+    totals = torch.zeros(1 + len(model.blocks), dtype=torch.float64)
+    for place, tensor in storages.values():
+        totals[place] += tensor.untyped_storage().nbytes()
+    storages.clear()
+    return totals
 
 
 def check_weights_fit(params: int, bytes_each: int, limit: int) -> None:

@@ -10,7 +10,8 @@ from torch import nn
 from gptlab.config.layers import Config
 from gptlab.model.gpt import GPT
 from gptlab.model.layers import FusedLinear
-from gptlab.model.slots import walk
+from gptlab.model.roles import walk
+from gptlab.model.weights import is_head, pieces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,7 @@ def build_optimizer(
                 vectors.append(parameter)
             elif isinstance(module, FusedLinear):
                 matrices[parameter] = list(module.parts.values())
-            elif is_linear and module is not model.head:
+            elif is_linear and not is_head(module, role, model.spec.vocab_size):
                 matrices[parameter] = [len(parameter)]
             else:
                 tables.append(parameter)
@@ -71,7 +72,31 @@ def build_optimizer(
         dtype=dtype,
     )
     built: torch.optim.Optimizer = config.build("optimizer", spec)
+    _scale_rates(built, model)
     return built
+
+
+def _scale_rates(optimizer: torch.optim.Optimizer, model: GPT) -> None:
+    """As the init asks, for any optimizer: a group whose rates differ is split."""
+    rates = {
+        getattr(piece.module, piece.name): model.init.rate(piece.as_weight(model.spec.vocab_size))
+        for piece in pieces(model)
+    }
+    if set(rates.values()) <= {1}:
+        return
+    for group in [*optimizer.param_groups]:
+        by_rate: dict[float, list[nn.Parameter]] = {}
+        for parameter in group["params"]:
+            by_rate.setdefault(rates.get(parameter, 1), []).append(parameter)
+        plain = dict(group)
+        for index, (rate, parameters) in enumerate(by_rate.items()):
+            changes = {"params": parameters, "lr": plain["lr"] * rate}
+            if rate and plain.get("weight_decay"):  # a step's decay is the product of the two
+                changes["weight_decay"] = plain["weight_decay"] / rate
+            if index == 0:
+                group.update(changes)
+            else:
+                optimizer.add_param_group(plain | changes)
 
 
 Schedule = Callable[[int], float]

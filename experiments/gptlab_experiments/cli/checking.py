@@ -19,7 +19,11 @@ def _options(registry: Registry) -> Iterator[Option]:
 
 
 @command(
-    Argument("VARIANT", "NAME or SLOT=NAME. By default every outside one, or else all.", "*"),
+    Argument(
+        "VARIANT",
+        "NAME, SLOT=NAME or a stack, A+B. By default every outside one, or else all.",
+        "*",
+    ),
     options=_options,
 )
 def check(call: Call) -> int:

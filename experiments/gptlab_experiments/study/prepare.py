@@ -12,7 +12,7 @@ from gptlab_experiments.study.trials import Ledger, Trial
 
 
 def screen_arms(trials: Iterable[Trial], again: bool) -> None:
-    """A leak stops the study, since it would win any comparison. Other faults become caveats."""
+    """A leak stops the study, and so does an arm that is not what it says. The rest are caveats."""
     for trial, checks in itertools.product(trials, (LEAKS, FAULTS)):
         for finding in screen(trial.config, checks, again):
             if finding.check in LEAKS and not finding.raised:
@@ -20,6 +20,8 @@ def screen_arms(trials: Iterable[Trial], again: bool) -> None:
                     f"{finding.variant} fails the leak check {finding.check!r}, so its loss would "
                     f"mean nothing.\n{finding.message}"
                 )
+            if finding.check == "combination" and not finding.raised:
+                raise GptlabError(f"{trial.arm.label} is refused. {finding.message}")
             caveat = f"{finding.variant} fails the check {finding.check} (run-exp check)"
             trial.arm.caveats.append(caveat)
 

@@ -1,0 +1,122 @@
+"""Putting modifiers on a module, whoever wrote it.
+
+The module keeps its class and its weights' names. Its `forward` is wrapped, and an attention is
+handed a context that carries the modifiers to the steps inside.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gptlab.model.attention import Attention
+from gptlab.model.context import Context
+from gptlab.model.modifier import Modifier
+from gptlab.model.slots import Extras, Output
+
+Method = Callable[..., Any]
+
+
+def stack(module: nn.Module, slot: str, named: Mapping[str, Modifier]) -> None:
+    for name, modifier in named.items():
+        while hasattr(module, f"with_{name}"):  # from a stack that its builder has built
+            name += "_again"
+        module.add_module(f"with_{name}", modifier)
+    modifiers = tuple(named.values())
+    steps = {step for modifier in modifiers for step in modifier._steps}
+    forward: Method = module.forward
+    if slot == "attn":
+        forward = partial(_attention, forward, modifiers, _prepare(module, modifiers, steps))
+    elif not steps & {"on_input", "on_output"}:
+        return
+    elif slot == "ffn" and not getattr(module, "_wants_context", False):
+        forward = partial(_without_context, forward)
+    vars(module).update(forward=partial(_around, forward, modifiers), _is_wrapped=True)
+    vars(module).update({"_wants_context": True} if slot == "ffn" else {})
+
+
+def _around(
+    forward: Method, modifiers: Sequence[Modifier], x: Tensor, *rest: Any, **named: Any
+) -> Output[Tensor]:
+    extras, context = Extras(), rest[0] if rest else named.get("context")
+    for modifier in modifiers:
+        x = extras.take(modifier.on_input(x, context))
+    y = extras.take(forward(x, *rest, **named))
+    for modifier in modifiers:
+        y = extras.take(modifier.on_output(y, x, context))
+    return extras.attach(y)
+
+
+def _without_context(forward: Method, x: Tensor, context: Context | None = None) -> Any:
+    return forward(x)
+
+
+def _prepare(module: nn.Module, modifiers: Sequence[Modifier], steps: set[str]) -> int | None:
+    """Give each `Attention` in it the `on_heads` step. Returns the reach that they can use."""
+    inner = [each for each in module.modules() if isinstance(each, Attention)]
+    for each in inner if "on_heads" in steps else ():
+        # Around the method, since a subclass may call it from a `forward` of its own.
+        name = "remember_and_attend" if _overrides(each, "remember_and_attend") else "attend"
+        vars(each).setdefault(name, partial(_then_heads, getattr(each, name)))
+    # Another's `attend` may count on having every key since the first.
+    if any(_overrides(each, "attend", "remember_and_attend") for each in inner):
+        return None
+    reach = min((modifier.reach for modifier in modifiers if modifier.reach), default=None)
+    for each in inner:
+        each._band = None if "on_scores" in steps else _least(each._band, reach)
+    return reach
+
+
+def _overrides(attention: Attention, *names: str) -> bool:
+    return any(getattr(type(attention), name) is not getattr(Attention, name) for name in names)
+
+
+def _least(one: int | None, other: int | None) -> int | None:
+    return min(one, other) if one and other else one or other
+
+
+def _attention(
+    forward: Method, modifiers: Sequence[Modifier], reach: int | None, x: Tensor, context: Context
+) -> Any:
+    masking = [modifier for modifier in modifiers if "on_mask" in modifier._steps]
+    changes: dict[str, Any] = {
+        "position": _Masked(context.position, masking) if masking else context.position,
+        "_modifiers": (*((modifier, x) for modifier in modifiers), *context._modifiers),
+        "_reach": _least(context._reach, reach),
+    }
+    return forward(x, dataclasses.replace(context, **changes))
+
+
+def _then_heads(
+    attend: Method, q: Tensor, k: Tensor, v: Tensor, context: Context
+) -> Output[Tensor]:
+    extras = Extras()
+    y = extras.take(attend(q, k, v, context))
+    for modifier, x in context._modifiers:
+        y = extras.take(modifier.on_heads(y, x, context))
+    return extras.attach(y)
+
+
+class _Masked:
+    """Masks travel in the position scheme's bias, which every attention must add anyway."""
+
+    def __init__(self, position: Any, modifiers: Sequence[Modifier]) -> None:
+        self._position, self._modifiers = position, modifiers
+
+    def transform(self, q: Tensor, k: Tensor, positions: Tensor) -> Any:
+        return self._position.transform(q, k, positions)
+
+    def bias(self, queries: Tensor, keys: Tensor) -> Any:
+        bias = self._position.bias(queries, keys)
+        for modifier in self._modifiers:
+            if (seen := modifier.on_mask(queries, keys)) is not None:
+                own = torch.zeros(1, 1, 1, device=keys.device) if bias is None else bias
+                if isinstance(own, Output):
+                    bias = own._replace(value=torch.where(seen, own.value, -math.inf))
+                else:
+                    bias = torch.where(seen, own, -math.inf)
+        return bias
