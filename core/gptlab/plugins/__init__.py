@@ -6,5 +6,5 @@ from gptlab.plugins.provenance import (
     core_origin,
     library_versions,
     plugins_needed,
-    require_plugins,
+    registry_for,
 )

@@ -4,7 +4,7 @@ import ast
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -125,11 +125,30 @@ def plugins_needed(config: Config) -> list[PluginRecord]:
     ]
 
 
-def require_plugins(folder: Path, plugins: Iterable[PluginRecord], registry: Registry) -> None:
-    """A stored file only names its plugins. Running one always takes the user's own --plugin."""
+def registry_for(folder: Path, plugins: Sequence[PluginRecord], registry: Registry) -> Registry:
+    """In which each name means what it did when `folder` was trained.
+
+    A stored file only names its plugins. Running one always takes the user's own --plugin.
+    """
+    ours = {(variant.slot, variant.name): variant for variant in registry.yielding}
+
+    def was_ours(plugin: PluginRecord, name: tuple[str, str]) -> bool:
+        origin = registry.yielding[ours[name]]
+        now = registry.get(*name) if name in registry else ours[name]
+        if now != ours[name] and registry.origin(now).name == origin.name:
+            return plugin.source == origin.source  # a user's file that lies among gptlab's own
+        return (plugin.kind, plugin.name) == (origin.kind, origin.name)
+
+    used = [(plugin, name) for plugin in plugins for name in plugin.variants if name in ours]
+    registry = registry.restoring(ours[name] for plugin, name in used if was_ours(plugin, name))
+    namesakes = [name for plugin, name in used if not was_ours(plugin, name)]
+
+    def is_absent(name: tuple[str, str]) -> bool:
+        return name not in registry or (name in namesakes and registry.get(*name) == ours[name])
+
     missing = []
     for plugin in plugins:
-        absent = [f"{flag(s)} {n}" for s, n in plugin.variants if (s, n) not in registry]
+        absent = [f"{flag(s)} {n}" for s, n in plugin.variants if is_absent((s, n))]
         remedy = {
             "package": f"install the package {plugin.name}, if you trust it",
             "file": f"pass --plugin with the path of {plugin.name}, if you trust it",
@@ -139,3 +158,4 @@ def require_plugins(folder: Path, plugins: Iterable[PluginRecord], registry: Reg
     if missing:
         lines = [f"{folder} needs plugins that are not loaded:", *missing, *registry.failures]
         raise GptlabError("\n".join(lines))
+    return registry

@@ -18,7 +18,7 @@ from gptlab.model.build import build_uninitialised, outline
 from gptlab.model.cost import cost_of
 from gptlab.model.gpt import GPT
 from gptlab.plugins.load import resolve_all
-from gptlab.plugins.provenance import require_plugins
+from gptlab.plugins.provenance import registry_for
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
@@ -47,7 +47,7 @@ class RunSource:
         self.name, self.folder, self._weights = name, RunFolder(name), weights
         self.record = self.folder.read_record()
         self.vocab_size = self.record.data.vocab_size
-        require_plugins(self.folder.path, self.record.plugins, registry)
+        registry = registry_for(self.folder.path, self.record.plugins, registry)
         try:
             self.config = resolve_all([self.record.options | {"out": None}], registry)
         except GptlabError as error:

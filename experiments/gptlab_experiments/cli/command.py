@@ -104,6 +104,7 @@ class Command:
         registry = load_registry([*plugins, *plugins_among(named)])
         for failure in registry.failures:
             note(failure)
+        registry.announce()
         options = self.options(registry)
         others, flags = read_words(words, options, self.experiments)
         for key in flags.keys() - options.keys():

@@ -8,7 +8,6 @@ from typing import Any
 from gptlab import Experiment, GptlabError
 from gptlab.api import check_same_updates
 from gptlab.config import CORE_OPTIONS, Config, Layer, Registry, flag, merge, parse_layer
-from gptlab.plugins import require_plugins
 from gptlab.support import note, quoted, read_as, to_json
 from gptlab.training import target
 from gptlab_experiments.catalog import built_in
@@ -23,7 +22,6 @@ _IN_PYTHON = "gptlab_experiments.run_study("
 def amend(folder: Path, flags: Sequence[Layer], options: Layer, registry: Registry) -> Plan:
     plan = read_as(Plan, folder / PLAN)
     memory = Ledger(folder).memory
-    require_plugins(folder, memory.plugins, registry)
     if plan.options.get("slurm") and "slurm" not in options:
         # Such settings can hold shell commands, so a stored file's are never used.
         raise GptlabError(

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from gptlab import GptlabError
 from gptlab.config import Layer, Registry, key_of, keys_of, parse_layer
+from gptlab.plugins import registry_for
 from gptlab.storage import RunFolder
 from gptlab_experiments.study.amending import amend, harmless_changes, refuse_other_inputs
 from gptlab_experiments.study.arms import ArmSpec, recipes
 from gptlab_experiments.study.plan import Plan, StudyOptions, is_study
 from gptlab_experiments.study.study import conduct
+from gptlab_experiments.study.trials import Ledger
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
 
@@ -25,6 +27,7 @@ def ask(
     outs = [out for layer in flags if (out := layer.pop("out", None))]
     folder = RunFolder(outs[-1]).path if outs else None
     if folder and is_study(folder) and not specs:
+        registry = registry_for(folder, Ledger(folder).memory.plugins, registry)
         plan = amend(folder, flags, options, registry)
     else:
         plan = Plan(recipes(specs, registry), [*flags], options, command)
@@ -36,5 +39,6 @@ def ask(
 
 def resume_study(folder: Path, settings: Layer, registry: Registry) -> StudyAnswer:
     """Unlike `ask`, it refuses what would make finished runs those of another question."""
+    registry = registry_for(folder, Ledger(folder).memory.plugins, registry)
     changes = harmless_changes(folder, parse_layer(settings, registry), registry)
     return conduct(amend(folder, [changes], {}, registry), folder, registry, refuse_other_inputs)

@@ -38,9 +38,9 @@ def package_fingerprint(variant: Variant, registry: Registry) -> str:
     """What it would record today for one of those."""
     folder = Path(registry.origin(variant).path or "").parent
     hashes = {folder / name: old for name, old in _EDITED_SINCE.items()}
-    return fingerprint(
-        [hashes.get(file) or file_hash(file) for file in sorted(folder.rglob("*.py"))]
-    )
+    shipped_since = {origin.path for origin in registry.yielding.values()}
+    files = sorted(set(folder.rglob("*.py")) - shipped_since)
+    return fingerprint([hashes.get(file) or file_hash(file) for file in files])
 
 
 @dataclass

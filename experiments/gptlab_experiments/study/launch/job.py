@@ -43,6 +43,12 @@ class Job:
 
 
 def run_job(job: Job, registry: Registry) -> None:
+    # A stored study may use one of gptlab's variants whose name a plugin has taken since.
+    registry = registry.restoring(
+        variant
+        for variant, origin in registry.yielding.items()
+        if job.inputs.get(f"{variant.slot}={variant.name}") == origin.source
+    )
     config = resolve_all([job.settings], registry)
     config.labels = job.labels
     if job.folder.config.exists():
