@@ -5,16 +5,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from gptlab import GptlabError
 from gptlab.config import CORE_OPTIONS, MODEL_SLOTS, flag, show
+from gptlab.model import modifiers_of, role_of
 from gptlab.storage import GPT2_FIXED, gpt2_names, transposed_if_conv1d
 
 Settings = Mapping[str, Any]
 Weights = dict[str, Tensor]
 
-_GPT2 = {key: [each.default] for key, each in CORE_OPTIONS.items() if each.slot in MODEL_SLOTS}
+_ONLY_TRAIN = ("loss", "init")
+_GPT2 = {
+    key: [each.default]
+    for key, each in CORE_OPTIONS.items()
+    if each.slot in MODEL_SLOTS and each.slot not in _ONLY_TRAIN
+}
 """What every slot must be, unless an architecture says otherwise."""
 _MODERN = {"norm": ["rmsnorm"], "pos": ["rope"], "attn": ["mha", "gqa"]}
 ARCHITECTURES: dict[str, dict[str, list[Any]]] = {
@@ -33,6 +39,16 @@ def architecture_of(settings: Settings) -> str:
         reasons = [f"  As {name}: {'; '.join(in_the_way[name])}." for name in possible]
         raise GptlabError("\n".join(["transformers has no such model.", *reasons]))
     return nearest
+
+
+def refuse_multipliers(model: nn.Module) -> None:
+    """An init can stack modifiers on other slots, and no setting shows those."""
+    for name, part in model.named_children():
+        for modifier in modifiers_of(part) if name not in _ONLY_TRAIN else ():
+            raise GptlabError(
+                f"transformers has no such model.\n  {role_of(modifier).variant} changes what "
+                "the model computes, and not only its first weights."
+            )
 
 
 def _obstacles(name: str, settings: Settings) -> list[str]:

@@ -8,7 +8,7 @@ from gptlab.config import Registry
 from gptlab.data import END_OF_TEXT
 from gptlab.storage import load_model, open_source, weights_of, write_tensors
 from gptlab.support import replacing, to_json, writing
-from gptlab_experiments.export.architectures import architecture_of, convert
+from gptlab_experiments.export.architectures import architecture_of, convert, refuse_multipliers
 from gptlab_experiments.export.tokenizer import tokenizer_json
 
 
@@ -19,7 +19,8 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
     source = open_source(run, registry, weights)
     settings, tokenizer = source.config.settings, source.tokenizer()
     architecture = architecture_of(settings)
-    config, tensors = convert(architecture, settings, weights_of(load_model(source)))
+    refuse_multipliers(model := load_model(source))
+    config, tensors = convert(architecture, settings, weights_of(model))
     ends = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer and tokenizer.end_of_text)
     files: dict[str, dict[str, Any]] = {}
     if tokenizer:
