@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +88,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
 
 
 def save_checkpoint(path: Path, updater: Updater, progress: Progress) -> None:
-    """One file, so that it is replaced whole or not at all."""
+    """One file, so that it is replaced whole or not at all. Its weights are those for scoring."""
     tensors = weights_of(updater.model)
 
     def set_aside(value: Any) -> Any:
@@ -100,28 +100,58 @@ def save_checkpoint(path: Path, updater: Updater, progress: Progress) -> None:
         tensors[name] = value.detach()
         return {"tensor": name}
 
-    state = json.dumps(updater.optimizer.state_dict()["state"], default=set_aside)
-    scaler = updater.scaler.state_dict()
-    _save(path, tensors, optimizer=state, scaler=scaler, progress=vars(progress))
+    with updater.modes.evaluating():
+        stored = updater.optimizer.state_dict()
+        groups = [
+            {key: value for key, value in group.items() if key != "params" and _is_data(value)}
+            for group in stored["param_groups"]
+        ]
+        parts = {"optimizer": stored["state"], "groups": groups, "trained": updater.modes.set_aside}
+        record = {key: json.dumps(part, default=set_aside) for key, part in parts.items()}
+        _save(path, tensors, **record, scaler=updater.scaler.state_dict(), progress=vars(progress))
+
+
+def _is_data(value: Any) -> bool:
+    """Anything else in a group, such as a function, is made again by the optimizer's builder."""
+    if type(value) in (list, tuple):
+        return all(map(_is_data, value))
+    if type(value) is dict:
+        return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
+    return value is None or isinstance(value, Tensor) or type(value) in (bool, int, float, str)
 
 
 def load_checkpoint(path: Path, updater: Updater) -> Progress:
     """Restore the updater, and return the loop's progress."""
-    load_weights(updater.model, read_weights(path), path)
     with open_tensors(path) as file:
         record = _record(file, path)
 
         def fetch(entry: dict[str, Any]) -> Any:
             return file.get_tensor(entry["tensor"]).clone() if set(entry) == {"tensor"} else entry
 
-        state = json.loads(record["optimizer"], object_hook=fetch)
-        # Rates and other settings come from the config, so only the state is restored.
-        restored = updater.optimizer.state_dict() | {"state": {int(i): state[i] for i in state}}
-        updater.optimizer.load_state_dict(restored)
-        _check_state_shapes(updater.optimizer)
+        # The first release stored the state alone, and never called an optimizer's eval().
+        state, groups, trained = (
+            json.loads(record.get(key, "[]"), object_hook=fetch)
+            for key in ("optimizer", "groups", "trained")
+        )
+        with updater.modes.evaluating() if trained else nullcontext():
+            load_weights(updater.model, read_weights(path), path)
+            restored = updater.optimizer.state_dict() | {"state": {int(i): state[i] for i in state}}
+            for group, stored in zip(restored["param_groups"], groups, strict=bool(groups)):
+                group.update({key: _like(group.get(key), value) for key, value in stored.items()})
+            updater.optimizer.load_state_dict(restored)
+            _check_state_shapes(updater.optimizer)
+            for own, values in zip(updater.modes.set_aside, trained, strict=False):
+                own.copy_(values)
         if record["scaler"]:
             updater.scaler.load_state_dict(record["scaler"])
         return Progress(**record["progress"])
+
+
+def _like(built: Any, stored: Any) -> Any:
+    """JSON has no tuples, and a tensor is read onto the CPU."""
+    if isinstance(built, Tensor) and isinstance(stored, Tensor):
+        return stored.to(built.device)
+    return tuple(stored) if isinstance(built, tuple) and isinstance(stored, list) else stored
 
 
 def _check_state_shapes(optimizer: torch.optim.Optimizer) -> None:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,10 +51,11 @@ class Loop:
     def run(self, started: Started) -> str:
         """Returns `finished` or `diverged`. On a signal it saves, and raises Interrupted."""
         status = "failed"
-        with stop_requests() as self._stop:
+        with stop_requests() as self._stop, ExitStack() as stack:
             try:
                 self._emit(started)
                 self._train()
+                stack.enter_context(self.updater.modes.evaluating())
                 self._emit(Keep("last", self.progress))
                 self._check_loss()
                 self._sample()
@@ -142,7 +143,7 @@ class Loop:
         if progress.row is None:
             return
         if self._validates():
-            with self._clock_stopped():
+            with self._clock_stopped(), self.updater.modes.evaluating():
                 progress.row |= self._validate()
         row, progress.row = progress.row, None
         progress.logged |= row

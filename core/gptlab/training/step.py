@@ -14,6 +14,7 @@ from gptlab.model.slots import Extras, Output
 from gptlab.support.console import note
 from gptlab.support.seeds import seed_for
 from gptlab.training.machine import DTYPES, Machine, largest_batch
+from gptlab.training.modes import Modes
 from gptlab.training.optim import build_optimizer
 
 
@@ -41,6 +42,7 @@ class Updater:
         self.optimizer = build_optimizer(model, config, DTYPES[machine.precision])
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = list(model.parameters())
+        self.modes = Modes(self.optimizer, self._parameters)
         # fp16 needs its gradients scaled up, or the small ones round to zero.
         self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
         # `model` stays plain, so that checkpoints never depend on these wrappers.
