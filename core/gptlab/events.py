@@ -8,9 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-__all__ = ["Ended", "Event", "Listener", "Logged", "Noted", "Sampled", "Started", "Stepped"]
+__all__ = [
+    "Backpropagated",
+    "Ended",
+    "Event",
+    "Listener",
+    "Logged",
+    "Noted",
+    "Sampled",
+    "Started",
+    "Stepped",
+]
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,17 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Backpropagated:
+    """At a step that will be logged, the model holds its gradients, which are not yet clipped."""
+
+    step: int
+    ids: Tensor
+    """(batch, time): the inputs of the update's first batch."""
+    metrics: dict[str, float]
+    """Numbers that a listener adds here join the step's row."""
+
+
+@dataclass(frozen=True)
 class Stepped:
     """An update has been queued. It carries no loss, because reading one would stall a GPU."""
 
@@ -33,9 +54,9 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Logged:
-    """One row of metrics.jsonl."""
+    """One row of metrics.jsonl. Numbers that a listener adds to it are written too."""
 
-    metrics: Mapping[str, float]
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -58,5 +79,5 @@ class Ended:
     summary: Mapping[str, Any]
 
 
-Event = Started | Stepped | Logged | Sampled | Noted | Ended
+Event = Started | Backpropagated | Stepped | Logged | Sampled | Noted | Ended
 Listener = Callable[[Event], None]

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -24,8 +24,10 @@ from gptlab.checks.screening import leaks_of
 from gptlab.config.layers import Config, Layer, parse_layer
 from gptlab.config.options import flag
 from gptlab.config.variants import NamedSettings, Registry
-from gptlab.events import Ended, Event, Listener, Started
+from gptlab.events import Ended, Started
 from gptlab.listeners.files import FolderWriter
+from gptlab.listeners.outside import Measurer, tell_the_rest
+from gptlab.listeners.probing import Probes
 from gptlab.listeners.terminal import Terminal
 from gptlab.listeners.wandb import WandbListener, choose_mode
 from gptlab.model.build import build_model
@@ -40,7 +42,7 @@ from gptlab.storage.sources import RunSource, load_model, open_source
 from gptlab.support.console import count, is_leader, note
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.support.files import as_stored, exclusive, file_name, write_record
-from gptlab.training.loop import Keep, Loop
+from gptlab.training.loop import Loop
 from gptlab.training.machine import Machine, is_available, target
 from gptlab.training.memory import explaining_exhaustion
 from gptlab.training.progress import Prepared, Progress
@@ -234,13 +236,18 @@ def _train(
         if is_leader():
             validates_once = config.training.eval_every == steps
             folder.rewind(progress.logged.get("step", 0))
+            plugins = [each for hook in config.registry.listener_hooks for each in hook()]
+            logs_to_wandb = choose_mode(config.output.wandb) != "disabled"
             loop.listeners = [
+                *([Probes(model, config.training.probe)] if config.training.probe else []),
+                *(Measurer(plugin) for plugin in plugins),
                 Terminal(),
                 FolderWriter(
                     folder, updater, keeps_best=not (is_only_scored(config) and validates_once)
                 ),
                 functools.partial(_record_leaks, config, folder, record),
-                *_listeners(config, record),
+                *([WandbListener(config, record)] if logs_to_wandb else []),
+                *(functools.partial(tell_the_rest, plugin) for plugin in plugins),
             ]
         ranks = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
         note(
@@ -255,21 +262,5 @@ def _train(
         except GptlabError as error:
             raise GptlabError(f"{error}\n{go_on}") from error
         if status == "diverged":
-            kept = " The last good checkpoint is kept." if saved.exists() else ""
-            how = "its loss or weights are NaN or infinite"
-            how = "it ended worse than untrained" if folder.last.exists() else how
-            note(f"The run diverged: {how}.{kept} Lower --lr.")
+            note(f"{'The last good checkpoint is kept. ' if saved.exists() else ''}Lower --lr.")
         machine.sum([0])  # no rank returns before the run's files are written
-
-
-def _listeners(config: Config, record: RunRecord) -> Iterator[Callable[[Event | Keep], None]]:
-    """W&B's, and the plugins', which hear only the public events."""
-    if choose_mode(config.output.wandb) != "disabled":
-        yield WandbListener(config, record)
-    for listener in [listener for hook in config.registry.listener_hooks for listener in hook()]:
-        yield functools.partial(_tell, listener)
-
-
-def _tell(listener: Listener, event: Event | Keep) -> None:
-    if not isinstance(event, Keep):
-        listener(event)

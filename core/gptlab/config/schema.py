@@ -166,6 +166,9 @@ class TrainConfig:
     eval_every: int | None = setting(None, "Steps between validations.", above=0, affects="run")
     eval_tokens: int | None = setting(None, "Validate on only the first tokens.", above=1)
     log_every: int = setting(10, "Steps between logged rows.", above=0, affects="run")
+    probe: tuple[Literal["gradients", "activations", "attention"], ...] | None = setting(
+        None, "Also log, by layer: any of gradients,activations,attention.", affects="run"
+    )
     checkpoint_every: str = setting(
         "10m",
         "Steps (500) or time (30s, 10m, 1h) between saves.",

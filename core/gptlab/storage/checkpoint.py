@@ -135,7 +135,8 @@ def load_checkpoint(path: Path, updater: Updater) -> Progress:
         )
         with updater.modes.evaluating() if trained else nullcontext():
             load_weights(updater.model, read_weights(path), path)
-            restored = updater.optimizer.state_dict() | {"state": {int(i): state[i] for i in state}}
+            restored = updater.optimizer.state_dict()
+            restored["state"] = {int(index): own for index, own in state.items()}
             for group, stored in zip(restored["param_groups"], groups, strict=bool(groups)):
                 group.update({key: _like(group.get(key), value) for key, value in stored.items()})
             updater.optimizer.load_state_dict(restored)

@@ -5,18 +5,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-import torch
 from torch import Tensor
 
-from gptlab.data.batches import gather, share_of
-from gptlab.events import Ended, Event, Logged, Noted, Sampled, Started, Stepped
+from gptlab.events import Backpropagated, Ended, Event, Logged, Noted, Sampled, Started, Stepped
 from gptlab.model.generate import Sampling, stream_text
 from gptlab.support.errors import GptlabError, Interrupted
+from gptlab.training.divergence import DivergedError, Guard
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
-from gptlab.training.progress import Prepared, Progress, has_exploded, summarise, training_row
+from gptlab.training.progress import Prepared, Progress, summarise, training_row
 from gptlab.training.signals import stop_requests
 from gptlab.training.step import Batch, Updater
 
@@ -32,10 +32,6 @@ class Keep:
     progress: Progress
 
 
-class _DivergedError(Exception):
-    pass
-
-
 class Loop:
     def __init__(self, prepared: Prepared, updater: Updater, progress: Progress) -> None:
         self.prepared, self.updater, self.progress = prepared, updater, progress
@@ -44,7 +40,7 @@ class Loop:
         self.schedule = build_schedule(prepared.config, self.steps)
         self.listeners: list[Callable[[Event | Keep], None]] = []
         self.samples = True
-        self._unread: list[Tensor] = []
+        self.guard = Guard(prepared, updater, progress)
         self._told_of_upturn = False
         self._lap_start = self._saved_at = time.perf_counter()
 
@@ -57,11 +53,12 @@ class Loop:
                 self._train()
                 stack.enter_context(self.updater.modes.evaluating())
                 self._emit(Keep("last", self.progress))
-                self._check_loss()
+                self.guard.check_last_loss()
                 self._sample()
                 status = "finished"
-            except _DivergedError:
+            except DivergedError:
                 status = "diverged"
+                self._explain_divergence()
             except KeyboardInterrupt:
                 status = "interrupted"
                 raise
@@ -77,40 +74,44 @@ class Loop:
         while progress.step < self.steps:
             step = progress.step + 1
             rate = self.schedule(step)
-            update = self.updater.update(step, batches, rate)
+            logs = step == 1 or self._is_due(step, self.training.log_every) or self._validates(step)
+            event = Backpropagated(step, batches[0].windows[:, :-1], {}) if logs else None
+            update = self.updater.update(step, batches, rate, partial(self._before_clipping, event))
             batches = self._load(step + 1)  # while a GPU is still busy with this one
-            self._unread.append(update.loss)
+            self.guard.record(step, rate, update)
             progress.step = step
             self._emit(Stepped(step))
-            logs = step == 1 or self._is_due(self.training.log_every) or self._validates()
-            if logs:
+            if event:
                 with self._clock_stopped():
-                    self._read_losses()
-                    progress.row = training_row(self.prepared, progress, update, rate, self.machine)
-                    progress.first_loss = progress.losses[0] if step == 1 else progress.first_loss
+                    self.guard.read_losses()
+                    row = training_row(self.prepared, progress, update, rate, self.machine)
+                    progress.row = row | {k: v for k, v in event.metrics.items() if k not in row}
                     progress.losses = []
                 self._report()
             if step < self.steps:
                 self._save_if_due(ranks_meet=logs)
-        self._check_weights()
+        self.guard.check_finite()
+
+    def _before_clipping(self, event: Backpropagated | None, norm: Tensor) -> None:
+        if event or self.machine.is_cheap_to_read:
+            self.guard.check_gradients(norm)
+        if event:
+            with self._clock_stopped():
+                self._emit(event)
 
     def _emit(self, event: Event | Keep) -> None:
         for listener in self.listeners:
             listener(event)
 
-    def _is_due(self, every: int) -> bool:
-        return self.progress.step % every == 0 or self.progress.step == self.steps
+    def _is_due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self.steps
 
-    def _validates(self) -> bool:
-        return self._is_due(self.training.eval_every or 1)
+    def _validates(self, step: int) -> bool:
+        return self._is_due(step, self.training.eval_every or 1)
 
     def _load(self, step: int) -> list[Batch]:
-        windows = self.prepared.windows
-        starts = windows.starts(step)
-        own = share_of(starts, self.machine.rank, self.machine.ranks)
-        # A rank with no window must still join the others' backward pass, with no weight.
-        gathered = gather(self.prepared.corpus.train.tokens, own or starts[:1], windows.context)
-        return self.updater.batches(gathered, len(starts) if own else 0)
+        machine = self.machine
+        return self.updater.batches(*self.prepared.share(step, machine.rank, machine.ranks))
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:
@@ -122,27 +123,18 @@ class Loop:
         finally:
             self._lap_start = time.perf_counter()
 
-    def _read_losses(self) -> None:
-        if self._unread:
-            self.progress.losses += self.machine.sum(torch.stack(self._unread).tolist())
-            self._unread.clear()
-        if not all(map(math.isfinite, self.progress.losses)):
-            raise _DivergedError
-
-    def _check_weights(self) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.updater.model.parameters()):
-            raise _DivergedError
-
-    def _check_loss(self) -> None:
-        last, first = self.progress.logged["train/eval_loss"], self.progress.first_loss
-        if has_exploded(last, first, self.prepared.corpus.vocab_size):
-            raise _DivergedError
+    def _explain_divergence(self) -> None:
+        with self._clock_stopped():
+            for row in self.guard.unlogged_rows():
+                self._emit(Logged(row))
+            if self.listeners:
+                self._emit(Noted(self.guard.explain()))
 
     def _report(self) -> None:
         progress = self.progress
         if progress.row is None:
             return
-        if self._validates():
+        if self._validates(progress.step):
             with self._clock_stopped(), self.updater.modes.evaluating():
                 progress.row |= self._validate()
         row, progress.row = progress.row, None
@@ -158,8 +150,8 @@ class Loop:
         shape = self.prepared.windows.context, self.training.batch_size
         evaluator = Evaluator(self.updater.model, self.machine, *shape, stop_if_asked)
         metrics = evaluator.validate(self.prepared.corpus, self.training.eval_tokens)
-        if not math.isfinite(metrics["train/eval_loss"] + metrics.get("val/loss", 0)):
-            raise _DivergedError
+        if not math.isfinite(loss := metrics["train/eval_loss"] + metrics.get("val/loss", 0)):
+            self.guard.check_finite(loss)
         if "val/loss" in metrics:
             self._keep_best(metrics["val/loss"])
         return metrics
@@ -190,8 +182,8 @@ class Loop:
 
     def _save(self, then_stop: bool) -> None:
         with self._clock_stopped():
-            self._read_losses()
-            self._check_weights()  # never replace a good checkpoint with a bad one
+            self.guard.read_losses()
+            self.guard.check_finite()  # never replace a good checkpoint with a bad one
             self._emit(Keep("checkpoint", self.progress))
         self._saved_at = time.perf_counter()
         if then_stop:
@@ -212,7 +204,8 @@ class Loop:
 
     def _end(self, status: str) -> None:
         """Every listener hears of the end, and a full disk does not hide why the run failed."""
-        event = Ended(vars(summarise(self.prepared, self.progress, status, self.machine)))
+        summary = summarise(self.prepared, self.progress, status, self.machine)
+        event = Ended(vars(summary) | self.guard.summary)
         errors = []
         for listener in self.listeners:
             try:

@@ -114,6 +114,11 @@ class Machine:
             return batch.contiguous().pin_memory().to(self.device, non_blocking=True)
         return batch.to(self.device)
 
+    @property
+    def is_cheap_to_read(self) -> bool:
+        """Reading a value from CUDA leaves it idle until the host has queued more work."""
+        return self.device.type != "cuda"
+
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize()
 

@@ -6,8 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from gptlab.config.layers import Config
-from gptlab.data.batches import Windows
+from gptlab.data.batches import Windows, gather, share_of
 from gptlab.data.corpus import Corpus
 from gptlab.model.cost import Cost
 from gptlab.training.evaluate import Score
@@ -41,6 +43,14 @@ class Prepared:
     @property
     def validation_tokens(self) -> float:
         return min(len(self.corpus.val.tokens), self.config.training.eval_tokens or math.inf)
+
+    def share(self, step: int, rank: int, ranks: int) -> tuple[Tensor, int]:
+        """A rank's windows, and how many the update has in all, or 0 if they only stand in."""
+        starts = self.windows.starts(step)
+        own = share_of(starts, rank, ranks)
+        # A rank with no window must still join the others' backward pass, with no weight.
+        windows = gather(self.corpus.train.tokens, own or starts[:1], self.windows.context)
+        return windows, len(starts) if own else 0
 
     def but(self, **changes: Any) -> "Prepared":
         """With settings that change neither the text nor the model."""
@@ -118,6 +128,8 @@ class Summary:
     train_seconds: float
     tokens_per_second: float | None
     peak_memory_mb: float
+    diverged_step: int | None = None
+    diverged_module: str | None = None
 
 
 def summarise(prepared: Prepared, progress: Progress, status: str, machine: Machine) -> Summary:

@@ -1,6 +1,6 @@
 """One update: forward, backward, clip, step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -81,6 +81,9 @@ class Updater:
         parts = self.machine.upload(windows).split(self.config.training.batch_size)
         return [Batch(part, len(part) / in_update if in_update else 0.0) for part in parts]
 
+    def reseed(self, step: int, batch: int, rank: int) -> None:
+        self.machine.reseed(seed_for("dropout", self.config.training.seed, step, batch, rank))
+
     def accumulate(self, step: int, batches: Sequence[Batch]) -> tuple[Tensor, Extras]:
         """Leave the mean gradient over the update's windows in the parameters."""
         if not self.model.training:
@@ -88,8 +91,7 @@ class Updater:
         self.optimizer.zero_grad()
         losses, extras = [], Extras()
         for index, (windows, weight) in enumerate(batches):
-            seed = seed_for("dropout", self.config.training.seed, step, index, self.machine.rank)
-            self.machine.reseed(seed)
+            self.reseed(step, index, self.machine.rank)
             with nullcontext() if index == len(batches) - 1 else self._locally():
                 with self.machine.autocast():
                     output: Output[Tensor] = self._forward(windows[:, :-1], windows[:, 1:])
@@ -101,13 +103,20 @@ class Updater:
             extras.take(Output(total, metrics={**logged, **output.metrics}))
         return torch.stack(losses).sum(), extras
 
-    def update(self, step: int, batches: Sequence[Batch], rate_share: float) -> Update:
+    def update(
+        self,
+        step: int,
+        batches: Sequence[Batch],
+        rate_share: float,
+        before_clipping: Callable[[Tensor], None] = lambda norm: None,
+    ) -> Update:
         loss, extras = self.accumulate(step, batches)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * rate_share
         self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
+        before_clipping(norm)
         clip = self.config.training.grad_clip
         # A CPU can look at the norm for free, and so skip a pass over every gradient.
         if clip and not (norm.is_cpu and norm <= clip):

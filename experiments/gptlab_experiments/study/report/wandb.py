@@ -31,6 +31,7 @@ SECTIONS = {
     "Experts": [("moe/balance_loss", "step"), ("moe/z_loss", "step")],
 }
 """Line plots, each as (metric, axis)."""
+PROBES = ("grad_norm", "update_ratio", "activation_rms", "attention_entropy")
 
 
 def build_workspace(entity: str, project: str) -> Any:
@@ -53,11 +54,17 @@ def build_workspace(entity: str, project: str) -> Any:
         ws.Section(name=name, panels=[line(*plot) for plot in plots], is_open=True)
         for name, plots in SECTIONS.items()
     ]
+    probes: list[Any] = [
+        panels.LinePlot(title=f"{name} by layer", x="step", metric_regex=f"^probe/{name}/")
+        for name in PROBES
+    ]
+    sections.append(ws.Section(name="Probes", panels=probes, is_open=True))
     return ws.Workspace(
         entity=entity,
         project=project,
         name="gptlab: compare variants",
         sections=[*sections, ws.Section(name="Final", panels=bars, is_open=True)],
+        auto_generate_panels=True,  # for plugins' metrics, whose names cannot be known
         settings=ws.WorkspaceSettings(x_axis="step", max_runs=50),
         # Seeds of one arm on one text are averaged; rate searches and summaries are left out.
         runset_settings=ws.RunsetSettings(

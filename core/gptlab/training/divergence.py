@@ -1,0 +1,122 @@
+"""Noticing that a run has gone wrong, and saying when and where."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gptlab.model.blame import Witness
+from gptlab.training.progress import Prepared, Progress, has_exploded, training_row
+from gptlab.training.step import Update, Updater
+
+_ROWS_KEPT = 20
+
+
+class DivergedError(Exception):
+    pass
+
+
+class Guard:
+    """Its checks raise DivergedError, on every rank alike."""
+
+    def __init__(self, prepared: Prepared, updater: Updater, progress: Progress) -> None:
+        self._prepared, self._updater, self._progress = prepared, updater, progress
+        self._recent: deque[tuple[int, float, Update]] = deque(maxlen=_ROWS_KEPT)
+        self._unread: list[Tensor] = []
+        self._broken_at: int | None = None
+        self._exploded_at: int | None = None
+        self._was_late = False
+        """Whether an update was made from what had gone wrong."""
+        self.summary: dict[str, Any] = {}
+
+    def record(self, step: int, rate: float, update: Update) -> None:
+        self._recent.append((step, rate, update))
+        self._unread.append(update.loss)
+
+    def check_gradients(self, norm: Tensor) -> None:
+        """Before the update, while the weights that went wrong are still there to look at."""
+        if self._updater.scaler.is_enabled() or math.isfinite(norm.item()):
+            return  # in fp16 an overflow is usual, and its step is skipped
+        gradients = (p.grad for p in self._updater.model.parameters() if p.grad is not None)
+        if not all(gradient.isfinite().all() for gradient in gradients):
+            self._broken_at = self._progress.step + 1
+            raise DivergedError
+
+    def read_losses(self) -> None:
+        """Into the progress. It makes the host wait for a GPU, so it is not done at every step."""
+        progress, vocab_size = self._progress, self._prepared.corpus.vocab_size
+        losses = (
+            self._updater.machine.sum(torch.stack(self._unread).tolist()) if self._unread else []
+        )
+        self._unread.clear()
+        progress.losses += losses
+        for step, loss in enumerate(losses, start=progress.step + 1 - len(losses)):
+            progress.first_loss = loss if step == 1 else progress.first_loss
+            if not math.isfinite(loss):
+                self._broken_at, self._was_late = step, True
+                raise DivergedError
+            is_high = has_exploded(loss, progress.first_loss, vocab_size)
+            self._exploded_at = (self._exploded_at or step) if is_high else None
+
+    def check_finite(self, loss: float = 0) -> None:
+        """The weights, and a loss that they give."""
+        if not (math.isfinite(loss) and self._has_finite_weights()):
+            self._broken_at = self._progress.step
+            raise DivergedError
+
+    def _has_finite_weights(self) -> bool:
+        return all(weight.isfinite().all() for weight in self._updater.model.parameters())
+
+    def check_last_loss(self) -> None:
+        last, first = self._progress.logged["train/eval_loss"], self._progress.first_loss
+        if has_exploded(last, first, self._prepared.corpus.vocab_size):
+            raise DivergedError
+
+    def unlogged_rows(self) -> Iterator[dict[str, float]]:
+        """One for each of the last steps before it diverged."""
+        with suppress(DivergedError):
+            self.read_losses()
+        progress, machine = self._progress, self._updater.machine
+        losses = dict(enumerate(progress.losses, start=progress.step + 1 - len(progress.losses)))
+        for step, rate, update in self._recent:
+            if math.isfinite(losses.get(step, math.nan)):
+                then = dataclasses.replace(progress, step=step, losses=[losses[step]])
+                row = training_row(self._prepared, then, update, rate, machine)
+                yield row | {"perf/tokens_per_second": row["tokens"] / row["seconds"]}
+        yield from filter(None, [progress.row])
+
+    def explain(self) -> str:
+        step = self._broken_at or self._exploded_at or self._progress.step
+        self.summary = {"diverged_step": step}
+        if self._was_late and not self._has_finite_weights():
+            return (
+                f"The run diverged at step {step}. A GPU is checked only at logged steps, so "
+                "the weights have moved on; --log-every 1 would name the module."
+            )
+        witness = Witness(self._updater.model)
+        with suppress(Exception):  # broken weights may break a plugin in any way
+            self._replay(step, witness)
+        if not (blame := witness.broken or (None if self._broken_at else witness.loudest)):
+            return f"The run diverged at step {step}, but not when its batch was run again."
+        self.summary["diverged_module"] = blame.module
+        how = "" if self._broken_at else ", and ended worse than untrained"
+        return f"The run diverged at step {step}{how}. First, {blame.module} {blame.symptom}."
+
+    def _replay(self, step: int, witness: Witness) -> None:
+        """Every rank's batches, with the dropout that they had."""
+        updater, model = self._updater, self._updater.model.train()
+        model.recompute_activations = False
+        for rank in range(updater.machine.ranks):
+            windows, _ = self._prepared.share(step, rank, updater.machine.ranks)
+            for index, (batch, _) in enumerate(updater.batches(windows, len(windows))):
+                updater.reseed(step, index, rank)
+                with witness.watching(), updater.machine.autocast():
+                    output = model(batch[:, :-1], batch[:, 1:])
+                witness.see_loss(sum(output.losses.values(), output.value))
+                if witness.broken or not self._broken_at:
+                    return
