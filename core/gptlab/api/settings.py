@@ -25,17 +25,19 @@ def configure(
     registry.announce()
     named = merge(parse_layer(layer, registry) for layer in [*own, *overrides]).get("protocol")
     own = [*registry.protocol(named).layers, *own] if named else own
-    config = resolve_all(_with_inherited([*own, *overrides], registry), registry, spare)
+    config = resolve_all(*_with_inherited([*own, *overrides], registry), spare)
     config.labels = labels_for(config, experiment, own)
     return config
 
 
-def _with_inherited(layers: Sequence[Layer], registry: Registry) -> Sequence[Layer]:
-    """`layers` with the settings of --init-from put among them, if one of them has it."""
+def _with_inherited(
+    layers: Sequence[Layer], registry: Registry
+) -> tuple[Sequence[Layer], Registry]:
+    """With the settings of --init-from among them, and its names meaning what they did there."""
     parsed = [parse_layer(layer, registry) for layer in layers]
     index = max((i for i, layer in enumerate(parsed) if "init_from" in layer), default=None)
     if index is None or not parsed[index]["init_from"]:
-        return layers
+        return layers, registry
     source = open_source(parsed[index]["init_from"], registry)
     settings, has_tokenizer = source.config.settings, source.tokenizer() is not None
 
@@ -57,4 +59,4 @@ def _with_inherited(layers: Sequence[Layer], registry: Registry) -> Sequence[Lay
     shape = (
         fixed | inherited("shape") | ({} if has_tokenizer else {"vocab_size": source.vocab_size})
     )
-    return [lowest, *layers[:index], shape, *layers[index:]]
+    return [lowest, *layers[:index], shape, *layers[index:]], source.config.registry

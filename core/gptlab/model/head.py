@@ -57,7 +57,7 @@ def mean_loss(
     if _is_plain(head, Head) and (loss is None or _is_plain(loss, CrossEntropy)):
         return Output(fast.head_loss(hidden, head.get_parameter("weight"), targets))
 
-    def of_rows(rows: Tensor, wanted: Tensor) -> Output[Tensor]:
+    def of_rows(rows: Tensor, wanted: Tensor) -> "Output[Tensor]":  # quoted for the compiler
         extras = Extras()
         logits = extras.take(head(rows)).float()
         if loss is None or _is_plain(loss, CrossEntropy):
