@@ -1,0 +1,20 @@
+"""Another spread for the first weights: `--init xavier`."""
+
+from torch import nn
+
+from gptlab import Init, Variant, hookimpl
+
+
+class Xavier(Init):
+    """Variance 2 / (inputs + outputs) in linear layers. Tables keep GPT-2's."""
+
+    def fill(self, weight):
+        if weight.role == "table":
+            super().fill(weight)
+        else:
+            nn.init.xavier_normal_(weight.values)
+
+
+@hookimpl
+def gptlab_variants():
+    return [Variant("init", "xavier", Xavier)]
