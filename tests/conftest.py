@@ -23,7 +23,7 @@ os.environ.update(
 )
 
 pytest.register_assert_rewrite("helpers")
-from helpers import TINY, Outcome, prose  # noqa: E402
+from helpers import EXAMPLES, IDEAS, TINY, Outcome, prose  # noqa: E402
 
 
 def pytest_unconfigure():
@@ -67,6 +67,14 @@ def registry():
     from gptlab.plugins.load import load_registry
 
     return load_registry()
+
+
+@pytest.fixture(scope="session")
+def ideas():
+    """A registry with the manual's plugins in it too."""
+    from gptlab.plugins.load import load_registry
+
+    return load_registry([*IDEAS, EXAMPLES / "latent.py"])
 
 
 @pytest.fixture(scope="session")

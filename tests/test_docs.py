@@ -78,7 +78,7 @@ def test_code_runs(page, cli, tiny, registry):
 
 def test_the_guides_plugin_passes_its_checks_and_logs_what_the_guide_says(cli, tiny):
     save_files("plugins.md")
-    assert cli("check", plugin="sparse.py").ok().out == "sparse: 11 of 11 checks passed\n"
+    assert cli("check", plugin="sparse.py").ok().out == "sparse: 14 of 14 checks passed\n"
     run = gptlab.train(**tiny, plugins=["sparse.py"], ffn="sparse", sparse_penalty=0.1)
     assert 0 < run.metrics[0]["sparse/active/layer_0"] < 1
 

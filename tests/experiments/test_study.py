@@ -239,6 +239,8 @@ def test_the_dashboard_is_one_workspace_however_often_it_is_saved():
     assert links == {f"{server.url}/team/gptlab?nw=gptlab"}
     (view,) = server.views.values()
     assert "val/loss" in view["spec"]
+    assert all(f"^probe/{name}/" in view["spec"] for name in ("grad_norm", "attention_entropy"))
+    assert '"shouldAutoGeneratePanels":true' in view["spec"].replace(" ", "")
 
 
 @pytest.mark.slow

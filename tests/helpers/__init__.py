@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "example-plugin" / "example_attention"
+IDEAS = sorted((ROOT / "docs" / "ideas").glob("*.py"))
 RUN_EXP = [sys.executable, "-m", "gptlab_experiments"]
 TINY = {"layers": 2, "heads": 4, "width": 32, "context": 16, "batch_size": 4, "steps": 6}
 TINY |= {"tokenizer": "byte", "device": "cpu", "eval_every": 3}
@@ -118,3 +119,17 @@ class InterruptAt:
                 signal.raise_signal(signal.SIGINT)
 
         self.gptlab_listeners = gptlab.hookimpl(specname="gptlab_listeners")(lambda: [listen])
+
+
+TANGLED = {
+    "layers": 4,
+    "embed": "normed",
+    "stack": "unet",
+    "block": "dense",
+    "attn": "gqa+window@0-2%4+value-residual+value-embedding+gated+canon-a",
+    "ffn": "shared+canon-c",
+    "pos": "rope",
+    "lm_head": "softcap",
+    "loss": "zloss+mtp",
+}
+"""With IDEAS: every way in which parts pass values, read ids, share modules and keep state."""

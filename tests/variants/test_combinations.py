@@ -1,15 +1,28 @@
 import itertools
+import random
 
 import pytest
 import torch
 
-from gptlab.config import MODEL_SLOTS
+from gptlab.checks.runner import run_checks
+from gptlab.checks.subject import Subject
+from gptlab.config import CORE_OPTIONS
+from gptlab.config.schema import SLOTS
+from gptlab.config.variants import is_modifier
 from gptlab.model.cache import Cache
-from gptlab.plugins import load_registry
 from helpers.models import VOCABULARY, ids, scrambled
 
-NAMES = [load_registry().names(slot) for slot in MODEL_SLOTS]
-COMBINATIONS = [dict(zip(MODEL_SLOTS, names, strict=True)) for names in itertools.product(*NAMES)]
+NAMES = {
+    "norm": ["layernorm", "rmsnorm"],
+    "ffn": ["gelu", "moe", "relu2", "swiglu"],
+    "pos": ["learned", "alibi", "none", "rope"],
+    "attn": ["mha", "gqa"],
+    "block": ["prenorm", "no-residual", "postnorm"],
+}
+"""Every combination of these is tried. With the rest there are millions, so those are drawn."""
+COMBINATIONS = [
+    dict(zip(NAMES, names, strict=True)) for names in itertools.product(*NAMES.values())
+]
 # Every seventh still holds each variant many times, since 7 divides no slot's count.
 TRAINED = [
     pytest.param(each, marks=[pytest.mark.slow] if index % 7 else [])
@@ -47,3 +60,53 @@ def test_trains_and_samples(combination, cli, tiny):
     )
     assert text.startswith("the")
     assert len(text) > 3
+
+
+def drawn(seed, registry):
+    """A legal choice for every slot: a variant, any modifiers, and some of them for some layers."""
+    draw, settings = random.Random(seed), {}
+    for slot in SLOTS:
+        own = [variant for variant in registry if variant.slot == slot]
+        whole = [variant.name for variant in own if not is_modifier(variant)]
+        layers = ["@0", "@1%2", "@0-1", "@0%3"] if CORE_OPTIONS[slot].by_layer else []
+        base, other = draw.choice(whole), draw.choice(whole)
+        parts = [base, *([other + draw.choice(layers)] if layers and draw.random() < 0.4 else [])]
+        added = [variant.name for variant in own if is_modifier(variant) and draw.random() < 0.5]
+        parts += [name + draw.choice(["", "", *layers]) for name in draw.sample(added, len(added))]
+        settings[slot] = "+".join(parts)
+    attn = settings["attn"]
+    if "linear" in attn and ("window" in attn or settings["pos"] == "alibi"):
+        return drawn(f"{seed}'", registry)  # it has no scores for those to act on
+    if "value-residual" in attn and "gqa" in attn and any(f"{n}@" in attn for n in NAMES["attn"]):
+        return drawn(f"{seed}'", registry)  # its layers' values would differ in shape
+    if "value-residual" in attn and "gqa" in attn and "linear" in attn:
+        return drawn(f"{seed}'", registry)
+    extra = {"qk_norm": draw.choice([None, "rmsnorm", "dyt"]), "bias": draw.random() < 0.5}
+    return settings | extra | {"tie_embeddings": draw.random() < 0.5}
+
+
+QUICK_DRAWS = range(24)
+
+
+def test_the_quick_draws_hold_every_variant(registry):
+    values = [(slot, drawn(seed, registry)[slot]) for seed in QUICK_DRAWS for slot in SLOTS]
+    seen = {(slot, part.partition("@")[0]) for slot, value in values for part in value.split("+")}
+    assert seen == {(variant.slot, variant.name) for variant in registry}
+
+
+@pytest.mark.parametrize(
+    "seed", [*QUICK_DRAWS, *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 400))]
+)
+def test_a_drawn_combination_is_causal_cached_counted_and_reloads(seed, registry):
+    # Past a window's first band, and linear attention's first chunk.
+    shape = {"layers": 4, "heads": 4, "width": 16, "context": (20, 72)[seed % 2]}
+    settings = drawn(seed, registry)
+    subject = Subject(registry, shape, settings, registry.get("pos", settings["pos"]))
+    findings = run_checks(subject, ["combination", "cache", "flops", "reload"])
+    assert [f for f in findings if f.status != "passed"] == [], settings
+
+    model, inputs = subject.scrambled().eval(), subject.ids("inputs")
+    changed = torch.cat([inputs[:, :9], subject.ids("other")[:, 9:]], dim=1)
+    full, other = model.logits(inputs), model.logits(changed)
+    torch.testing.assert_close(other[:, :9], full[:, :9], atol=1e-5, rtol=0)
+    assert not torch.equal(other[:, 9:], full[:, 9:])

@@ -11,13 +11,20 @@ import gptlab
 from gptlab import Attention, FeedForward, Variant
 from gptlab.checks.probes import CHECKS
 from gptlab.plugins import load_registry
-from helpers import EXAMPLES
+from gptlab_experiments import run_study
+from helpers import EXAMPLES, IDEAS
 
 
 @pytest.mark.parametrize("name", [f"{v.slot}={v.name}" for v in load_registry()])
 def test_the_registry_passes(name):
     problems = [(f.check, f.status) for f in gptlab.check(name) if f.status != "passed"]
-    assert problems == ([("overfit", "warning")] if name == "block=no-residual" else [])
+    is_slow = name in ("block=no-residual", "norm=dyt", "optimizer=sgd")
+    assert problems == ([("overfit", "warning")] if is_slow else [])
+
+
+@pytest.mark.parametrize("file", IDEAS, ids=lambda file: file.stem)
+def test_the_manuals_ideas_pass(file):
+    assert {finding.status for finding in gptlab.check(plugins=[file])} == {"passed"}
 
 
 class Unmasked(Attention):
@@ -111,7 +118,58 @@ class Misspelt(FeedForward):
         return hidden.relu()
 
 
+class Unbiased(Attention):
+    def attend(self, q, k, v, context):
+        seen = torch.arange(k.shape[-2]) <= context.positions[:, None]
+        return F.scaled_dot_product_attention(q, k, v, seen)
+
+
+class DropsTheRotation(Attention):
+    def forward(self, x, context):
+        q, k, v = self.project(x)
+        context.position.transform(q, k, context.positions)
+        return self.merge(self.attend(q, *context.remember(self, k, v), context).value)
+
+
+class Unplaced(gptlab.Embedding):
+    def forward(self, ids, context):
+        return super().forward(ids)
+
+
+class ReadsTheNextRow(gptlab.Head):
+    def forward(self, x):
+        return super().forward(x + x.roll(-1, 0))
+
+
+class TellsTheHead(gptlab.Modifier):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.table = [spec.shared("token table", None)]
+
+    def on_output(self, losses, logits, targets):
+        self.table[0].data[targets[0]] += 1
+        return losses
+
+
+class ShiftsTheWrongWay(gptlab.Modifier):
+    def on_prediction(self, prediction):
+        loss = prediction.cross_entropy(prediction.hidden[:, 1:], prediction.targets[:, :-1])
+        return {"wrong/loss": loss}
+
+
+class Forgets(FeedForward):
+    def forward(self, x, context):
+        return super().forward(x.cumsum(1))
+
+
 BROKEN = [
+    ("future", "lm-head", ReadsTheNextRow, "later tokens"),
+    ("target", "loss", TellsTheHead, "depend on the targets"),
+    ("target", "loss", ShiftsTheWrongWay, "the very token"),
+    ("combination", "embed", Unplaced, "--embed broken ignores --pos learned"),
+    ("positions", "attn", Unbiased, "context.position.bias"),
+    ("positions", "attn", DropsTheRotation, "context.position.transform"),
+    ("cache", "ffn", Forgets, "context.state"),
     ("future", "attn", Unmasked, "causal mask"),
     ("future", "ffn", PeeksInTraining, "In training mode"),
     ("future", "ffn", PeeksFaintly, "In evaluation mode"),
@@ -129,15 +187,56 @@ BROKEN = [
 ]
 
 
+WARNINGS = "positions", "initial-loss", "overfit"
+
+
 @pytest.mark.parametrize(("check", "slot", "build", "advice"), BROKEN)
 def test_a_broken_plugin_fires_its_check(check, slot, build, advice):
     (finding,) = (f for f in gptlab.check(Variant(slot, "broken", build)) if f.check == check)
-    assert finding.status == ("warning" if check in ("initial-loss", "overfit") else "failed")
+    assert finding.status == ("warning" if check in WARNINGS else "failed")
     assert advice in finding.message
 
 
 def test_every_check_has_a_broken_plugin():
     assert {check for check, *_ in BROKEN} == set(CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("build", "ignored", "heeded"),
+    [(Unbiased, "alibi", "rope"), (DropsTheRotation, "rope", "alibi")],
+)
+def test_an_attention_that_ignores_the_positions_fails_and_gets_no_study(
+    build, ignored, heeded, tiny, capsys
+):
+    mine = Variant("attn", "mine", build)
+    for pos, status in ((ignored, "failed"), (heeded, "passed")):
+        assert {f.check: f.status for f in gptlab.check(mine, pos=pos)}["combination"] == status
+    message = f"--attn mine ignores --pos {ignored}"
+    for arm in ("attn=mine", "attn=mine@1,init=zero-out"):
+        with pytest.raises(gptlab.GptlabError, match=message):
+            run_study("baseline", arm, **tiny, pos=ignored, plugins=[mine])
+    assert not Path("runs").exists()
+    gptlab.train(**tiny, attn="mine", pos=ignored, init="zero-out", plugins=[mine])
+    assert f"Warning: {message}" in capsys.readouterr().err
+
+
+def test_a_study_refuses_a_loss_that_sees_its_target_and_a_stack_that_cannot_run(tiny):
+    plugins = [Variant("loss", "wrong", ShiftsTheWrongWay)]
+    with pytest.raises(gptlab.GptlabError, match="wrong fails the leak check 'target'"):
+        run_study("baseline", "loss=zloss+wrong", **tiny, plugins=plugins)
+    with pytest.raises(gptlab.GptlabError, match="--attn linear with --attn window"):
+        run_study("baseline", "attn=linear+window", **tiny)
+
+
+@pytest.mark.parametrize("words", [["linear+window"], ["--attn=linear+window"]])
+def test_the_command_checks_a_stack_as_one_model(words, cli):
+    outcome = cli("check", *words, json=True)
+    failed = {
+        f["variant"]
+        for f in outcome.json["findings"]
+        if f["check"] == "combination" and f["status"] == "failed"
+    }
+    assert (outcome.code, failed) == (1, {"linear", "window"})
 
 
 def test_a_causal_convolution_by_fft_is_no_leak():
@@ -153,7 +252,7 @@ def test_a_causal_convolution_by_fft_is_no_leak():
 
 
 def test_the_command_checks_outside_plugins_and_points_at_a_crash(cli):
-    assert cli("check", plugin=EXAMPLES / "gated.py").ok().out == "gated: 11 of 11 checks passed\n"
+    assert cli("check", plugin=EXAMPLES / "gated.py").ok().out == "gated: 14 of 14 checks passed\n"
     Path("bad.py").write_text(
         (EXAMPLES / "gated.py").read_text().replace("gate * y", "gate @ y[0]")
     )

@@ -47,6 +47,7 @@ def test_online_gets_the_run_folders_numbers_and_stays_one_run_after_a_resume(ti
         "from helpers import InterruptAt\ngptlab_listeners = InterruptAt(4).gptlab_listeners"
     )
     flags = {"norm": "rmsnorm", "ffn": "moe", "attn": "gated", "plugin": EXAMPLES / "gated.py"}
+    flags |= {"probe": "gradients,activations,attention"}
     with Wandb() as server:
         env = server.env | {"PYTHONPATH": str(Path(__file__).parents[2])}
         first = process("--plugin=stop.py", **tiny | flags, out="run", env=env)
@@ -56,6 +57,7 @@ def test_online_gets_the_run_folders_numbers_and_stays_one_run_after_a_resume(ti
     assert own_keys(server.history[id]) == rows("run")
     assert set(rows("run")[-1]) >= {
         *("step", "tokens", "flops", "seconds", "train/lr", "train/grad_norm", "moe/z_loss"),
+        *("probe/update_ratio/layer_0", "probe/attention_entropy/layer_1"),
         *(
             f"{split}/{name}"
             for split in ("train", "val")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gptlab
-from helpers import InterruptAt, process, prose, rows
+from helpers import IDEAS, TANGLED, InterruptAt, process, prose, rows
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -67,3 +67,14 @@ def test_a_run_with_idle_experts_resumes_at_another_world_size_and_does_not_hang
     assert resumed["val_loss"] == pytest.approx(whole.summary["val_loss"], abs=1e-4)
     assert [row["step"] for row in rows("run")] == [1, 3, 6]
     assert [rows("run")[-1][f"moe/load/layer_0/{expert}"] for expert in range(32)].count(0) >= 24
+
+
+def test_shared_values_and_modules_probes_and_averaged_weights_survive_two_ranks(tiny):
+    given = tiny | TANGLED | {"optimizer": "schedule-free", "schedule": "flat", "grad_accum": 2}
+    given |= {"activation_checkpointing": True, "probe": "gradients,attention", "eval_tokens": 99}
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**given, out="run", plugins=[*IDEAS, InterruptAt(2)])
+    two_ranks("resume", "run", *(f"--plugin={file}" for file in IDEAS))
+    expected = gptlab.train(**given, plugins=IDEAS).metrics[-1]
+    for key in ("val/loss", "probe/grad_norm/layer_2"):
+        assert rows("run")[-1][key] == pytest.approx(expected[key], abs=1e-4)

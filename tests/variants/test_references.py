@@ -1,0 +1,268 @@
+"""The variants on the newer slots and steps, each against a form that shares no code with it."""
+
+import math
+from contextlib import ExitStack
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from gptlab import Extras
+from gptlab.checks.subject import CPU
+from gptlab.config.layers import resolve
+from gptlab.model.build import build_model
+from gptlab.model.context import Context
+from gptlab.model.cost import cost_of
+from gptlab.storage import weights_of
+from gptlab.training.optim import build_optimizer
+from gptlab.training.step import Updater
+from gptlab_experiments.export.architectures import convert
+from helpers.models import LLAMA, SHAPE, VOCABULARY, fresh, ids, scrambled
+
+
+def close(found, expected, atol=1e-4):
+    torch.testing.assert_close(found, expected, atol=atol, rtol=1e-4)
+
+
+def by_hand(attn, x, size=None, first_values=None, share=0, gate=None, linear=False):
+    """One query at a time. Returns the output, and the values."""
+    q, k, v = (
+        t.unflatten(-1, (6, 8)) for t in F.linear(x, attn.qkv.weight, attn.qkv.bias).chunk(3, -1)
+    )
+    mixed = v if first_values is None else (1 - share) * v + share * first_values
+    rows = []
+    for t in range(x.shape[1]):
+        seen = slice(0 if size is None else max(0, t + 1 - size), t + 1)
+        if linear:
+            weights = ((F.elu(q[:, t, None]) + 1) * (F.elu(k[:, seen]) + 1)).sum(-1)
+        else:
+            weights = ((q[:, t, None] * k[:, seen]).sum(-1) / math.sqrt(8)).exp()
+        y = (weights[..., None] * mixed[:, seen]).sum(1) / weights.sum(1)[..., None]
+        rows.append(y if gate is None else y / (1 + (-x[:, t] @ gate.T).exp())[..., None])
+    return F.linear(torch.stack(rows, 1).flatten(2), attn.out.weight, attn.out.bias), v
+
+
+def same_with_gradients(ours, theirs, x):
+    close(ours, theirs, atol=2e-4)
+    pull = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
+    close(*(torch.autograd.grad(y, x, pull, retain_graph=True)[0] for y in (ours, theirs)), 2e-3)
+
+
+def stream(length):
+    x = torch.randn(2, length, 48, generator=torch.Generator().manual_seed(3))
+    return (x / 2).requires_grad_()
+
+
+@pytest.mark.parametrize(("context", "size"), [(16, 1), (16, 5), (16, 16), (100, 7), (100, 40)])
+def test_window(context, size, registry):
+    model, x = (
+        scrambled(registry, attn="window", window_size=size, context=context),
+        stream(context),
+    )
+    attn = model.blocks[0].attn
+    ours = attn(x, Context(torch.arange(context), model.position)).value
+    same_with_gradients(ours, by_hand(attn, x, size)[0], x)
+
+
+def test_window_with_llamas_parts_is_mistral(registry):
+    settings = SHAPE | LLAMA | {"attn": "gqa+window", "gqa_kv_heads": 2, "window_size": 5}
+    settings |= {"bias": False, "tie_embeddings": False}
+    model = scrambled(registry, **settings)
+    config, weights = convert("Llama", resolve([settings], registry).settings, weights_of(model))
+    del config["model_type"], config["architectures"]
+    mistral = transformers.MistralForCausalLM(
+        transformers.MistralConfig(**config, sliding_window=5)
+    )
+    mistral.load_state_dict(weights)
+    close(model.logits(ids()), mistral.eval()(ids()).logits)
+
+
+@pytest.mark.parametrize("context", [16, 150])
+def test_linear(context, registry):
+    model, x = scrambled(registry, attn="linear", context=context), stream(context)
+    attn = model.blocks[0].attn
+    ours = attn(x, Context(torch.arange(context), model.position)).value
+    same_with_gradients(ours, by_hand(attn, x, linear=True)[0], x)
+
+
+@pytest.mark.parametrize("base", ["window", "linear"])
+def test_value_residual_and_gate_on_top_of_another(base, registry):
+    model, x = scrambled(registry, attn=f"{base}+value-residual+gated"), stream(16)
+    first, second = (block.attn for block in model.blocks)
+    context = Context(torch.arange(16), model.position)
+    kind = {"size": 4} if base == "window" else {"linear": True}
+    expected, values = by_hand(first, x, **kind, gate=first.with_gated.gate.weight)
+    same_with_gradients(first(x, context).value, expected, x)
+    share, gate = getattr(second, "with_value-residual").share, second.with_gated.gate.weight
+    expected, _ = by_hand(second, x.flip(1), **kind, first_values=values, share=share, gate=gate)
+    same_with_gradients(second(x.flip(1), context).value, expected, x)
+
+
+def test_parallel_is_gpt_neox_with_its_two_norms_alike(registry):
+    model = scrambled(registry, block="parallel", pos="rope", layers=1)
+    shape = {"hidden_size": 48, "num_attention_heads": 6, "intermediate_size": 192}
+    config = transformers.GPTNeoXConfig(
+        **shape, num_hidden_layers=1, vocab_size=VOCABULARY, rotary_pct=1.0, hidden_act="gelu_new"
+    )
+    neox, block = transformers.GPTNeoXModel(config).eval(), model.blocks[0]
+    layer = neox.layers[0]
+    pairs = [(neox.embed_in, model.embedding), (neox.final_layer_norm, model.norm)]
+    pairs += [(layer.input_layernorm, block.norm), (layer.post_attention_layernorm, block.norm)]
+    pairs += [(layer.attention.dense, block.attn.out), (layer.mlp.dense_h_to_4h, block.ffn.up)]
+    for theirs, ours in [*pairs, (layer.mlp.dense_4h_to_h, block.ffn.down)]:
+        theirs.load_state_dict(ours.state_dict())
+    by_head = {
+        name: tensor.unflatten(0, (3, 6, 8)).transpose(0, 1).flatten(0, 2)
+        for name, tensor in block.attn.qkv.state_dict().items()
+    }
+    layer.attention.query_key_value.load_state_dict(by_head)
+    close(model.features(ids()).value, neox(ids()).last_hidden_state)
+
+
+def test_dyt(registry):
+    norm, x = scrambled(registry, norm="dyt", dyt_alpha=0.7).norm, stream(3)
+    doubled = (2 * norm.alpha * x).exp()
+    close(norm(x), norm.weight * (doubled - 1) / (doubled + 1) + norm.bias)
+    assert fresh(registry, norm="dyt", dyt_alpha=0.7).norm.alpha.item() == pytest.approx(0.7)
+
+
+def through(model, x, layer):
+    return model.blocks[layer](x, Context(torch.arange(16), model.position)).value
+
+
+def embedded(model):
+    return model.embedding.weight[ids()] + model.position.table.weight
+
+
+def test_normed(registry):
+    model = scrambled(registry, embed="normed", layers=1)
+    norm = model.embedding.with_normed.norm
+    x = F.layer_norm(embedded(model), (48,), norm.weight, norm.bias)
+    close(model.features(ids()).value, model.norm(through(model, x, 0)))
+
+
+def test_unet(registry):
+    model = scrambled(registry, stack="unet", layers=5)
+    (outer, inner), x0 = model.stack.weights, embedded(model)
+    x1 = through(model, x0, 0)
+    x3 = through(model, through(model, x1, 1), 2)
+    x5 = through(model, through(model, x3 + inner * x1, 3) + outer * x0, 4)
+    close(model.features(ids()).value, model.norm(x5))
+
+
+def test_looped_is_a_deep_model_with_its_weights_repeated(registry):
+    looped, deep = scrambled(registry, stack="looped", layers=4), fresh(registry, layers=4).eval()
+    deep.load_state_dict(looped.state_dict())
+    assert torch.equal(deep.blocks[3].ffn.up.weight, deep.blocks[1].ffn.up.weight)
+    for model in (looped, deep):
+        model(ids(), ids(seed=5)).value.backward()
+    both = deep.blocks[0].ffn.up.weight.grad + deep.blocks[2].ffn.up.weight.grad
+    close(looped.blocks[0].ffn.up.weight.grad, both)
+    assert cost_of(looped).flops_per_token == cost_of(deep).flops_per_token
+    assert cost_of(looped).params == cost_of(fresh(registry, layers=2)).params
+
+
+@pytest.mark.parametrize("vocabulary", [VOCABULARY, 3000], ids=["whole", "in chunks"])
+def test_softcap_zloss_and_mtp(vocabulary, registry):
+    settings = {"lm_head": "softcap", "softcap_cap": 2, "loss": "zloss+mtp", "zloss_weight": 0.1}
+    model = scrambled(registry, vocabulary, **settings, mtp_tokens=2, mtp_weight=0.4).train()
+    inputs, targets = ids(rows=19), ids(rows=19, seed=5)
+
+    def logits(hidden):
+        return 2 * torch.tanh(hidden @ model.embedding.weight.T / 2)
+
+    def nats(hidden, wanted):
+        return -logits(hidden).log_softmax(-1).gather(-1, wanted[..., None]).mean()
+
+    hidden, (one, two) = model.features(inputs).value, model.loss.with_mtp.ahead
+    z = 0.1 * logits(hidden).exp().sum(-1).log().square().mean()
+    further = nats((hidden + hidden @ one.weight.T)[:, :15], targets[:, 1:])
+    further += nats((hidden + hidden @ two.weight.T)[:, :14], targets[:, 2:])
+    loss, losses, _ = model(inputs, targets)
+    close(loss, nats(hidden, targets))
+    close(losses, {"zloss/loss": z, "mtp/loss": 0.4 * further / 2})
+    totals = sum(losses.values(), loss), nats(hidden, targets) + z + 0.2 * further
+    close(*(torch.autograd.grad(total, [*model.parameters()]) for total in totals))
+    close(model.logits(inputs), logits(hidden))
+    loss, losses, _ = model.eval()(inputs, targets)
+    assert (loss.item(), losses) == (pytest.approx(nats(hidden, targets).item()), {})
+
+
+def test_sgd(registry):
+    settings = {"optimizer": "sgd", "sgd_momentum": 0.8, "lr": 0.1, "weight_decay": 0.5}
+    model = scrambled(registry)
+    optimizer = build_optimizer(model, resolve([SHAPE | settings], registry))
+    watched = [(model.blocks[0].ffn.up.weight, 0.5), (model.norm.weight, 0)]
+    expected, speeds = [weight.detach().clone() for weight, _ in watched], [0, 0]
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(ids(), ids(seed=5)).value.backward()
+        for index, (weight, decay) in enumerate(watched):
+            speeds[index] = 0.8 * speeds[index] + weight.grad
+            expected[index] -= 0.1 * (speeds[index] + decay * expected[index])
+        optimizer.step()
+    close([weight.detach() for weight, _ in watched], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("ffn", ["gelu", "moe"])
+def test_zero_out_zeroes_the_outputs_and_nothing_else(ffn, registry):
+    plain, zeroed = (
+        weights_of(fresh(registry, ffn=ffn, tie_embeddings=False, init=init))
+        for init in ("gpt2", "zero-out")
+    )
+    for name, weight in zeroed.items():
+        is_output = name.endswith(("attn.out.weight", "ffn.down.weight", "head.weight"))
+        assert torch.equal(weight, plain[name] * (not is_output)), name
+    assert fresh(registry, init="zero-out").head.weight.any()  # it is the token table
+
+
+def test_mup_is_gpt2_with_its_scales_folded_into_the_weights(registry):
+    settings = {"tie_embeddings": False, "init": "mup", "mup_base_width": 12}
+    plain, ours = fresh(registry, tie_embeddings=False), fresh(registry, **settings)
+    for name, weight in weights_of(ours).items():
+        is_hidden = name.startswith("blocks") and weight.ndim == 2
+        close(weight, weights_of(plain)[name] / (2 if is_hidden else 1), atol=1e-8)
+    ours = scrambled(registry, **settings)
+    plain.load_state_dict(ours.state_dict())
+    plain.head.weight.detach().div_(4)
+    for tensor in (t for block in plain.blocks for t in block.attn.qkv.parameters()):
+        tensor.detach()[:48] /= math.sqrt(8)
+    close(ours.logits(ids()), plain.logits(ids()))
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_mup_divides_the_hidden_rates_under_any_optimizer(optimizer, registry):
+    settings = {"init": "mup", "mup_base_width": 12, "optimizer": optimizer, "lr": 0.02}
+    model = fresh(registry, **settings)
+    groups = build_optimizer(model, resolve([SHAPE | settings], registry)).param_groups
+    found = [(p, group["lr"], group["weight_decay"]) for group in groups for p in group["params"]]
+    assert len(found) == len([*model.parameters()])
+    for parameter, rate, decay in found:
+        is_hidden = parameter.ndim == 2 and parameter in set(model.blocks.parameters())
+        assert rate == pytest.approx(0.005 if is_hidden else 0.02)
+        assert rate * decay == pytest.approx(0.002 if parameter.ndim == 2 else 0)
+
+
+def test_mup_passes_a_coordinate_check_that_gpt2_fails(registry):
+    """What two steps change in each layer's output, and in the logits, must not grow with width."""
+
+    def changes(init, width):
+        settings = SHAPE | {"init": init, "width": width, "heads": 2, "lr": 0.002, "batch_size": 3}
+        config, windows, outputs = resolve([settings], registry), ids(length=17), []
+        updater = Updater(model := build_model(config, VOCABULARY), config, CPU)
+        for step in (1, 2, 3):
+            with ExitStack() as stack, torch.no_grad():
+                for part in (*model.blocks, model.head):
+                    hook = part.register_forward_hook(
+                        lambda *c: outputs.append(Extras().take(c[2]))
+                    )
+                    stack.enter_context(hook)
+                model.logits(windows[:, :-1])
+            updater.update(step, updater.batches(windows, 3), rate_share=1)
+        return torch.stack([(b - a).std() for a, b in zip(outputs[:3], outputs[-3:], strict=True)])
+
+    growth = {init: changes(init, 512) / changes(init, 64) for init in ("mup", "gpt2")}
+    assert growth["mup"].max() < 1.3, growth
+    assert growth["mup"][:2].min() > 1 / 1.3, growth  # the logits' random part fades, as it should
+    assert growth["gpt2"].min() > 3, growth
