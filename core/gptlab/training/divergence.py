@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.model.blame import Witness
+from gptlab.training.blame import Witness
 from gptlab.training.progress import Prepared, Progress, has_exploded, training_row
 from gptlab.training.step import Update, Updater
 
