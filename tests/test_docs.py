@@ -81,6 +81,8 @@ def test_the_guides_plugin_passes_its_checks_and_logs_what_the_guide_says(cli, t
     assert cli("check", plugin="sparse.py").ok().out == "sparse: 14 of 14 checks passed\n"
     run = gptlab.train(**tiny, plugins=["sparse.py"], ffn="sparse", sparse_penalty=0.1)
     assert 0 < run.metrics[0]["sparse/active/layer_0"] < 1
+    assert "sharper: 14 of 14" in cli("check", "gqa+sharper", plugin="sharper.py").ok().out
+    assert gptlab.train(**tiny, plugins=["watcher.py"]).metrics[0]["watcher/largest_gradient"] > 0
 
 
 def test_the_reference_names_the_api_the_sizes_and_what_a_run_writes(tiny):
