@@ -75,13 +75,15 @@ def drawn(seed, registry):
         parts += [name + draw.choice(["", "", *layers]) for name in draw.sample(added, len(added))]
         settings[slot] = "+".join(parts)
     attn = settings["attn"]
-    if "linear" in attn and ("window" in attn or settings["pos"] == "alibi"):
-        return drawn(f"{seed}'", registry)  # it has no scores for those to act on
-    if "value-residual" in attn and "gqa" in attn and any(f"{n}@" in attn for n in NAMES["attn"]):
-        return drawn(f"{seed}'", registry)  # its layers' values would differ in shape
-    if "value-residual" in attn and "gqa" in attn and "linear" in attn:
+    is_mixed = "gqa" in attn and any(f"{name}@" in attn for name in ("mha", "gqa", "linear"))
+    if (
+        ("linear" in attn and ("window" in attn or settings["pos"] == "alibi"))  # has no scores
+        or ("value-residual" in attn and is_mixed)  # the layers' values differ in shape
+        or ("dyt" in settings["norm"] and "no-residual" in settings["block"])  # fades to zeros
+    ):
         return drawn(f"{seed}'", registry)
     extra = {"qk_norm": draw.choice([None, "rmsnorm", "dyt"]), "bias": draw.random() < 0.5}
+    extra |= {"mup_base_width": 8}
     return settings | extra | {"tie_embeddings": draw.random() < 0.5}
 
 

@@ -102,4 +102,6 @@ def seeded_logits(model: GPT, ids: Tensor, seed: int = 0) -> Tensor:
 
 def differ(a: Tensor, b: Tensor) -> bool:
     """By more than rounding, which changes with the shapes of a product."""
-    return not torch.allclose(a, b, rtol=0, atol=1e-4, equal_nan=True)
+    # A multiplier on the logits, as an init may bring, multiplies their rounding too.
+    scale = max(1.0, a.nan_to_num(0, 0, 0).abs().max().item() / 8) if a.numel() else 1.0
+    return not torch.allclose(a, b, rtol=0, atol=1e-4 * scale, equal_nan=True)

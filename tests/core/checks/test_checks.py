@@ -239,6 +239,12 @@ def test_the_command_checks_a_stack_as_one_model(words, cli):
     assert (outcome.code, failed) == (1, {"linear", "window"})
 
 
+def test_rounding_in_large_logits_is_no_leak():
+    findings = gptlab.check("mup", ffn="moe", mup_base_width=2**14)
+    statuses = {f.check: f.status for f in findings}
+    assert {statuses[name] for name in ("future", "other-rows", "target", "cache")} == {"passed"}
+
+
 def test_a_causal_convolution_by_fft_is_no_leak():
     class Fft(FeedForward):
         def forward(self, x):
