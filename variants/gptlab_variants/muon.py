@@ -25,7 +25,7 @@ class Muon(torch.optim.AdamW):
 
     def __init__(self, spec: OptimizerSpec, options: Options) -> None:
         groups: list[dict[str, Any]] = [
-            {"params": list(spec.matrices), "lr": spec.lr * options.lr_scale},
+            {"params": list(spec.matrices), "lr": spec.lr * options.lr_scale, "muon": True},
             {"params": spec.tables, "fused": True},
             {"params": spec.vectors, "fused": True, "weight_decay": 0.0},
         ]
@@ -35,7 +35,13 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        group, momentum = self.param_groups[0], self.options.momentum
+        for group in self.param_groups:  # an init with rates by role may have split the first
+            if group.get("muon"):
+                self.step_matrices(group)
+        return super().step(closure)
+
+    def step_matrices(self, group: dict[str, Any]) -> None:
+        momentum = self.options.momentum
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = {}
         for weight in group["params"]:
             if weight.grad is None:
@@ -56,7 +62,6 @@ class Muon(torch.optim.AdamW):
             updates = orthogonalise(torch.stack(directions), self.options.iterations, self.in_bf16)
             for part, update in zip(parts, updates, strict=True):
                 part.sub_(update, alpha=group["lr"] * 0.2 * max(shape) ** 0.5)
-        return super().step(closure)
 
 
 def orthogonalise(wide: Tensor, iterations: int, in_bf16: bool = False) -> Tensor:

@@ -13,23 +13,27 @@ class Options:
     momentum: float = option(0.9, "Momentum.", at_least=0, below=1)
 
 
-class Sgd(torch.optim.SGD):
-    """m = μ m + g; W −= lr · (m + decay · W). Loshchilov and Hutter's SGDW, arXiv 1711.05101."""
+class Sgd(torch.optim.Optimizer):
+    """m = μ m + g; W −= lr · (m + decay · W). Loshchilov and Hutter's SGDW, arXiv 1711.05101.
+
+    Not torch's SGD, whose decay goes through the momentum and so is ten times as strong.
+    """
 
     def __init__(self, spec: OptimizerSpec, options: Options) -> None:
-        # Not torch's weight_decay, which goes through the momentum and so is ten times as strong.
         groups: list[dict[str, Any]] = [
-            {"params": [*spec.matrices, *spec.tables], "decay": spec.weight_decay},
-            {"params": spec.vectors, "decay": 0.0},
+            {"params": [*spec.matrices, *spec.tables], "weight_decay": spec.weight_decay},
+            {"params": spec.vectors, "weight_decay": 0.0},
         ]
-        super().__init__(groups, lr=spec.lr, momentum=options.momentum)
+        super().__init__(groups, {"lr": spec.lr, "momentum": options.momentum})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in group["params"] if group["decay"] else ():
-                weight.mul_(1 - group["lr"] * group["decay"])
-        return super().step(closure)
+            for weight in (each for each in group["params"] if each.grad is not None):
+                if not (state := self.state[weight]):
+                    state["speed"] = torch.zeros_like(weight)
+                speed = state["speed"].mul_(group["momentum"]).add_(weight.grad)
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(speed, alpha=group["lr"])
 
 
 @hookimpl(trylast=True)

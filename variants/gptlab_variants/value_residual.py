@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gptlab import Context, Modifier, Spec, Variant, hookimpl
+from gptlab import Context, GptlabError, Modifier, Spec, Variant, hookimpl
 
 
 class ValueResidual(Modifier):
@@ -18,6 +18,10 @@ class ValueResidual(Modifier):
         self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context
     ) -> tuple[Tensor, Tensor, Tensor]:
         first = context.shared.setdefault("value-residual", v)
+        if first.shape != v.shape:
+            raise GptlabError(
+                "Value residual needs as many K/V heads in every layer as in the first."
+            )
         return q, k, v if self.share is None else v + self.share * (first - v)
 
 

@@ -19,8 +19,7 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
-from gptlab.checks.combining import require_fit
-from gptlab.checks.screening import leaks_of
+from gptlab.checks.screening import leaks_of, require_fit
 from gptlab.config.layers import Config, Layer, parse_layer
 from gptlab.config.options import flag
 from gptlab.config.variants import NamedSettings, Registry
@@ -100,11 +99,12 @@ def start_run(config: Config, expected: Layer | None = None) -> Run:
                 )
         choose_mode(config.output.wandb)
     machine = choose_machine(config)
+    if not config.labels.study:  # which has screened its arms
+        require_fit(config)
     prepared = settle(prepare_run(config, corpus_for(config)), machine)
     suggest_compact_vocabulary(prepared.config, prepared.corpus, prepared.cost)
     inputs = _checked_inputs(prepared, config.training.init_from, expected)
     model = _initial_model(prepared, machine, config.training.init_from)
-    require_fit(model)
     record = _record(prepared, model, inputs)
     with machine.joined() as machine, ExitStack() as stack:
         if is_leader():

@@ -1,29 +1,30 @@
-"""Whether a model's parts heed each other. One short pass shows it, whatever the weights are."""
+"""Whether a model's parts heed each other. A few passes show it, and may spoil the model."""
 
 import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gptlab.checks.subject import CPU, Subject
 from gptlab.config.options import flag
 from gptlab.config.schema import CORE_OPTIONS
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT
+from gptlab.model.init import Init
 from gptlab.model.modifier import Modifier, modifiers_of
 from gptlab.model.roles import role_of
 from gptlab.model.slots import Extras
 from gptlab.model.watching import around_method
-from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
+from gptlab.training.optim import rates_of
+from gptlab.training.step import Updater
 
-_LENGTH = 8
-_OUTSIDE_THE_PASS = {"loss": {"on_input", "on_output", "on_prediction"}, "init": {"on_weight"}}
-"""gptlab calls these steps itself, so no variant can skip them."""
 _NEEDS = {
     "on_mask": "A mask needs an attention that adds context.position.bias to its scores.",
     "on_scores": "That step needs an attention that calls Attention.attend.",
@@ -32,21 +33,30 @@ _NEEDS = {
 }
 
 
-def require_fit(model: GPT) -> None:
-    """Refuses a stack that cannot work. Ignored positions only warn: they have always trained."""
-    if problem := misfit(model):
-        raise GptlabError(problem)
-    if problem := ignored_position(model):
-        note(f"Warning: {problem} A study would refuse this arm.")
+def is_stacked(model: GPT) -> bool:
+    return any(
+        isinstance(each, Modifier) or hasattr(each, "_wants_context") for each in model.modules()
+    )
+
+
+def needs_trying(model: GPT) -> bool:
+    """An outline is enough to tell."""
+    steps = _overridden_steps(model.position)
+    is_custom = type(model.init) is not Init or any(_users_of(model, step) for step in steps)
+    return is_custom or is_stacked(model)
+
+
+def untied(model: GPT) -> str | None:
+    """Then a study would credit that variant with what untying does."""
+    parts = model.embedding, model.head
+    if not model.spec.tie_embeddings or set.intersection(*({*p.parameters()} for p in parts)):
+        return None
+    names = {role_of(part).variant for part in parts} - {_default("embed"), _default("lm_head")}
+    return f"{' with '.join(sorted(names))} unties the head from the token table"
 
 
 def misfit(model: GPT) -> str | None:
     """Why it cannot run with all its modifiers at work, if it cannot."""
-    is_stacked = any(
-        isinstance(each, Modifier) or hasattr(each, "_wants_context") for each in model.modules()
-    )
-    if not (is_stacked or _acting_steps(model) - {"embed"}):
-        return None
     ran: set[tuple[Modifier, str]] = set()
 
     def noting(modifier: Modifier, step: str) -> Callable[..., Any]:
@@ -62,17 +72,47 @@ def misfit(model: GPT) -> str | None:
                 stack.enter_context(around_method(modifier, step, noting(modifier, step)))
         try:
             _logits(model)
+            with torch.no_grad():  # for the loss, and whatever else runs only in training
+                model.train()(_ids(model), _ids(model))
         except Exception as error:
-            return _failure(model, error) if is_stacked or isinstance(error, GptlabError) else None
+            is_meant = is_stacked(model) or isinstance(error, GptlabError)
+            return _failure(model, error) if is_meant else None
     for base in model.modules():
         for modifier in (child for child in base.children() if isinstance(child, Modifier)):
-            steps = set(modifier._steps) - _OUTSIDE_THE_PASS.get(str(role_of(base).slot), set())
-            for step in sorted(step for step in steps if (modifier, step) not in ran):
+            if base is model.init:
+                ran.add((modifier, "on_weight"))  # when the weights were drawn
+            elif base in set(_attentions(model.blocks)) and "on_mask" in modifier._steps:
+                ran -= set() if _heeds(model, "bias", [base]) else {(modifier, "on_mask")}
+            for step in (step for step in modifier._steps if (modifier, step) not in ran):
                 return (
                     f"{role_of(modifier).variant} cannot be stacked on {role_of(base).variant}, "
-                    f"which never runs its {step}. {_NEEDS.get(step, '')}".strip()
+                    f"which leaves out its {step}. {_NEEDS.get(step, '')}".strip()
                 )
     return None
+
+
+def misrated(subject: Subject) -> str | None:
+    """An init's rates split an optimizer's groups, and not every optimizer heeds a new group."""
+    if set((rates := rates_of(subject.fresh())).values()) <= {1}:
+        return None
+
+    def step_sizes(has_rates: bool) -> Tensor:
+        model = subject.scrambled()
+        vars(model.init).update({} if has_rates else {"rate": lambda weight: 1})
+        before = {weight: weight.detach().clone() for weight in rates_of(model)}
+        subject.train(Updater(model, subject.config(weight_decay=0), CPU), steps=1)
+        return torch.stack([(weight.detach() - was).norm() for weight, was in before.items()])
+
+    expected = step_sizes(False) * torch.tensor([*rates.values()])
+    with suppress(Exception):
+        if torch.allclose(step_sizes(True), expected, rtol=0.1, atol=1e-6):
+            return None
+    settings = subject.config().settings
+    return (
+        f"--optimizer {settings['optimizer']} does not follow the rates of --init "
+        f"{settings['init']}. Its step must treat each of its param_groups by that group's own "
+        "keys, as some are split in two."
+    )
 
 
 def _failure(model: GPT, error: Exception) -> str:
@@ -101,26 +141,31 @@ def ignored_position(model: GPT, steps: Sequence[str] = ()) -> str | None:
 @torch.no_grad()
 def _acting_steps(model: GPT) -> set[str]:
     spec, position, acting = model.spec, model.position, set()
-    at = torch.arange(min(_LENGTH, spec.context), device=model.device)
-    x = torch.zeros(1, len(at), spec.width, device=model.device)
+    at, x = torch.arange(spec.context), torch.zeros(1, spec.context, spec.width)
     q = x.view(1, spec.heads, len(at), spec.head_size)
     acts: dict[str, Callable[[], bool]] = {
         "embed": lambda: Extras().take(position.embed(x, at)) is not x,
         "transform": lambda: any(t is not q for t in Extras().take(position.transform(q, q, at))),
         "bias": lambda: position.bias(at, at) is not None,
     }
-    for step, does_act in acts.items():
-        if getattr(type(position), step) is not getattr(Position, step):
-            try:
-                acting |= {step} if does_act() else set()
-            except Exception:  # it was written for one attention's shapes
-                acting.add(step)
+    for step in _overridden_steps(position):
+        try:
+            acting |= {step} if acts[step]() else set()
+        except Exception:  # it was written for one attention's shapes
+            acting.add(step)
     return acting
+
+
+def _overridden_steps(position: Position) -> list[str]:
+    steps = "embed", "transform", "bias"
+    return [step for step in steps if getattr(type(position), step) is not getattr(Position, step)]
 
 
 def _users_of(model: GPT, step: str) -> dict[str, list[nn.Module]]:
     """By variant, the modules that should call it. gptlab's own do, unless a block hides it."""
-    parts = [model.embedding] if step == "embed" else [*_attentions(model)] or [*model.blocks]
+    parts = (
+        [model.embedding] if step == "embed" else [*_attentions(model.blocks)] or [*model.blocks]
+    )
     blocks = {role_of(block).variant for block in model.blocks} - {"", _default("block")}
     users: dict[str, list[nn.Module]] = {}
     for part in parts:
@@ -144,30 +189,36 @@ def _heeds(model: GPT, step: str, modules: Sequence[nn.Module]) -> bool:
     """Whether NaN from that step, inside those modules, reaches the logits: even through zeros."""
     inside: list[None] = []
 
-    def poisoned(method: Callable[..., Any], first: Tensor, second: Tensor, *rest: Any) -> Any:
+    def poisoned(side: int, method: Callable[..., Any], *arguments: Tensor) -> Any:
+        first, second, *_ = arguments
         if not inside:
-            return method(first, second, *rest)
+            return method(*arguments)
         if step == "bias":
-            shape = model.spec.heads, len(first), len(second)
-            return torch.full(shape, math.nan, device=first.device)
-        return first * math.nan if step == "embed" else (first * math.nan, second * math.nan)
+            return torch.full((model.spec.heads, len(first), len(second)), math.nan)
+        if step == "embed":
+            return first * math.nan
+        return tuple(x * math.nan if x is arguments[side] else x for x in (first, second))
 
-    try:
-        clean = _logits(model)
+    def notices(side: int) -> bool:
         with ExitStack() as stack:
-            stack.enter_context(around_method(model.position, step, poisoned))
+            stack.enter_context(around_method(model.position, step, partial(poisoned, side)))
             for module in modules:
                 enter = module.register_forward_pre_hook(lambda *_: inside.append(None))
                 stack.enter_context(enter)
                 stack.enter_context(module.register_forward_hook(lambda *_: inside.pop()))
             return not torch.equal(clean, _logits(model))
+
+    try:
+        clean = _logits(model)
+        return all(map(notices, (0, 1) if step == "transform" else (0,)))  # queries, then keys
     except Exception:  # it has noticed, at least
         return True
 
 
+def _ids(model: GPT) -> Tensor:
+    return torch.arange(model.spec.context)[None] % model.spec.vocab_size
+
+
 @torch.no_grad()
 def _logits(model: GPT) -> Tensor:
-    """Of a window that is long enough for every mask to hide something."""
-    length = max([_LENGTH, *(1 + (modifier.reach or 0) for modifier in modifiers_of(model))])
-    ids = torch.arange(min(length, model.spec.context), device=model.device) % model.spec.vocab_size
-    return model.eval().logits(ids[None])
+    return model.eval().logits(_ids(model))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from gptlab.checks.combining import ignored_position, misfit
+from gptlab.checks.combining import ignored_position, misfit, misrated
 from gptlab.checks.leaks import future, other_rows, target
 from gptlab.checks.subject import VOCABULARY, Subject, differ, seeded_logits
 from gptlab.model.cache import Cache
@@ -24,13 +24,13 @@ from gptlab.training.progress import Progress
 
 
 def combination(subject: Subject) -> str | None:
-    model = subject.scrambled()
-    return misfit(model) or ignored_position(model)
+    return misfit(subject.scrambled()) or misrated(subject) or ignored_position(subject.scrambled())
 
 
 def positions(subject: Subject) -> str | None:
-    model = subject.scrambled()
-    return None if ignored_position(model) else ignored_position(model, ("transform", "bias"))
+    if ignored_position(subject.scrambled()):
+        return None  # `combination` has failed on it
+    return ignored_position(subject.scrambled(), ("transform", "bias"))
 
 
 @torch.no_grad()

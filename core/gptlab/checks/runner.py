@@ -1,17 +1,13 @@
 """Running every check on a variant."""
 
-import random
 import traceback
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from gptlab.checks.combining import misfit
 from gptlab.checks.probes import CHECKS
-from gptlab.checks.subject import CPU, TINY_SHAPE, Subject
+from gptlab.checks.subject import CPU, TINY_SHAPE, Subject, own_randomness
 from gptlab.config.choices import Choice, choices_in, spelt
 from gptlab.config.layers import parse_layer
 from gptlab.config.options import flag, key_of
@@ -105,9 +101,7 @@ def run_checks(subject: Subject, names: Collection[str] = CHECKS) -> list[Findin
     # `effect` compares with the model less the variant, and a default or an inner one stays in it.
     less = subject.without(subject.variant)
     stays = "effect" in names and subject.variant in (less.built() or less.config().variants)
-    with CPU.active(), ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())  # the checks reseed these too
-        stack.callback(np.random.set_state, np.random.get_state())
+    with CPU.active(), own_randomness():
         return [_run(name, subject) for name in names if name != "effect" or not stays]
 
 

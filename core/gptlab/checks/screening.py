@@ -9,13 +9,15 @@ from pathlib import Path
 
 import torch
 
+from gptlab.checks.combining import ignored_position, misfit, misrated, needs_trying, untied
 from gptlab.checks.probes import CHECKS
 from gptlab.checks.runner import ONLY_WARN, Finding, run_checks
-from gptlab.checks.subject import Subject
+from gptlab.checks.subject import CPU, Subject, own_randomness
 from gptlab.config.layers import Config
 from gptlab.config.options import keys_of
 from gptlab.config.schema import SHAPE, ModelConfig
 from gptlab.config.variants import Variant
+from gptlab.model.build import outline
 from gptlab.plugins.provenance import code_of, core_origin
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
@@ -102,6 +104,24 @@ def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[
     guilty = [v for v in suspects if found and not failed(subject.without(v))]
     names = [variant.name for variant in guilty or suspects] or ["gptlab's own GPT-2"]
     return [dataclasses.replace(finding, variant=name) for finding in found for name in names]
+
+
+def require_fit(config: Config) -> None:
+    """Before a run, in a small model. Ignored positions only warn: such runs have always trained."""
+    if caveat := untied_part(config):
+        note(f"Warning: {caveat}.")
+    if not needs_trying(outline(config, vocab_size=2)):
+        return
+    subject = _subjects(config)[0]
+    with CPU.active(), own_randomness():
+        if problem := misfit(subject.scrambled()) or misrated(subject):
+            raise GptlabError(problem)
+        if problem := ignored_position(subject.scrambled()):
+            note(f"Warning: {problem} A study would refuse this arm.")
+
+
+def untied_part(config: Config) -> str | None:
+    return untied(outline(config, vocab_size=2))
 
 
 def leaks_of(config: Config) -> list[str] | None:

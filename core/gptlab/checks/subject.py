@@ -2,7 +2,8 @@
 
 import dataclasses
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +88,17 @@ class Subject:
         batches = updater.batches(self.ids("train"), in_update=4)
         updates = [updater.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
         return float(updates[-1].loss)
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """torch's is restored by `Machine.active`."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def reseed(seed: int) -> None:

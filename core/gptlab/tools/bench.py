@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from gptlab.api.prepare import compiles
-from gptlab.checks.combining import require_fit
+from gptlab.checks.screening import require_fit
 from gptlab.config.layers import Config
 from gptlab.model.build import build_model, outline
-from gptlab.model.cost import cost_of, kinds_of_layer
+from gptlab.model.cost import cost_of
 from gptlab.support.seeds import generator_for
 from gptlab.tools.inspection import planned_steps, vocabulary_and_corpus
 from gptlab.training import memory
@@ -74,11 +74,11 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
     cost = cost_of(outline(config, vocab_size))
     memory.check_training_fits(config, cost.params, vocab_size, machine)
+    require_fit(config)
     steps = planned_steps(config, corpus)
     tokens = config.training.windows_per_update * config.model.context
     config = config.but(compile=compiles(config, cost.flops_per_token * tokens * (steps or 0)))
     with machine.active(), memory.explaining_exhaustion(config, machine):
-        require_fit(build_model(config, 2, only=kinds_of_layer(outline(config, 2))))
         step = median_seconds(make_step(config, vocab_size, machine), machine, budget=3)
         peak_memory = machine.peak_memory()
         peak = peak_flops(machine)

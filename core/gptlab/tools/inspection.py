@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.api.prepare import corpus_for, suggest_compact_vocabulary
-from gptlab.checks.combining import require_fit
+from gptlab.checks.screening import require_fit
 from gptlab.config.layers import Config
 from gptlab.data import vocabularies
 from gptlab.data.batches import Windows
@@ -58,7 +58,7 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
     counts = None if fits else kinds_of_layer(shapes)
     memory.check_weights_fit(params_with(shapes, counts), 4, host_memory_limit())
     model = build_model(config, vocab_size, only=counts).eval()
-    require_fit(model)
+    require_fit(config)
     device, precision = target(config.machine)
     needed = memory.estimate(config, cost.params, vocab_size, device, precision)
     cache_bytes = kv_bytes_per_token(model, counts)

@@ -10,8 +10,9 @@ from torch import nn
 from gptlab.config.layers import Config
 from gptlab.model.gpt import GPT
 from gptlab.model.layers import FusedLinear
-from gptlab.model.roles import walk
+from gptlab.model.roles import role_of, walk
 from gptlab.model.weights import is_head, pieces
+from gptlab.support.errors import GptlabError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,16 +73,25 @@ def build_optimizer(
         dtype=dtype,
     )
     built: torch.optim.Optimizer = config.build("optimizer", spec)
-    _scale_rates(built, model)
+    _scale_rates(built, rates_of(model))
     return built
 
 
-def _scale_rates(optimizer: torch.optim.Optimizer, model: GPT) -> None:
-    """As the init asks, for any optimizer: a group whose rates differ is split."""
-    rates = {
-        getattr(piece.module, piece.name): model.init.rate(piece.as_weight(model.spec.vocab_size))
-        for piece in pieces(model)
-    }
+def rates_of(model: GPT) -> dict[nn.Parameter, float]:
+    """What the init multiplies each parameter's rate by."""
+    rates: dict[nn.Parameter, float] = {}
+    for piece in pieces(model):
+        rate = model.init.rate(piece.as_weight(model.spec.vocab_size))
+        if rates.setdefault(getattr(piece.module, piece.name), rate) != rate:
+            raise GptlabError(
+                f"{role_of(model.init).variant} gives {piece.part} a rate of its own, but it is "
+                "one tensor with the other parts of its layer. Give them all the same."
+            )
+    return rates
+
+
+def _scale_rates(optimizer: torch.optim.Optimizer, rates: Mapping[nn.Parameter, float]) -> None:
+    """A group whose rates differ is split."""
     if set(rates.values()) <= {1}:
         return
     for group in [*optimizer.param_groups]:

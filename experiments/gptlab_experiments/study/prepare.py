@@ -1,10 +1,9 @@
 """Making a comparison fair before it runs: screening variants and matching budgets."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 from gptlab import GptlabError
-from gptlab.checks import FAULTS, LEAKS, screen
+from gptlab.checks import FAULTS, LEAKS, screen, untied_part
 from gptlab.support import fingerprint
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.arms import PLACEBO, refuse_twins
@@ -13,8 +12,9 @@ from gptlab_experiments.study.trials import Ledger, Trial
 
 def screen_arms(trials: Iterable[Trial], again: bool) -> None:
     """A leak stops the study, and so does an arm that is not what it says. The rest are caveats."""
-    for trial, checks in itertools.product(trials, (LEAKS, FAULTS)):
-        for finding in screen(trial.config, checks, again):
+    for trial in trials:
+        trial.arm.caveats += filter(None, [untied_part(trial.config)])
+        for finding in (f for each in (LEAKS, FAULTS) for f in screen(trial.config, each, again)):
             if finding.check in LEAKS and not finding.raised:
                 raise GptlabError(
                     f"{finding.variant} fails the leak check {finding.check!r}, so its loss would "

@@ -131,6 +131,13 @@ class DropsTheRotation(Attention):
         return self.merge(self.attend(q, *context.remember(self, k, v), context).value)
 
 
+class DropsTheKeysRotation(Attention):
+    def forward(self, x, context):
+        q, k, v = self.project(x)
+        q, _ = context.position.transform(q, k, context.positions)
+        return self.merge(self.attend(q, *context.remember(self, k, v), context).value)
+
+
 class Unplaced(gptlab.Embedding):
     def forward(self, ids, context):
         return super().forward(ids)
@@ -169,6 +176,7 @@ BROKEN = [
     ("combination", "embed", Unplaced, "--embed broken ignores --pos learned"),
     ("positions", "attn", Unbiased, "context.position.bias"),
     ("positions", "attn", DropsTheRotation, "context.position.transform"),
+    ("positions", "attn", DropsTheKeysRotation, "context.position.transform"),
     ("cache", "ffn", Forgets, "context.state"),
     ("future", "attn", Unmasked, "causal mask"),
     ("future", "ffn", PeeksInTraining, "In training mode"),

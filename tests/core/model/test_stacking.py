@@ -58,6 +58,30 @@ class Deaf(Attention):
         return F.scaled_dot_product_attention(q, k, v, seen)
 
 
+class Discards(Deaf):
+    def attend(self, q, k, v, context):
+        context.position.bias(context.positions, torch.arange(k.shape[-2]))
+        return super().attend(q, k, v, context)
+
+
+class TwoOptimizers(torch.optim.Optimizer):
+    def __init__(self, spec):
+        self.inner = [
+            torch.optim.Adam([*spec.tables, *spec.matrices]),
+            torch.optim.SGD(spec.vectors),
+        ]
+        super().__init__([group for each in self.inner for group in each.param_groups], {})
+
+    def step(self):
+        for each in self.inner:
+            each.step()
+
+
+class ByPart(gptlab.Init):
+    def rate(self, weight):
+        return 0.1 if weight.part == "k" else 1
+
+
 class Misspelt(Modifier):
     def on_ouput(self, y, x, context):
         return 2 * y
@@ -76,6 +100,9 @@ class OldBlock(gptlab.Block):
 STRANGERS = [Variant("attn", c.__name__.lower(), c) for c in (Projects, Attends, Merges, Wraps)]
 OTHERS = [
     Variant("attn", "deaf", Deaf),
+    Variant("attn", "discards", Discards),
+    Variant("optimizer", "two", TwoOptimizers),
+    Variant("init", "by-part", ByPart),
     Variant("attn", "misspelt", Misspelt),
     Variant("block", "old", OldBlock),
     Variant("attn", "one", lambda spec: spec.shared("attn", lambda: Attention(spec))),
@@ -130,13 +157,19 @@ def test_a_stack_keeps_the_weights_that_it_shares_with_the_baseline(registry):
         ({"stack": "unet+looped"}, ["unet and looped cannot be combined"]),
         ({"optimizer": "muon+sgd"}, ["muon and sgd cannot be combined"]),
         ({"ffn": "moe@0-1+swiglu@1"}, ["moe and swiglu", "in layer 1"]),
+        ({"attn": "discards+window"}, ["--attn window cannot be stacked on --attn discards"]),
+        ({"init": "mup", "optimizer": "two"}, ["--optimizer two does not follow", "--init mup"]),
+        ({"init": "by-part"}, ["--init by-part gives k a rate of its own"]),
         ({"attn": "linear+window"}, ["--attn linear with --attn window", "no scores"]),
         ({"attn": "linear", "pos": "alibi"}, ["--pos alibi with --attn linear", "no scores"]),
         ({"attn": "deaf+window"}, ["--attn window cannot be stacked on --attn deaf"]),
         ({"attn": "deaf+score-cap"}, ["--attn score-cap cannot be stacked on --attn deaf"]),
         ({"attn": "latent+value-residual"}, ["value-residual cannot be stacked on --attn latent"]),
         ({"attn": "latent", "init": "mup"}, ["--init mup cannot be stacked on --attn latent"]),
-        ({"attn": "gqa@1+value-residual"}, ["--attn value-residual with --attn gqa"]),
+        (
+            {"attn": "gqa@1+value-residual", "gqa_kv_heads": 1},
+            ["--attn value-residual with --attn gqa"],
+        ),
         ({"attn": "misspelt"}, ["--attn misspelt", "on_ouput"]),
         ({"attn": "one+window@1"}, ["window@1 cannot differ by layer", "one is one module"]),
         ({"block": "old", "ffn": "token-shift"}, ["--block old", "--ffn token-shift"]),
@@ -264,3 +297,35 @@ def test_no_loss_changes_what_is_reported(tiny):
     for key in ("train/loss", "train/eval_loss", "val/loss"):
         assert run.metrics[-1][key] == pytest.approx(plain.metrics[-1][key], abs=1e-4)
     assert run.metrics[0]["train/objective"] == pytest.approx(plain.metrics[0]["train/loss"] - 3)
+
+
+def test_the_trial_never_touches_the_model_that_trains(tiny):
+    class Peak(Attention):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.peak = nn.Buffer(torch.ones(()))
+
+        def attend(self, q, k, v, context):
+            self.peak = torch.maximum(self.peak, q.detach().abs().max())
+            return super().attend(q / self.peak, k, v, context)
+
+    run = gptlab.train(**tiny, attn="peak", pos="rope", plugins=[Variant("attn", "peak", Peak)])
+    assert run.summary["status"] == "finished"
+
+
+def test_muon_keeps_its_matrices_when_their_rates_differ():
+    class ByDepth(gptlab.Init):
+        def rate(self, weight):
+            return 0.5 if weight.role == "residual" else 1
+
+    findings = gptlab.check(Variant("init", "depth", ByDepth), optimizer="muon")
+    assert {finding.status for finding in findings} == {"passed"}
+
+
+def test_a_head_that_comes_untied_is_said_to(tiny, capsys):
+    own = Variant("lm-head", "own", lambda spec: nn.Linear(spec.width, spec.vocab_size))
+    gptlab.train(**tiny, lm_head="own", plugins=[own])
+    answer = run_study("baseline", "lm-head=own", **tiny, seeds=1, plugins=[own])
+    caveat = "--lm-head own unties the head from the token table"
+    assert f"Warning: {caveat}" in capsys.readouterr().err
+    assert caveat in answer["comparisons"][0]["caveats"]
