@@ -1,5 +1,6 @@
 """Weights and updater state, as safetensors with JSON beside the tensors. Nothing is pickled."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -102,22 +103,25 @@ def save_checkpoint(path: Path, updater: Updater, progress: Progress) -> None:
 
     with updater.modes.evaluating():
         stored = updater.optimizer.state_dict()
+        own = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
         groups = [
-            {key: value for key, value in group.items() if key != "params" and _is_data(value)}
-            for group in stored["param_groups"]
+            {k: copy.deepcopy(v) for k, v in group.items() if k != "params" and _is_data(v, own)}
+            for group in stored.get("param_groups", ())
         ]
         parts = {"optimizer": stored["state"], "groups": groups, "trained": updater.modes.set_aside}
         record = {key: json.dumps(part, default=set_aside) for key, part in parts.items()}
         _save(path, tensors, **record, scaler=updater.scaler.state_dict(), progress=vars(progress))
 
 
-def _is_data(value: Any) -> bool:
-    """Anything else in a group, such as a function, is made again by the optimizer's builder."""
+def _is_data(value: Any, weights: set[int]) -> bool:
+    """Anything else in a group, such as a function or a weight, its builder puts there again."""
     if type(value) in (list, tuple):
-        return all(map(_is_data, value))
+        return all(_is_data(item, weights) for item in value)
     if type(value) is dict:
-        return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
-    return value is None or isinstance(value, Tensor) or type(value) in (bool, int, float, str)
+        return all(isinstance(key, str) and _is_data(item, weights) for key, item in value.items())
+    if isinstance(value, Tensor):
+        return value.is_leaf and value.untyped_storage().data_ptr() not in weights
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def load_checkpoint(path: Path, updater: Updater) -> Progress:
@@ -137,7 +141,7 @@ def load_checkpoint(path: Path, updater: Updater) -> Progress:
             load_weights(updater.model, read_weights(path), path)
             restored = updater.optimizer.state_dict()
             restored["state"] = {int(index): own for index, own in state.items()}
-            for group, stored in zip(restored["param_groups"], groups, strict=bool(groups)):
+            for group, stored in zip(restored.get("param_groups", ()), groups, strict=False):
                 group.update({key: _like(group.get(key), value) for key, value in stored.items()})
             updater.optimizer.load_state_dict(restored)
             _check_state_shapes(updater.optimizer)

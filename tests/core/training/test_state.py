@@ -127,7 +127,10 @@ def test_schedule_free_is_scored_and_saved_on_its_averaged_weights(tiny):
 
 def test_a_group_may_hold_what_cannot_be_stored(tiny):
     def build(spec):
-        groups = [{"params": [*spec.matrices, *spec.tables, *spec.vectors], "shape": torch.sign}]
+        shared = {"shape": torch.sign, "shrunk": [*spec.matrices], "count": torch.zeros(())}
+        groups = [
+            {"params": own, **shared} for own in ([*spec.matrices], spec.tables, spec.vectors)
+        ]
         return torch.optim.SGD(groups, lr=spec.lr)
 
     findings = gptlab.check(Variant("optimizer", "odd", build))
