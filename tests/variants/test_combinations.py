@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 
 import pytest
 import torch
@@ -74,6 +75,8 @@ def drawn(seed, registry):
         added = [variant.name for variant in own if is_modifier(variant) and draw.random() < 0.5]
         parts += [name + draw.choice(["", "", *layers]) for name in draw.sample(added, len(added))]
         settings[slot] = "+".join(parts)
+    if "looped" in settings["stack"]:  # whose layers 0 and 2, and 1 and 3, are one
+        settings = {slot: re.sub(r"@[^+]+", "@1%2", value) for slot, value in settings.items()}
     attn = settings["attn"]
     is_mixed = "gqa" in attn and any(f"{name}@" in attn for name in ("mha", "gqa", "linear"))
     if (

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from gptlab.config.choices import choices_in
 from gptlab.config.layers import Config
 from gptlab.config.options import flag, key_of
-from gptlab.config.variants import Variant, as_flag
+from gptlab.config.schema import MODEL_SLOTS
+from gptlab.config.variants import Variant, as_flag, is_modifier
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
@@ -67,6 +69,25 @@ def build_uninitialised(
     return model
 
 
+def refuse_unbuilt(config: Config, model: GPT) -> None:
+    """What was asked for some layers, or on top of a part, must be there in the model."""
+    firsts: dict[nn.Module, int] = {}
+    pairs = [(firsts.setdefault(block, layer), layer) for layer, block in enumerate(model.blocks)]
+    for slot in MODEL_SLOTS:
+        for choice in choices_in(config.settings[slot]):
+            for first, layer in (p for p in pairs if choice.covers(p[0]) != choice.covers(p[1])):
+                raise GptlabError(
+                    f"{flag(slot)} {choice} tells layer {layer} from layer {first}, but they "
+                    f"share a block under --stack {config.model.stack}."
+                )
+            is_added = choice.layers or is_modifier(config.registry.get(slot, choice.name))
+            if is_added and (slot, choice.name) not in model.variants:
+                raise GptlabError(
+                    f"{flag(slot)} {choice} would change nothing, since --block "
+                    f"{config.model.block} never builds it."
+                )
+
+
 def _init_key(config: Config) -> tuple[object, ...]:
     return "init", config.training.seed, config.training.init_salt
 
@@ -76,6 +97,7 @@ class _Builder:
         self.config, self.only = config, only
         self.variants: dict[tuple[str, str], None] = {}
         self._init: Any = None
+        self._open = [""]
         self._built: Counter[tuple[object, ...]] = Counter()
         self._stacks: dict[tuple[nn.Module, str], list[Variant]] = {}
 
@@ -84,6 +106,7 @@ class _Builder:
         value = name or self.config.settings[slot]
         layer = spec.layer if spec.layer < spec.layers else None
         base, *chosen = self.config.registry.stack(slot, value, layer)
+        is_inner = self._open[-1] == slot  # of a variant that wraps it
         module: nn.Module = self._build(base, spec, slot, spec.layer)
         wanted = _KINDS.get(slot, nn.Module)
         if not isinstance(module, wanted):
@@ -96,13 +119,13 @@ class _Builder:
             vars(module)["build_block"] = partial(_if_among, self.only, module.build_block)
         if (module, value) not in self._stacks:
             self._stacks[module, value] = chosen
-            self._modify(module, slot, chosen, spec, is_inner=bool(name))
+            self._modify(module, slot, chosen, spec, is_inner)
         elif self._stacks[module, value] != chosen:
             raise GptlabError(
                 f"{flag(slot)} {value} cannot differ by layer, since {base.name} is one module "
                 "that the layers share."
             )
-        self._init = module if slot == "init" and not name else self._init
+        self._init = module if slot == "init" and not is_inner else self._init
         return assign(module, slot=slot, layer=spec.layer, variant=as_flag(base))
 
     def _modify(
@@ -124,7 +147,11 @@ class _Builder:
         with torch.random.fork_rng(devices=[]):
             key = seed_for(*_init_key(self.config), *site, self._built[site])
             torch.default_generator.manual_seed(key)
-            return self.config.build(variant.slot, spec, variant.name)
+            self._open.append(variant.slot)
+            try:
+                return self.config.build(variant.slot, spec, variant.name)
+            finally:
+                self._open.pop()
 
 
 def _if_among(layers: Collection[int], build: Callable[[Spec], nn.Module], spec: Spec) -> nn.Module:

@@ -13,20 +13,16 @@ from typing import Any
 
 import pluggy
 
-from gptlab.config.choices import choices_in
 from gptlab.config.layers import Config, Layer, resolve
-from gptlab.config.options import flag
-from gptlab.config.schema import MODEL_SLOTS
 from gptlab.config.variants import (
     NamedSettings,
     Origin,
     Protocol,
     Registry,
     Variant,
-    is_modifier,
     layers_of,
 )
-from gptlab.model.build import outline
+from gptlab.model.build import outline, refuse_unbuilt
 from gptlab.plugins import hooks
 from gptlab.plugins.provenance import core_origin, origin_of
 from gptlab.plugins.reads import forget_reads, noting_reads, reads_of
@@ -54,23 +50,11 @@ def resolve_all(layers: Sequence[Layer], registry: Registry, spare: Collection[s
 
     def find_built(config: Config) -> list[Variant]:
         with noting_reads():
-            built = outline(config, vocab_size=2).variants
-        _refuse_unbuilt(config, built)
-        return [registry.get(*each) for each in built]
+            model = outline(config, vocab_size=2)
+        refuse_unbuilt(config, model)
+        return [registry.get(*each) for each in model.variants]
 
     return resolve(layers, registry, spare, find_built)
-
-
-def _refuse_unbuilt(config: Config, built: Collection[tuple[str, str]]) -> None:
-    """As when a block builds no attention, or the layers that were named share another's block."""
-    for slot in MODEL_SLOTS:
-        for choice in choices_in(config.settings[slot]):
-            is_added = choice.layers or is_modifier(config.registry.get(slot, choice.name))
-            if is_added and (slot, choice.name) not in built:
-                raise GptlabError(
-                    f"{flag(slot)} {choice} would change nothing: --stack {config.model.stack} "
-                    f"with --block {config.model.block} never builds it."
-                )
 
 
 def as_plugins(given: Iterable[Plugin]) -> tuple[Plugin, ...]:

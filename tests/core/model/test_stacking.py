@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import gptlab
 from gptlab import Attention, Modifier, Variant
 from gptlab.config.layers import resolve
+from gptlab.model import modifiers_of
 from gptlab.model.cache import Cache
 from gptlab.plugins import load_registry
 from gptlab.storage import weights_of
@@ -105,6 +106,7 @@ OTHERS = [
     Variant("init", "by-part", ByPart),
     Variant("attn", "misspelt", Misspelt),
     Variant("block", "old", OldBlock),
+    Variant("block", "named", lambda spec: Wraps(spec)),
     Variant("attn", "one", lambda spec: spec.shared("attn", lambda: Attention(spec))),
     Variant("ffn", "plain", lambda spec: nn.Sequential(nn.Linear(spec.width, spec.width))),
     Variant("ffn", "doubled", Doubled),
@@ -179,7 +181,11 @@ def test_a_stack_keeps_the_weights_that_it_shares_with_the_baseline(registry):
         ({"ffn": "moe@odd"}, ["@1%2 is every second layer"]),
         ({"ffn": "moe@1%0"}, ["does not name layers"]),
         ({"pos": "rope@1"}, ["--pos holds for the whole model"]),
-        ({"ffn": "moe@1", "stack": "looped"}, ["moe@1 would change nothing", "--stack looped"]),
+        (
+            {"ffn": "moe@1", "stack": "looped"},
+            ["moe@1 tells layer 1 from layer 0", "--stack looped"],
+        ),
+        ({"block": "named", "attn": "window"}, ["window would change nothing", "--block named"]),
     ],
     ids=str,
 )
@@ -329,3 +335,9 @@ def test_a_head_that_comes_untied_is_said_to(tiny, capsys):
     caveat = "--lm-head own unties the head from the token table"
     assert f"Warning: {caveat}" in capsys.readouterr().err
     assert caveat in answer["comparisons"][0]["caveats"]
+
+
+@pytest.mark.parametrize("settings", [{"block": "named"}, {"attn": "wraps"}], ids=str)
+def test_an_inits_multiplier_reaches_an_attention_built_by_name_once(settings):
+    model = fresh(load_registry([*STRANGERS, *OTHERS]), init="mup", **settings)
+    assert len(modifiers_of(model.blocks[0])) == 1
