@@ -92,9 +92,15 @@ class _Entropies(TorchFunctionMode):
         if self._wanted and func is F.scaled_dot_product_attention:
             self.rows += map(_entropy, _fused_weights(*args, **(kwargs or {})))
         elif self._wanted and func in (F.softmax, torch.softmax, Tensor.softmax):
-            is_square = result.ndim > 2 and result.shape[-1] == result.shape[-2]
-            self.rows += [_entropy(result)] if is_square and not result.triu(1).any() else []
+            self.rows += [_entropy(result)] if _is_causal(result) else []
         return result
+
+
+def _is_causal(weights: Tensor) -> bool:
+    """Unlike a router's. It may have further keys at either end, such as a sink."""
+    if weights.ndim < 3 or weights.shape[-1] < (queries := weights.shape[-2]):
+        return False
+    return not (weights[..., :queries].triu(1).any() and weights[..., -queries:].triu(1).any())
 
 
 def _entropy(weights: Tensor) -> Tensor:

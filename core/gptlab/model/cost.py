@@ -29,7 +29,7 @@ def cost_of(model: GPT) -> Cost:
     forward = _flops(model, model.spec) + head_passes * _flops(model.head, model.spec)
     return Cost(
         params=sum(size for size, _ in sizes),
-        active_params=round(sum(size * usage for size, usage in sizes)),
+        active_params=round(sum(size * min(usage, 1) for size, usage in sizes)),
         flops_per_token=round(3 * forward),
     )
 

@@ -121,7 +121,9 @@ class GPT(nn.Module):
             return extras.attach(mean_loss(self.head, None, x, targets, size))
         loss = extras.take(mean_loss(self.head, self.loss, x, targets, size))
         for modifier in self._loss_modifiers:
-            extras.take(Output(x, modifier.on_prediction(Prediction(x, targets, self.head, size))))
+            context = Context(torch.arange(ids.shape[1], device=x.device), self.position, ids=ids)
+            terms = modifier.on_prediction(Prediction(x, targets, context, self.head, size))
+            extras.take(Output(x, terms))
         return extras.attach(loss)
 
     @property

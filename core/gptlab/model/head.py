@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gptlab.model import fast
+from gptlab.model.context import Context
 from gptlab.model.layers import Head
 from gptlab.model.slots import Extras, Output, Spec
 
@@ -38,6 +39,8 @@ class Prediction:
     """(batch, time, width): what the head reads."""
     targets: Tensor
     """(batch, time): the token after each."""
+    context: Context
+    """For any block of the loss's own."""
     _head: nn.Module
     _vocab_size: int
 
@@ -71,6 +74,11 @@ def mean_loss(
     if not rows.is_cpu or torch.compiler.is_compiling():  # as in fast.head_loss
         return of_rows(rows, wanted)
     return _in_chunks(of_rows, rows, wanted, fast.chunk_rows(vocab_size))
+
+
+def copies_of_logits(head: nn.Module, loss: nn.Module, passes: float) -> float:
+    """How many the backward pass needs kept, roughly, if the head is run so many times."""
+    return passes * (1 if _is_plain(head, Head) else 2) + (not _is_plain(loss, CrossEntropy))
 
 
 def _is_plain(module: nn.Module, kind: type) -> bool:

@@ -1,6 +1,7 @@
 """The first weights. They are keyed, so that two variants share the tensors they have in common."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from gptlab.model.modifier import Modifier, modifiers_of
 from gptlab.model.roles import WEIGHTED
 from gptlab.model.slots import Spec
 from gptlab.model.weights import Piece, Weight, pieces
+from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
 
 SPREAD = 0.02
@@ -38,6 +40,7 @@ class Init(nn.Module):
 
 def initialise(model: nn.Module, init: Init, key: tuple[object, ...]) -> None:
     """Set linear layers and tables. Any other parameter keeps what its constructor gave it."""
+    steps: list[Any] = [init.fill, *(modifier.on_weight for modifier in modifiers_of(init))]
     with torch.random.fork_rng(devices=[]):
         for piece in pieces(model):
             ordinary = isinstance(piece.module, (*WEIGHTED, nn.Embedding))
@@ -47,9 +50,12 @@ def initialise(model: nn.Module, init: Init, key: tuple[object, ...]) -> None:
                 piece.values.zero_()
             elif piece.name == "weight":
                 torch.default_generator.manual_seed(seed_for(*key, *piece.key))
-                init.fill(weight := piece.as_weight(init.spec.vocab_size))
-                for modifier in modifiers_of(init):
-                    modifier.on_weight(weight)
+                weight = piece.as_weight(init.spec.vocab_size)
+                for step in steps:
+                    if (result := step(weight)) is not None and result is not weight.values:
+                        raise GptlabError(
+                            f"{step.__qualname__} must change weight.values in place."
+                        )
 
 
 def _was_filled(piece: Piece) -> bool:

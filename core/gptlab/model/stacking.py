@@ -107,8 +107,8 @@ class _Masked:
     def __init__(self, position: Any, modifiers: Sequence[Modifier]) -> None:
         self._position, self._modifiers = position, modifiers
 
-    def transform(self, q: Tensor, k: Tensor, positions: Tensor) -> Any:
-        return self._position.transform(q, k, positions)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._position, name)
 
     def bias(self, queries: Tensor, keys: Tensor) -> Any:
         bias = self._position.bias(queries, keys)

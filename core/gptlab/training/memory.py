@@ -12,6 +12,8 @@ from gptlab.model.build import build_model, outline
 from gptlab.model.cost import kinds_of_layer
 from gptlab.model.fast import LONGEST_BY_HAND, chunk_rows
 from gptlab.model.gpt import GPT, Step
+from gptlab.model.head import copies_of_logits
+from gptlab.model.modifier import modifiers_of
 from gptlab.model.watching import around_layers
 from gptlab.support.console import count, size
 from gptlab.support.errors import GptlabError
@@ -46,10 +48,14 @@ def estimate(
     else:
         activations = sum(blocks) + max(blocks)
     activations += outside + 2 * stream
-    if plain or in_cpu_bf16:
+    shapes = outline(config, vocab_size=2)
+    passes = 1 + sum(modifier.head_passes for modifier in modifiers_of(shapes.loss))
+    if (plain or in_cpu_bf16) and copies_of_logits(shapes.head, shapes.loss, 1) == 1:
         logits = (4 if plain else 6) * vocab_size * min(tokens, chunk_rows(vocab_size))
-    else:  # log-probabilities and two gradients, in fp32
-        logits = 12 * vocab_size * tokens
+    else:  # what is kept, and two gradients, in fp32
+        rows = min(tokens, chunk_rows(vocab_size)) if device == "cpu" else tokens
+        kept = copies_of_logits(shapes.head, shapes.loss, passes if rows == tokens else 1)
+        logits = round(4 * (kept + 2) * vocab_size * rows)
     # A table's new gradient is whole before it is added to an earlier one.
     added = model.tie_embeddings or config.training.grad_accum > 1
     parts = {

@@ -14,12 +14,14 @@ from gptlab import Attention, Modifier, Variant
 from gptlab.config.layers import resolve
 from gptlab.model import modifiers_of
 from gptlab.model.cache import Cache
+from gptlab.model.cost import cost_of
 from gptlab.plugins import load_registry
 from gptlab.storage import weights_of
 from gptlab.tools import inspection
+from gptlab.training import memory
 from gptlab_experiments import run_study
 from helpers import EXAMPLES, IDEAS
-from helpers.models import fresh, ids, scrambled
+from helpers.models import SHAPE, fresh, ids, scrambled
 
 
 class Projects(Attention):
@@ -341,3 +343,49 @@ def test_a_head_that_comes_untied_is_said_to(tiny, capsys):
 def test_an_inits_multiplier_reaches_an_attention_built_by_name_once(settings):
     model = fresh(load_registry([*STRANGERS, *OTHERS]), init="mup", **settings)
     assert len(modifiers_of(model.blocks[0])) == 1
+
+
+def test_a_loss_can_run_a_block_of_its_own_with_the_runs_modifiers():
+    class Deep(Modifier):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.block, self.next, self.head_passes = spec.build("block"), gptlab.Embedding(spec), 1
+
+        def on_prediction(self, prediction):
+            hidden, targets = prediction.hidden, prediction.targets
+            further = self.block(hidden + self.next(targets), prediction.context).value
+            return {"deep/loss": prediction.cross_entropy(further[:, :-1], targets[:, 1:])}
+
+    findings = gptlab.check(Variant("loss", "deep", Deep), attn="window+gated", pos="rope")
+    assert {finding.status for finding in findings} == {"passed"}
+
+
+def test_an_init_that_returns_its_values_is_refused(tiny):
+    class Returns(gptlab.Init):
+        def fill(self, weight):
+            return torch.randn_like(weight.values)
+
+    with pytest.raises(gptlab.GptlabError, match=r"Returns\.fill must change"):
+        gptlab.train(**tiny, init="mine", plugins=[Variant("init", "mine", Returns)])
+
+
+def test_a_layer_that_runs_twice_is_active_once():
+    twice = Variant("ffn", "twice", lambda spec: gptlab.declare(gptlab.FeedForward(spec), usage=2))
+    cost = cost_of(fresh(load_registry([twice]), ffn="twice"))
+    assert cost.active_params == cost.params
+
+
+def test_the_estimate_counts_the_logits_that_a_head_and_a_loss_keep(registry):
+    settings = {"lm_head": "softcap", "loss": "zloss+mtp", "mtp_tokens": 2, "batch_size": 3}
+    model, kept = fresh(registry, 1000, **settings).train(), {}
+
+    def keep(tensor):
+        if tensor.shape[-1:] == (1000,) and tensor.shape[0] < 49 and tensor.is_contiguous():
+            kept[tensor.data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(ids(), ids())
+    config, gradients = resolve([SHAPE | settings], registry), 2 * 4 * 48 * 1000
+    found = memory.estimate(config, 10**6, 1000, "cuda", "bf16")["logits"] - gradients
+    assert found == pytest.approx(sum(tensor.nbytes for tensor in kept.values()), rel=0.1)
