@@ -82,14 +82,15 @@ def target(subject: Subject) -> str | None:
             "The logits, or the loss that is reported, depend on the targets that were given. "
             "A loss must keep nothing that the head or the model reads."
         )
-    changed = window.clone()
-    changed[:, subject.context // 2 + 1] = (window[:, subject.context // 2 + 1] + 1) % VOCABULARY
+    changed, place = window.clone(), subject.context // 2 + 1
+    changed[:, place] = (window[:, place] + 1) % VOCABULARY
     other = _given_targets(subject, changed[:, :-1], changed[:, 1:])
     calls = zip(first.predictions, again.predictions, other.predictions, strict=False)
     for (hidden, wanted), (repeated, _), (other_hidden, other_wanted) in calls:
         if wanted.shape != other_wanted.shape or differ(hidden, repeated):
             continue
-        if differ(hidden[wanted != other_wanted], other_hidden[wanted != other_wanted]):
+        rows = torch.isin(wanted, window[:, place]) & (other_wanted == (wanted + 1) % VOCABULARY)
+        if rows.sum() >= len(window) and differ(hidden[rows], other_hidden[rows]):
             return (
                 "A state that the loss sends through the head has seen the very token that it "
                 "must predict. Look at how the targets are shifted."
@@ -109,17 +110,27 @@ def _given_targets(subject: Subject, ids: Tensor, targets: Tensor) -> _Trained:
     """A fresh model that is shown them in training, and then in validation."""
     model, predictions = subject.scrambled().train(), []
 
+    made: list[tuple[Tensor, Tensor]] = []
+
     class Spy(Prediction):
+        def logits(self, hidden: Tensor) -> Tensor:
+            made.append((hidden.detach(), super().logits(hidden).detach().requires_grad_()))
+            return made[-1][1]
+
         def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
-            predictions.append((hidden.clone(), targets))
+            predictions.append((hidden.detach(), targets))
             return super().cross_entropy(hidden, targets)
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, torch.enable_grad():
         for modifier in modifiers_of(model.loss):
             spying = around_method(modifier, "on_prediction", lambda f, p: f(Spy(**vars(p))))
             stack.enter_context(spying)
         reseed(0)
-        model(ids, targets)
+        terms = model(ids, targets).losses.values()
+        for hidden, logits in made:
+            # A row's target is the token whose logit the loss most wants to raise.
+            (pull,) = torch.autograd.grad(sum(terms, 0 * logits.sum()), logits, retain_graph=True)
+            predictions.append((hidden, pull.argmin(-1)))
     before = seeded_logits(model.eval(), ids)
     reseed(0)
     reported, after = model(ids, targets).value, seeded_logits(model, ids)

@@ -13,12 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.checks.combining import ignored_position, misfit, misrated
 from gptlab.checks.leaks import future, other_rows, target
-from gptlab.checks.subject import VOCABULARY, Subject, differ, seeded_logits
+from gptlab.checks.subject import VOCABULARY, Subject, differ, reseed, seeded_logits
 from gptlab.model.cache import Cache
 from gptlab.model.cost import cost_of
 from gptlab.model.gpt import GPT
+from gptlab.model.slots import Extras
 from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint
 from gptlab.support.errors import some
+from gptlab.support.seeds import generator_for
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.progress import Progress
 
@@ -42,6 +44,27 @@ def cache(subject: Subject) -> str | None:
             "Decoding in chunks differs from the full pass. Pass what later tokens need through "
             "context.remember or context.state, take positions from context.positions, and do not "
             "use is_causal after a past."
+        )
+    return None
+
+
+@torch.no_grad()
+def loss_rows(subject: Subject) -> str | None:
+    targets = subject.ids("targets").flatten()
+    logits = torch.randn(len(targets), VOCABULARY, generator=generator_for("check", "logits"))
+    logits[: len(logits) // 2] *= 3
+
+    def mean(rows: slice) -> Tensor:
+        reseed(0)
+        output = Extras().attach(subject.scrambled().loss(logits[rows].clone(), targets[rows]))
+        total: Tensor = sum(output.losses.values(), output.value.mean())
+        return total
+
+    halves = slice(len(logits) // 2), slice(len(logits) // 2, None)
+    if differ(mean(slice(None)), (mean(halves[0]) + mean(halves[1])) / 2):
+        return (
+            "A row's loss depends on other rows, or on chance, and a CPU passes only a few rows at "
+            "a time. For the whole batch, use prediction.logits in a modifier's on_prediction."
         )
     return None
 
@@ -172,6 +195,7 @@ CHECKS: dict[str, Callable[[Subject], str | None]] = {
     "combination": combination,
     "positions": positions,
     "cache": cache,
+    "loss-rows": loss_rows,
     "gradients": gradients,
     "randomness": randomness,
     "initial-loss": start,

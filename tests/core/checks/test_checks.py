@@ -164,6 +164,17 @@ class ShiftsTheWrongWay(gptlab.Modifier):
         return {"wrong/loss": loss}
 
 
+class SeesItInTheLogits(gptlab.Modifier):
+    def on_prediction(self, prediction):
+        logits = prediction.logits(prediction.hidden[:, 1:].flatten(0, 1))
+        return {"wrong/loss": F.cross_entropy(logits, prediction.targets[:, :-1].flatten())}
+
+
+class HardestHalf(gptlab.Modifier):
+    def on_output(self, losses, logits, targets):
+        return 2 * losses * (losses > losses.median())
+
+
 class Forgets(FeedForward):
     def forward(self, x, context):
         return super().forward(x.cumsum(1))
@@ -173,6 +184,8 @@ BROKEN = [
     ("future", "lm-head", ReadsTheNextRow, "later tokens"),
     ("target", "loss", TellsTheHead, "depend on the targets"),
     ("target", "loss", ShiftsTheWrongWay, "the very token"),
+    ("target", "loss", SeesItInTheLogits, "the very token"),
+    ("loss-rows", "loss", HardestHalf, "on_prediction"),
     ("combination", "embed", Unplaced, "--embed broken ignores --pos learned"),
     ("positions", "attn", Unbiased, "context.position.bias"),
     ("positions", "attn", DropsTheRotation, "context.position.transform"),
@@ -253,6 +266,18 @@ def test_rounding_in_large_logits_is_no_leak():
     assert {statuses[name] for name in ("future", "other-rows", "target", "cache")} == {"passed"}
 
 
+def test_a_loss_on_all_the_logits_of_the_next_tokens_is_no_leak():
+    class Whole(gptlab.Modifier):
+        def on_prediction(self, prediction):
+            logits = prediction.logits(prediction.hidden)
+            own = F.cross_entropy(logits.mT, prediction.targets)
+            return {"whole/loss": own + logits.softmax(-1).mean((0, 1)).square().sum()}
+
+    assert {f.check: f.status for f in gptlab.check(Variant("loss", "w", Whole))}[
+        "target"
+    ] == "passed"
+
+
 def test_a_causal_convolution_by_fft_is_no_leak():
     class Fft(FeedForward):
         def forward(self, x):
@@ -266,7 +291,7 @@ def test_a_causal_convolution_by_fft_is_no_leak():
 
 
 def test_the_command_checks_outside_plugins_and_points_at_a_crash(cli):
-    assert cli("check", plugin=EXAMPLES / "gated.py").ok().out == "gated: 14 of 14 checks passed\n"
+    assert cli("check", plugin=EXAMPLES / "gated.py").ok().out == "gated: 15 of 15 checks passed\n"
     Path("bad.py").write_text(
         (EXAMPLES / "gated.py").read_text().replace("gate * y", "gate @ y[0]")
     )
