@@ -36,7 +36,10 @@ class Started:
 
 @dataclass(frozen=True)
 class Backpropagated:
-    """At a step that will be logged, the model holds its gradients, which are not yet clipped."""
+    """At a step that will be logged, the model holds its gradients, which are not yet clipped.
+
+    A listener hears it only if it has a method `before_clipping`, which is called with it.
+    """
 
     step: int
     ids: Tensor

@@ -25,7 +25,7 @@ from gptlab.config.options import flag
 from gptlab.config.variants import NamedSettings, Registry
 from gptlab.events import Ended, Started
 from gptlab.listeners.files import FolderWriter
-from gptlab.listeners.outside import Measurer, tell_the_rest
+from gptlab.listeners.outside import Outsider
 from gptlab.listeners.probing import Probes
 from gptlab.listeners.terminal import Terminal
 from gptlab.listeners.wandb import WandbListener, choose_mode
@@ -236,18 +236,18 @@ def _train(
         if is_leader():
             validates_once = config.training.eval_every == steps
             folder.rewind(progress.logged.get("step", 0))
-            plugins = [each for hook in config.registry.listener_hooks for each in hook()]
+            plugins = [Outsider(each) for hook in config.registry.listener_hooks for each in hook()]
             logs_to_wandb = choose_mode(config.output.wandb) != "disabled"
             loop.listeners = [
                 *([Probes(model, config.training.probe)] if config.training.probe else []),
-                *(Measurer(plugin) for plugin in plugins),
+                *(plugin.first for plugin in plugins),
                 Terminal(),
                 FolderWriter(
                     folder, updater, keeps_best=not (is_only_scored(config) and validates_once)
                 ),
                 functools.partial(_record_leaks, config, folder, record),
                 *([WandbListener(config, record)] if logs_to_wandb else []),
-                *(functools.partial(tell_the_rest, plugin) for plugin in plugins),
+                *(plugin.last for plugin in plugins),
             ]
         ranks = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
         note(

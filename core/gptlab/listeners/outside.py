@@ -10,17 +10,32 @@ from gptlab.support.console import note
 from gptlab.training.loop import Keep
 
 
-class Measurer:
-    """A listener may add numbers to a row. It gets a copy, so that it can change none of ours."""
-
+class Outsider:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._refused: set[str] = set()
+        self._raised: BaseException | None = None
 
-    def __call__(self, event: Event | Keep) -> None:
-        if not isinstance(event, Backpropagated | Logged):
-            return
-        self._listener(own := dataclasses.replace(event, metrics=dict(event.metrics)))
+    def first(self, event: Event | Keep) -> None:
+        # Only for those that ask, since a listener may store or print every event that it hears.
+        if isinstance(event, Backpropagated) and hasattr(self._listener, "before_clipping"):
+            self._measure(self._listener.before_clipping, event)
+        elif isinstance(event, Logged):
+            try:
+                self._measure(self._listener, event)
+            except BaseException as error:  # one that stops a run at a row still gets it written
+                self._raised = error
+
+    def last(self, event: Event | Keep) -> None:
+        raised, self._raised = self._raised, None
+        if raised:
+            raise raised
+        if not isinstance(event, Backpropagated | Logged | Keep):
+            self._listener(event)
+
+    def _measure(self, listener: Listener, event: Backpropagated | Logged) -> None:
+        """It gets a copy, so that it can add numbers but change none of ours."""
+        listener(own := dataclasses.replace(event, metrics=dict(event.metrics)))
         for name in [name for name in own.metrics if name not in event.metrics]:
             value: object = own.metrics[name]
             value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
@@ -29,8 +44,3 @@ class Measurer:
             elif name not in self._refused:
                 self._refused.add(name)
                 note(f"A listener's metric {name!r} is not one number, so it is not logged.")
-
-
-def tell_the_rest(listener: Listener, event: Event | Keep) -> None:
-    if not isinstance(event, Backpropagated | Logged | Keep):
-        listener(event)

@@ -15,6 +15,8 @@ ALL = "gradients,activations,attention"
 
 
 def listening(listen):
+    listen.before_clipping = listen
+
     class Plugin:
         gptlab_listeners = gptlab.hookimpl(staticmethod(lambda: [listen]))
 
@@ -99,6 +101,22 @@ def test_a_listener_adds_numbers_and_changes_none_of_ours(tiny, capsys):
     ]
     assert rows[0]["train/loss"] > 5 and "mine/text" not in rows[0]
     assert capsys.readouterr().err.count("'mine/text' is not one number") == 1
+
+
+def test_an_old_listener_hears_no_new_event_and_may_stop_a_run_at_a_row(tiny):
+    kinds = set()
+
+    def listen(event):
+        kinds.add(type(event).__name__)
+        if isinstance(event, events.Logged) and event.metrics["step"] == 3:
+            raise KeyboardInterrupt
+
+    plugin = listening(listen)
+    del listen.before_clipping
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**tiny, plugins=[plugin], out="run")
+    assert kinds == {"Started", "Stepped", "Logged", "Ended"}
+    assert [row["step"] for row in gptlab.Run("run").metrics] == [1, 3]
 
 
 class Fragile(gptlab.FeedForward):
