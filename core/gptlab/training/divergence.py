@@ -28,6 +28,7 @@ class Guard:
         self._prepared, self._updater, self._progress = prepared, updater, progress
         self._recent: deque[tuple[int, float, Update]] = deque(maxlen=_ROWS_KEPT)
         self._unread: list[Tensor] = []
+        self._kept: dict[Tensor, Tensor] = {}
         self._broken_at: int | None = None
         self._exploded_at: int | None = None
         self._was_late = False
@@ -35,17 +36,20 @@ class Guard:
         self.summary: dict[str, Any] = {}
 
     def record(self, step: int, rate: float, update: Update) -> None:
+        kept, self._kept = self._kept, {}
+        if kept and not self._has_finite_weights():  # unless the optimizer has skipped the step
+            for weight, values in kept.items():
+                weight.detach().copy_(values)
+            self._broken_at = step
+            raise DivergedError
         self._recent.append((step, rate, update))
         self._unread.append(update.loss)
 
     def check_gradients(self, norm: Tensor) -> None:
-        """Before the update, while the weights that went wrong are still there to look at."""
-        if self._updater.scaler.is_enabled() or math.isfinite(norm.item()):
-            return  # in fp16 an overflow is usual, and its step is skipped
-        gradients = (p.grad for p in self._updater.model.parameters() if p.grad is not None)
-        if not all(gradient.isfinite().all() for gradient in gradients):
-            self._broken_at = self._progress.step + 1
-            raise DivergedError
+        """Before an update that may ruin the weights, keep them to look at."""
+        # In fp16 an overflow is usual, and its step is skipped.
+        if not (self._updater.scaler.is_enabled() or math.isfinite(norm.item())):
+            self._kept = {each: each.detach().clone() for each in self._updater.model.parameters()}
 
     def read_losses(self) -> None:
         """Into the progress. It makes the host wait for a GPU, so it is not done at every step."""
@@ -58,7 +62,10 @@ class Guard:
         for step, loss in enumerate(losses, start=progress.step + 1 - len(losses)):
             progress.first_loss = loss if step == 1 else progress.first_loss
             if not math.isfinite(loss):
-                self._broken_at, self._was_late = step, True
+                is_scaled = self._updater.scaler.is_enabled()
+                earlier = [s for s, _, u in self._recent if s == step - 1 and u.grad_norm.isnan()]
+                self._broken_at = step - 1 if earlier and not is_scaled else step
+                self._was_late = True
                 raise DivergedError
             is_high = has_exploded(loss, progress.first_loss, vocab_size)
             self._exploded_at = (self._exploded_at or step) if is_high else None
@@ -84,7 +91,7 @@ class Guard:
         progress, machine = self._progress, self._updater.machine
         losses = dict(enumerate(progress.losses, start=progress.step + 1 - len(progress.losses)))
         for step, rate, update in self._recent:
-            if math.isfinite(losses.get(step, math.nan)):
+            if math.isfinite(losses.get(step, math.nan)) and step != self._broken_at:
                 then = dataclasses.replace(progress, step=step, losses=[losses[step]])
                 row = training_row(self._prepared, then, update, rate, machine)
                 yield row | {"perf/tokens_per_second": row["tokens"] / row["seconds"]}

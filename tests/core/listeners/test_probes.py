@@ -132,7 +132,7 @@ class Fragile(gptlab.FeedForward):
         return hidden + (0 * hidden).square().sqrt() if self.fault == "backward" else hidden
 
 
-def breaking(fault, tiny):
+def breaking(fault, tiny, *others):
     seen = {}
 
     def listen(event):
@@ -143,7 +143,7 @@ def breaking(fault, tiny):
             if fault == "weight":
                 seen["block"].attn.out.weight.detach()[0, 0] = math.nan
 
-    plugins = [listening(listen), Variant("ffn", "fragile", Fragile)]
+    plugins = [listening(listen), Variant("ffn", "fragile", Fragile), *others]
     return gptlab.train(**tiny | {"steps": 40, "eval_every": 40}, ffn="fragile", plugins=plugins)
 
 
@@ -172,9 +172,22 @@ def test_a_diverged_run_names_the_step_and_the_module(fault, module, precision, 
         assert [row[key] for row in run.metrics[2:]] == [row[key] for row in every.metrics[10:16]]
 
 
-def test_a_device_that_is_read_late_still_names_the_step(tiny, capsys, monkeypatch):
+def test_an_optimizer_that_skips_a_broken_step_goes_on(tiny):
+    class Skips(torch.optim.SGD):
+        def step(self):
+            if all(p.grad.isfinite().all() for p in self.param_groups[0]["params"]):
+                super().step()
+
+    skips = Variant("optimizer", "skips", lambda s: Skips([*s.matrices, *s.tables, *s.vectors]))
+    assert (
+        breaking("backward", tiny | {"optimizer": "skips"}, skips).summary["status"] == "finished"
+    )
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+def test_a_device_that_is_read_late_still_names_the_step(fault, tiny, capsys, monkeypatch):
     monkeypatch.setattr(Machine, "is_cheap_to_read", False)
-    run = breaking("forward", tiny)
+    run = breaking(fault, tiny)
     assert (run.summary["diverged_step"], run.summary["diverged_module"]) == (17, None)
     assert [row["step"] for row in run.metrics] == [1, *range(10, 17)]
     assert "--log-every 1" in capsys.readouterr().err
