@@ -26,6 +26,7 @@ class Previous(Modifier):
 
 PLUGINS = [*IDEAS, Variant("block", "previous", Previous)]
 LOOPED = TANGLED | {"stack": "looped", "block": "dense+previous", "ffn": "token-shift"}
+LOOPED["attn"] = TANGLED["attn"].replace("@0-2%4", "@0%2")  # layers 0 and 2 share a block
 
 
 def gradients(model, run=None):
