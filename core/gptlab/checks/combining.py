@@ -62,7 +62,12 @@ def misfit(model: GPT) -> str | None:
     def noting(modifier: Modifier, step: str) -> Callable[..., Any]:
         def call(method: Callable[..., Any], *arguments: Any) -> Any:
             ran.add((modifier, step))
-            return method(*arguments)
+            result, name = method(*arguments), f"The {step} of {role_of(modifier).variant}"
+            if step == "on_mask" and result is not None and result.dtype != torch.bool:
+                raise GptlabError(f"{name} must give booleans, true for the keys that are seen.")
+            if step != "on_mask" and result is None:
+                raise GptlabError(f"{name} returns nothing.")
+            return result
 
         return call
 

@@ -24,6 +24,8 @@ from gptlab.support.seeds import generator_for
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.progress import Progress
 
+_NOT_FINITE = "Look for a root, a logarithm or a division at zero, or a query that sees no key."
+
 
 def combination(subject: Subject) -> str | None:
     return misfit(subject.scrambled()) or misrated(subject) or ignored_position(subject.scrambled())
@@ -78,11 +80,15 @@ def _backward(model: GPT, subject: Subject) -> Tensor:
 
 def gradients(subject: Subject) -> str | None:
     model = subject.scrambled()
-    _backward(model, subject)
-    learnable = [(name, p.grad) for name, p in model.named_parameters() if p.requires_grad]
-    if dead := [name for name, grad in learnable if grad is None or not grad.any()]:
-        return f"No gradient reaches {some(dead, 3)}. Look for an unused layer, a detach or argmax."
-    return None
+    for seed in range(16):  # one pass may leave a layer out by chance
+        reseed(seed)
+        _backward(model, subject)
+        found = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+        if any(not grad.isfinite().all() for grad in found.values() if grad is not None):
+            return f"A gradient is not finite. {_NOT_FINITE}"
+        if not (dead := [name for name, grad in found.items() if grad is None or not grad.any()]):
+            return None
+    return f"No gradient reaches {some(dead, 3)}. Look for an unused layer, a detach or argmax."
 
 
 def randomness(subject: Subject) -> str | None:
@@ -163,7 +169,9 @@ def flops(subject: Subject) -> str | None:
 
 def overfit(subject: Subject) -> str | None:
     loss = subject.train(subject.updater(subject.fresh()), steps=40)
-    if not loss < math.log(VOCABULARY) / 2:
+    if not math.isfinite(loss):
+        return f"The loss on one batch is not finite within 40 steps. {_NOT_FINITE}"
+    if loss >= math.log(VOCABULARY) / 2:
         return (
             f"40 steps on one batch only reach a loss of {loss:.2f}. Look for a path that blocks "
             "or shrinks the gradient."

@@ -59,7 +59,18 @@ def _subject(registry: Registry, options: Mapping[str, Any], variant: Variant) -
         if not is_modifier(variant):
             choices = [c for c in choices if c.layers or is_modifier(registry.get(slot, c.name))]
         choices.append(Choice(variant.name))
-    return Subject(registry, TINY_SHAPE, {**options, slot: spelt(*choices)}, variant)
+    settings = {**options, slot: spelt(*choices)}
+    return Subject(registry, {**TINY_SHAPE, "layers": _depth(settings)}, settings, variant)
+
+
+def _depth(settings: Mapping[str, Any]) -> int:
+    """The least that has a layer for every choice. It is even, for stacks that pair layers."""
+    choices = [
+        choice for slot in SLOTS if slot in settings for choice in choices_in(settings[slot])
+    ]
+    depths = range(TINY_SHAPE["layers"], 65, 2)
+    fitting = (n for n in depths if all(any(map(each.covers, range(n))) for each in choices))
+    return next(fitting, depths[0])
 
 
 def _find(text: str, registry: Registry, options: Mapping[str, Any]) -> list[Subject]:

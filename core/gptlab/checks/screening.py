@@ -107,7 +107,7 @@ def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[
 
 
 def require_fit(config: Config) -> None:
-    """Before a run, in a small model. Ignored positions only warn: such runs have always trained."""
+    """Before a run, in a small model. Ignored positions only warn, as a release trains them."""
     if caveat := untied_part(config):
         note(f"Warning: {caveat}.")
     if not needs_trying(outline(config, vocab_size=2)):

@@ -180,7 +180,26 @@ class Forgets(FeedForward):
         return super().forward(x.cumsum(1))
 
 
+class RootOfZero(FeedForward):
+    def activate(self, hidden):
+        return (hidden * (hidden > 0)).sqrt()
+
+
+class ForgetsToReturn(gptlab.Modifier):
+    def on_heads(self, y, x, context):
+        y * 2
+
+
+class AddsItsMask(gptlab.Modifier):
+    def on_mask(self, queries, keys):
+        return -1e9 * (queries[:, None] - keys > 4)
+
+
 BROKEN = [
+    ("gradients", "ffn", RootOfZero, "not finite"),
+    ("overfit", "ffn", RootOfZero, "not finite"),
+    ("combination", "attn", ForgetsToReturn, "on_heads of --attn broken returns nothing"),
+    ("combination", "attn", AddsItsMask, "booleans"),
     ("future", "lm-head", ReadsTheNextRow, "later tokens"),
     ("target", "loss", TellsTheHead, "depend on the targets"),
     ("target", "loss", ShiftsTheWrongWay, "the very token"),
@@ -258,6 +277,23 @@ def test_the_command_checks_a_stack_as_one_model(words, cli):
         if f["check"] == "combination" and f["status"] == "failed"
     }
     assert (outcome.code, failed) == (1, {"linear", "window"})
+
+
+def test_a_layer_that_is_dropped_by_chance_is_not_dead():
+    class Dropped(FeedForward):
+        def forward(self, x):
+            return 0 * x if self.training and torch.rand(()) < 0.6 else super().forward(x)
+
+    findings = gptlab.check(Variant("ffn", "dropped", Dropped), layers=4)
+    assert {f.check: f.status for f in findings}["gradients"] == "passed"
+
+
+def test_a_check_is_as_deep_as_the_layers_that_it_names():
+    plugins = [Variant("attn", "unmasked", Unmasked)]
+    finding = gptlab.check("unmasked@4", plugins=plugins)[0]
+    assert (finding.check, finding.status, finding.raised) == ("future", "failed", False)
+    with pytest.raises(gptlab.GptlabError, match="names no layer"):
+        gptlab.check("unmasked@4", plugins=plugins, layers=2)
 
 
 def test_rounding_in_large_logits_is_no_leak():
