@@ -87,6 +87,8 @@ def memory():
         "modern --size small --batch-size 8 --activation-checkpointing",
         "baseline --tokenizer gpt2 --context 128",
         "diary --data python-stdlib",
+        "baseline --tokenizer gpt2 --context 128 --lm-head softcap --loss zloss",
+        "baseline --size mini --batch-size 32 --ffn moe@1- --attn window@0-2%4+gated",
     ):
         words = [*flags.split(), *short]
         estimate, real = (

@@ -160,6 +160,13 @@ def test_inspects_memory_is_within_a_quarter_of_a_real_runs(corpus):
     assert process("inspect", **given).json["memory_mb"] == pytest.approx(measured, rel=0.25)
 
 
+def test_a_capped_head_keeps_the_chunked_losss_saving_in_a_real_process():
+    given = {"vocab_size": 30_000, "layers": 1, "width": 32, "context": 128, "batch_size": 16}
+    given |= {"lm_head": "softcap", "device": "cpu", "json": True}
+    measured = process("bench", **given).ok().json["peak_memory_mb"]
+    assert process("inspect", **given).json["memory_mb"] == pytest.approx(measured, rel=0.3)
+
+
 def test_bench_reports_figures_that_agree_with_each_other(cli):
     given = {"vocab_size": 65, "layers": 1, "steps": 50, "device": "cpu", "json": True}
     found, model = cli("bench", **given).ok().json, cli("inspect", **given).json

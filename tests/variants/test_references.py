@@ -163,7 +163,7 @@ def test_looped_is_a_deep_model_with_its_weights_repeated(registry):
     assert cost_of(looped).params == cost_of(fresh(registry, layers=2)).params
 
 
-@pytest.mark.parametrize("vocabulary", [VOCABULARY, 3000], ids=["whole", "in chunks"])
+@pytest.mark.parametrize("vocabulary", [VOCABULARY, 20_000], ids=["whole", "in chunks"])
 def test_softcap_zloss_and_mtp(vocabulary, registry):
     settings = {"lm_head": "softcap", "softcap_cap": 2, "loss": "zloss+mtp", "zloss_weight": 0.1}
     model = scrambled(registry, vocabulary, **settings, mtp_tokens=2, mtp_weight=0.4).train()

@@ -29,7 +29,7 @@ class Window(Modifier):
     def on_mask(self, queries: Tensor, keys: Tensor) -> Tensor | None:
         if len(keys) <= self.reach:
             return None  # with no mask at all, the fastest kernel runs
-        return queries[:, None] - keys < self.reach
+        return keys > queries[:, None] - self.reach
 
 
 @hookimpl(trylast=True)

@@ -1,18 +1,20 @@
 """From hidden states to logits and to the training loss, a few rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from gptlab.model import fast
 from gptlab.model.context import Context
 from gptlab.model.layers import Head
 from gptlab.model.slots import Extras, Output, Spec
+
+K = TypeVar("K")
 
 
 class CrossEntropy(nn.Module):
@@ -56,7 +58,10 @@ class Prediction:
 def mean_loss(
     head: nn.Module, loss: nn.Module | None, hidden: Tensor, targets: Tensor, vocab_size: int
 ) -> Output[Tensor]:
-    """Its value is always the plain cross-entropy. Its gradient is that of `loss`, if given."""
+    """Its value is always the plain cross-entropy. Given `loss`, it has the gradient of that.
+
+    The gradient includes the named terms, which are returned only to be logged.
+    """
     if _is_plain(head, Head) and (loss is None or _is_plain(loss, CrossEntropy)):
         return Output(fast.head_loss(hidden, head.get_parameter("weight"), targets))
 
@@ -64,16 +69,27 @@ def mean_loss(
         extras = Extras()
         logits = extras.take(head(rows)).float()
         if loss is None or _is_plain(loss, CrossEntropy):
-            return extras.attach(F.cross_entropy(logits, wanted))
-        reported = F.cross_entropy(logits.detach(), wanted)
-        objective = extras.take(loss(logits, wanted)).mean()
-        value = reported + (objective - objective.detach())
-        return extras.attach(Output(value, metrics={"train/objective": objective}))
+            reported = objective = F.cross_entropy(logits, wanted)
+        else:
+            reported = F.cross_entropy(logits.detach(), wanted)
+            objective = extras.take(loss(logits, wanted)).mean()
+            extras.take(Output(objective, metrics={"train/objective": objective}))
+        _, terms, metrics = extras.attach(objective)
+        total = objective if loss is None else sum(terms.values(), objective)
+        logged = {name: term.detach() for name, term in terms.items()}
+        return Output(_with_gradient(reported, total), logged, metrics)
 
     rows, wanted = rearrange(hidden, "batch time width -> (batch time) width"), targets.flatten()
-    if not rows.is_cpu or torch.compiler.is_compiling():  # as in fast.head_loss
+    size = rows_at_once(vocab_size, rows.shape[1])
+    is_eager_cpu = fast.is_plain_cpu(rows) or fast.is_cpu_bf16(rows)  # as in fast.head_loss
+    if torch.compiler.is_compiling() or not is_eager_cpu or len(rows) <= size:
         return of_rows(rows, wanted)
-    return _in_chunks(of_rows, rows, wanted, fast.chunk_rows(vocab_size))
+    return _in_chunks(of_rows, rows, wanted, size)
+
+
+def rows_at_once(vocab_size: int, width: int) -> int:
+    """Few enough for malloc to reuse their memory, though each chunk makes a whole gradient."""
+    return max(2**21 // vocab_size, width // 2, 1)
 
 
 def copies_of_logits(head: nn.Module, loss: nn.Module, passes: float) -> float:
@@ -85,21 +101,43 @@ def _is_plain(module: nn.Module, kind: type) -> bool:
     return type(module) is kind and not hasattr(module, "_is_wrapped")
 
 
+def _with_gradient(value: Tensor, of: Tensor) -> Tensor:
+    return value if of is value else value.detach() + (of - of.detach())
+
+
 def _in_chunks(
     mean: Callable[[Tensor, Tensor], Output[Tensor]], rows: Tensor, targets: Tensor, size: int
 ) -> Output[Tensor]:
-    """Each chunk's logits are dropped, and made again in the backward pass."""
-    if len(rows) <= size:
-        return mean(rows, targets)
-    chunks = [*zip(rows.split(size), targets.split(size), strict=True)]
-    parts = [checkpoint(mean, *chunk, use_reentrant=False) for chunk in chunks]
-    shares = [len(own) / len(rows) for own, _ in chunks]
+    """Each chunk is turned into its gradients at once, and nothing else of it is kept.
 
-    def total(values: list[Tensor]) -> Tensor:
-        return torch.stack([v * share for v, share in zip(values, shares, strict=True)]).sum(0)
+    Checkpointing would keep its graph, whose small nodes stop the heap from reusing the logits.
+    """
+    inputs = rows.detach().requires_grad_(rows.requires_grad)
+    value, gradients = torch.zeros(()), dict[Tensor, Tensor]()
+    losses, metrics = dict[str, Tensor](), dict[str, Tensor]()
+    for start in range(0, len(rows), size):
+        wanted = targets[start : start + size]
+        part, share = mean(inputs[start : start + size], wanted), len(wanted) / len(rows)
+        _add(gradients, _gradients(part.value), share)
+        _add(losses, part.losses, share)
+        _add(metrics, part.metrics, share)
+        value += part.value.detach() * share
+    # It has those gradients, since it is linear in each tensor.
+    linear = [((rows if x is inputs else x) * slope).sum() for x, slope in gradients.items()]
+    return Output(_with_gradient(value, sum(linear, value)), losses, metrics)
 
-    return Output(
-        total([part.value for part in parts]),
-        {name: total([part.losses[name] for part in parts]) for name in parts[0].losses},
-        {name: total([part.metrics[name] for part in parts]) for name in parts[0].metrics},
-    )
+
+def _gradients(value: Tensor) -> dict[Tensor, Tensor]:
+    """By every weight that it was made from, whichever module holds that."""
+    nodes: list[Any] = [value.grad_fn] if value.grad_fn else []
+    for node in nodes:
+        nodes += dict.fromkeys(n for n, _ in node.next_functions if n and n not in nodes)
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    with torch.autocast("cpu", enabled=False):
+        found = torch.autograd.grad(value, leaves, materialize_grads=True) if leaves else ()
+    return dict(zip(leaves, found, strict=True))
+
+
+def _add(totals: dict[K, Tensor], parts: Mapping[K, Tensor], share: float) -> None:
+    for key, part in parts.items():
+        totals[key] = totals[key].add_(part, alpha=share) if key in totals else part * share

@@ -12,7 +12,7 @@ from gptlab.model.build import build_model, outline
 from gptlab.model.cost import kinds_of_layer
 from gptlab.model.fast import LONGEST_BY_HAND, chunk_rows
 from gptlab.model.gpt import GPT, Step
-from gptlab.model.head import copies_of_logits
+from gptlab.model.head import copies_of_logits, rows_at_once
 from gptlab.model.modifier import modifiers_of
 from gptlab.model.watching import around_layers
 from gptlab.support.console import count, size
@@ -53,7 +53,8 @@ def estimate(
     if (plain or in_cpu_bf16) and copies_of_logits(shapes.head, shapes.loss, 1) == 1:
         logits = (4 if plain else 6) * vocab_size * min(tokens, chunk_rows(vocab_size))
     else:  # what is kept, and two gradients, in fp32
-        rows = min(tokens, chunk_rows(vocab_size)) if device == "cpu" else tokens
+        at_once = rows_at_once(vocab_size, model.width) if plain or in_cpu_bf16 else tokens
+        rows = min(tokens, at_once)
         kept = copies_of_logits(shapes.head, shapes.loss, passes if rows == tokens else 1)
         logits = round(4 * (kept + 2) * vocab_size * rows)
     # A table's new gradient is whole before it is added to an earlier one.

@@ -295,6 +295,30 @@ def test_a_head_and_a_loss_that_work_by_rows_never_hold_all_the_logits(ideas):
     assert peak < 256 * 16 * 4096 * 4
 
 
+@pytest.mark.parametrize("half", [False, True], ids=["fp32", "bf16"])
+def test_chunks_give_the_whole_gradient_in_one_pass_each(half, monkeypatch):
+    unregistered, seen = torch.tensor(1.5, requires_grad=True), []
+
+    class Tempered(Modifier):
+        def on_output(self, y, x, context):
+            seen.append(len(y))
+            return gptlab.Output(y * unregistered, {"own": x.square().mean()}, {"mean": y.mean()})
+
+    registry = load_registry([Variant("lm-head", "tempered", Tempered)])
+    model = scrambled(registry, lm_head="tempered", loss="zloss", zloss_weight=0.1).train()
+
+    def result(rows):
+        monkeypatch.setattr("gptlab.model.head.rows_at_once", lambda *_: rows)
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            output = model(ids(), ids(seed=5))
+        total = 0.5 * sum(output.losses.values(), output.value)
+        return output, torch.autograd.grad(total, [unregistered, *model.parameters()])
+
+    tolerance = 2e-2 if half else 1e-5
+    torch.testing.assert_close(result(48), result(20), atol=tolerance, rtol=tolerance)
+    assert seen == [48, 20, 20, 8]
+
+
 def test_no_loss_changes_what_is_reported(tiny):
     class Flatters(Modifier):
         def on_output(self, losses, logits, targets):
