@@ -83,10 +83,10 @@ def attention(
     """With dropout `p`. An additive `mask`, causal by default, may hide all keys past `reach`."""
     bands = _bands(q.shape[-2], reach) if reach and q.shape[-2] == k.shape[-2] else []
     if mask is not None and len(bands) > 1:
-        parts = [
-            attention(q[..., own, :], k[..., seen, :], v[..., seen, :], mask[..., own, seen], p)
-            for own, seen in bands
-        ]
+        parts = []
+        for own, seen in bands:
+            band = mask[..., own, seen].clone()  # a view would keep the whole square until backward
+            parts.append(attention(q[..., own, :], k[..., seen, :], v[..., seen, :], band, p))
         return torch.cat(parts, dim=-2)
     group = q.shape[1] // k.shape[1]
     # The CPU's fused kernel has no dropout, and in bf16 its backward pass is ten times too slow.
