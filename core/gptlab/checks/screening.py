@@ -108,9 +108,10 @@ def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[
 
 def require_fit(config: Config) -> None:
     """Before a run, in a small model. Ignored positions only warn, as a release trains them."""
-    if caveat := untied_part(config):
+    shapes = outline(config, vocab_size=2)
+    if caveat := untied(shapes):
         note(f"Warning: {caveat}.")
-    if not needs_trying(outline(config, vocab_size=2)):
+    if not needs_trying(shapes):
         return
     subject = _subjects(config)[0]
     with CPU.active(), own_randomness():
