@@ -62,7 +62,7 @@ def mean_loss(
 
     The gradient includes the named terms, which are returned only to be logged.
     """
-    if _is_plain(head, Head) and (loss is None or _is_plain(loss, CrossEntropy)):
+    if is_fused(head, loss):
         return Output(fast.head_loss(hidden, head.get_parameter("weight"), targets))
 
     def of_rows(rows: Tensor, wanted: Tensor) -> "Output[Tensor]":  # quoted for the compiler
@@ -85,6 +85,11 @@ def mean_loss(
     if torch.compiler.is_compiling() or not is_eager_cpu or len(rows) <= size:
         return of_rows(rows, wanted)
     return _in_chunks(of_rows, rows, wanted, size)
+
+
+def is_fused(head: nn.Module, loss: nn.Module | None) -> bool:
+    """GPT-2's own pair is computed as one, by `fast.head_loss`."""
+    return _is_plain(head, Head) and (loss is None or _is_plain(loss, CrossEntropy))
 
 
 def rows_at_once(vocab_size: int, width: int) -> int:

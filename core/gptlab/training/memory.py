@@ -12,7 +12,7 @@ from gptlab.model.build import build_model, outline
 from gptlab.model.cost import kinds_of_layer
 from gptlab.model.fast import LONGEST_BY_HAND, chunk_rows
 from gptlab.model.gpt import GPT, Step
-from gptlab.model.head import copies_of_logits, rows_at_once
+from gptlab.model.head import copies_of_logits, is_fused, rows_at_once
 from gptlab.model.modifier import modifiers_of
 from gptlab.model.watching import around_layers
 from gptlab.support.console import count, size
@@ -50,7 +50,7 @@ def estimate(
     activations += outside + 2 * stream
     shapes = outline(config, vocab_size=2)
     passes = 1 + sum(modifier.head_passes for modifier in modifiers_of(shapes.loss))
-    if (plain or in_cpu_bf16) and copies_of_logits(shapes.head, shapes.loss, 1) == 1:
+    if (plain or in_cpu_bf16) and is_fused(shapes.head, shapes.loss):
         logits = (4 if plain else 6) * vocab_size * min(tokens, chunk_rows(vocab_size))
     else:  # what is kept, and two gradients, in fp32
         at_once = rows_at_once(vocab_size, model.width) if plain or in_cpu_bf16 else tokens
