@@ -33,7 +33,7 @@ _NEEDS = {
 }
 
 
-def is_stacked(model: GPT) -> bool:
+def _is_stacked(model: GPT) -> bool:
     return any(
         isinstance(each, Modifier) or hasattr(each, "_wants_context") for each in model.modules()
     )
@@ -43,7 +43,7 @@ def needs_trying(model: GPT) -> bool:
     """An outline is enough to tell."""
     steps = _overridden_steps(model.position)
     is_custom = type(model.init) is not Init or any(_users_of(model, step) for step in steps)
-    return is_custom or is_stacked(model)
+    return is_custom or _is_stacked(model)
 
 
 def untied(model: GPT) -> str | None:
@@ -80,18 +80,19 @@ def misfit(model: GPT) -> str | None:
             with torch.no_grad():  # for the loss, and whatever else runs only in training
                 model.train()(_ids(model), _ids(model))
         except Exception as error:
-            is_meant = is_stacked(model) or isinstance(error, GptlabError)
+            is_meant = _is_stacked(model) or isinstance(error, GptlabError)
             return _failure(model, error) if is_meant else None
     for base in model.modules():
         for modifier in (child for child in base.children() if isinstance(child, Modifier)):
+            masks = "on_mask" in modifier._steps and base in set(_attentions(model.blocks))
             if base is model.init:
                 ran.add((modifier, "on_weight"))  # when the weights were drawn
-            elif base in set(_attentions(model.blocks)) and "on_mask" in modifier._steps:
-                ran -= set() if _heeds(model, "bias", [base]) else {(modifier, "on_mask")}
-            for step in (step for step in modifier._steps if (modifier, step) not in ran):
+            elif masks and not _heeds(model, "bias", [base]):  # it may ask for a mask, and drop it
+                ran.discard((modifier, "on_mask"))
+            if missed := [step for step in modifier._steps if (modifier, step) not in ran]:
                 return (
                     f"{role_of(modifier).variant} cannot be stacked on {role_of(base).variant}, "
-                    f"which leaves out its {step}. {_NEEDS.get(step, '')}".strip()
+                    f"which leaves out its {missed[0]}. {_NEEDS.get(missed[0], '')}".strip()
                 )
     return None
 

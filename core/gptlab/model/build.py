@@ -75,11 +75,12 @@ def refuse_unbuilt(config: Config, model: GPT) -> None:
     pairs = [(firsts.setdefault(block, layer), layer) for layer, block in enumerate(model.blocks)]
     for slot in MODEL_SLOTS:
         for choice in choices_in(config.settings[slot]):
-            for first, layer in (p for p in pairs if choice.covers(p[0]) != choice.covers(p[1])):
-                raise GptlabError(
-                    f"{flag(slot)} {choice} tells layer {layer} from layer {first}, but they "
-                    f"share a block under --stack {config.model.stack}."
-                )
+            for first, layer in pairs:
+                if choice.covers(first) != choice.covers(layer):
+                    raise GptlabError(
+                        f"{flag(slot)} {choice} tells layer {layer} from layer {first}, but they "
+                        f"share a block under --stack {config.model.stack}."
+                    )
             is_added = choice.layers or is_modifier(config.registry.get(slot, choice.name))
             if is_added and (slot, choice.name) not in model.variants:
                 raise GptlabError(
