@@ -172,14 +172,19 @@ _UNDERFLOW = 80
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The mean cross-entropy of `targets` under the logits x · weightᵀ."""
     x, targets = rearrange(x, "batch time width -> (batch time) width"), targets.flatten()
-    if is_cpu_bf16(x) and not torch.compiler.is_compiling():
-        x = x.bfloat16()
-    elif not is_plain_cpu(x):
+    if not is_chunked(x):
         return F.cross_entropy(F.linear(x, weight).float(), targets)
+    if is_cpu_bf16(x):
+        x = x.bfloat16()
     learn = torch.is_grad_enabled()
     with torch.autocast("cpu", enabled=False):
         loss: Tensor = _ChunkedLoss.apply(x, weight, targets, learn)  # type: ignore[no-untyped-call]
     return loss
+
+
+def is_chunked(x: Tensor) -> bool:
+    """Whether the logits of `x` are made a few rows at a time, under any head and loss."""
+    return is_plain_cpu(x) or (is_cpu_bf16(x) and not torch.compiler.is_compiling())
 
 
 def chunk_rows(vocab_size: int) -> int:

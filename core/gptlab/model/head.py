@@ -81,8 +81,7 @@ def mean_loss(
 
     rows, wanted = rearrange(hidden, "batch time width -> (batch time) width"), targets.flatten()
     size = rows_at_once(vocab_size, rows.shape[1])
-    is_eager_cpu = fast.is_plain_cpu(rows) or fast.is_cpu_bf16(rows)  # as in fast.head_loss
-    if torch.compiler.is_compiling() or not is_eager_cpu or len(rows) <= size:
+    if not fast.is_chunked(rows) or len(rows) <= size:
         return of_rows(rows, wanted)
     return _in_chunks(of_rows, rows, wanted, size)
 
