@@ -8,8 +8,10 @@ from gptlab import events
 from gptlab.api.run import Run, TrainedModel, load
 from gptlab.api.train import Experiment, resume, train
 from gptlab.checks.runner import Finding, check
+from gptlab.config.formats import Format
 from gptlab.config.options import option
 from gptlab.config.variants import Variant
+from gptlab.data.decoding import DataFile
 from gptlab.model.attention import Attention
 from gptlab.model.context import Context, Position
 from gptlab.model.fast import gelu
@@ -29,11 +31,13 @@ __all__ = [
     "Attention",
     "Block",
     "Context",
+    "DataFile",
     "Embedding",
     "Experiment",
     "Extras",
     "FeedForward",
     "Finding",
+    "Format",
     "FusedLinear",
     "GptlabError",
     "Head",

@@ -40,11 +40,12 @@ def prepare(file):
 def _prepare_once(folder):
     from gptlab.config.schema import DataConfig, MachineConfig
     from gptlab.data.store import load_corpus
+    from gptlab.plugins.load import load_registry
     from gptlab.training.machine import Machine
 
     os.environ["GPTLAB_CACHE"] = "cache"
     path, start = Path(folder, "corpus.txt"), time.perf_counter()
-    load_corpus(DataConfig((str(path),), tokenizer="gpt2"))
+    load_corpus(DataConfig((str(path),), tokenizer="gpt2"), load_registry())
     megabytes, seconds = path.stat().st_size / 1e6, time.perf_counter() - start
     peak = Machine.choose(MachineConfig(device="cpu")).peak_memory() / 1e6
     print(f"{megabytes:.0f} MB: {megabytes / seconds:.1f} MB/s, peak {peak:.0f} MB")

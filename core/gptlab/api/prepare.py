@@ -11,7 +11,7 @@ from gptlab.model.build import outline
 from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_of
 from gptlab.storage.sources import open_source
-from gptlab.support.console import count, note, size
+from gptlab.support.console import count, excerpt, note, size
 from gptlab.support.errors import GptlabError, some
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
@@ -31,7 +31,7 @@ def corpus_for(config: Config) -> Corpus:
     """A new run's corpus, under the tokenizer of --init-from if there is one."""
     source = config.training.init_from
     tokenizer = open_source(source, config.registry).tokenizer() if source else None
-    corpus = load_corpus(config.data, tokenizer)
+    corpus = load_corpus(config.data, config.registry, tokenizer)
     is_learnt = corpus.tokenizer and (config.data.tokenizer or "bpe") in vocabularies.LEARNT
     if source and is_learnt and not tokenizer:
         raise GptlabError(
@@ -119,17 +119,22 @@ def _describe_data(config: Config, corpus: Corpus) -> None:
     if config.data.data == (STDLIB,):
         note("No --data: training on this Python's standard-library source.")
     splits = [f"{count(len(s.tokens))} {name}" for name, s in corpus.splits.items() if s.tokens]
+    documents = f"{number:,} document{'s' * (number > 1)}, " if (number := corpus.documents) else ""
     note(
-        f"Data {corpus.fingerprint}: {', '.join(splits)} tokens, vocabulary {corpus.vocab_size:,}."
+        f"Data {corpus.fingerprint}: {documents}{', '.join(splits)} tokens, "
+        f"vocabulary {corpus.vocab_size:,}."
     )
-    describe_skipped(corpus)
-    if config.data.split and corpus.train.documents is None:
-        note("Token files bring their own split, so --split does not apply.")
+    # A study's run writes to its log, which is kept and passed on.
+    for opening in () if config.labels.study else corpus.openings("train", 1):
+        note(f"It begins: {excerpt(' '.join(opening.split()))}")
+    tell_findings(corpus)
 
 
-def describe_skipped(corpus: Corpus) -> None:
+def tell_findings(corpus: Corpus) -> None:
     if corpus.skipped:
         note(f"Skipped {len(corpus.skipped)}: {some(corpus.skipped, 8)}.")
+    for text in [*corpus.notes, *(f"warning: {text}" for text in corpus.warnings)]:
+        note(text)
 
 
 def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> None:

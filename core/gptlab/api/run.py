@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gptlab.api.prepare import describe_skipped
+from gptlab.api.prepare import tell_findings
 from gptlab.config.layers import parse_layer
 from gptlab.config.options import flag, keys_of, parse_into
 from gptlab.config.schema import DataConfig, MachineConfig, ReadingConfig
@@ -227,10 +227,10 @@ class TrainedModel:
 
     def _whole(self, reading: Mapping[str, Any]) -> Split:
         config = DataConfig(**reading, split="100/0/0", vocab_size=self._source.vocab_size)
-        corpus = load_corpus(config, self._tokenizer)
+        corpus = load_corpus(config, self._registry, self._tokenizer)
         if corpus.tokenizer:
             self._text_tokenizer()  # or the text's ids would mean nothing to this model
-        describe_skipped(corpus)
+        tell_findings(corpus)
         filled = [split for split in corpus.splits.values() if len(split.tokens)]
         if len(filled) != 1:
             raise GptlabError("Name the token files of one split, such as --data val.bin.")

@@ -101,7 +101,7 @@ def start_run(config: Config, expected: Layer | None = None) -> Run:
     machine = choose_machine(config)
     if not config.labels.study:  # which has screened its arms
         require_fit(config)
-    prepared = settle(prepare_run(config, corpus_for(config)), machine)
+    prepared = settle(prepare_run(config, corpus := corpus_for(config)), machine)
     suggest_compact_vocabulary(prepared.config, prepared.corpus, prepared.cost)
     inputs = _checked_inputs(prepared, config.training.init_from, expected)
     model = _initial_model(prepared, machine, config.training.init_from)
@@ -111,9 +111,9 @@ def start_run(config: Config, expected: Layer | None = None) -> Run:
             folder = folder if config.output.out else RunFolder.fresh(file_name(record.name))
             stack.enter_context(exclusive(folder.path))
             folder.refuse_if_taken(files)
-            write_record(folder.data_files, {"files": prepared.corpus.files})
-            if prepared.corpus.tokenizer:
-                prepared.corpus.tokenizer.save(folder.vocabulary)
+            write_record(folder.data_files, {"files": corpus.files, "readers": corpus.readers})
+            if corpus.tokenizer:
+                corpus.tokenizer.save(folder.vocabulary)
             write_record(folder.config, record)  # last: this file makes the folder a run
         folder = RunFolder(machine.share(str(folder.path)))
         _train("Training", prepared, machine, model, folder, record)
@@ -212,6 +212,7 @@ def _record(prepared: Prepared, model: GPT, inputs: dict[str, str]) -> RunRecord
         versions=library_versions(),
         plugins=plugins_needed(config),
         inputs=inputs,
+        overlap=prepared.corpus.overlap,
     )
 
 

@@ -98,6 +98,8 @@ class Option:
     """It tells of the user's own files, so W&B does not get it."""
     resumable: bool = False
     """A resume may change it, since that alters what is learnt by no more than rounding."""
+    repeatable: bool = False
+    """Given several times, it is a tuple. Given once, it stays the value that it always was."""
     is_path: bool = False
     """It is stored in full, and counts by the content that it leads to."""
     inherit: Literal["fixed", "vocabulary", "shape"] | None = None
@@ -111,6 +113,9 @@ class Option:
             return None
         if self.slot and isinstance(value, list | tuple):
             value = "+".join(map(str, value))
+        if self.repeatable and isinstance(value, list | tuple):
+            each = tuple(dict.fromkeys(self._parse_one(item, self.kind) for item in value))
+            return each if len(each) > 1 else self.parse(next(iter(each), None))
         if typing.get_origin(self.kind) is not tuple:
             return self._parse_one(value, self.kind)
         item_kind, *rest = typing.get_args(self.kind)
@@ -162,7 +167,9 @@ def options_of(owner: type, prefix: str = "") -> tuple[Option, ...]:
     hints = typing.get_type_hints(owner)
     found = []
     for field in dataclasses.fields(owner):
-        kind, optional = _without_none(hints[field.name])
+        details, hint = field.metadata.get("gptlab", {}), hints[field.name]
+        is_either = details.get("repeatable")
+        kind, optional = _without_none(typing.get_args(hint)[0] | None if is_either else hint)
         items = typing.get_args(kind)[:1] if typing.get_origin(kind) is tuple else (kind,)
         supported = all(item in _KINDS or typing.get_origin(item) is Literal for item in items)
         if field.default is dataclasses.MISSING or not supported:
@@ -171,7 +178,6 @@ def options_of(owner: type, prefix: str = "") -> tuple[Option, ...]:
                 "bool, int, float, str, a Literal, a tuple of one of them, each with or "
                 "without None."
             )
-        details = field.metadata.get("gptlab", {})
         found.append(
             Option(prefix + field.name, field.name, kind, optional, field.default, **details)
         )

@@ -84,11 +84,20 @@ class ReadingConfig:
         private=True,
         resumable=True,
     )
-    field: str | None = setting(
-        None, "The XML element, JSON key or Parquet column with the text.", private=True
+    field: str | tuple[str, ...] | None = setting(
+        None,
+        "The column, JSON key or XML element with the text. Repeat it for several.",
+        private=True,
+        repeatable=True,
     )
+    format: str | None = setting(None, "Read every file as this, whatever its name; text is raw.")
     encoding: str | None = setting(None, "Encoding of files that are not UTF-8, such as shift_jis.")
     max_documents: int | None = setting(None, "Read only the first documents.", above=0)
+    dedupe: bool = setting(False, "Drop each document that repeats an earlier one.")
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,) if isinstance(self.field, str) else self.field or ()
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,7 @@ class DataConfig(ReadingConfig):
     split: str | None = setting(
         None, "TRAIN/VAL/TEST percentages. By default the last 10%, at most 128 KiB, validates."
     )
+    fold: str | None = setting(None, "I/K validates on the I-th of K stretches of the text.")
     tokenizer: str | None = setting(
         None,
         "bpe (the default for text), char, byte, gpt2, cl100k_base or o200k_base.",
@@ -117,6 +127,15 @@ class DataConfig(ReadingConfig):
 
     def __post_init__(self) -> None:
         self.shares()
+        self.fold_of()
+
+    def fold_of(self) -> tuple[int, int] | None:
+        if self.fold is None:
+            return None
+        match = re.fullmatch(r"(\d{1,4})/(\d{1,4})", self.fold)
+        if not match or int(match[2]) < 2 or not 1 <= int(match[1]) <= int(match[2]):
+            raise GptlabError(f"--fold takes one of two or more, such as 2/5, not {self.fold!r}.")
+        return int(match[1]), int(match[2])
 
     def shares(self) -> tuple[float, ...] | None:
         """Training, validation and test, as fractions of the text."""

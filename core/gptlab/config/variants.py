@@ -1,4 +1,4 @@
-"""What is on offer: variants by slot and name, and protocols by name."""
+"""What is on offer: variants by slot and name, and protocols and formats by name."""
 
 import copy
 import dataclasses
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gptlab.config.choices import Choice, choices_in, spelt
+from gptlab.config.formats import Format
 from gptlab.config.options import Option, flag, key_of, options_of
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, SIZE, SLOTS
 from gptlab.events import Listener
@@ -109,8 +110,10 @@ class Registry:
         self.owners: dict[str, Variant] = {}
         self.protocols: dict[str, Protocol] = {}
         self.listener_hooks: list[Callable[[], list[Listener]]] = []
-        self.listens_in_memory = False
-        """Whether a listener has no file, and so can hear only runs in this process."""
+        self.formats: dict[str, tuple[Format, Origin]] = {}
+        self.format_by_suffix: dict[str, str] = {}
+        self.is_in_memory = False
+        """Whether a listener or a reader has no file, and so serves only runs in this process."""
         self.files: list[Path] = []
         """The plugin files that the user named."""
         self.failures: list[str] = []
@@ -169,6 +172,18 @@ class Registry:
     def announce(self) -> None:
         while self.notices:
             note(self.notices.pop(0))
+
+    def add_format(self, format: Format, origin: Origin) -> None:
+        """It takes over the name or the suffixes of one of gptlab's own."""
+        claimed = [format.name, *map(self.format_by_suffix.get, format.suffixes)]
+        for name in self.formats.keys() & claimed:
+            if (other := self.formats[name][1]).name != "gptlab":
+                raise GptlabError(
+                    f"Two plugins read the same files: {other} as {name}, and {origin} as "
+                    f"{format.name}. Leave one out, or change its name and its suffixes."
+                )
+        self.formats[format.name] = format, origin
+        self.format_by_suffix |= dict.fromkeys(format.suffixes, format.name)
 
     def add_protocol(self, protocol: Protocol) -> None:
         taken = self.protocols.setdefault(protocol.name, protocol)

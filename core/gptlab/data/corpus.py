@@ -12,6 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
 
+_OPENING = 300
+"""Tokens."""
+
 
 class Tokens:
     """One sequence of ids, stored in any number of files."""
@@ -82,6 +85,14 @@ class Corpus:
     files: Mapping[str, str]
     """A short hash of each, to name the ones that change."""
     skipped: Sequence[str]
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    overlap: float | None = None
+    """The share of the validation split that is a copy of training text, if that was measured."""
+    readers: Sequence[str] = ()
+    """The plugins that read it."""
+    documents: int | None = None
+    """In all. The splits' counts take a document that is cut in two twice."""
 
     @property
     def train(self) -> Split:
@@ -98,6 +109,21 @@ class Corpus:
         }
         tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
         return CorpusRecord(self.fingerprint, self.vocab_size, tokenizer, **splits)
+
+    def openings(self, split: str, most: int) -> list[str]:
+        """How some evenly spaced documents of a split begin, from their tokens."""
+        tokens, tokenizer, found = self.splits[split].tokens, self.tokenizer, {}
+        for index in range(most if tokenizer and tokens else 0):
+            assert tokenizer
+            start = index * len(tokens) // most
+            ahead = tokens.read(start, start + min(2**20, len(tokens) // most + 1))
+            edges = np.flatnonzero(ahead == tokenizer.end_of_text)
+            if index and not len(edges):
+                continue
+            start += int(edges[0]) + 1 if index or ahead[0] == tokenizer.end_of_text else 0
+            text = "".join(tokenizer.stream(tokens.read(start, start + _OPENING).tolist()))
+            found[start] = text.partition(END_OF_TEXT)[0].strip("\n")
+        return [*filter(None, found.values())]
 
 
 def longest_copy(sample: str, tokens: Tokens, tokenizer: Tokenizer) -> str:

@@ -1,55 +1,19 @@
-"""From a file to its bytes and its characters, a block at a time."""
+"""A file as its reader sees it: bytes, characters, lines, and the text in its records."""
 
 import codecs
-import gzip
 import io
 import itertools
-import zlib
-from collections.abc import Iterator
-from typing import Any
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 import webencodings
 
+from gptlab.data.fields import Fields
 from gptlab.data.sources import Source
-from gptlab.support.console import size
+from gptlab.data.unpacking import blocks, check_record
 from gptlab.support.errors import GptlabError
-
-BLOCK = 2**18
-RECORD_LIMIT = 64 * 10**6
-"""Bytes in one JSON line, XML element or Parquet value, each of which is held whole."""
-EXPANSION_LIMIT = 200
-"""Real text compresses about fourfold."""
-
-
-def check_expansion(source: Source, produced: int, stored: int) -> None:
-    if produced > max(RECORD_LIMIT, EXPANSION_LIMIT * stored):
-        raise GptlabError(
-            f"{source.name} expands past the limit of {EXPANSION_LIMIT} times its {size(stored)}, "
-            "as a decompression bomb does. If it is real text, unpack it first."
-        )
-
-
-def check_record(place: str, length: int) -> None:
-    if length > RECORD_LIMIT:
-        raise GptlabError(
-            f"{place} holds a record past the limit of {size(RECORD_LIMIT)}. "
-            "Split it, or save it as a plain text file, which may have any length."
-        )
-
-
-def blocks(source: Source) -> Iterator[bytes]:
-    produced = 0
-    try:
-        with source.path().open("rb") as stored:
-            file = gzip.GzipFile(fileobj=stored) if source.gzipped else stored
-            while block := file.read(BLOCK):
-                produced += len(block)
-                check_expansion(source, produced, stored.tell())
-                yield block
-    except (OSError, EOFError, zlib.error) as error:
-        raise GptlabError(
-            f"Cannot read {source.name} past byte {produced}: {error}. Replace or remove the file."
-        ) from error
 
 
 def find_encoding(label: str | None) -> Any:
@@ -65,27 +29,88 @@ def find_encoding(label: str | None) -> Any:
     return encoding
 
 
-def characters(source: Source, label: str | None) -> Iterator[str]:
-    """The file's text with \\n for every line ending. A byte-order mark outranks `label`."""
-    encoding = find_encoding(label)
-    decoder = webencodings.IncrementalDecoder(encoding, errors="strict")
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
-    try:
-        for block in itertools.chain(blocks(source), [b""]):
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise GptlabError(
-                    f"{source.name}, line {line}, has a NUL character, so it is not text in "
-                    f"{encoding.name}. Remove the file, or pass --encoding utf-16le if it is that."
-                )
-            line += text.count("\n")
-            yield text
-    except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
-        raise GptlabError(
-            f"{source.name}, line {line}, is not valid {error.encoding} "
-            f"(byte 0x{error.object[error.start]:02x}). Save it as UTF-8, or name its encoding, "
-            "such as --encoding shift_jis or --encoding windows-1252."
-        ) from error
+class DataFile:
+    """What a `Format` reads. Any compression is undone, and --encoding is applied."""
+
+    def __init__(self, source: Source, encoding: str | None, search: Fields, alone: bool) -> None:
+        self.name = source.name
+        self.fields = tuple(search.wanted)
+        """Each --field."""
+        self._source, self._encoding, self._search, self._alone = source, encoding, search, alone
+        self._line: int | None = None
+
+    @property
+    def _place(self) -> str:
+        return f"{self.name}, line {self._line}," if self._line else self.name
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Its bytes, in a file that can seek."""
+        is_packed = self._source.compression or self._source.member
+        with tempfile.TemporaryFile() if is_packed else self._source.path().open("rb") as file:
+            if is_packed:
+                file.writelines(blocks(self._source))
+                file.seek(0)
+            yield file
+
+    def text(self) -> str:
+        """All of it, up to the limit of one record."""
+        pieces, length = [], 0
+        for piece in self._characters():
+            pieces.append(piece)
+            check_record(self.name, length := length + len(piece))
+        return "".join(pieces)
+
+    def lines(self) -> Iterator[str]:
+        """One at a time, each ending in \\n."""
+        unfinished: list[str] = []
+        length, self._line = 0, 1
+        for text in self._characters():
+            *ends, rest = text.split("\n")
+            for end in ends:
+                yield "".join([*unfinished, end, "\n"])
+                unfinished, length, self._line = [], 0, self._line + 1
+            unfinished.append(rest)
+            check_record(self._place, length := length + len(rest))
+        if length:
+            yield "".join([*unfinished, "\n"])
+
+    def pick(self, records: Iterable[Any]) -> Iterator[str | None]:
+        """A document for each record, which is made of dicts and lists: the text of its --field."""
+        return self._search.pick(self.name, records)
+
+    def _characters(self) -> Iterator[str]:
+        """With \\n for every line ending. A byte-order mark outranks --encoding."""
+        encoding = find_encoding(self._encoding)
+        decoder = webencodings.IncrementalDecoder(encoding, errors="strict")
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        line = 1
+        try:
+            for block in itertools.chain(blocks(self._source), [b""]):
+                text = newlines.decode(decoder.decode(block, final=not block), final=not block)
+                if "\0" in text:
+                    line += text.count("\n", 0, text.index("\0"))
+                    raise GptlabError(
+                        f"{self.name}, line {line}, has a NUL character, so it is not text in "
+                        f"{encoding.name}. Remove the file, unless it is UTF-16."
+                        + self._remedy("utf-16le")
+                    )
+                line += text.count("\n")
+                yield text
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise GptlabError(
+                f"{self.name}, line {line}, is not valid {error.encoding} "
+                f"(byte 0x{error.object[error.start]:02x})."
+                + self._remedy("windows-1252", "shift_jis")
+            ) from error
+
+    def _remedy(self, *likely: str) -> str:
+        flags = " or ".join(f"--encoding {name}" for name in likely)
+        if self._alone:
+            return f" Save it as UTF-8, or name its encoding, such as {flags}."
+        return (
+            "\n--encoding applies to every file, so if the others are "
+            f"{self._encoding or 'UTF-8'}, convert this one to that, with an editor or iconv. "
+            f"Only if they all share its encoding, name it, such as {flags}."
+        )

@@ -3,25 +3,22 @@
 import fnmatch
 import functools
 import glob
-import mimetypes
 import os
 import re
 import sysconfig
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
+from typing import IO, Literal
 
 from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
 from gptlab.data import downloads
 from gptlab.support.errors import GptlabError, some, suggestion
 from gptlab.support.files import file_hash, fingerprint, reading
 
-_FORMATS = {".xml": "xml", ".parquet": "parquet", ".bin": "tokens"}
-_FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
-_FORMATS |= dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst", ".org", ".tex"], "text")
-_FORMATS |= {".py": "text"}
-_BINARY = {".db", ".docx", ".epub", ".heic", ".ini", ".odt", ".pdf", ".pkl", ".webp", ".zip"}
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd")
+TOKEN_SUFFIXES = (".bin", ".npy")
 _NOT_STDLIB_PROSE = re.compile(
     r"tests?|idle_test|(site|dist)-packages|encodings|pydoc_data|config-.*|_sysconfigdata.*"
 )
@@ -31,53 +28,62 @@ _NOT_STDLIB_PROSE = re.compile(
 class Source:
     name: str
     """As messages show it: relative to what the user named, so it survives a move."""
-    format: str
-    gzipped: bool
+    found: Literal["by name", "in a folder", "for the user"]
+    """The last are the hub's and the built-in ones, which go by their extensions alone."""
     path: Callable[[], Path]
     """Downloads the file if it must."""
     identity: Callable[[], str]
     """Changes whenever the content does."""
+    size: int | None = 0
+    """As it is stored. None for what is not a file, such as a folder that was not entered."""
+    member: Callable[[], IO[bytes]] | None = None
+    """Opens it, if it lies in the archive at `path`."""
+    allowance: int | None = None
+    """Its share of the bytes to which that archive may expand."""
+    format: str = ""
+    split: str | None = None
+    """If its name gives one."""
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(PurePosixPath(self.name))
+
+    @property
+    def compression(self) -> str | None:
+        last = PurePosixPath(self.name).suffix.lower()
+        return last if last in COMPRESSIONS else None
 
 
-@dataclass(frozen=True)
-class Listing:
-    sources: list[Source]
-    skipped: list[str]
+def suffix_of(path: PurePath) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def find_sources(config: DataConfig) -> Listing:
+def find_files(config: DataConfig, suffixes: Collection[str]) -> list[Source]:
+    """All of them, wanted or not. Of a data set on the hub, only those with `suffixes`."""
     if not config.data:
         raise GptlabError("This experiment trains on your own text. Name it with --data PATH.")
-    listing = Listing([], [])
+    files: list[Source] = []
     for given in config.data:
         if given == STDLIB:
-            listing.sources.extend(_standard_library())
+            files += _standard_library()
         elif given == TINY_SHAKESPEARE:
-            listing.sources.append(_local(downloads.tiny_shakespeare(), given, "text"))
+            files.append(_local(downloads.tiny_shakespeare(), given, "for the user", "text"))
         elif given.startswith(HUB):
-            _add_data_set(listing, given)
+            files += _data_set(given, suffixes)
         else:
             with reading(Path(given)):
-                _add_local(listing, Path(given), config)
-    if not listing.sources:
-        skipped = f" Skipped: {some(listing.skipped)}." if listing.skipped else ""
-        raise GptlabError(
-            f"No text in {some(config.data)}.{skipped}\nA folder is searched for "
-            f"{' '.join(sorted(_FORMATS))}; name other text with a glob, such as 'notes/*.log'."
-        )
-    return listing
+                files += _local_files(Path(given), is_alone=len(config.data) == 1)
+    return files
 
 
-def _local(path: Path, name: str, format: str) -> Source:
-    return Source(name, format, _is_gzipped(path), lambda: path, lambda: file_hash(path))
-
-
-def _is_gzipped(path: PurePath) -> bool:
-    return path.suffix.lower() == ".gz"
-
-
-def _suffix(path: PurePath) -> str:
-    return (path.with_suffix("") if _is_gzipped(path) else path).suffix.lower()
+def _local(
+    path: Path,
+    name: str,
+    found: Literal["by name", "in a folder", "for the user"],
+    format: str = "",
+) -> Source:
+    size = path.stat().st_size if path.is_file() else None
+    return Source(name, found, lambda: path, lambda: file_hash(path), size, format=format)
 
 
 def _standard_library() -> list[Source]:
@@ -91,7 +97,9 @@ def _standard_library() -> list[Source]:
         and path.stat().st_size
     ]
     # Shuffled, so that the validation split is not just the end of the alphabet.
-    return [_local(root / name, name, "text") for name in sorted(names, key=fingerprint)]
+    return [
+        _local(root / name, name, "for the user", "text") for name in sorted(names, key=fingerprint)
+    ]
 
 
 def _walk(root: Path, prune: Callable[[Path], bool]) -> Iterator[Path]:
@@ -107,39 +115,28 @@ def _walk(root: Path, prune: Callable[[Path], bool]) -> Iterator[Path]:
         yield from (Path(folder, name) for name in [*names, *pruned])
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$", "__MACOSX", "__pycache__"))
 
 
-def _add_local(listing: Listing, given: Path, config: DataConfig) -> None:
+def _local_files(given: Path, is_alone: bool) -> list[Source]:
     root, paths = _expand(given)
-    paths.sort(key=_reading_order)
-    has_records = any(_suffix(path) in (".xml", ".jsonl", ".ndjson", ".parquet") for path in paths)
     # Files of one name in two folders must stay apart.
-    prefix = f"{root.name}/" if len(config.data or ()) > 1 else ""
-
-    def is_stray(path: Path) -> bool:
-        """What lies in a corpus's folder without being part of it."""
-        if _suffix(path) == ".json":  # more often settings than text
-            return has_records or not config.field
-        about_the_corpus = _suffix(path) == ".py" or path.name.lower().startswith("readme")
-        return _is_hidden(path.name) or (about_the_corpus and bool(config.field))
-
-    for path in paths:
-        name = prefix + path.relative_to(root).as_posix()
-        format = _FORMATS.get(_suffix(path))
-        if root != given and format is None and not _is_binary(path):
-            format = "text"
-        if format is None or (root == given and is_stray(path)) or not path.is_file():
-            listing.skipped.append(name)
-        else:
-            listing.sources.append(_local(path, name, format))
+    prefix = "" if is_alone else f"{root.name}/"
+    return [
+        _local(
+            path,
+            prefix + path.relative_to(root).as_posix(),
+            "in a folder" if root == given else "by name",
+        )
+        for path in sorted(paths, key=reading_order)
+    ]
 
 
 def _expand(given: Path) -> tuple[Path, list[Path]]:
     """The folder that names are relative to, and the paths. Our own runs are never text."""
     if given.is_dir():
-        return given, list(_walk(given, lambda folder: _is_hidden(folder.name) or _is_run(folder)))
+        return given, list(_walk(given, lambda folder: is_hidden(folder.name) or _is_run(folder)))
     if given.exists():
         return given.parent, [given]
     root = next(parent for parent in given.parents if parent.is_dir())
@@ -157,19 +154,13 @@ def _is_run(folder: Path) -> bool:
     return is_study or (folder / "data-files.json").exists()
 
 
-def _is_binary(path: Path) -> bool:
-    kind = (mimetypes.guess_type(path.name)[0] or "").partition("/")[0]
-    media = kind in ("image", "audio", "video", "font")
-    return media or _suffix(path) in _BINARY or _is_hidden(path.name)
-
-
-def _reading_order(path: PurePath) -> tuple[list[list[str | int]], str]:
+def reading_order(path: PurePath) -> tuple[list[list[str | int]], str]:
     """The same on every system, with 2.txt before 10.txt."""
     parts = [re.split(r"(\d+)", unicodedata.normalize("NFC", p).casefold()) for p in path.parts]
     return [[int(bit) if i % 2 else bit for i, bit in enumerate(p)] for p in parts], str(path)
 
 
-def _add_data_set(listing: Listing, given: str) -> None:
+def _data_set(given: str, suffixes: Collection[str]) -> list[Source]:
     import huggingface_hub
 
     owner, _, rest = given.removeprefix(HUB).partition("/")
@@ -180,7 +171,7 @@ def _add_data_set(listing: Listing, given: str) -> None:
     with downloads.using_hub(given):
         info = huggingface_hub.HfApi().dataset_info(repository, timeout=downloads.TIMEOUT)
     everything = [file.rfilename for file in info.siblings or []]
-    chosen = _data_files(everything, part.strip("/"))
+    chosen = _data_files(everything, part.strip("/"), suffixes)
     if not chosen:
         raise GptlabError(f"{given} has no data files that gptlab reads among: {some(everything)}.")
 
@@ -192,24 +183,25 @@ def _add_data_set(listing: Listing, given: str) -> None:
                 )
             )
 
-    for file in chosen:
-        identity = functools.partial(fingerprint, repository, info.sha, file.as_posix())
-        path = functools.cache(functools.partial(fetch, file.as_posix()))
-        format = _FORMATS[_suffix(file)]
-        listing.sources.append(Source(file.as_posix(), format, _is_gzipped(file), path, identity))
-    listing.skipped.extend(sorted(set(everything) - {file.as_posix() for file in chosen}))
+    def source(file: str, size: int | None) -> Source:
+        path = functools.cache(functools.partial(fetch, file))
+        identity = functools.partial(fingerprint, repository, info.sha, file)
+        return Source(file, "for the user", path, identity, size)
+
+    others = sorted(set(everything) - set(chosen))
+    return [*(source(file, 0) for file in chosen), *(source(file, None) for file in others)]
 
 
-def _data_files(names: Sequence[str], part: str) -> list[PurePosixPath]:
+def _data_files(names: Sequence[str], part: str, suffixes: Collection[str]) -> list[str]:
     """The files under or matching `part`; of those, the training split's if it can be told."""
     files = [
         path
         for path in map(PurePosixPath, names)
-        if _suffix(path) in _FORMATS
+        if suffix_of(path) in suffixes
         and not re.search(r"(^|/)(\.|README|LICENSE|dataset_infos?\.json)|\.py$", str(path))
         and (not part or path.is_relative_to(part) or fnmatch.fnmatchcase(str(path), part))
     ]
-    if all(_suffix(path) == ".bin" for path in files):
-        return sorted(files, key=_reading_order)  # tokens bring their own split
     training = [path for path in files if re.search(r"(?<![a-z])train(?![a-z])", str(path).lower())]
-    return sorted(training or files, key=_reading_order)
+    if not training or all(suffix_of(path) in TOKEN_SUFFIXES for path in files):
+        training = files  # tokens bring their own split
+    return [*map(str, sorted(training, key=reading_order))]

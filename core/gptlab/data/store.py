@@ -16,15 +16,20 @@ import torch
 from numpy.typing import NDArray
 
 from gptlab.config.schema import DataConfig
+from gptlab.config.variants import Registry
 from gptlab.data import vocabularies
+from gptlab.data.choosing import Listing, choose
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
 from gptlab.data.decoding import find_encoding
+from gptlab.data.findings import Findings
+from gptlab.data.first_release import choose_as_first_release
+from gptlab.data.gathering import Gathered
 from gptlab.data.pretokenized import load_pretokenized
-from gptlab.data.sources import Listing, find_sources
+from gptlab.data.recognising import TOKENS
 from gptlab.data.text import SPLITS, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
 from gptlab.support.console import progress
-from gptlab.support.errors import GptlabError
+from gptlab.support.errors import GptlabError, some, unknown
 from gptlab.support.files import (
     cache_dir,
     fingerprint,
@@ -35,70 +40,91 @@ from gptlab.support.files import (
     writing,
 )
 
-_RECIPE = 1
+_RECIPE = 2
 """Raise it whenever the same files and options would give other tokens."""
 
 
-def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+def load_corpus(
+    config: DataConfig,
+    registry: Registry,
+    tokenizer: Tokenizer | None = None,
+    as_first_release: bool = False,
+) -> Corpus:
     """The corpus that `config` names, under `tokenizer` if the model already has one."""
     find_encoding(config.encoding)
-    listing = find_sources(config)
+    if config.format and config.format not in registry.formats:
+        remedy = "A format of your own needs --plugin FILE.py."
+        raise unknown("--format", config.format, registry.formats, remedy)
+    if as_first_release:
+        listing = choose_as_first_release(config)
+    else:
+        listing = choose(config, registry.format_by_suffix)
     formats = {source.format for source in listing.sources}
-    if "tokens" in formats and (len(formats) == 1 or _has_token_splits(listing)):
-        return load_pretokenized(listing, config, tokenizer)
-    stray = [source.name for source in listing.sources if source.format == "tokens"]
-    sources = [source for source in listing.sources if source.format != "tokens"]
-    if config.field and formats <= {"text", "tokens"}:
+    if formats == {TOKENS}:
+        return load_pretokenized(listing, config, tokenizer, is_16_bit=as_first_release)
+    if config.fields and formats <= {"text", "html", "docx", "odt", "notebook"}:
         raise GptlabError(
-            f"--field {config.field} picks from XML, JSON Lines or Parquet, but --data has only "
-            "plain text. Drop --field, or give the files their usual extension."
+            f"--field {config.fields[0]} picks from records, as in CSV, JSON or XML, but --data "
+            "has only plain text. Drop --field, or if the files do hold records, name their "
+            "--format."
         )
     with ExitStack() as stack:
-        return _Store(Listing(sources, listing.skipped + stray), config, stack).load(tokenizer)
-
-
-def _has_token_splits(listing: Listing) -> bool:
-    """nanoGPT leaves input.txt and prepare.py beside its train.bin."""
-    return any(s.format == "tokens" and "train" in s.name.lower() for s in listing.sources)
+        return _Store(listing, config, registry, stack).load(tokenizer)
 
 
 class _Store:
     """Every file appears whole or not at all, and corpus.json comes last."""
 
-    def __init__(self, listing: Listing, config: DataConfig, stack: ExitStack) -> None:
+    def __init__(
+        self, listing: Listing, config: DataConfig, registry: Registry, stack: ExitStack
+    ) -> None:
         self._listing, self._config, self._stack = listing, config, stack
+        self._formats = {name: format for name, (format, _) in registry.formats.items()}
         self._hashes = [source.identity() for source in listing.sources]
-        formats = [(source.format, source.gzipped) for source in listing.sources]
-        reading = config.field, config.encoding, config.max_documents, config.shares()
-        self._folder = (
-            cache_dir() / "corpora" / fingerprint(_RECIPE, self._hashes, formats, reading)
-        )
-        stack.enter_context(writing(self._folder))
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are the text itself
+        self._root = cache_dir() / "corpora"
+        stack.enter_context(writing(self._root))
+        self._root.mkdir(parents=True, exist_ok=True)
+        self._readers = {s.format: registry.formats[s.format][1] for s in listing.sources}
+        self._folder = self._root / self._key()
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # tokens are the text itself
         stack.enter_context(filelock.FileLock(self._folder / ".lock"))
         remove_partials(self._folder)
+
+    def _key(self) -> str:
+        config, code = self._config, [origin.source for origin in self._readers.values()]
+        files = [(s.format, s.compression, s.split) for s in self._listing.sources]
+        reading = config.fields, config.encoding, config.max_documents, config.dedupe
+        cuts = config.shares(), config.fold_of()
+        # A reader with no file cannot be known to be unchanged, so it reads every time.
+        text = None if all(code) else (self._text.statistics(self._text.whole), self._read.ends)
+        return fingerprint(_RECIPE, self._hashes, files, reading, cuts, code, text)
 
     def load(self, tokenizer: Tokenizer | None) -> Corpus:
         tokenizer = tokenizer or self._tokenizer()
         folder = self._folder / tokenizer.fingerprint
         try:
             return self._open(folder, tokenizer)
-        except (GptlabError, OSError, ValueError, KeyError):  # absent, or damaged since
+        except (GptlabError, OSError, ValueError, KeyError, TypeError):  # absent, or damaged since
             self._write_tokens(folder, tokenizer)
             return self._open(folder, tokenizer)
 
     @functools.cached_property
-    def _text(self) -> Text:
-        spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
-        text = Text(spool, self._listing.sources, self._config)
+    def _read(self) -> Gathered:
+        spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self._root))  # noqa: SIM115
+        read = Gathered(spool, self._listing.sources, self._config, self._formats)
         for source, before in zip(self._listing.sources, self._hashes, strict=True):
             if source.identity() != before:
                 raise GptlabError(f"{source.name} changed while it was being read. Run again.")
-        return text
+        return read
+
+    @property
+    def _text(self) -> Text:
+        return self._read.text
 
     @functools.cached_property
     def _spans(self) -> dict[str, Span]:
-        return self._text.split(self._config.shares())
+        spans = self._text.split(self._config.shares(), self._read.named)
+        return self._text.fold(spans, *fold) if (fold := self._config.fold_of()) else spans
 
     def _tokenizer(self) -> Tokenizer:
         config = self._config
@@ -162,13 +188,9 @@ class _Store:
                         count += len(ids)
                 counts = {"tokens": count, "distinct_tokens": int(used.sum())}
                 splits[name] = dataclasses.asdict(text.statistics(span)) | counts
-        # By position, since the same content may come back under other names.
-        empty = set(text.empty)
-        record = {
-            "fingerprint": text.statistics(text.whole).fingerprint,
-            "splits": splits,
-            "empty": [i for i, source in enumerate(self._listing.sources) if source.name in empty],
-        }
+        with progress("Checking the text", None):
+            findings = Findings.of(self._read, self._spans)
+        record = {"whole": text.statistics(text.whole), "splits": splits, "findings": findings}
         write_record(folder / "corpus.json", record)
 
     def _open(self, folder: Path, tokenizer: Tokenizer) -> Corpus:
@@ -179,10 +201,32 @@ class _Store:
             if len(tokens) != record["splits"][name].pop("tokens"):
                 raise ValueError(f"{name}.bin has the wrong length")
             splits[name] = Split(tokens, **record["splits"][name])
-        names = [source.name for source in self._listing.sources]
-        files = {name: hash[:16] for name, hash in zip(names, self._hashes, strict=True)}
-        skipped = [*self._listing.skipped, *(f"{names[i]} (no text)" for i in record["empty"])]
-        return Corpus(splits, tokenizer, tokenizer.size, record["fingerprint"], files, skipped)
+        listing, config, findings = self._listing, self._config, Findings(**record["findings"])
+        names = [source.name for source in listing.sources]
+        return Corpus(
+            splits,
+            tokenizer,
+            tokenizer.size,
+            record["whole"]["fingerprint"],
+            {name: hash[:16] for name, hash in zip(names, self._hashes, strict=True)},
+            [*listing.skipped, *(f"{names[index]} (no text)" for index in findings.empty)],
+            [*_named_splits(listing, config), *findings.notes(config.dedupe)],
+            [*listing.warnings, *findings.warnings(names, config.dedupe)],
+            findings.overlap.get("val"),
+            [origin.name for origin in self._readers.values() if origin.name != "gptlab"],
+            record["whole"]["documents"],
+        )
+
+
+def _named_splits(listing: Listing, config: DataConfig) -> Iterator[str]:
+    held_out = {
+        split: some((source.name for source in listing.sources if source.split == split), 3)
+        for split in SPLITS[1:]
+    }
+    if any(held_out.values()) and (config.shares() or (0,))[0] != 1:
+        listed = "; ".join(f"{split} is {names}" for split, names in held_out.items() if names)
+        instead = f", not by --split {config.split}" if config.split else ""
+        yield f"Split by the files' names{instead}: {listed}."
 
 
 def _dtype(tokenizer: Tokenizer) -> str:

@@ -1,19 +1,15 @@
 """The whole corpus as one clean UTF-8 stream on disk, and the cuts made in it."""
 
+import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
-from gptlab.config.schema import DataConfig
-from gptlab.data.decoding import BLOCK
-from gptlab.data.formats import FieldNotFoundError, documents
-from gptlab.data.sources import Source
 from gptlab.data.tokenizer import END_OF_TEXT, PIECE, safe_cut
-from gptlab.support.console import progress
-from gptlab.support.errors import GptlabError, some
+from gptlab.data.unpacking import BLOCK
 
 SPLITS = ("train", "val", "test")
 EDGE = b"\xff"
@@ -40,63 +36,37 @@ class Statistics:
 
 
 class Text:
-    def __init__(self, file: IO[bytes], sources: list[Source], config: DataConfig) -> None:
-        self._file = file
-        self._count = 0
-        self.empty: list[str] = []
-        """The files that gave no text."""
-        missing: GptlabError | None = None
-        with progress("Reading", len(sources)) as advance:
-            for source in sources:
-                before = self._count
-                try:
-                    self._add_source(source, config)
-                except FieldNotFoundError as error:
-                    missing = missing or error
-                if self._count == before:
-                    self.empty.append(source.name)
-                if self._count == config.max_documents:
-                    break
-                advance(1)
-        if not self._count:
-            raise missing or GptlabError(f"There is no text in {some(self.empty)}.")
-        self.whole = Span(0, file.tell() - len(EDGE))
+    def __init__(self, file: IO[bytes], length: int) -> None:
+        self._file, self.whole = file, Span(0, length)
 
-    def _add_source(self, source: Source, config: DataConfig) -> None:
-        for document in documents(source, config):
-            start, has_text = self._file.tell(), False
-            for piece in _cut_at_marks(document):
-                if piece is not None:
-                    self._file.write(piece.encode())
-                    has_text = has_text or bool(piece.strip())
-                    continue
-                if has_text:
-                    self._file.write(EDGE)
-                    self._count += 1
-                else:
-                    self._file.seek(start)
-                if self._count == config.max_documents:
-                    return
-                start, has_text = self._file.tell(), False
-
-    def _read(self, start: int, end: int) -> bytes:
+    def read(self, start: int, end: int) -> bytes:
         self._file.seek(start)
         return self._file.read(max(0, end - start))
 
-    def _blocks(self, span: Span) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, span: Span) -> Iterator[tuple[int, bytes]]:
         for start in range(span.start, span.end, BLOCK):
-            yield start, self._read(start, min(start + BLOCK, span.end))
+            yield start, self.read(start, min(start + BLOCK, span.end))
 
     def statistics(self, span: Span) -> Statistics:
         digest, edges = hashlib.sha256(), 0
-        for _, block in self._blocks(span):
+        for _, block in self.blocks(span):
             digest.update(block)
             edges += block.count(EDGE)
         return Statistics(digest.hexdigest()[:16], len(span) - edges, edges + bool(span))
 
-    def split(self, shares: tuple[float, ...] | None) -> dict[str, Span]:
-        """Cut by position, before tokenizing, so that every tokenizer is scored on one text."""
-        total = len(self.whole)
+    def split(self, shares: tuple[float, ...] | None, named: Mapping[str, Span]) -> dict[str, Span]:
+        """By the `named` files if there are any. They may leave validation to be cut."""
+        if not named or (shares and shares[0] == 1):
+            return self._by_position(self.whole, shares)
+        spans = {name: named.get(name, Span(0, 0)) for name in SPLITS}
+        if "val" in named:
+            return spans
+        shares = shares and (*(share / sum(shares[:2]) for share in shares[:2]), 0)
+        return self._by_position(named["train"], shares) | {"test": spans["test"]}
+
+    def _by_position(self, whole: Span, shares: tuple[float, ...] | None) -> dict[str, Span]:
+        """Before tokenizing, so that every tokenizer is scored on one text. `whole` starts at 0."""
+        total = len(whole)
         if shares is None:
             validation = min(DEFAULT_VALIDATION[0], DEFAULT_VALIDATION[1] / total)
             shares = 1 - validation, validation, 0
@@ -109,27 +79,56 @@ class Text:
                 ideal = int(total * sum(shares[: index + 1]) + 1e-6)
                 # Far enough to find an edge, but never so far that a split is mostly gone.
                 reach = int(0.6 * total * min(shares[index], later[0]))
-                end = self._cut_near(max(start, ideal), reach, start)
+                end = self._cut_near(max(start, ideal), reach, Span(start, total))
             spans[name] = Span(start, end)
-            start = end + (end < total and self._read(end, end + 1) == EDGE)
+            start = min(total, self._after(end))
         return spans
 
-    def _cut_near(self, ideal: int, reach: int, after: int) -> int:
+    def fold(self, spans: Mapping[str, Span], fold: int, folds: int) -> dict[str, Span]:
+        """Of the text outside the test split, one of `folds` stretches validates."""
+        pool = Span(0, max(spans["train"].end, spans["val"].end))
+        step = len(pool) / folds
+
+        def cut(index: int) -> int:
+            is_inside = 0 < index < folds
+            ideal = round(index * step)
+            return self._cut_near(ideal, int(0.3 * step), pool) if is_inside else ideal
+
+        start, end = cut(fold - 1), cut(fold)
+        rest = [Span(0, start), Span(min(pool.end, self._after(end)), pool.end)]
+        # Training's two parts are copied behind the text, so that they are one span again.
+        first = last = self.whole.end + len(EDGE)
+        for part in filter(None, rest):
+            edge = [EDGE] * (last > first)
+            for block in itertools.chain(edge, (block for _, block in self.blocks(part))):
+                self._file.seek(last)
+                last += self._file.write(block)
+        val = Span(min(end, self._after(start)), end)
+        return {"train": Span(first, last), "val": val, "test": spans["test"]}
+
+    def _after(self, cut: int) -> int:
+        return cut + (self.read(cut, cut + 1) == EDGE)
+
+    @functools.cached_property
+    def _has_many_documents(self) -> bool:
+        return self.statistics(self.whole).documents >= MANY_DOCUMENTS
+
+    def _cut_near(self, ideal: int, reach: int, within: Span) -> int:
         """The nearest edge within `reach` if documents are many, else the nearest character."""
-        if self._count >= MANY_DOCUMENTS:
-            around = Span(max(after + 1, ideal - reach), min(ideal + reach, self.whole.end))
+        if self._has_many_documents:
+            around = Span(max(within.start + 1, ideal - reach), min(ideal + reach, within.end))
             edges = (
                 start + match.start()
-                for start, block in self._blocks(around)
+                for start, block in self.blocks(around)
                 for match in re.finditer(EDGE, block)
             )
             if (edge := min(edges, key=lambda edge: abs(edge - ideal), default=None)) is not None:
                 return edge
-        cut = self._character_start(ideal)
-        return cut - 1 if cut > after and self._read(cut - 1, cut) == EDGE else cut
+        cut = self._character_start(ideal, within)
+        return cut - 1 if cut > within.start and self.read(cut - 1, cut) == EDGE else cut
 
-    def _character_start(self, offset: int) -> int:
-        while offset < self.whole.end and self._read(offset, offset + 1)[0] & 0xC0 == 0x80:
+    def _character_start(self, offset: int, within: Span) -> int:
+        while offset < within.end and self.read(offset, offset + 1)[0] & 0xC0 == 0x80:
             offset -= 1
         return offset
 
@@ -137,8 +136,8 @@ class Text:
         """The span's text in pieces that tokenize as the whole would, each with its length here."""
         start = span.start
         while start < span.end:
-            end = min(span.end, self._character_start(min(start + PIECE, span.end)))
-            raw = self._read(start, end)
+            end = self._character_start(min(start + PIECE, span.end), span)
+            raw = self.read(start, end)
             if end < span.end and (edge := raw.rfind(EDGE)) >= 0:
                 raw = raw[: edge + 1]
             elif end < span.end:
@@ -152,18 +151,3 @@ class Text:
         every = -(-len(span) // limit) or 1
         for _, piece in itertools.islice(self.pieces(span), 0, None, every):
             yield from piece.split(END_OF_TEXT)
-
-
-def _cut_at_marks(document: Iterable[str]) -> Iterator[str | None]:
-    """The document's text, with None at each literal end-of-text mark and at the end."""
-    carried = ""
-    for piece in document:
-        *finished, rest = (carried + piece).split(END_OF_TEXT)
-        for stretch in finished:
-            yield stretch
-            yield None
-        # The next piece may complete a mark.
-        yield rest[: -len(END_OF_TEXT)]
-        carried = rest[-len(END_OF_TEXT) :]
-    yield carried
-    yield None

@@ -1,8 +1,10 @@
-"""The two hooks that a plugin can implement, and GPT-2's own parts, which use the first."""
+"""The hooks that a plugin can implement, and gptlab's own parts and readers, which use them."""
 
 import pluggy
 
+from gptlab.config.formats import Format
 from gptlab.config.variants import Variant
+from gptlab.data import formats
 from gptlab.events import Listener
 from gptlab.model.attention import Attention
 from gptlab.model.context import LearnedPosition
@@ -26,6 +28,16 @@ class Hooks:
     def gptlab_listeners(self) -> list[Listener]:
         """Listeners for one run's training events. Called anew for every run."""
         raise NotImplementedError
+
+    @hookspec
+    def gptlab_formats(self) -> list[Format]:
+        """The kinds of file that this plugin reads."""
+        raise NotImplementedError
+
+
+@hookimpl
+def gptlab_formats() -> list[Format]:
+    return formats.BUILT_IN
 
 
 @hookimpl

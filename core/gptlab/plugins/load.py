@@ -13,6 +13,7 @@ from typing import Any
 
 import pluggy
 
+from gptlab.config.formats import Format
 from gptlab.config.layers import Config, Layer, resolve
 from gptlab.config.variants import (
     NamedSettings,
@@ -119,8 +120,9 @@ def _register_given(registry: Registry, plugin: Plugin, origin: Origin, seen: li
             _register_given(registry, brought, origin, seen)
     if not _register(registry, plugin, origin) and experiment is None:
         raise GptlabError(
-            f"Plugin {origin} has no hook. Define gptlab_variants() or gptlab_listeners() "
-            "and mark it with @gptlab.hookimpl, or set `protocol = gptlab.Experiment(...)`."
+            f"Plugin {origin} has no hook. Define gptlab_variants(), gptlab_listeners() or "
+            "gptlab_formats() and mark it with @gptlab.hookimpl, or set "
+            "`protocol = gptlab.Experiment(...)`."
         )
 
 
@@ -132,6 +134,7 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
         manager.register(plugin, str(origin))
         manager.check_pending()
         variants = [variant for found in manager.hook.gptlab_variants() for variant in found]
+        formats = [format for found in manager.hook.gptlab_formats() for format in found]
     except Exception as error:
         raise GptlabError(f"Plugin {origin} failed: {type(error).__name__}: {error}") from error
     hooks_given = manager.hook.gptlab_variants.get_hookimpls()
@@ -140,9 +143,13 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
         if not isinstance(variant, Variant):
             raise GptlabError(f"Plugin {origin} must return a list of gptlab.Variant records.")
         registry.add(variant, origin, gives_way)
+    for format in formats:
+        if not isinstance(format, Format):
+            raise GptlabError(f"Plugin {origin} must return a list of gptlab.Format records.")
+        registry.add_format(format, origin)
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
-    registry.listens_in_memory |= bool(listeners) and origin.kind == "memory"
+    registry.is_in_memory |= bool(listeners or formats) and origin.kind == "memory"
     if isinstance(named := getattr(plugin, "protocol", None), NamedSettings):
         registry.add_protocol(Protocol(named.name, layers_of(named), plugin.__doc__ or "", origin))
         return True

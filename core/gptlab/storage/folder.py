@@ -38,6 +38,8 @@ class RunRecord(Labels):
     """Fingerprints of what it depends on besides its settings. The first release stored none."""
     leaks: list[str] | None = None
     """The variants that see what they must predict. None if that is unknown."""
+    overlap: float | None = None
+    """The share of the validation split that is a copy of training text, if that is known."""
 
 
 class RunFolder:

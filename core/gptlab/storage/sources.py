@@ -1,8 +1,10 @@
 """A trained model as it lies on disk: one of our runs, or a GPT-2 in Hugging Face's format."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -26,6 +28,8 @@ from gptlab.support.errors import GptlabError, some
 from gptlab.support.files import read_record, reading
 from gptlab.training.machine import host_memory_limit
 from gptlab.training.memory import check_weights_fit
+
+_IDENTITY = ("fingerprint", "train", "val", "test")
 
 
 class ModelSource(Protocol):
@@ -72,16 +76,31 @@ class RunSource:
         config = dataclasses.replace(
             self.config.data, data=tuple(moved_to or self.config.data.data or ())
         )
-        tokenizer, expected = self.tokenizer(), self.record.data.fingerprint
-        remedy = "If the run's text has moved, point to it with --data."
+        tokenizer, expected = self.tokenizer(), self.record.data
+        load = functools.partial(load_corpus, config, self.config.registry, tokenizer)
+
+        def is_own(corpus: Corpus) -> bool:
+            found = corpus.describe()
+            return all(getattr(found, key) == getattr(expected, key) for key in _IDENTITY)
+
+        failure, corpus = None, None
         try:
-            corpus = load_corpus(config, tokenizer)
+            if is_own(corpus := load()):
+                return corpus
         except GptlabError as error:
-            raise GptlabError(f"{error}\n{remedy}") from error
-        if corpus.fingerprint == expected:
-            return corpus
+            failure = error
+        with suppress(GptlabError):
+            if is_own(as_then := load(as_first_release=True)):
+                return as_then
         with reading(self.folder.data_files):
-            before, now = dict(read_record(self.folder.data_files)["files"]), corpus.files
+            stored = read_record(self.folder.data_files)
+            before = dict(stored["files"])
+            remedy = "If the run's text has moved, point to it with --data."
+            for name in stored.get("readers", ()):
+                remedy += f" The plugin {name} read it, and must be loaded (--plugin)."
+        if not corpus:
+            raise GptlabError(f"{failure}\n{remedy}") from failure
+        now = corpus.files
         kinds = {
             "changed": [name for name in before if now.get(name, before[name]) != before[name]],
             "missing": [name for name in before if name not in now],
@@ -90,7 +109,8 @@ class RunSource:
         details = "".join(f"\n  {kind}: {some(names)}" for kind, names in kinds.items() if names)
         raise GptlabError(
             f"The data at {some(config.data or ())} has changed since {self.folder.path} was "
-            f"trained on it (fingerprint {corpus.fingerprint}, not {expected}).{details}\n{remedy}"
+            f"trained on it (fingerprint {corpus.fingerprint}, not {expected.fingerprint})."
+            f"{details}\n{remedy}"
         )
 
 

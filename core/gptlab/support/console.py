@@ -29,6 +29,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
+def excerpt(line: str, length: int = 80) -> str:
+    return line if len(line) <= length else f"{line[: length - 1]}…"
+
+
 def note(text: str, any_rank: bool = False) -> None:
     stderr(any_rank).print(printable(text), soft_wrap=True)
 

@@ -19,6 +19,7 @@ from gptlab.model.cost import cost_of, kinds_of_layer, kv_bytes_per_token, param
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.slots import Extras
 from gptlab.model.weights import pieces
+from gptlab.support.console import excerpt
 from gptlab.training import memory
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.machine import host_memory_limit, target
@@ -75,7 +76,19 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
         "memory_parts_mb": {name: value / 1e6 for name, value in needed.items() if value},
         "steps": planned_steps(config, corpus),
         "corpus": dataclasses.asdict(corpus.describe()) if corpus else None,
+        "excerpts": _excerpts(corpus) if corpus and wants_data else {},
+        "overlap": corpus.overlap if corpus else None,
     }
+
+
+def _excerpts(corpus: Corpus) -> dict[str, list[list[str]]]:
+    """By split, the first lines of a few documents."""
+
+    def first_lines(text: str) -> list[str]:
+        return [excerpt(line, 100) for line in text.split("\n") if line.strip()][:3]
+
+    found = {name: corpus.openings(name, 3) for name in corpus.splits}
+    return {name: [*map(first_lines, openings)] for name, openings in found.items() if openings}
 
 
 def planned_steps(config: Config, corpus: Corpus | None) -> int | None:

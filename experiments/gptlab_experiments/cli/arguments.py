@@ -17,7 +17,7 @@ from gptlab.config import Option, flag, key_of
 from gptlab_experiments.catalog import built_in, is_file, sets_experiment
 from gptlab_experiments.study.plan import PLAN
 
-_REPEATABLE = ("data", "plugin", "vary")
+_REPEATABLE = ("data", "field", "plugin", "vary")
 
 
 def read_words(

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
 from gptlab import GptlabError, option
 from gptlab.config import (
+    CORE_OPTIONS,
     GROUPS,
     Option,
     Registry,
@@ -155,6 +156,7 @@ def _described(option: Option, registry: Registry) -> dict[str, Any]:
     choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
     choices = tuple(registry.names(option.slot)) if option.slot else choices
     choices = tuple(registry.protocols) if option.key == "protocol" else choices
+    choices = tuple(registry.formats) if option == CORE_OPTIONS["format"] else choices
     text = option.help + (f" One of: {', '.join(map(str, choices))}." if choices else "")
     text += "" if option.default is None else f" [default: {show(option.default)}]"
     described = {"help": text.replace("%", "%%")}

@@ -11,31 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from gptlab import GptlabError
-from gptlab.config.schema import DataConfig
-from gptlab.data import decoding, downloads
-from gptlab.data.store import load_corpus
+from gptlab.data import downloads, unpacking
 from helpers import process
+from helpers.corpora import load, text_of, write
 from helpers.servers import Files, Hub
 
 ENTRIES = ["今日は晴れ。\n猫と遊んだ。", "雨 & 風。\n本を読んだ。", "two\u3000words"]
 CLEAN = "<|endoftext|>".join(ENTRIES)
-
-
-def write(files):
-    for name, content in files.items():
-        path = Path("my 日記 [1]", name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return str(Path("my 日記 [1]").absolute())
-
-
-def load(*data, **settings):
-    return load_corpus(DataConfig(data, **{"tokenizer": "byte", "split": "100/0/0"} | settings))
-
-
-def text_of(corpus, split="train"):
-    tokens = corpus.splits[split].tokens
-    return corpus.tokenizer.decode(tokens.read(0, len(tokens)).tolist())
 
 
 def each(suffix, save):
@@ -114,7 +96,7 @@ def test_every_way_of_saving_gives_the_clean_text(way):
 
 
 def test_marks_and_line_endings_that_span_blocks(monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK", 5)
+    monkeypatch.setattr(unpacking, "BLOCK", 5)
     assert text_of(load(write({"a.txt": (CLEAN + "!").replace("\n", "\r\n")}))) == CLEAN + "!"
 
 
@@ -140,8 +122,8 @@ BAD = {
     "not a text encoding": ({"a.txt": "ok"}, {"encoding": "zip"}, "Unknown --encoding"),
     "cut gzip": ({"a.txt.gz": gzip.compress(b"hello" * 99)[:-9]}, {}, "a.txt.gz past byte"),
     "bad json": ({"a.jsonl": lines() + '\n{"body": oops}'}, BODY, "a.jsonl, line 4,.*column 10"),
-    "json list": ({"a.jsonl": "[1]"}, BODY, "line 1, is not a JSON object"),
-    "deep json": ({"a.jsonl": "[" * 10**5}, BODY, "line 1, is not valid JSON"),
+    "json list": ({"a.jsonl": "[1]"}, BODY, "no text key 'body'.*Candidates: none"),
+    "deep json": ({"a.jsonl": "[" * 10**5}, BODY, "line 1, is nested too deeply"),
     "surrogate": ({"a.jsonl": '{"body": "\\ud83d"}'}, BODY, "line 1,.*surrogate"),
     "no field json": ({"a.jsonl": lines()}, {}, "--field. Candidates: body"),
     "no field xml": (each(".xml", xml), {}, "--field. Candidates: title, body"),

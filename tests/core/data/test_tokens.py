@@ -16,6 +16,7 @@ from gptlab.data.corpus import longest_copy
 from gptlab.data.store import load_corpus
 from gptlab.data.text import Text
 from helpers import prose
+from helpers.corpora import plain_registry
 from helpers.servers import Files
 
 MARK = "<|endoftext|>"
@@ -29,7 +30,7 @@ TRAINED["compact"] = vocabularies.compact(TRAINED["bpe"], TRAINED["bpe"].encode(
 
 def load(text, **options):
     Path("text.txt").write_bytes(text.encode())
-    return load_corpus(DataConfig((str(Path("text.txt").absolute()),), **options))
+    return load_corpus(DataConfig((str(Path("text.txt").absolute()),), **options), plain_registry())
 
 
 def ids_of(split):

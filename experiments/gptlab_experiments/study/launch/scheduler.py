@@ -153,7 +153,7 @@ def _needs_this_process(trial: Trial) -> bool:
     """A plugin with no source file cannot be loaded elsewhere."""
     registry = trial.config.registry
     origins = map(registry.origin, trial.config.variants)
-    return registry.listens_in_memory or any(origin.kind == "memory" for origin in origins)
+    return registry.is_in_memory or any(origin.kind == "memory" for origin in origins)
 
 
 def _outcome(run: Run | None, log: Path) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from gptlab import Run
 from gptlab.config import CORE_OPTIONS, diff, key_of, show
+from gptlab.data import MUCH_OVERLAP
 from gptlab.support import count
 from gptlab_experiments.study.arms import Arm
 
@@ -80,6 +81,11 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
     if epochs > MANY_EPOCHS:
         found.append(f"{epochs:.0f} epochs over the data, which rewards resisting overfitting")
     runs = [*control.runs.values(), *arm.runs.values()]
+    if (overlap := max(run.record.overlap or 0 for run in runs)) >= MUCH_OVERLAP:
+        found.append(
+            f"{overlap:.0%} of the validation text is in the training text too, which rewards "
+            "learning by heart"
+        )
     if len(set(map(_platform, runs))) > 1:
         found.append("the runs differ in gptlab's source, torch's version or the device")
     precisions = [

@@ -1,0 +1,165 @@
+"""Which of the files are the corpus, and which split the name of each puts it in."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+
+from gptlab.config.schema import DataConfig
+from gptlab.data.recognising import TOKENS, UnreadableError, is_media, recognise
+from gptlab.data.sources import TOKEN_SUFFIXES, Source, find_files, is_hidden
+from gptlab.data.unpacking import members
+from gptlab.support.console import size
+from gptlab.support.errors import GptlabError, some
+
+RECORD_SUFFIXES = (".xml", ".jsonl", ".ndjson", ".parquet")
+"""Unlike .json and .csv, these seldom hold a folder's settings or its index."""
+_A_NOTE = 10_000
+"""Bytes of text that, beside more that is skipped, are about a corpus rather than one."""
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|dev|test)(id|idation|ing)?(?![a-z])")
+
+
+@dataclass
+class Listing:
+    sources: list[Source]
+    skipped: list[str]
+    warnings: list[str] = field(default_factory=list)
+    spare: list[Source] = field(default_factory=list)
+    """Text that lies beside token files."""
+
+
+def choose(config: DataConfig, by_suffix: Mapping[str, str]) -> Listing:
+    """`by_suffix` has the name of the format for each extension."""
+    files = [*_unzipped(find_files(config, [*by_suffix, *TOKEN_SUFFIXES]), by_suffix)]
+    readable, causes = [], {}
+    for file in files:
+        if _is_clutter(file) or (file.suffix not in by_suffix and is_media(file)):
+            continue
+        try:
+            readable.append(replace(file, format=file.format or recognise(file, config, by_suffix)))
+        except UnreadableError as cause:
+            causes[file] = str(cause)
+    tokens = [file for file in readable if file.format == TOKENS]
+    texts = _wanted([file for file in readable if file.format != TOKENS], config)
+    if _are_the_corpus(tokens, texts, config):
+        listing = Listing(tokens, [], spare=[file for file in texts if _is_prose(file)])
+    else:
+        causes |= dict.fromkeys(tokens, "may hold token ids: name it alone with --data")
+        warnings = _weigh_skipped(texts, causes, files, config)
+        listing = Listing(_with_splits(texts), [], warnings)
+    chosen = {file.name for file in listing.sources}
+    listing.skipped = [file.name for file in files if file.name not in chosen]
+    return listing
+
+
+def _unzipped(files: Iterable[Source], by_suffix: Mapping[str, str]) -> Iterator[Source]:
+    for file in files:
+        is_zip = file.suffix == ".zip" and not file.compression and ".zip" not in by_suffix
+        yield from members(file) if is_zip and file.size and not _is_clutter(file) else [file]
+
+
+def _is_clutter(file: Source) -> bool:
+    """A walk passes over hidden folders, but an archive lists what is in them."""
+    parts = PurePosixPath(file.name).parts
+    is_unseen = any(map(is_hidden, parts[1:] if file.member else parts[-1:]))
+    return file.size is None or (is_unseen and (file.found == "in a folder" or not file.suffix))
+
+
+def _is_readme(file: Source) -> bool:
+    name = PurePosixPath(file.name).name.lower()
+    return bool(re.match(r"readme|(licen[sc]e|copying)(\.\w+)?$", name))
+
+
+def _is_prose(file: Source) -> bool:
+    return not _is_readme(file) and file.suffix != ".py"
+
+
+def _weight(files: Iterable[Source]) -> int:
+    """Compressed text is about four times what it seems."""
+    return sum((f.size or 0) * (4 if f.compression else 1) for f in files if not _is_readme(f))
+
+
+def _wanted(files: list[Source], config: DataConfig) -> list[Source]:
+    """Without what lies in a corpus's folder but is not part of it."""
+    has_records = any(file.suffix in RECORD_SUFFIXES for file in files)
+
+    def may_be_settings(file: Source) -> bool:
+        if file.found != "in a folder" or config.format:
+            return False
+        if file.suffix == ".json" and has_records:
+            return not split_in(file.name)
+        is_sure = file.suffix in RECORD_SUFFIXES
+        return file.format in ("json", "csv", "xml") and not is_sure and not config.fields
+
+    plain = [file for file in files if not may_be_settings(file)]
+    if _weight(filter(may_be_settings, files)) <= _weight(plain):
+        files = plain
+    is_download = any(file.format != "text" or file.member for file in files)
+    is_about_them = config.fields or config.format or is_download
+
+    def is_beside(file: Source) -> bool:
+        is_script = file.suffix == ".py" and bool(config.fields)
+        return file.found == "in a folder" and (is_script or _is_readme(file))
+
+    return [file for file in files if not (is_about_them and is_beside(file))]
+
+
+def _are_the_corpus(tokens: list[Source], texts: list[Source], config: DataConfig) -> bool:
+    """nanoGPT leaves input.txt and prepare.py beside its train.bin. An array may be anything."""
+    is_fixed = config.tokenizer not in (None, "bpe", "char")
+    for_training = (f for f in tokens if "train" in f.name.lower())
+    if any(file.suffix == ".bin" or is_fixed for file in for_training):
+        return True
+    has_no_text = not any(map(_is_prose, texts))
+    return bool(tokens) and has_no_text and _weight(tokens) >= _weight(texts)
+
+
+def _weigh_skipped(
+    texts: list[Source], causes: Mapping[Source, str], files: list[Source], config: DataConfig
+) -> list[str]:
+    """A refusal if what is left is no corpus, and a warning if it is the lesser part."""
+    heaviest = sorted(causes, key=lambda file: (_is_readme(file), -(file.size or 0)))
+    why = "".join(f"\n  {file.name} {causes[file]}." for file in heaviest[:3])
+    have, lost, where = _weight(texts), _weight(causes), some(config.data or ())
+    if not texts:
+        skipped = f" Skipped: {some(file.name for file in files)}." if files else ""
+        raise GptlabError(f"No text in {where}.{skipped}{why}")
+    is_outweighed = lost > have
+    has_media = any(is_media(file) for file in files)
+    if (is_outweighed and have < _A_NOTE) or (has_media and all(map(_is_readme, texts))):
+        raise GptlabError(
+            f"The only text found in {where} is {some(file.name for file in texts)}, beside more "
+            f"that is skipped.{why}\nIf that text is what you meant, name it alone with --data."
+        )
+    if is_outweighed:
+        return [f"Most of --data is skipped: {size(lost)}, against {size(have)} that is read.{why}"]
+    named = [file for file in heaviest if file.found == "by name"]
+    return [f"{file.name} is skipped. It {causes[file]}." for file in named[:3]]
+
+
+def split_in(path: str) -> str | None:
+    """The split that a word of its name stands for, as in `wiki.valid.raw`, or of its folder's."""
+    matches = (_SPLIT_NAME.search(part.lower()) for part in reversed(PurePosixPath(path).parts))
+    return next((match[1].replace("dev", "val") for match in matches if match), None)
+
+
+def _with_splits(files: list[Source]) -> list[Source]:
+    """Among other names only a bare `test.txt` counts, since `driving test.md` is a note."""
+
+    def loosely(file: Source) -> str | None:
+        return split_in(file.name)
+
+    def strictly(file: Source) -> str | None:
+        stem = PurePosixPath(file.name).name.partition(".")[0].lower()
+        is_bare = _SPLIT_NAME.fullmatch(stem) and stem not in ("dev", "testing", "training")
+        return loosely(file) if is_bare else None
+
+    corpus = [*filter(_is_prose, files)]
+    is_all_named = all(map(loosely, corpus)) and "train" in map(loosely, corpus)
+    named = [(file, (loosely if is_all_named else strictly)(file) or "train") for file in corpus]
+    splits = {split for _, split in named}
+    is_code = sum(file.suffix == ".py" for file in files) > len(corpus)
+    if "train" not in splits or len(splits) == 1 or is_code:
+        return files
+    order = ("train", "val", "test")
+    return [replace(f, split=split) for f, split in sorted(named, key=lambda p: order.index(p[1]))]

@@ -1,0 +1,32 @@
+"""Writing a user's files, and reading them as a run would."""
+
+import functools
+from pathlib import Path
+
+from gptlab.config.schema import DataConfig
+from gptlab.data.store import load_corpus
+from gptlab.plugins.load import load_registry
+
+plain_registry = functools.cache(load_registry)
+
+
+def write(files, folder="my 日記 [1]"):
+    for name, content in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(Path(folder).absolute())
+
+
+def load(*data, plugins=(), **settings):
+    config = DataConfig(data, **{"tokenizer": "byte", "split": "100/0/0"} | settings)
+    return load_corpus(config, load_registry(plugins) if plugins else plain_registry())
+
+
+def text_of(corpus, split="train"):
+    tokens = corpus.splits[split].tokens
+    return corpus.tokenizer.decode(tokens.read(0, len(tokens)).tolist())
+
+
+def documents_of(corpus, split="train"):
+    return [*filter(None, text_of(corpus, split).split("<|endoftext|>"))]
