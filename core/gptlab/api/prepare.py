@@ -27,7 +27,7 @@ _LOADING_SHARE = 0.15
 """What a later seed spends on loading the compiled code, against the first on making it."""
 
 
-def corpus_for(config: Config) -> Corpus:
+def corpus_for(config: Config, quietly: bool = False) -> Corpus:
     """A new run's corpus, under the tokenizer of --init-from if there is one."""
     source = config.training.init_from
     tokenizer = open_source(source, config.registry).tokenizer() if source else None
@@ -38,7 +38,8 @@ def corpus_for(config: Config) -> Corpus:
             f"{source} has no tokenizer, and one learnt from this text would not be its own. "
             "Name its --tokenizer, or train on .bin files."
         )
-    _describe_data(config, corpus)
+    if not quietly:
+        _describe_data(config, corpus)
     return corpus
 
 
@@ -57,11 +58,10 @@ def prepare_run(config: Config, corpus: Corpus) -> Prepared:
 
 def settle(prepared: Prepared, machine: Machine) -> Prepared:
     """With nothing left to choose: no `auto`, and no default that depends on the data."""
-    config, corpus, cost = prepared.config, prepared.corpus, prepared.cost
-    memory.check_training_fits(config, cost.params, corpus.vocab_size, machine)
+    config, corpus = prepared.config, prepared.corpus
     return prepared.but(
         tokenizer=config.data.tokenizer or ("bpe" if corpus.train.documents else None),
-        eval_every=config.training.eval_every or _validation_interval(prepared),
+        eval_every=config.training.eval_every or validation_interval(prepared),
         device=machine.device.type if ":" not in config.machine.device else config.machine.device,
         precision=machine.precision,
         threads=machine.threads,
@@ -105,7 +105,7 @@ def is_only_scored(config: Config) -> bool:
     return bool(labels.study and (config.training.protocol or labels.study_phase != "main"))
 
 
-def _validation_interval(prepared: Prepared) -> int:
+def validation_interval(prepared: Prepared) -> int:
     """Ten validations, or as few as four when they would cost over a twentieth of training."""
     if is_only_scored(prepared.config):
         return prepared.windows.steps

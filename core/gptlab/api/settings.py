@@ -6,11 +6,11 @@ from typing import Any
 
 from gptlab.config.changes import labels_for
 from gptlab.config.layers import Config, Layer, merge, parse_layer
-from gptlab.config.options import flag, show
-from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS
+from gptlab.config.options import flag, keys_of, show
+from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, MachineConfig, OutputConfig
 from gptlab.config.variants import Registry, options_for
 from gptlab.plugins.load import resolve_all
-from gptlab.storage.sources import open_source
+from gptlab.storage.sources import RunSource, open_source
 from gptlab.support.errors import GptlabError
 
 
@@ -56,7 +56,25 @@ def _with_inherited(
     choices = [option for option in CORE_OPTIONS.values() if option.slot in MODEL_SLOTS]
     choices += [option for variant in parts for option in options_for(variant)]
     lowest = {option.key: settings[option.key] for option in choices} | dict(source.defaults)
+    if isinstance(source, RunSource) and not merge(parsed).get("data"):
+        lowest, layers = _to_train_longer(source), [_without_data(layer) for layer in parsed]
     shape = (
         fixed | inherited("shape") | ({} if has_tokenizer else {"vocab_size": source.vocab_size})
     )
     return [lowest, *layers[:index], shape, *layers[index:]], source.config.registry
+
+
+def _to_train_longer(source: RunSource) -> dict[str, Any]:
+    """All that says what a run learnt from and how, with the next seed for other batches."""
+    config = source.config
+    own_to_a_run = {*keys_of(MachineConfig), *keys_of(OutputConfig), "eval_every", "protocol"}
+    kept = {key: value for key, value in config.settings.items() if key not in own_to_a_run}
+    for key in (key for key in [*kept] if config.registry.options[key].derive):
+        if config.but(**{key: None}).settings[key] == kept[key]:
+            del kept[key]  # so that it follows what the flags change
+    return kept | {"seed": config.training.seed + 1}
+
+
+def _without_data(layer: Layer) -> Layer:
+    """An experiment for the user's own text sets it to None."""
+    return {key: value for key, value in layer.items() if key != "data"}

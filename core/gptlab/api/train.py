@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import os
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -19,9 +20,11 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
+from gptlab.api.timing import with_steps
 from gptlab.checks.screening import leaks_of, require_fit
 from gptlab.config.layers import Config, Layer, parse_layer
 from gptlab.config.options import flag
+from gptlab.config.schema import BUDGETS
 from gptlab.config.variants import NamedSettings, Registry
 from gptlab.events import Ended, Started
 from gptlab.listeners.files import FolderWriter
@@ -43,7 +46,7 @@ from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.support.files import as_stored, exclusive, file_name, write_record
 from gptlab.training.loop import Loop
 from gptlab.training.machine import Machine, is_available, target
-from gptlab.training.memory import explaining_exhaustion
+from gptlab.training.memory import check_training_fits, explaining_exhaustion
 from gptlab.training.progress import Prepared, Progress
 from gptlab.training.step import Updater
 
@@ -89,6 +92,7 @@ def resume(
 
 def start_run(config: Config, expected: Layer | None = None) -> Run:
     """`expected` are the inputs that a study has named this run for."""
+    began = time.monotonic()
     folder, files = RunFolder(config.output.out or ""), config.registry.files
     if is_leader():
         if config.output.out:
@@ -101,12 +105,14 @@ def start_run(config: Config, expected: Layer | None = None) -> Run:
     machine = choose_machine(config)
     if not config.labels.study:  # which has screened its arms
         require_fit(config)
-    prepared = settle(prepare_run(config, corpus := corpus_for(config)), machine)
-    suggest_compact_vocabulary(prepared.config, prepared.corpus, prepared.cost)
+    prepared = prepare_run(config, corpus := corpus_for(config))
+    check_training_fits(config, prepared.cost.params, corpus.vocab_size, machine)
+    suggest_compact_vocabulary(config, corpus, prepared.cost)
     inputs = _checked_inputs(prepared, config.training.init_from, expected)
-    model = _initial_model(prepared, machine, config.training.init_from)
-    record = _record(prepared, model, inputs)
     with machine.joined() as machine, ExitStack() as stack:
+        prepared = settle(with_steps(prepared, machine, began), machine)
+        model = _initial_model(prepared, machine, config.training.init_from)
+        record = _record(prepared, model, inputs)
         if is_leader():
             folder = folder if config.output.out else RunFolder.fresh(file_name(record.name))
             stack.enter_context(exclusive(folder.path))
@@ -123,19 +129,26 @@ def start_run(config: Config, expected: Layer | None = None) -> Run:
 def resume_run(
     folder: RunFolder, settings: Layer, registry: Registry, expected: Layer | None = None
 ) -> Run:
-    run = Run(folder.path, _registry=registry)
+    run, changes = Run(folder.path, _registry=registry), parse_layer(settings, registry)
     with exclusive(folder.path) if is_leader() else nullcontext():
         if folder.status() == "diverged":
             raise GptlabError(
                 f"{folder.path} diverged, and would again. Retrain with a lower --lr."
             )
+        if budget := {key: value for key, value in changes.items() if key in BUDGETS}:
+            raise GptlabError(
+                "A run keeps the length that its rate was scheduled for. "
+                + folder.how_to_train_longer(budget, registry.files)
+            )
         if folder.status() == "finished":
-            note(f"{folder.path} has already finished.")
+            longer = folder.how_to_train_longer({"steps": run.record.steps}, registry.files)
+            note(f"{folder.path} has already finished. {longer}")
             return run
         stored = RunSource(str(folder.path), registry)
-        config = _resumed_config(stored.config, parse_layer(settings, registry))
+        config = _resumed_config(stored.config, changes)
         machine = choose_machine(config)
         prepared = settle(prepare_run(config, stored.corpus(config.data.data)), machine)
+        check_training_fits(config, prepared.cost.params, stored.vocab_size, machine)
         init_from = None if folder.checkpoint.exists() else config.training.init_from
         _checked_inputs(prepared, init_from, expected)
         for name in {p.name for p in plugins_needed(config) if p not in stored.record.plugins}:

@@ -14,7 +14,7 @@ STDLIB = "python-stdlib"
 TINY_SHAKESPEARE = "tinyshakespeare"
 HUB = "hf:"
 
-BUDGETS = ("steps", "tokens", "epochs")
+BUDGETS = ("steps", "tokens", "epochs", "minutes")
 DEFAULT_STEPS = 500
 _DERIVED: Any = None
 """The default of a setting that is derived unless given, and cannot be given as None."""
@@ -163,6 +163,9 @@ class TrainConfig:
     steps: int | None = setting(None, f"Budget in updates; {DEFAULT_STEPS} by default.", above=0)
     tokens: int | None = setting(None, "Budget in tokens, such as 10M.", above=0)
     epochs: int | None = setting(None, "Budget in passes over the training windows.", above=0)
+    minutes: float | None = setting(
+        None, "Budget in time, which is turned into steps at the start.", above=0, at_most=1e6
+    )
     batch_size: int = setting(16, "Windows in one forward pass.", above=0, resumable=True)
     grad_accum: int = setting(1, "Batches in one update.", above=0, at_most=2**16, resumable=True)
     lr: float = setting(
@@ -184,6 +187,9 @@ class TrainConfig:
     grad_clip: float = setting(1.0, "Largest gradient norm; 0 turns clipping off.", at_least=0)
     eval_every: int | None = setting(None, "Steps between validations.", above=0, affects="run")
     eval_tokens: int | None = setting(None, "Validate on only the first tokens.", above=1)
+    keep: Literal["last", "best"] = setting(
+        "last", "Which weights the run ends with: the last, or those that validated best."
+    )
     log_every: int = setting(10, "Steps between logged rows.", above=0, affects="run")
     probe: tuple[Literal["gradients", "activations", "attention"], ...] | None = setting(
         None, "Also log, by layer: any of gradients,activations,attention.", affects="run"

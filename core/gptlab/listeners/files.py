@@ -3,7 +3,7 @@
 import os
 
 from gptlab.events import Ended, Event, Logged, Sampled
-from gptlab.storage.checkpoint import save_checkpoint, save_weights
+from gptlab.storage.checkpoint import load_weights, read_weights, save_checkpoint, save_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.support.files import replacing, to_json, write_record, writing
 from gptlab.training.loop import Keep
@@ -25,6 +25,9 @@ class FolderWriter:
                 with writing(folder.metrics), folder.metrics.open("ab") as file:
                     os.fsync(file.fileno())
                 save_checkpoint(folder.checkpoint, self._updater, progress)
+            case Keep("earlier", progress):
+                load_weights(self._updater.model, read_weights(folder.best), folder.best)
+                save_weights(folder.last, self._updater.model, progress.best_step or 0)
             case Keep(kind, progress) if kind == "last" or self._keeps_best:
                 path = folder.best if kind == "best" else folder.last
                 save_weights(path, self._updater.model, progress.step)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gptlab.config.layers import Labels
+from gptlab.config.layers import Labels, Layer
+from gptlab.config.options import flag, show
 from gptlab.data.corpus import CorpusRecord
 from gptlab.model.cost import Cost
 from gptlab.plugins.provenance import PluginRecord
@@ -40,6 +41,10 @@ class RunRecord(Labels):
     """The variants that see what they must predict. None if that is unknown."""
     overlap: float | None = None
     """The share of the validation split that is a copy of training text, if that is known."""
+
+
+def _as_flags(plugin_files: Iterable[Path]) -> str:
+    return "".join(f" --plugin {quoted(file)}" for file in plugin_files)
 
 
 class RunFolder:
@@ -87,8 +92,15 @@ class RunFolder:
         raise GptlabError(f"{message}\nFor a new run, choose another --out.")
 
     def resume_command(self, plugin_files: Iterable[Path]) -> str:
-        plugins = "".join(f" --plugin {quoted(file)}" for file in plugin_files)
-        return f"run-exp resume {quoted(self.path)}{plugins}"
+        return f"run-exp resume {quoted(self.path)}{_as_flags(plugin_files)}"
+
+    def how_to_train_longer(self, budget: Layer, plugin_files: Iterable[Path]) -> str:
+        flags = "".join(f" {flag(key)} {show(value)}" for key, value in budget.items())
+        first = "" if self.has_ended() else "Resume it without that flag, to its end. "
+        return (
+            f"{first}To train on from its weights, with its text and settings, in a new run:\n"
+            f"  run-exp --init-from {quoted(self.path)}{flags}{_as_flags(plugin_files)}"
+        )
 
     def read_record(self) -> RunRecord:
         with reading(self.config):

@@ -92,9 +92,9 @@ def _excerpts(corpus: Corpus) -> dict[str, list[list[str]]]:
 
 
 def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
-    """None when the budget is in epochs of a text that is not at hand, or too short."""
+    """None when the budget is a time, or epochs of a text that is not at hand or too short."""
     tokens = len(corpus.train.tokens) if corpus else 0
-    if config.training.epochs and tokens <= config.model.context:
+    if config.training.minutes or (config.training.epochs and tokens <= config.model.context):
         return None
     return Windows.plan(config, tokens).steps
 

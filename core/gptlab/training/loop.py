@@ -26,9 +26,12 @@ _UPTURN = 0.02
 
 @dataclass(frozen=True)
 class Keep:
-    """An event for gptlab's own listeners: the updater's present state is worth storing."""
+    """An event for gptlab's own listeners: the updater's present state is worth storing.
 
-    kind: Literal["best", "last", "checkpoint"]
+    With `earlier`, the model goes back to the stored best weights, and those are the run's.
+    """
+
+    kind: Literal["best", "last", "earlier", "checkpoint"]
     progress: Progress
 
 
@@ -52,7 +55,8 @@ class Loop:
                 self._emit(started)
                 self._train()
                 stack.enter_context(self.updater.modes.evaluating())
-                self._emit(Keep("last", self.progress))
+                goes_back = self.progress.goes_back(self.training.keep)
+                self._emit(Keep("earlier" if goes_back else "last", self.progress))
                 self.guard.check_last_loss()
                 self._sample()
                 status = "finished"
@@ -153,14 +157,19 @@ class Loop:
         if not math.isfinite(loss := metrics["train/eval_loss"] + metrics.get("val/loss", 0)):
             self.guard.check_finite(loss)
         if "val/loss" in metrics:
-            self._keep_best(metrics["val/loss"])
+            self._keep_best(metrics)
         return metrics
 
-    def _keep_best(self, loss: float) -> None:
-        progress, best = self.progress, self.progress.best_val_loss
+    def _keep_best(self, metrics: dict[str, float]) -> None:
+        progress, best, loss = self.progress, self.progress.best_val_loss, metrics["val/loss"]
         if best is None or loss < best:
             progress.best_step, progress.best_val_loss = progress.step, loss
+            progress.best_metrics = metrics
             self._emit(Keep("best", progress))
+        elif self.training.keep == "best":
+            if progress.step == self.steps:
+                text = f"Validation was best at step {progress.best_step}, so those weights stand."
+                self._emit(Noted(text))
         elif (loss > best + _UPTURN or progress.step == self.steps) and not self._told_of_upturn:
             self._told_of_upturn = True
             text = (

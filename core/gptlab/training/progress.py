@@ -71,7 +71,12 @@ class Progress:
     """The latest value of every metric."""
     best_step: int | None = None
     best_val_loss: float | None = None
+    best_metrics: dict[str, float] = field(default_factory=dict)
     first_loss: float | None = None
+
+    def goes_back(self, keep: str) -> bool:
+        """Whether a run that ends here ends with earlier weights."""
+        return keep == "best" and self.best_step not in (None, self.step)
 
 
 def has_exploded(loss: float, first_loss: float | None, vocab_size: int) -> bool:
@@ -134,7 +139,8 @@ class Summary:
 
 def summarise(prepared: Prepared, progress: Progress, status: str, machine: Machine) -> Summary:
     tokens = prepared.windows.tokens_seen(progress.step)
-    final = progress.logged if status == "finished" else {}
+    goes_back = progress.goes_back(prepared.config.training.keep)
+    final = {} if status != "finished" else progress.best_metrics if goes_back else progress.logged
     return Summary(
         status=status,
         steps=progress.step,

@@ -139,6 +139,7 @@ class Command:
         home = {key: title for title, group in _SECTIONS.items() for key in keys_of(group)}
         home |= {"size": "model"} | dict.fromkeys(registry.owners, "variants")
         options = self.options(registry)
+        home |= {"minutes": "study"} if "seeds" in options else {}
         for key, each in options.items():
             is_grouped = key in keys_of(_Common) or (key in home and "layers" in options)
             section = sections[home[key]] if is_grouped else parser

@@ -26,7 +26,7 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
     Argument(
         "ARM", "The control, then experiments, KEY=VALUE changes to it, or placebo.", "*", True
     ),
-    options=lambda registry: [*options_of(StudyOptions), *registry.options.values()],
+    options=lambda registry: [*registry.options.values(), *options_of(StudyOptions)],
 )
 def study(call: Call) -> int:
     """Train arms over several seeds, and give a verdict on each."""

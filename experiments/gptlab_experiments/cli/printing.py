@@ -144,8 +144,8 @@ def print_inspection(found: Mapping[str, Any]) -> None:
         header = ("split", "documents", "bytes", "tokens", "distinct tokens", "bytes/token")
         print_table(f"Corpus {corpus['fingerprint']}", header, splits, right=range(1, 6))
     for split, documents in found["excerpts"].items():
-        rows = [(str(number), "\n".join(lines)) for number, lines in enumerate(documents, start=1)]
-        print_table(f"How some {split} documents begin", ("", ""), rows)
+        listed = [(index, "\n".join(lines)) for index, lines in enumerate(documents, start=1)]
+        print_table(f"How some {split} documents begin", ("", ""), listed)
 
 
 def print_bench(found: Mapping[str, Any]) -> None:

@@ -1,10 +1,11 @@
 """The commands that take an experiment or continue one: train, resume, inspect, bench, list."""
 
+import dataclasses
 from typing import Any
 
 from gptlab import GptlabError, Run
 from gptlab.api import configure, resume_run, start_run
-from gptlab.config import Config, Option, flag, layers_of, options_for, show
+from gptlab.config import BUDGETS, Config, Option, Registry, flag, layers_of, options_for, show
 from gptlab.storage import RunFolder
 from gptlab.tools import inspect_model, time_training
 from gptlab_experiments.catalog import built_in, find_experiment
@@ -33,9 +34,16 @@ def train(call: Call) -> int:
     return _report(start_run(_config(call)), call)
 
 
+def _resuming(registry: Registry) -> list[Option]:
+    """A budget is taken only to be answered with the way to train longer."""
+    refused = "Refused, with the command that trains longer."
+    budgets = [dataclasses.replace(registry.options[key], help=refused) for key in BUDGETS]
+    return [*(option for option in registry.options.values() if option.resumable), *budgets]
+
+
 @command(
     Argument("RUN", "A run's or a study's folder."),
-    options=lambda registry: [option for option in registry.options.values() if option.resumable],
+    options=_resuming,
 )
 def resume(call: Call) -> int:
     """Continue a run from its last checkpoint, or a study from its plan."""

@@ -107,7 +107,7 @@ def _command(plan: Plan, folder: Path, registry: Registry) -> str:
         return in_python(arms, settings, plugins)
     flags = [f"--plugin={file}" for file in plugins]
     for key, value in settings.items():
-        is_repeated = key in ("data", "vary") and isinstance(value, tuple | list)
+        is_repeated = key in ("data", "field", "vary") and isinstance(value, tuple | list)
         flags += [f"{flag(key)}={_spelt(each)}" for each in (value if is_repeated else [value])]
     return in_a_shell(["study", *arms, *flags])
 

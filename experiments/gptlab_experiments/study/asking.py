@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gptlab import GptlabError
-from gptlab.config import Layer, Registry, key_of, keys_of, parse_layer
+from gptlab.config import BUDGETS, Layer, Registry, flag, key_of, keys_of, parse_layer
 from gptlab.plugins import registry_for
 from gptlab.storage import RunFolder
+from gptlab.support import quoted
 from gptlab_experiments.study.amending import amend, harmless_changes, refuse_other_inputs
 from gptlab_experiments.study.plan import Plan, StudyOptions, is_study
 from gptlab_experiments.study.recipes import ArmSpec, recipes
@@ -41,6 +42,11 @@ def ask(
 
 def resume_study(folder: Path, settings: Layer, registry: Registry) -> StudyAnswer:
     """Unlike `ask`, it refuses what would make finished runs those of another question."""
+    for key in settings.keys() & BUDGETS:
+        raise GptlabError(
+            f"A resumed study keeps its plan. `run-exp study --out {quoted(folder)} {flag(key)} "
+            f"{settings[key]}` changes it."
+        )
     registry = registry_for(folder, Ledger(folder).memory.plugins, registry)
     changes = harmless_changes(folder, parse_layer(settings, registry), registry)
     return conduct(amend(folder, [changes], {}, registry), folder, registry, refuse_other_inputs)

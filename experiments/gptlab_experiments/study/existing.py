@@ -89,7 +89,9 @@ def _studies(folders: Iterable[Path]) -> Iterator[tuple[StudyAnswer, list[list[A
 
 def _answer_again(stored: StudyAnswer, tables: ArmTables, margin: float | None) -> Answer:
     """The study's own rows, but for another margin or control, or runs that prove unsound."""
-    rules = rules_for(tables, stored.margin if margin is None else margin, stored.sequential)
+    rules = rules_for(
+        tables, stored.margin if margin is None else margin, stored.sequential, stored.folds
+    )
     answer = conclude(tables, rules)
     kept = {(row.table, row.control, row.arm): row for row in stored.comparisons}
     for index, (row, pair) in enumerate(zip(answer.comparisons, paired(tables), strict=True)):

@@ -35,6 +35,12 @@ class StudyOptions:
         at_most=MOST_SEEDS,
     )
     minutes: float | None = option(None, "Stop by then, and report what is known.", above=0)
+    folds: int | None = option(
+        None,
+        "Validate on each of so many stretches of the text in turn. --seeds is then for each; 1.",
+        at_least=2,
+        at_most=100,
+    )
     vary: tuple[str, ...] | None = option(
         None, "KEY=A,B,C repeats the comparison at each value. Several are crossed."
     )
@@ -56,6 +62,8 @@ class StudyOptions:
     slurm: str | None = option(None, "Send runs to Slurm with these submitit KEY=VALUE settings.")
 
     def seeding(self, has_protocol: bool) -> "Seeding":
+        if self.folds:
+            return self._seeding_of_folds(self.folds)
         usual = "auto" if has_protocol or self.max_seeds else DEFAULT_SEEDS
         if (self.seeds or usual) == "auto":
             return Seeding(self.max_seeds or DEFAULT_MAX_SEEDS, sequential=True)
@@ -66,6 +74,15 @@ class StudyOptions:
                 "--max-seeds bounds --seeds auto, so it cannot go with a count. Drop one."
             )
         return Seeding(_A_COUNT.parse(self.seeds or usual), sequential=False)
+
+    def _seeding_of_folds(self, folds: int) -> "Seeding":
+        """Each run has a seed of its own, and the seeds take the folds in turn."""
+        if self.seeds == "auto" or self.max_seeds or self.multiplier:
+            raise GptlabError(
+                "--folds judges once, after every fold, and only by Δ. Drop --seeds auto, "
+                "--max-seeds and --multiplier."
+            )
+        return Seeding(folds * _A_COUNT.parse(self.seeds or 1), sequential=False)
 
 
 @dataclass(frozen=True)
@@ -117,8 +134,8 @@ class Plan:
         output = keys_of(OutputConfig)
         flags = [{k: v for k, v in layer.items() if k not in output} for layer in self.flags]
         asked = {key: self.options.get(key) for key in ("vary", "tune_lr", "match")}
-        later = {key: getattr(self.settings, key) for key in ("ladder", "factorial", "ablate")}
-        asked |= {key: value for key, value in later.items() if value}
+        later = ("ladder", "factorial", "ablate", "folds")
+        asked |= {key: value for key in later if (value := getattr(self.settings, key))}
         names = file_name("-vs-".join(shown(arm.name) for arm in self.arms[:2]))
         arms = [
             {k: v for k, v in vars(arm).items() if k not in ("file", "typed")} for arm in self.arms

@@ -57,7 +57,9 @@ class _Scorer:
             sizes = {"tokens": found.get("tokens", 0), "bytes": found.get("bytes")}
             text = dataclasses.replace(text, fingerprint="other text", **sizes)
         data, options = dataclasses.replace(record.data, val=text), {"eval_tokens": None}
-        new.record = dataclasses.replace(record, data=data, options=record.options | options)
+        new.record = dataclasses.replace(
+            record, data=data, options=record.options | options, overlap=None
+        )
         return new
 
 
@@ -83,15 +85,15 @@ def rescore(
     for first, *others in tables:
         if first.unscored and len(able := [arm for arm in others if not arm.unscored]) > 1:
             first.unscored += f". To compare the others, pass --control {able[0].name}"
-    answer = conclude(tables, rules_for(tables, stored.margin, stored.sequential))
-    positions = [*_by_position(answer, tables, scorer.scores)]
+    answer = conclude(tables, rules_for(tables, stored.margin, stored.sequential, stored.folds))
+    positions = [*_by_position(answer, tables, scorer.scores, stored.folds)]
     found = Rescored(**vars(answer), folder=str(folder), positions=positions, plot=str(picture))
     write_positions(picture, found, (arm.name for table in stored.tables for arm in table.arms))
     return found
 
 
 def _by_position(
-    answer: Answer, tables: ArmTables, scores: dict[Path, Scores]
+    answer: Answer, tables: ArmTables, scores: dict[Path, Scores], folds: int | None
 ) -> Iterator[ByPosition]:
     def losses(run: Run) -> Any:
         return scores[run.folder]["by_position"]
@@ -102,6 +104,6 @@ def _by_position(
         for arm in (arm for arm in table if arm.runs and not (arm.unscored or arm.diverged)):
             found = ByPosition(arm.name, index, contrast({arm: 1}, losses).mean(0).tolist())
             if (index, arm.name) in alike and len(losses(table[0].example)) == len(found.loss):
-                _, *rest = band((), contrast({arm: 1, table[0]: -1}, losses))
+                _, *rest = band((), contrast({arm: 1, table[0]: -1}, losses, folds), folds)
                 found.delta, found.low, found.high = (each.tolist() for each in rest)
             yield found

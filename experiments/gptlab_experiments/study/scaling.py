@@ -84,7 +84,7 @@ def _at_width(trial: Trial, width: int, growth: float) -> Trial:
     if width == _width(trial):
         return dataclasses.replace(trial, arm=arm)
     config, corpus = _widened(trial, width), trial.prepared.corpus
-    wide = Trial(arm, prepare_run(config, corpus), trial.inputs)
+    wide = dataclasses.replace(trial, arm=arm, prepared=prepare_run(config, corpus))
     # The best rate falls about as 1 / width. An init such as μP sees to that by itself.
     rates = [{*rates_of(outline(c, corpus.vocab_size)).values()} for c in (trial.config, config)]
     fall = _width(trial) / width if rates[0] == rates[1] else 1

@@ -41,7 +41,7 @@ def conduct(
     deadline = _deadline(options.minutes)
 
     # Plan and screen. Whatever can be refused is refused here, before the folder is made.
-    tables = first_trials(configure_arms(plan, registry))
+    tables = first_trials(configure_arms(plan, registry), options.folds)
     control = tables[0][0].config
     if options.ladder is not None:
         tables = climb(tables, options.ladder)
@@ -61,7 +61,7 @@ def conduct(
             scheduler = Scheduler(launcher, ledger, Pace(not options.slurm).seconds, deadline)
             tables, searches = tune(tables, scheduler) if options.tune_lr else (tables, {})
             arms, families = arms_of(tables), families_of(tables, options.multiplier)
-            rules = rules_for(arms, options.margin, seeding.sequential)
+            rules = rules_for(arms, options.margin, seeding.sequential, options.folds)
             if searches or not options.tune_lr:  # or else the search has run out of time
                 Rounds(families, seeding, rules, scheduler).run()
         announce_reuse(scheduler)
@@ -79,6 +79,7 @@ def conduct(
             protocol=control.training.protocol,
             protocol_changes=departures(control),
             sequential=seeding.sequential,
+            folds=options.folds,
             varied=[flag(key_of(text.partition("=")[0]))[2:] for text in options.vary or ()],
         )
 

@@ -34,6 +34,8 @@ class Trial:
     inputs: Mapping[str, str]
     """Fingerprints of what it depends on besides its settings."""
     phase: Literal["main", "budget", "tuning", "other-rate"] = "main"
+    folds: Sequence[Corpus] = ()
+    """Under --folds, the text as each of them splits it. The first is its own."""
 
     @property
     def config(self) -> Config:
@@ -65,9 +67,18 @@ class Trial:
 
     def at_seed(self, seed: int) -> list["Trial"]:
         """It, and if its arm is tuned, the same at each rate that may yet prove better."""
-        own = self.but(seed=seed)
+        own = self._at_fold(seed - self.seed).but(seed=seed)
         others = (own.at_rate(rate) for rate in self.arm.other_rates)
         return [own, *(dataclasses.replace(other, phase="other-rate") for other in others)]
+
+    def _at_fold(self, index: int) -> "Trial":
+        if not self.folds:
+            return self
+        index %= len(self.folds)
+        config = self.config.but(fold=f"{index + 1}/{len(self.folds)}")
+        prepared = prepare_run(config, self.folds[index])
+        inputs = {**self.inputs, "text": fingerprint(prepared.corpus.describe())}
+        return dataclasses.replace(self, prepared=prepared, inputs=inputs)
 
     @functools.cached_property
     def key(self) -> str:
@@ -84,19 +95,31 @@ def arms_of(tables: Tables) -> list[list[Arm]]:
     return [[trial.arm for trial in table] for table in tables]
 
 
-def first_trials(tables: Sequence[Mapping[Arm, Config]]) -> Tables:
+def first_trials(tables: Sequence[Mapping[Arm, Config]], folds: int | None) -> Tables:
     corpora: dict[object, Corpus] = {}
     attempt = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
 
-    def trial(arm: Arm, config: Config) -> Trial:
-        source = config.training.init_from
-        key = dataclasses.replace(config.data, stride=None), source
-        corpora[key] = corpus = corpora.get(key) or corpus_for(config)
-        prepared = prepare_run(config, corpus)
+    def prepare(arm: Arm, config: Config, is_first: bool) -> Prepared:
+        key = dataclasses.replace(config.data, stride=None), config.training.init_from
+        corpora[key] = corpus = corpora.get(key) or corpus_for(config, quietly=not is_first)
         if not corpus.val.tokens:
             raise GptlabError(f"{arm.label} has no validation split to be judged on. See --split.")
-        inputs = {name: value or attempt for name, value in inputs_of(prepared, source).items()}
-        return Trial(arm, prepared, inputs)
+        return prepare_run(config, corpus)
+
+    def trial(arm: Arm, config: Config) -> Trial:
+        if config.training.minutes:
+            raise GptlabError(
+                f"{arm.label} trains for a time, which gives other steps at every start, and a "
+                "study's own --minutes bounds all of it. Give it --steps or --tokens."
+            )
+        if folds and config.data.fold:
+            raise GptlabError("--folds takes every fold, and --fold one. Keep one.")
+        configs = [config.but(fold=f"{i + 1}/{folds}") for i in range(folds or 0)] or [config]
+        prepared, *others = (prepare(arm, each, each is configs[0]) for each in configs)
+        found = inputs_of(prepared, config.training.init_from)
+        inputs = {name: value or attempt for name, value in found.items()}
+        by_fold = [each.corpus for each in (prepared, *others)] if folds else ()
+        return Trial(arm, prepared, inputs, folds=by_fold)
 
     return [[trial(arm, config) for arm, config in table.items()] for table in tables]
 

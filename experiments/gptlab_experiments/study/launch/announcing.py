@@ -18,6 +18,7 @@ def announce_arms(tables: Tables, seeding: Seeding, ledger: Ledger) -> None:
     first, protocol = tables[0][0].seed, tables[0][0].config.training.protocol
     under = f" under the protocol {protocol}" if protocol else ""
     at_most = "at most " if seeding.sequential else ""
+    under += f", over {len(folds)} folds" if (folds := tables[0][0].folds) else ""
     note(f"Study in {ledger.folder}{under}, seeds {first} to {at_most}{first + seeding.most - 1}:")
     for trial in itertools.chain(*tables):
         run = trial.prepared

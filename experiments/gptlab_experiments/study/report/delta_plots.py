@@ -105,10 +105,11 @@ def intervals(rows: Sequence[Comparison | Interaction], colours: Colours) -> Fig
             axes.plot(np.array(row.delta, float), y, "D", color=colour)
             _beside(axes, y, row.verdict or "no verdict")
         _as_rows(axes, names, 0)
+        dots = "folds" if getattr(row, "folds", None) else "seeds"
         what = f"Δ from {short(row.control)}" if isinstance(row, Comparison) else "Both, less each,"
         axes.set_xlabel(
             f"{what} in {UNITS[metric]}; left is better\n"
-            "Bars: 95% intervals over all rows. Dots: seeds. Pale strip: the margin."
+            f"Bars: 95% intervals over all rows. Dots: {dots}. Pale strip: the margin."
         )
     return figure
 

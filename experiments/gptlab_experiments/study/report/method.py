@@ -23,12 +23,20 @@ def method(answer: StudyAnswer, tables: ArmTables) -> Iterator[str]:
     seeds = sorted({seed for arm in itertools.chain(*tables) for seed in arm.runs})
     which = f"Seeds run from {seeds[0]} to at most {seeds[-1]}. " if seeds else ""
     yield (
-        f"{which}Each run's final weights are scored on the same validation text. Δ is the arm's "
+        f"{which}Both runs of a pair are scored on the same validation text. Δ is the arm's "
         "loss less the control's at the same seed. Intervals are paired t-intervals that hold "
         "with 95% confidence over all rows together. An arm is equivalent when its interval lies "
         f"within {answer.margin} nats per token of zero, and otherwise better or worse when it "
         "excludes zero."
     )
+    if answer.folds:
+        yield (
+            f"The text is cut into {answer.folds} stretches, and the seeds take them in turn as "
+            "validation text, with the vocabulary learnt from the rest. Δ is averaged within each "
+            "fold. Folds share training text, so the interval has Nadeau and Bengio's correction: "
+            f"the variance of the mean is (1/{answer.folds} + 1/{answer.folds - 1}) times the "
+            "folds'."
+        )
     if answer.sequential:
         yield (
             "Each row took seeds until it was decided. Its interval is widened to hold at every "

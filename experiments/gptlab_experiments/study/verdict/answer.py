@@ -55,6 +55,8 @@ class Comparison:
     vary: dict[str, Any] | None
     caveats: list[str]
     multiplier: Multiplier | None = field(default=None, metadata=ABSENT_IF_NONE)
+    folds: int | None = field(default=None, metadata=ABSENT_IF_NONE)
+    """With them, each of the `deltas` is a fold's mean over its seeds."""
 
     @property
     def label(self) -> str:
@@ -182,6 +184,7 @@ class StudyAnswer(Answer):
     """Whether each row stopped as soon as it was decided."""
     varied: list[str] = field(default_factory=list)
     """The keys of --vary."""
+    folds: int | None = field(default=None, metadata=ABSENT_IF_NONE)
 
 
 @dataclass

@@ -14,8 +14,9 @@ from gptlab_experiments.study.verdict.statistics import (
 
 def compare(control: Arm, arm: Arm, rules: Rules, table: int = 0) -> Comparison:
     caveats = [*fairness.caveats(control, arm), *control.caveats, *arm.caveats]
-    if rules.sequential and shared_seeds([control, arm]):
+    if (rules.sequential or rules.folds) and shared_seeds([control, arm]):
         control = control.only(arm.runs)  # or a row would depend on how long the others went on
+        arm = arm.only(control.runs) if rules.folds else arm  # each fold has a text of its own
     row = Comparison(
         arm=arm.name,
         control=control.name,
@@ -24,6 +25,7 @@ def compare(control: Arm, arm: Arm, rules: Rules, table: int = 0) -> Comparison:
         table=table,
         vary=arm.vary,
         caveats=list(dict.fromkeys(caveats)),
+        folds=rules.folds,
     )
     row.sentence = _fill_in(row, control, arm, rules)
     return row
@@ -41,11 +43,11 @@ def at_shared_rate(row: Comparison, control: Arm, arm: Arm, rules: Rules) -> Jud
         or theirs.diverged
     ):
         return None
-    return judge(_deltas(ours, theirs, row.metric), row.margin, rules.rows, rules.sequential)
+    return judge(_deltas(ours, theirs, row), row.margin, rules.rows, rules.sequential, rules.folds)
 
 
-def _deltas(control: Arm, arm: Arm, metric: str) -> list[float]:
-    return [*map(float, contrast({arm: 1, control: -1}, final(metric)))]
+def _deltas(control: Arm, arm: Arm, row: Comparison) -> list[float]:
+    return [*map(float, contrast({arm: 1, control: -1}, final(row.metric), row.folds))]
 
 
 def _fill_in(row: Comparison, control: Arm, arm: Arm, rules: Rules) -> str:
@@ -75,12 +77,14 @@ def _fill_in(row: Comparison, control: Arm, arm: Arm, rules: Rules) -> str:
     if row.metric == "val_bpb":
         val = ours.record.data.val
         row.margin = margin_in_bits_per_byte(row.margin, val.tokens, val.bytes or 0)
-    row.deltas = _deltas(control, arm, row.metric)
+    row.deltas = _deltas(control, arm, row)
     controls, arms = ([a for a in side.at_each_rate() if not a.diverged] for side in (control, arm))
-    paired = [[_deltas(before, after, row.metric) for before in controls] for after in arms]
-    judged = judge(paired, row.margin, rules.rows, rules.sequential)
+    paired = [[_deltas(before, after, row) for before in controls] for after in arms]
+    judged = judge(paired, row.margin, rules.rows, rules.sequential, rules.folds)
     row.delta, row.ci, row.verdict, row.seeds_needed = judged
-    sentence = in_words(judged, arm.name, control.name, row.seeds, row.margin, UNITS[row.metric])
+    sentence = in_words(
+        judged, arm.name, control.name, row.seeds, row.margin, UNITS[row.metric], row.folds
+    )
     if arm.untuned_rate is None:
         return sentence
     rates = f"{theirs.settings['lr']:g} against {ours.settings['lr']:g}"

@@ -21,9 +21,11 @@ from gptlab_experiments.study.verdict.multiplier import multiplier
 from gptlab_experiments.study.verdict.trends import trend
 
 
-def rules_for(tables: ArmTables, margin: float, sequential: bool) -> Rules:
+def rules_for(
+    tables: ArmTables, margin: float, sequential: bool, folds: int | None = None
+) -> Rules:
     rows = sum(len(table) - 1 for table in tables)
-    return Rules(margin, rows, sequential, len(_ladders(tables)), len([*_squares(tables)]))
+    return Rules(margin, rows, sequential, len(_ladders(tables)), len([*_squares(tables)]), folds)
 
 
 def conclude(tables: ArmTables, rules: Rules) -> Answer:

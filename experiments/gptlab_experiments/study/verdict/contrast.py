@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from gptlab import Run
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.verdict.boundaries import reaches
-from gptlab_experiments.study.verdict.statistics import Array
+from gptlab_experiments.study.verdict.statistics import Array, spread_of
 
 Score = Callable[[Run], ArrayLike]
 
@@ -28,6 +28,7 @@ class Rules:
     sequential: bool = False
     trends: int = 1
     interactions: int = 1
+    folds: int | None = None
 
 
 class Band(NamedTuple):
@@ -40,14 +41,21 @@ class Band(NamedTuple):
         return [[None if np.isnan(v) else v for v in row] for row in np.stack(self, 1).tolist()]
 
 
-def contrast(weights: Mapping[Arm, float], score: Score) -> Array:
-    """(seed, ...), at the seeds that all the arms have. A score may be a whole curve."""
+def contrast(weights: Mapping[Arm, float], score: Score, folds: int | None = None) -> Array:
+    """(seed, ...), at the seeds that all the arms have. A score may be a whole curve.
+
+    With `folds` it is (fold, ...), since seeds on one fold say nothing new of the text.
+    """
     seeds = shared_seeds(weights)
     terms = [
         weight * np.array([score(arm.runs[seed]) for seed in seeds], float)
         for arm, weight in weights.items()
     ]
-    return np.asarray(np.sum(terms, axis=0))
+    by_seed = np.asarray(np.sum(terms, axis=0))
+    if not folds:
+        return by_seed
+    fold = np.array(seeds) % folds
+    return np.array([by_seed[fold == each].mean(0) for each in dict.fromkeys(fold)])
 
 
 def shared_seeds(arms: Iterable[Arm]) -> list[int]:
@@ -58,8 +66,8 @@ def final(metric: str) -> Score:
     return lambda run: float(getattr(run.outcome, metric))
 
 
-def band(x: ArrayLike, by_seed: Array) -> Band:
+def band(x: ArrayLike, by_seed: Array, folds: int | None = None) -> Band:
     """A 95% t-interval at each point alone, which is for looking at. One seed gives NaN."""
     mean, seeds = by_seed.mean(0), len(by_seed)
-    reach = reaches(1, False)[seeds] * by_seed.std(0, ddof=1) if seeds > 1 else np.nan
+    reach = reaches(1, False)[seeds] * spread_of(by_seed, 0, folds) if seeds > 1 else np.nan
     return Band(np.asarray(x, float), mean, mean - reach, mean + reach)

@@ -43,10 +43,13 @@ def _delta_curve(control: Arm, arm: Arm, row: Comparison) -> DeltaCurve | None:
 
     if not all(_logged(side.example, metric).size for side in (control, arm)):
         return None
-    deltas = contrast({arm: 1, control: -1}, curve)
+    deltas = contrast({arm: 1, control: -1}, curve, row.folds)
     known = np.isfinite(deltas).all(0)
     return DeltaCurve(
-        row, metric, band(tokens[known], deltas[:, known]), (end, arm.example.outcome.tokens)
+        row,
+        metric,
+        band(tokens[known], deltas[:, known], row.folds),
+        (end, arm.example.outcome.tokens),
     )
 
 

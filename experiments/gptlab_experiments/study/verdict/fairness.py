@@ -74,7 +74,11 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
             found.append(f"{side.name} failed at seed {show(side.failed)}")
     if not (control.runs and arm.runs):
         return found
-    if not same_tokenizer(control.example, arm.example):
+    if shared := control.runs.keys() & arm.runs.keys():  # each fold has a vocabulary of its own
+        pair = control.runs[min(shared)], arm.runs[min(shared)]
+    else:
+        pair = control.example, arm.example
+    if not same_tokenizer(*pair):
         found.append("the tokenizers differ, so only bits per byte compare")
     found += _budgets(control, arm)
     epochs = max(side.mean("epochs") or 0 for side in (control, arm))
@@ -93,7 +97,7 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
     ]
     if max(map(len, [*precisions, {run.settings["compile"] for run in runs}])) > 1:
         found.append("the runs differ in their precision or in being compiled")
-    changed = differences(control.example, arm.example)
+    changed = differences(*pair)
     if arm.untuned_rate is None and set(changed) - {"lr", "min_lr", "init_salt"}:
         found.append("the learning rate is untuned (--tune-lr)")
     return found

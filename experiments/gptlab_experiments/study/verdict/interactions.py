@@ -36,8 +36,8 @@ def interaction(
         found.sentence = f"{pair} have no interaction, which needs a Δ for each and for both."
         return found
     weights = {both: 1, one: -1, other: -1, control.only(both.runs): 1}
-    found.deltas = contrast(weights, final(row.metric)).tolist()
-    judged = judge(found.deltas, row.margin, rules.interactions, rules.sequential)
+    found.deltas = contrast(weights, final(row.metric), rules.folds).tolist()
+    judged = judge(found.deltas, row.margin, rules.interactions, rules.sequential, rules.folds)
     found.delta, found.ci, found.verdict, _ = judged
     amount = f"{with_interval(judged.delta, judged.ci)} {UNITS[row.metric]}"
     found.sentence = f"{pair} {_WORDS[judged.verdict]}: the interaction is {amount}."

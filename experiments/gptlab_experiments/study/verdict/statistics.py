@@ -19,7 +19,9 @@ class Judgement(NamedTuple):
     seeds_needed: int | None = None
 
 
-def judge(deltas: ArrayLike, margin: float, rows: int, sequential: bool = False) -> Judgement:
+def judge(
+    deltas: ArrayLike, margin: float, rows: int, sequential: bool = False, folds: int | None = None
+) -> Judgement:
     """A paired t-interval, widened so that all `rows` of a table hold together.
 
     `deltas` are (seed), or for tuned arms (the arm's rate, the control's rate, seed).
@@ -30,12 +32,22 @@ def judge(deltas: ArrayLike, margin: float, rows: int, sequential: bool = False)
     if np.isnan(reaches(rows, sequential)[min(seeds, MOST_SEEDS)]):
         return Judgement(delta, None, None)
     # At this many seeds, and at every later count if the mean and spread held.
-    counts = np.arange(min(seeds, MOST_SEEDS), MOST_SEEDS + 1)
-    low, high = interval(mean, paired.std(-1, ddof=1), counts, rows, sequential)
+    counts = np.arange(min(seeds, MOST_SEEDS), (seeds if folds else MOST_SEEDS) + 1)
+    low, high = interval(mean, spread_of(paired, -1, folds), counts, rows, sequential)
     verdict = verdicts(low, high, margin)
     settled = counts[verdict != "inconclusive"].tolist()
     needed = settled[0] if settled and verdict[0] == "inconclusive" else None
     return Judgement(delta, (float(low[0]), float(high[0])), str(verdict[0]), needed)
+
+
+def spread_of(deltas: Array, axis: int, folds: int | None) -> Array:
+    """Folds share training text, so they agree more than new texts would.
+
+    Their mean's variance is (1 / n + validation / training) s², not s² / n. Nadeau and Bengio,
+    "Inference for the generalization error", 2003.
+    """
+    widening = math.sqrt(1 + deltas.shape[axis] / (folds - 1)) if folds else 1
+    return np.asarray(deltas.std(axis, ddof=1) * widening)
 
 
 def interval(
@@ -63,7 +75,13 @@ def verdicts(low: Array, high: Array, margin: float) -> Array:
 
 
 def in_words(
-    judged: Judgement, arm: str, control: str, seeds: int, margin: float, unit: str
+    judged: Judgement,
+    arm: str,
+    control: str,
+    seeds: int,
+    margin: float,
+    unit: str,
+    folds: int | None = None,
 ) -> str:
     match judged:
         case Judgement(_, (low, high), "better" | "worse" as verdict):
@@ -72,6 +90,8 @@ def in_words(
             return f"{arm} is {verdict} than {control}, by {least} to {far:.3f} {unit}."
         case Judgement(verdict="equivalent"):
             return f"{arm} is equivalent to {control}, to within {margin:.3g} {unit}."
+        case Judgement(verdict="inconclusive") if folds:
+            return f"{arm} cannot be told from {control} over {folds} folds of this text."
         case Judgement(verdict="inconclusive", seeds_needed=needed):
             amount = f"about {needed}" if needed else f"more than {MOST_SEEDS}"
             return f"{arm} cannot be told from {control} yet; {amount} seeds would settle it."

@@ -51,8 +51,8 @@ def trend(pairs: Sequence[tuple[Arm, Arm]], rows: Sequence[Comparison], rules: R
         for side, sign in zip(pair, (-1, 1), strict=True)
     }
     # Steady is a line that moves by less than the margin from the first rung to the last.
-    slopes = contrast(weights, final(found.metric))
-    judged = judge(slopes, rows[0].margin / span, rules.trends, rules.sequential)
+    slopes = contrast(weights, final(found.metric), rules.folds)
+    judged = judge(slopes, rows[0].margin / span, rules.trends, rules.sequential, rules.folds)
     found.slope, found.ci = judged.delta, judged.ci
     # An effect is a distance from zero. One that flips has first shrunk to nothing.
     effect = (rungs[0].delta or 0) if flip else sum(rung.delta or 0 for rung in rungs)

@@ -1,0 +1,79 @@
+"""--minutes: timing a few real updates, and settling on as many as will fit."""
+
+import math
+import time
+
+from gptlab.api.prepare import compiles, validation_interval
+from gptlab.model.build import build_model
+from gptlab.support.console import duration, note
+from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
+from gptlab.training.machine import Machine
+from gptlab.training.memory import explaining_exhaustion
+from gptlab.training.progress import Prepared
+from gptlab.training.step import Updater
+
+_SECONDS_AROUND = 9
+"""For starting Python, and at the end for the sample, the check for leaks and W&B."""
+_SPARE = 0.06
+"""Of the time, since a machine's speed drifts and the steps cannot follow it."""
+_LEAST_SHARE = 0.25
+"""Of the budget, what is trained for even if reading the text took all of it."""
+
+
+def with_steps(prepared: Prepared, machine: Machine, began: float) -> Prepared:
+    """With its --minutes as steps, counted from the `time.monotonic` at which it `began`."""
+    if not (minutes := prepared.config.training.minutes):
+        return prepared
+    budget = 60 * minutes
+
+    def fitted(compile: bool) -> Prepared:
+        trial = prepared.but(minutes=None, steps=1, compile=compile)
+        step = seconds_per_step(trial, machine, min(30, max(0.2, budget / 40)))
+        spent = machine.sum([time.monotonic() - began])[0] / machine.ranks + _SECONDS_AROUND
+        return _filling(prepared, max(budget - spent, _LEAST_SHARE * budget), step)
+
+    plan = fitted(bool(prepared.config.machine.compile))
+    if prepared.config.machine.compile is None and compiles(plan.config, plan.flops):
+        plan = fitted(compile=True).but(compile=True)
+    elif prepared.config.machine.compile is None:
+        plan = plan.but(compile=False)
+    late = time.monotonic() - began + _SECONDS_AROUND > (1 - _LEAST_SHARE) * budget
+    why = " Getting ready took most of that, so it will run over." if late else ""
+    note(f"{plan.windows.steps:,} steps fit into {duration(budget)}.{why}")
+    return plan
+
+
+def _filling(prepared: Prepared, seconds: float, step: float) -> Prepared:
+    """Validations included. Scoring a token costs about two fifths of training on it."""
+    training, context = prepared.config.training, prepared.config.model.context
+    scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
+    validation = 0.4 * scored / (training.windows_per_update * context)
+    most = max(1, int(seconds * (1 - _SPARE) / step))
+    every = training.eval_every or validation_interval(prepared.but(minutes=None, steps=most))
+    if training.eval_every:
+        steps = (most - validation) / (1 + validation / every)
+    else:
+        steps = most - validation * math.ceil(most / every)
+    return prepared.but(minutes=None, steps=max(1, int(steps)))
+
+
+def seconds_per_step(prepared: Prepared, machine: Machine, seconds: float) -> float:
+    """Of a model that is then thrown away. Every rank arrives at the same figure."""
+    config, step = prepared.config, 0
+
+    def timed(updates: int) -> float:
+        nonlocal step
+        start = time.perf_counter()
+        for _ in range(updates):
+            batches = updater.batches(
+                *prepared.share(step := step + 1, machine.rank, machine.ranks)
+            )
+            updater.update(step, batches, rate_share=0.1)
+        machine.synchronize()
+        return machine.sum([time.perf_counter() - start])[0] / machine.ranks / updates
+
+    with machine.active(), explaining_exhaustion(config, machine):
+        updater = Updater(build_model(config, prepared.corpus.vocab_size), config, machine)
+        timed(1)  # which also makes the optimizer's state
+        first = timed(1)
+        return timed(updates) if (updates := int(seconds / first)) else first
