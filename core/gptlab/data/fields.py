@@ -27,7 +27,7 @@ class Fields:
 
     def meet(self, file: str, kind: str, candidates: Iterable[str] = ()) -> None:
         """`kind` is what the file calls a field, such as a column."""
-        if self._first is None or not self._candidates:
+        if not self._candidates:
             self._first = file, kind
         if len(self._candidates) < 100:
             self._candidates |= dict.fromkeys(candidates)
@@ -45,14 +45,13 @@ class Fields:
             f"Otherwise name only the other files with --data{raw}."
         )
 
-    def pick(self, file: str, records: Iterable[Any], kind: str = "key") -> Iterator[str | None]:
+    def pick(self, file: str, records: Iterable[Any]) -> Iterator[str | None]:
         """Each record's text, or None."""
-        self.meet(file, kind)
         misses = 0
         for record in records:
             text = _joined(self._find(record, self.wanted)) if self.wanted else _bare(record)
             if not self.seen.issuperset(self.wanted) or not (text or self.wanted):
-                self.meet(file, kind, _keys_with_text(record))
+                self.meet(file, "key", _keys_with_text(record))
             misses = 0 if text or self.seen else misses + 1
             if misses == (_PATIENCE if self.wanted else _ENOUGH_FOR_CANDIDATES):
                 raise self.refusal()

@@ -32,6 +32,7 @@ def read_table(file: DataFile, quoted: bool = True) -> Iterator[str | None]:
         if not file.fields:
             raise file._search.refusal()
         if columns := _columns(file, header):
+            file._search.seen.update(columns)
             yield from file.pick(_records(file, header, columns, quoted))
     finally:
         csv.field_size_limit(limit)
@@ -65,8 +66,9 @@ def find_header(top: list[str], fields: Sequence[str], quoted: bool = True) -> H
             named = len(wanted.intersection(map(_plain, names)))
             # A title may be padded to the table's width, but most of its cells are empty.
             is_full = sum(map(bool, names)) >= max(2, len(row) / 2)
-            fit = widths[len(row)] if is_full and (named or widths[len(row)] > 1) else 0
-            is_split = not fit and len(row) > 1
+            is_usual = named or widths[len(row)] > max(1, len(filled) / 3)
+            fit = widths[len(row)] * len(row) if is_full and is_usual else 0
+            is_split = bool(named) and len(row) > 1
             scored.append(((named, fit, is_split, -index), Header(delimiter, index, names)))
     return max(scored, key=lambda pair: pair[0])[1] if scored else None
 
@@ -98,7 +100,7 @@ def _records(
                 )
             # Tables that were joined end to end repeat their header.
             if is_data and not (_plain(row[0]) == names[0] and [*map(_plain, row)] == names):
-                yield {field: row[at] for field, at in columns.items() if at < len(row)}
+                yield {field: row[at].strip() for field, at in columns.items() if at < len(row)}
             start = (file._line or 0) + 1
     except csv.Error as error:
         raise GptlabError(

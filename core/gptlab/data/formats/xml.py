@@ -27,9 +27,9 @@ def read_xml(file: DataFile) -> Iterator[str]:
 
 def _elements(file: DataFile) -> Iterator[tuple[str, str]]:
     search, wanted = file._search, {field.rpartition(":")[2]: field for field in file.fields}
-    search.meet(file.name, "element")
     has_text, depth, held = False, 0, 0
     for length, events in _events(file):
+        search.meet(file.name, "element")
         held += length
         for event, element in events:
             name = element.tag.rpartition("}")[2]
@@ -41,6 +41,7 @@ def _elements(file: DataFile) -> Iterator[tuple[str, str]]:
                 continue
             if name in wanted:
                 search.seen.add(wanted[name])
+                search.meet(file.name, "element", [name])
                 yield wanted[name], "".join(element.itertext())
             elif (element.text or "").strip():
                 has_text = True
