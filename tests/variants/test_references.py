@@ -266,3 +266,30 @@ def test_mup_passes_a_coordinate_check_that_gpt2_fails(registry):
     assert growth["mup"].max() < 1.3, growth
     assert growth["mup"][:2].min() > 1 / 1.3, growth  # the logits' random part fades, as it should
     assert growth["gpt2"].min() > 3, growth
+
+
+@torch.no_grad()
+def test_bigram_adds_the_row_of_each_pair(registry):
+    model, inputs, seen = scrambled(registry, embed="bigram", pos="none"), ids(), []
+    model.blocks[0].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    model.logits(inputs)
+    tables = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
+    tokens, pairs = sorted(tables, key=len)
+    assert len(pairs) == 8 * VOCABULARY
+    for row, found in zip(inputs.tolist(), seen[0], strict=True):
+        hashes = [b * 1_000_003 + (a + 1) * 36_313 for a, b in zip([-1, *row], row, strict=False)]
+        close(found, tokens[row] + pairs[[each % (2**31 - 1) % len(pairs) for each in hashes]])
+
+
+@torch.no_grad()
+def test_canon_adds_a_weighted_sum_of_the_last_four_inputs(registry):
+    model, seen = scrambled(registry, ffn="canon-c", layers=1), {}
+    (conv,) = (each for each in model.modules() if isinstance(each, torch.nn.Conv1d))
+    (up,) = (each for name, each in model.named_modules() if name.endswith(".up"))
+    model.blocks[0].ffn_norm.register_forward_hook(lambda *call: seen.update(x=call[2]))
+    up.register_forward_pre_hook(lambda _, given: seen.update(y=given[0]))
+    model.logits(ids())
+    x, taps = seen["x"], conv.weight[:, 0]
+    for time in range(x.shape[1]):
+        mixed = sum(taps[:, 3 - back] * x[:, time - back] for back in range(min(4, time + 1)))
+        close(seen["y"][:, time], x[:, time] + mixed)

@@ -2,4 +2,5 @@
 
 from gptlab.api.prepare import compiles, corpus_for, inputs_of, prepare_run
 from gptlab.api.settings import configure
+from gptlab.api.timing import seconds_per_step
 from gptlab.api.train import check_same_updates, resume_run, start_run

@@ -29,7 +29,7 @@ def with_steps(prepared: Prepared, machine: Machine, began: float) -> Prepared:
     def fitted(compile: bool) -> Prepared:
         trial = prepared.but(minutes=None, steps=1, compile=compile)
         step = seconds_per_step(trial, machine, min(30, max(0.2, budget / 40)))
-        spent = machine.sum([time.monotonic() - began])[0] / machine.ranks + _SECONDS_AROUND
+        spent = machine.sum([_seconds_since(began)])[0] / machine.ranks + _SECONDS_AROUND
         return _filling(prepared, max(budget - spent, _LEAST_SHARE * budget), step)
 
     plan = fitted(bool(prepared.config.machine.compile))
@@ -37,10 +37,14 @@ def with_steps(prepared: Prepared, machine: Machine, began: float) -> Prepared:
         plan = fitted(compile=True).but(compile=True)
     elif prepared.config.machine.compile is None:
         plan = plan.but(compile=False)
-    late = time.monotonic() - began + _SECONDS_AROUND > (1 - _LEAST_SHARE) * budget
+    late = _seconds_since(began) + _SECONDS_AROUND > (1 - _LEAST_SHARE) * budget
     why = " Getting ready took most of that, so it will run over." if late else ""
     note(f"{plan.windows.steps:,} steps fit into {duration(budget)}.{why}")
     return plan
+
+
+def _seconds_since(began: float) -> float:
+    return time.monotonic() - began
 
 
 def _filling(prepared: Prepared, seconds: float, step: float) -> Prepared:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -50,9 +50,14 @@ from gptlab.training.memory import check_training_fits, explaining_exhaustion
 from gptlab.training.progress import Prepared, Progress
 from gptlab.training.step import Updater
 
+Fit = Callable[[Config, Machine], Config]
+
 
 class Experiment(NamedSettings):
     """Settings are spelt like the flags, with underscores: `Experiment("mine", pos="rope")`."""
+
+    _fit: Fit | None = None
+    """Chooses settings that were left open, from the text and the machine."""
 
     def __init__(self, name: str, /, *, plugins: Iterable[Plugin] = (), **settings: Any) -> None:
         self.name = name
@@ -70,7 +75,7 @@ class Experiment(NamedSettings):
     def run(self, *, plugins: Iterable[Plugin] = (), **settings: Any) -> Run:
         """Train it, with `settings` in the place of flags."""
         registry = load_registry(self.plugins + as_plugins(plugins))
-        return start_run(configure(self.name, self._layers, [settings], registry))
+        return start_run(configure(self.name, self._layers, [settings], registry), fit=self._fit)
 
     def __repr__(self) -> str:
         settings = {key: value for layer in self._layers for key, value in layer.items()}
@@ -90,7 +95,7 @@ def resume(
     return resume_run(RunFolder(folder), settings, load_registry(plugins))
 
 
-def start_run(config: Config, expected: Layer | None = None) -> Run:
+def start_run(config: Config, expected: Layer | None = None, fit: Fit | None = None) -> Run:
     """`expected` are the inputs that a study has named this run for."""
     began = time.monotonic()
     folder, files = RunFolder(config.output.out or ""), config.registry.files
@@ -102,14 +107,14 @@ def start_run(config: Config, expected: Layer | None = None) -> Run:
                     "--out and --data are one folder, so the run would read its own files."
                 )
         choose_mode(config.output.wandb)
-    machine = choose_machine(config)
-    if not config.labels.study:  # which has screened its arms
-        require_fit(config)
-    prepared = prepare_run(config, corpus := corpus_for(config))
-    check_training_fits(config, prepared.cost.params, corpus.vocab_size, machine)
-    suggest_compact_vocabulary(config, corpus, prepared.cost)
-    inputs = _checked_inputs(prepared, config.training.init_from, expected)
-    with machine.joined() as machine, ExitStack() as stack:
+    with choose_machine(config).joined() as machine, ExitStack() as stack:
+        config = fit(config, machine) if fit else config
+        if not config.labels.study:  # which has screened its arms
+            require_fit(config)
+        prepared = prepare_run(config, corpus := corpus_for(config))
+        check_training_fits(config, prepared.cost.params, corpus.vocab_size, machine)
+        suggest_compact_vocabulary(config, corpus, prepared.cost)
+        inputs = _checked_inputs(prepared, config.training.init_from, expected)
         prepared = settle(with_steps(prepared, machine, began), machine)
         model = _initial_model(prepared, machine, config.training.init_from)
         record = _record(prepared, model, inputs)

@@ -6,7 +6,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,22 @@ def load_corpus(
     as_first_release: bool = False,
 ) -> Corpus:
     """The corpus that `config` names, under `tokenizer` if the model already has one."""
+    listing = _listing(config, registry, as_first_release)
+    if listing.sources[0].format == TOKENS:
+        return load_pretokenized(listing, config, tokenizer, is_16_bit=as_first_release)
+    with ExitStack() as stack:
+        return _Store(listing, config, registry, stack).load(tokenizer)
+
+
+def measure_text(config: DataConfig, registry: Registry) -> tuple[int, int] | None:
+    """The training split's bytes and characters, without tokenizing it. None for token files."""
+    listing = _listing(config, registry)
+    with ExitStack() as stack:
+        is_text = listing.sources[0].format != TOKENS
+        return _Store(listing, config, registry, stack).measure() if is_text else None
+
+
+def _listing(config: DataConfig, registry: Registry, as_first_release: bool = False) -> Listing:
     find_encoding(config.encoding)
     if config.format and config.format not in registry.formats:
         remedy = "A format of your own needs --plugin FILE.py."
@@ -59,17 +75,16 @@ def load_corpus(
         listing = choose_as_first_release(config)
     else:
         listing = choose(config, registry.format_by_suffix)
+    if not listing.sources:
+        raise GptlabError(f"No text in {some(config.data or ())}.")
     formats = {source.format for source in listing.sources}
-    if formats == {TOKENS}:
-        return load_pretokenized(listing, config, tokenizer, is_16_bit=as_first_release)
     if config.fields and formats <= {"text", "html", "docx", "odt", "notebook"}:
         raise GptlabError(
             f"--field {config.fields[0]} picks from records, as in CSV, JSON or XML, but --data "
             "has only plain text. Drop --field, or if the files do hold records, name their "
             "--format."
         )
-    with ExitStack() as stack:
-        return _Store(listing, config, registry, stack).load(tokenizer)
+    return listing
 
 
 class _Store:
@@ -107,6 +122,15 @@ class _Store:
         except (GptlabError, OSError, ValueError, KeyError, TypeError):  # absent, or damaged since
             self._write_tokens(folder, tokenizer)
             return self._open(folder, tokenizer)
+
+    def measure(self) -> tuple[int, int]:
+        path = self._folder / "size.json"
+        with suppress(GptlabError, KeyError):  # absent, or damaged since
+            return (record := read_record(path))["bytes"], record["characters"]
+        pieces = (piece for _, piece in self._text.pieces(self._spans["train"]))
+        size = len(self._spans["train"]), sum(len(p.replace(END_OF_TEXT, " ")) for p in pieces)
+        write_record(path, {"bytes": size[0], "characters": size[1]})
+        return size
 
     @functools.cached_property
     def _read(self) -> Gathered:

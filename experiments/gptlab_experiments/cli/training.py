@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any
 
-from gptlab import GptlabError, Run
+from gptlab import Experiment, GptlabError, Run
 from gptlab.api import configure, resume_run, start_run
 from gptlab.config import BUDGETS, Config, Option, Registry, flag, layers_of, options_for, show
 from gptlab.storage import RunFolder
 from gptlab.tools import inspect_model, time_training
+from gptlab.training import Machine
 from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
@@ -19,19 +20,28 @@ _EXPERIMENT = Argument("EXPERIMENT", "A name from `run-exp list`, or a .py file.
 _AS_A_FLAG = Option("experiment", "experiment", str, True, None, "EXPERIMENT, for a sweep.")
 
 
-def _config(call: Call) -> Config:
+def _config(call: Call) -> tuple[Config, Experiment]:
     typed = dict(call.typed)
     names = [*call.arguments, *([typed.pop("experiment")] if "experiment" in typed else [])]
     if len(names) > 1:
         raise GptlabError(f"{' and '.join(names)} both name the experiment. Keep one.")
     experiment = find_experiment(names[0] if names else "baseline")
-    return configure(experiment.name, layers_of(experiment), [call.from_file, typed], call.registry)
+    layers = layers_of(experiment), [call.from_file, typed]
+    return configure(experiment.name, *layers, call.registry), experiment
+
+
+def _as_it_would_train(call: Call) -> Config:
+    config, experiment = _config(call)
+    if experiment._fit and config.data.data:
+        return experiment._fit(config, Machine.choose(config.machine))
+    return config
 
 
 @command(_EXPERIMENT, options=lambda registry: [_AS_A_FLAG, *registry.options.values()])
 def train(call: Call) -> int:
     """Does this change to GPT-2 help? With no command, trains EXPERIMENT, by default baseline."""
-    return _report(start_run(_config(call)), call)
+    config, experiment = _config(call)
+    return _report(start_run(config, fit=experiment._fit), call)
 
 
 def _resuming(registry: Registry) -> list[Option]:
@@ -61,13 +71,18 @@ def _report(run: Run, call: Call) -> int:
 @command(_EXPERIMENT, options=lambda registry: registry.options.values())
 def inspect(call: Call) -> None:
     """Show a model's parameters, shapes, costs and memory, without training it."""
-    call.show(inspect_model(_config(call), "data" in call.settings()), printing.print_inspection)
+    call.show(
+        inspect_model(_as_it_would_train(call), "data" in call.settings()),
+        printing.print_inspection,
+    )
 
 
 @command(_EXPERIMENT, options=lambda registry: registry.options.values())
 def bench(call: Call) -> None:
     """Time the training step, against this device's measured peak."""
-    call.show(time_training(_config(call), "data" in call.settings()), printing.print_bench)
+    call.show(
+        time_training(_as_it_would_train(call), "data" in call.settings()), printing.print_bench
+    )
 
 
 @command()

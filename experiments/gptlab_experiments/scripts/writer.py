@@ -1,0 +1,114 @@
+"""The best model of your own text that fits into --minutes. Needs --data."""
+
+import math
+from typing import Any, NamedTuple
+
+from gptlab import Experiment
+from gptlab.api import corpus_for, prepare_run, seconds_per_step
+from gptlab.config import Config
+from gptlab.data import measure_text
+from gptlab.support import note
+from gptlab.training import Machine, Prepared
+
+experiment = Experiment(
+    "writer",
+    data=None,
+    minutes=2,
+    keep="best",
+    pos="rope",
+    attn="canon-a+value-residual",
+    ffn="relu2+canon-c",
+    qk_norm="layernorm",
+    bias=False,
+    optimizer="muon",
+    muon_momentum=0.85,
+    muon_lr_scale=0.5,
+    schedule="wsd",
+    wsd_decay=0.7,
+    min_lr=0,
+    warmup="2%",
+    precision="fastest",
+)
+
+
+class Size(NamedTuple):
+    layers: int
+    heads: int
+    width: int
+    context: int
+    batch_size: int
+    lr: float
+
+
+_SIZES = {
+    0: Size(2, 2, 64, 128, 12, 0.02),
+    1e6: Size(2, 2, 96, 128, 12, 0.02),
+    3e6: Size(3, 4, 128, 128, 16, 0.015),
+    15e6: Size(4, 4, 192, 128, 32, 0.01),
+    60e6: Size(6, 4, 256, 256, 32, 0.008),
+    200e6: Size(6, 6, 384, 256, 64, 0.005),
+}
+"""By the tokens that each must get through to beat the one before."""
+_PARAMETERS_PER_BYTE = 8
+"""More than this in the blocks only learn the text by heart sooner."""
+_TRAINING_SHARE = 0.8
+"""Of --minutes, roughly."""
+_EPOCHS_REMEMBERED = 0.5
+"""Weight decay makes the weights forget over this share of the text, however long the run."""
+
+
+def fit(config: Config, machine: Machine) -> Config:
+    """Fill in what the user left open. Each choice is made with the ones before it in place."""
+    given, chosen = config.given, dict[str, Any]()
+
+    def with_open(**settings: Any) -> Config:
+        return config.but(**{k: v for k, v in (chosen | settings).items() if k not in given})
+
+    text_bytes, characters = measure_text(config.data, config.registry) or (0, 0)
+    if text_bytes and not given.keys() & {"tokenizer", "vocab_size"}:
+        chosen |= _vocabulary(text_bytes, characters)
+    corpus = corpus_for(with_open(), quietly=True)
+    text_tokens, tokens = len(corpus.train.tokens), 0.0
+    for least, size in _SIZES.items():
+        shape = size._asdict() | {"context": max(1, min(size.context, text_tokens // 4))}
+        block_params = 12 * size.layers * size.width**2
+        if least and (tokens < least or block_params > _PARAMETERS_PER_BYTE * (text_bytes or 1e9)):
+            break
+        affordable = _tokens_for(prepare_run(with_open(**shape), corpus), machine)
+        if affordable < least:
+            break
+        chosen, tokens = chosen | shape, affordable
+    fitted = with_open(**_against_overfitting(with_open(), text_tokens, tokens / text_tokens))
+    model = fitted.model
+    note(f"Chose {model.layers} layers of width {model.width}, with dropout {model.dropout:g}.")
+    return fitted
+
+
+def _vocabulary(text_bytes: int, characters: int) -> dict[str, Any]:
+    size = 2 ** round(math.log2(2 * math.sqrt(text_bytes)))
+    return {"vocab_size": min(4096, max(512, size))}
+
+
+def _tokens_for(prepared: Prepared, machine: Machine) -> float:
+    """That the budget buys."""
+    if not (minutes := prepared.config.training.minutes):
+        return prepared.tokens
+    one_step = prepared.but(minutes=None, steps=1, compile=False)
+    seconds = seconds_per_step(one_step, machine, seconds=min(2, minutes / 3))
+    return _TRAINING_SHARE * 60 * minutes / seconds * one_step.tokens
+
+
+def _against_overfitting(config: Config, text_tokens: int, epochs: float) -> dict[str, Any]:
+    training = config.training
+    steps_per_epoch = text_tokens / (training.windows_per_update * config.model.context)
+    decay = min(0.1, 1 / (_EPOCHS_REMEMBERED * steps_per_epoch)) / training.lr
+    return {
+        "weight_decay": float(f"{decay:.2g}"),
+        "dropout": 0.0 if epochs < 6 else 0.1 if epochs < 60 else 0.2,
+        "embed": "bigram+normed" if epochs < 1.5 else "normed",
+        "init": "zero-out",
+        "tie_embeddings": False,
+    }
+
+
+experiment._fit = fit
