@@ -51,6 +51,58 @@ def _prepare_once(folder):
     print(f"{megabytes:.0f} MB: {megabytes / seconds:.1f} MB/s, peak {peak:.0f} MB")
 
 
+def audit(file):
+    """The checks on a text, as documents of about 1 kB: FILE's paragraphs, each time numbered."""
+    for megabytes in (10, 100):
+        subprocess.run(
+            [sys.executable, SCRIPT, "_audit_once", HOME / file, str(megabytes)], check=True
+        )
+
+
+def _audit_once(file, megabytes):
+    from gptlab.config.schema import DataConfig, MachineConfig
+    from gptlab.data.choosing import choose
+    from gptlab.data.findings import Findings
+    from gptlab.data.formats import BUILT_IN
+    from gptlab.data.gathering import Gathered
+    from gptlab.training.machine import Machine
+
+    text = Path(file).read_text(encoding="utf-8")
+    with Path("corpus.jsonl").open("w") as corpus:
+        while (at := corpus.tell()) < int(megabytes) * 10**6:
+            print(
+                json.dumps({"text": f"{at} {text[at % len(text) : at % len(text) + 1000]}"}),
+                file=corpus,
+            )
+    config, machine = DataConfig(("corpus.jsonl",), "text"), Machine.choose(MachineConfig("cpu"))
+    sources, before = choose(config, {".jsonl": "json"}).sources, machine.peak_memory()
+    with tempfile.TemporaryFile() as spool:
+        start = time.perf_counter()
+        read = Gathered(spool, sources, config, {format.name: format for format in BUILT_IN})
+        gathered = time.perf_counter()
+        Findings.of(read, read.text.split(None, {}))
+    print(
+        f"{megabytes} MB: reading and finding repeats {gathered - start:.1f} s, the checks "
+        f"{time.perf_counter() - gathered:.1f} s, {(machine.peak_memory() - before) / 1e6:.0f} MB"
+    )
+
+
+def writer(*files):
+    """`baseline`, and `writer` in the time that it took, at a seed that tuning did not use."""
+    for index, file in enumerate(files):
+        os.environ["GPTLAB_CACHE"] = f"cache-{index}"
+        data = f"--data={HOME / file}", "--wandb=offline"
+        base, allowed = run_exp("baseline", *data)
+        os.environ["GPTLAB_CACHE"] += "-again"
+        ours, took = run_exp("writer", *data, f"--minutes={allowed / 60:.3f}")
+        print(
+            f"{file}: {base['val_bpb']:.3f} in {allowed:.0f} s, {ours['val_bpb']:.3f} in "
+            f"{took:.0f} s, {1 - ours['val_bpb'] / base['val_bpb']:.1%} fewer\n"
+            + Path(ours["folder"], "sample.txt").read_text(encoding="utf-8"),
+            flush=True,
+        )
+
+
 def overhead():
     """Run it on a terminal, so that the progress bar is drawn."""
     import gptlab
