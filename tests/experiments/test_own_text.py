@@ -84,6 +84,8 @@ def test_resume_points_to_the_way_to_train_longer_and_that_works(tiny, cli):
     assert outcome_of("my run") == before
     changed = gptlab.train(init_from="my run", lr=1e-4, context=8, optimizer="adamw", steps=1)
     assert (changed.settings["min_lr"], changed.settings["stride"]) == (1e-5, 8)
+    write({"a.json": json.dumps(json.loads(records)[:30])})
+    assert "has changed since" in cli(init_from="my run").ok().err
     Path(tiny["data"], "a.json").unlink()
     cli(init_from="my run").refused("No text in")
 

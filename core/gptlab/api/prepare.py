@@ -10,7 +10,7 @@ from gptlab.data.store import load_corpus
 from gptlab.model.build import outline
 from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_of
-from gptlab.storage.sources import open_source
+from gptlab.storage.sources import RunSource, open_source
 from gptlab.support.console import count, excerpt, note, size
 from gptlab.support.errors import GptlabError, some
 from gptlab.support.files import file_hash, fingerprint
@@ -30,7 +30,8 @@ _LOADING_SHARE = 0.15
 def corpus_for(config: Config, quietly: bool = False) -> Corpus:
     """A new run's corpus, under the tokenizer of --init-from if there is one."""
     source = config.training.init_from
-    tokenizer = open_source(source, config.registry).tokenizer() if source else None
+    start = open_source(source, config.registry) if source else None
+    tokenizer = start.tokenizer() if start else None
     corpus = load_corpus(config.data, config.registry, tokenizer)
     is_learnt = corpus.tokenizer and (config.data.tokenizer or "bpe") in vocabularies.LEARNT
     if source and is_learnt and not tokenizer:
@@ -40,6 +41,14 @@ def corpus_for(config: Config, quietly: bool = False) -> Corpus:
         )
     if not quietly:
         _describe_data(config, corpus)
+        same_files = (
+            isinstance(start, RunSource) and start.config.data.data == config.data.data and start
+        )
+        if same_files and corpus.val.fingerprint != same_files.record.data.val.fingerprint:
+            note(
+                f"warning: The text or its split has changed since {source} was trained, so the "
+                "two runs' losses do not compare, and validation may hold text that it has learnt."
+            )
     return corpus
 
 

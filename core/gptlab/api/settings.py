@@ -23,10 +23,15 @@ def configure(
 ) -> Config:
     """`own` are the experiment's layers, and `overrides` those of a TOML file, flags or an arm."""
     registry.announce()
-    named = merge(parse_layer(layer, registry) for layer in [*own, *overrides]).get("protocol")
+    given = merge(parse_layer(layer, registry) for layer in [*own, *overrides])
+    named = given.get("protocol")
     own = [*registry.protocol(named).layers, *own] if named else own
     config = resolve_all(*_with_inherited([*own, *overrides], registry), spare)
     config.labels = labels_for(config, experiment, own)
+    if experiment == "baseline" and config.training.init_from and not given.get("data"):
+        source = open_source(config.training.init_from, registry)
+        if isinstance(source, RunSource) and source.record.experiment != experiment:
+            config.labels = labels_for(config, source.record.experiment, [source.config.settings])
     return config
 
 
@@ -67,6 +72,9 @@ def _with_inherited(
 def _to_train_longer(source: RunSource) -> dict[str, Any]:
     """All that says what a run learnt from and how, with the next seed for other batches."""
     config = source.config
+    loaded = {origin.name for _, origin in config.registry.formats.values()}
+    for name in set(source.readers()) - loaded:
+        raise GptlabError(f"The plugin {name} read the text of {source.name}. Add its --plugin.")
     own_to_a_run = {*keys_of(MachineConfig), *keys_of(OutputConfig), "eval_every", "protocol"}
     kept = {key: value for key, value in config.settings.items() if key not in own_to_a_run}
     for key in (key for key in [*kept] if config.registry.options[key].derive):

@@ -16,6 +16,8 @@ RECORD_SUFFIXES = (".xml", ".jsonl", ".ndjson", ".parquet")
 """Unlike .json and .csv, these seldom hold a folder's settings or its index."""
 _A_NOTE = 10_000
 """Bytes of text that, beside more that is skipped, are about a corpus rather than one."""
+_A_FEW = 5
+"""Files, among which `test.txt` is a split even though none is called train."""
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|dev|test)(id|idation|ing)?(?![a-z])")
 
 
@@ -65,6 +67,10 @@ def _is_clutter(file: Source) -> bool:
     return file.size is None or (is_unseen and (file.found == "in a folder" or not file.suffix))
 
 
+def _is_link(file: Source) -> bool:
+    return file.size is None and file.found == "in a folder" and file.path().is_symlink()
+
+
 def _is_readme(file: Source) -> bool:
     name = PurePosixPath(file.name).name.lower()
     return bool(re.match(r"readme|(licen[sc]e|copying)(\.\w+)?$", name))
@@ -92,7 +98,10 @@ def _wanted(files: list[Source], config: DataConfig) -> list[Source]:
         return file.format in ("json", "csv", "xml") and not is_sure and not config.fields
 
     plain = [file for file in files if not may_be_settings(file)]
-    if _weight(filter(may_be_settings, files)) <= _weight(plain):
+    # A page's size says little of its text, and a script or two only load the data.
+    is_code = sum(file.suffix == ".py" for file in files) > 2
+    weighty = (f for f in plain if f.format != "html" and (is_code or f.suffix != ".py"))
+    if _weight(filter(may_be_settings, files)) <= _weight(weighty):
         files = plain
     is_download = any(file.format != "text" or file.member for file in files)
     is_about_them = config.fields or config.format or is_download
@@ -106,7 +115,7 @@ def _wanted(files: list[Source], config: DataConfig) -> list[Source]:
 
 def _are_the_corpus(tokens: list[Source], texts: list[Source], config: DataConfig) -> bool:
     """nanoGPT leaves input.txt and prepare.py beside its train.bin. An array may be anything."""
-    is_fixed = config.tokenizer not in (None, "bpe", "char")
+    is_fixed = config.tokenizer not in (None, "bpe", "char") or (config.vocab_size and tokens[1:])
     for_training = (f for f in tokens if "train" in f.name.lower())
     if any(file.suffix == ".bin" or is_fixed for file in for_training):
         return True
@@ -125,8 +134,10 @@ def _weigh_skipped(
         skipped = f" Skipped: {some(file.name for file in files)}." if files else ""
         raise GptlabError(f"No text in {where}.{skipped}{why}")
     is_outweighed = lost > have
-    has_media = any(is_media(file) for file in files)
-    if (is_outweighed and have < _A_NOTE) or (has_media and all(map(_is_readme, texts))):
+    has_more = any(not (_is_readme(f) or is_hidden(PurePosixPath(f.name).name)) for f in files)
+    if (is_outweighed and have < _A_NOTE) or (has_more and all(map(_is_readme, texts))):
+        linked = [file for file in files if _is_link(file)]
+        why += "".join(f"\n  {file.name} is a link: name it with --data." for file in linked[:3])
         raise GptlabError(
             f"The only text found in {where} is {some(file.name for file in texts)}, beside more "
             f"that is skipped.{why}\nIf that text is what you meant, name it alone with --data."
@@ -138,28 +149,34 @@ def _weigh_skipped(
 
 
 def split_in(path: str) -> str | None:
-    """The split that a word of its name stands for, as in `wiki.valid.raw`, or of its folder's."""
-    matches = (_SPLIT_NAME.search(part.lower()) for part in reversed(PurePosixPath(path).parts))
+    """The split that a folder is called, or else that a word of the name is: `wiki.valid.raw`."""
+    *folders, name = PurePosixPath(path.lower()).parts
+    matches = [*map(_SPLIT_NAME.fullmatch, reversed(folders))]
+    matches += [_SPLIT_NAME.search(part) for part in (name, *reversed(folders))]
     return next((match[1].replace("dev", "val") for match in matches if match), None)
 
 
 def _with_splits(files: list[Source]) -> list[Source]:
-    """Among other names only a bare `test.txt` counts, since `driving test.md` is a note."""
+    """Names count where they are a data set's, and not where `driving test.md` is one note."""
 
-    def loosely(file: Source) -> str | None:
-        return split_in(file.name)
+    def word_of(file: Source) -> str | None:
+        return split_in("/".join(p for p in PurePosixPath(file.name).parts if " " not in p) or "-")
 
-    def strictly(file: Source) -> str | None:
+    def bare(file: Source) -> str | None:
         stem = PurePosixPath(file.name).name.partition(".")[0].lower()
-        is_bare = _SPLIT_NAME.fullmatch(stem) and stem not in ("dev", "testing", "training")
-        return loosely(file) if is_bare else None
+        return split_in(stem) if stem in ("train", "val", "valid", "validation", "test") else None
 
     corpus = [*filter(_is_prose, files)]
-    is_all_named = all(map(loosely, corpus)) and "train" in map(loosely, corpus)
-    named = [(file, (loosely if is_all_named else strictly)(file) or "train") for file in corpus]
-    splits = {split for _, split in named}
-    is_code = sum(file.suffix == ".py" for file in files) > len(corpus)
-    if "train" not in splits or len(splits) == 1 or is_code:
+    worded = [*filter(word_of, corpus)]
+    if len(files) - len(corpus) > max(3, len(corpus)):  # a program's source
         return files
-    order = ("train", "val", "test")
-    return [replace(f, split=split) for f, split in sorted(named, key=lambda p: order.index(p[1]))]
+    if "train" in map(word_of, worded) and _weight(worded) >= 0.4 * _weight(corpus):
+        splits = [word_of(file) or "train" for file in corpus]
+    elif "train" in map(bare, corpus) or len(corpus) <= _A_FEW:
+        splits = [bare(file) or "train" for file in corpus]
+    else:
+        return files
+    if "train" not in splits or len(set(splits)) == 1:
+        return files
+    named = [replace(file, split=split) for file, split in zip(corpus, splits, strict=True)]
+    return [file for split in ("train", "val", "test") for file in named if file.split == split]

@@ -49,7 +49,7 @@ class Fields:
         """Each record's text, or None."""
         misses = 0
         for record in records:
-            text = _joined(self._find(record, self.wanted)) if self.wanted else _bare(record)
+            text = self._text(record) if self.wanted else _bare(record)
             if not self.seen.issuperset(self.wanted) or not (text or self.wanted):
                 self.meet(file, "key", _keys_with_text(record))
             misses = 0 if text or self.seen else misses + 1
@@ -59,13 +59,21 @@ class Fields:
         if misses and not self.wanted:
             raise self.refusal()
 
-    def _find(self, value: Any, fields: Sequence[str]) -> Iterator[str]:
+    def _text(self, record: Any) -> str:
+        found = [*self._find(record, self.wanted)]
+        if len(dict(found)) == len(found):  # or else they are turns, which keep their order
+            found.sort(key=lambda pair: self.wanted.index(pair[0]))
+        return _joined(text for _, text in found)
+
+    def _find(self, value: Any, fields: Sequence[str]) -> Iterator[tuple[str, str]]:
         """The outermost of each, so that a post is not mixed with the one that it quotes."""
         if isinstance(value, Mapping):
             for field in (field for field in fields if field in value):
-                if (text := _text_of(value[field])) is not None:
+                if (text := _text_of(value[field])) is None:
+                    yield from self._find(value[field], [field])
+                else:
                     self.seen.add(field)
-                    yield text
+                    yield field, text
             deeper = [field for field in fields if field not in value]
             inner = [each for key, each in value.items() if key not in fields] if deeper else []
             yield from self._find(inner, deeper)
@@ -93,7 +101,8 @@ def _joined(texts: Iterable[str]) -> str:
 
 def _bare(record: Any) -> str | None:
     """A record that is nothing but text needs no field."""
-    return record if isinstance(record, str) else None
+    parts = record if isinstance(record, list) else [record]
+    return _joined(parts) if all(isinstance(part, str) for part in parts) else None
 
 
 def _keys_with_text(value: Any) -> Iterator[str]:

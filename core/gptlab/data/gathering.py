@@ -104,8 +104,11 @@ def _documents(file: DataFile, format: Format) -> Iterator[Iterable[str]]:
     def guarded(items: Iterable[T]) -> Iterator[T]:
         try:
             yield from items
-        except GptlabError:
-            raise
+        except GptlabError as error:
+            if file._source.suffix in format.suffixes or "--format" in str(error):
+                raise
+            hint = f"It was read as {format.name}. If it is plain text, pass --format text."
+            raise (error if format.name == "text" else GptlabError(f"{error}\n{hint}")) from None
         except Exception as error:
             raise GptlabError(
                 f"Cannot read {file._place} as {format.name}: {type(error).__name__}: {error}\n"

@@ -51,11 +51,16 @@ _SIGNATURES = {
     b"\x93NUMPY": ".npy",
 }
 _OPENINGS = {
-    "json": r'(\[\s*)*\{\s*"[^\n]*?"\s*:|\[\s*"[^\n]*?"\s*,\s*"',
-    "html": r"(?is)(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*(<!doctype html|<html[\s>])",
+    "json": r'(\[\s*)*\{\s*"[^\n]*?"\s*:|\[\s*("[^"\n]*"\s*,\s*){3}',
+    "html": r"(?is)(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*(<!doctype html|<html[^>]*>\s*<)",
     "xml": r"<\?xml\s",
 }
-_ANY_MARKUP = r"(?s)<(!DOCTYPE\s|!--|[A-Za-z][\w:.-]*(\s[^<>]*)?>.*(</|/>))"
+_ANY_MARKUP = r"(?s)<(!DOCTYPE\s|!--|([A-Za-z][\w:.-]*)(\s[^<>]*=[^<>]*>|>(\s*<|.*</\2>)))"
+_OTHER_RECORDS = (
+    r"From \S+ .*\n[\w-]+: |(.+\n){0,20}MIME-Version: |BEGIN:V|WEBVTT|%YAML|# sent_id"
+    r"|(---\n)?(- )?([\w-]+:.*\n +(- )?[\w-]+: )|[\w.]+ ?= ?\[\s*\{"
+)
+"""Mail, calendars, subtitles, treebanks, YAML, and JSON that a script assigns."""
 
 
 class UnreadableError(Exception):
@@ -83,7 +88,7 @@ def recognise(source: Source, config: DataConfig, by_suffix: Mapping[str, str]) 
     if by_content := _by_content(source, config, is_said_to_be_text=bool(known)):
         return by_content
     if not known and source.found == "in a folder":
-        raise UnreadableError("has no extension that gptlab knows: --format text reads it as text")
+        raise UnreadableError("has no extension that gptlab knows: give --data its name or a glob")
     return "text"
 
 
@@ -102,20 +107,25 @@ def _by_content(source: Source, config: DataConfig, is_said_to_be_text: bool) ->
             return format
     if not is_said_to_be_text and re.match(_ANY_MARKUP, text):
         return "xml"
-    lines = text.splitlines(keepends=True)
-    may_be_table = config.fields or not is_said_to_be_text
-    return "csv" if may_be_table and _is_table(lines[:-1], config) else None
+    if not is_said_to_be_text and re.match(_OTHER_RECORDS, text.replace("\r\n", "\n")):
+        raise UnreadableError(_CAUSES[".mbox"])
+    lines = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
+    return "csv" if _is_table(lines, config, is_said_to_be_text) else None
 
 
-def _is_table(lines: list[str], config: DataConfig) -> bool:
+def _is_table(lines: list[str], config: DataConfig, is_said_to_be_text: bool) -> bool:
     """Lines of verse may have one comma each, but not under a row of bare names."""
+    if is_said_to_be_text and not config.fields and "\t" not in "".join(lines[:5]):
+        return False
     header = find_header(lines, config.fields)
-    if not header or len(header.names) < 2:
+    if not header or (width := len(header.names)) < 2:
         return False
     if {field.casefold() for field in config.fields} & {name.casefold() for name in header.names}:
         return True
+    if is_said_to_be_text and (header.delimiter != "\t" or width < 3 or not all(header.names)):
+        return False
     below = [line for line in lines[header.row + 1 :] if line.strip()]
-    are_names = all(re.fullmatch(r"([^\W\d][\w.-]*( \w+)?)?", name) for name in header.names)
-    is_cut = sum(line.count(header.delimiter) >= len(header.names) - 1 for line in below)
-    is_typed = f"{header.delimiter} " in "".join(lines[: header.row + 1][-1:])
-    return are_names and not is_typed and is_cut >= max(2, len(below) / 3)
+    words = 1 if f"{header.delimiter} " in lines[header.row] else 2 if width == 2 else 4
+    name = rf"([^\W\d][\w.-]*( [\w()]+){{0,{words - 1}}})?"
+    is_cut = sum(line.count(header.delimiter) >= width - 1 for line in below)
+    return all(re.fullmatch(name, x) for x in header.names) and is_cut >= max(2, len(below) / 3)

@@ -235,11 +235,21 @@ class _Store:
             {name: hash[:16] for name, hash in zip(names, self._hashes, strict=True)},
             [*listing.skipped, *(f"{names[index]} (no text)" for index in findings.empty)],
             [*_named_splits(listing, config), *findings.notes(config.dedupe)],
-            [*listing.warnings, *findings.warnings(names, config.dedupe)],
+            [
+                *listing.warnings,
+                *(() if config.max_documents else _mostly_empty(listing, findings)),
+                *findings.warnings(names, config.dedupe),
+            ],
             findings.overlap.get("val"),
             [origin.name for origin in self._readers.values() if origin.name != "gptlab"],
             record["whole"]["documents"],
         )
+
+
+def _mostly_empty(listing: Listing, findings: Findings) -> Iterator[str]:
+    empty = [listing.sources[index] for index in findings.empty]
+    if 2 * sum(s.size or 0 for s in empty) > sum(s.size or 0 for s in listing.sources):
+        yield f"Most of --data gave no text: {some(source.name for source in empty)}."
 
 
 def _named_splits(listing: Listing, config: DataConfig) -> Iterator[str]:
@@ -247,6 +257,7 @@ def _named_splits(listing: Listing, config: DataConfig) -> Iterator[str]:
         split: some((source.name for source in listing.sources if source.split == split), 3)
         for split in SPLITS[1:]
     }
+    held_out |= {"val": ""} if config.fold else {}  # which joins the training text
     if any(held_out.values()) and (config.shares() or (0,))[0] != 1:
         listed = "; ".join(f"{split} is {names}" for split, names in held_out.items() if names)
         instead = f", not by --split {config.split}" if config.split else ""

@@ -71,6 +71,11 @@ class RunSource:
     def weights(self) -> dict[str, Tensor]:
         return read_weights(*self.weight_files())
 
+    def readers(self) -> list[str]:
+        """The plugins that read its text."""
+        with reading(self.folder.data_files):
+            return [*map(str, read_record(self.folder.data_files).get("readers", ()))]
+
     def corpus(self, moved_to: Sequence[str] | None = None) -> Corpus:
         """Refuses text that is not, to the byte, what the run first read."""
         config = dataclasses.replace(
@@ -93,11 +98,10 @@ class RunSource:
             if is_own(as_then := load(as_first_release=True)):
                 return as_then
         with reading(self.folder.data_files):
-            stored = read_record(self.folder.data_files)
-            before = dict(stored["files"])
-            remedy = "If the run's text has moved, point to it with --data."
-            for name in stored.get("readers", ()):
-                remedy += f" The plugin {name} read it, and must be loaded (--plugin)."
+            before = dict(read_record(self.folder.data_files)["files"])
+        remedy = "If the run's text has moved, point to it with --data."
+        for name in self.readers():
+            remedy += f" The plugin {name} read it, and must be loaded (--plugin)."
         if not corpus:
             raise GptlabError(f"{failure}\n{remedy}") from failure
         now = corpus.files

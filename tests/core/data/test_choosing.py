@@ -25,6 +25,7 @@ TRAIN, VAL, TEST = (prose(300, seed) for seed in (1, 2, 3))
         ("Train.TXT", "VAL.txt", "Test.md"),
         ("wiki.train.txt", "wiki.validation.txt", "wiki.test.txt"),
         ("train/1.txt", "dev/1.txt", "test/1.txt"),
+        ("train/test1.txt", "val/1.txt", "test/a train ride.txt"),
         ("corpus.txt", "val.txt", "test.txt"),
     ],
 )
@@ -34,6 +35,16 @@ def test_files_named_for_a_split_go_to_it(names, split):
     corpus = load(write(files), split=split)
     assert [text_of(corpus, name) for name in corpus.splits] == [TRAIN, VAL, TEST]
     assert f"val is {names[1]}; test is {names[2]}" in corpus.notes[0]
+
+
+def test_one_more_file_does_not_undo_the_names():
+    files = {"a_train.txt": TRAIN, "a_dev.txt": VAL, "a_test.txt": TEST, "vocab.txt": "the cat"}
+    corpus = load(write(files), split=None)
+    assert [documents_of(corpus, name) for name in corpus.splits] == [
+        [TRAIN, "the cat"],
+        [VAL],
+        [TEST],
+    ]
 
 
 def test_without_a_validation_file_it_is_cut_from_training_and_never_from_test():
@@ -54,6 +65,7 @@ def test_max_documents_leaves_every_named_split_some():
     "names",
     [
         ("a train ride.md", "driving test.md", "home.md"),
+        ("people/Val.md", *(f"{day}.md" for day in range(9))),
         ("test.txt",),
         ("valid.txt", "test.txt"),
         ("train.py", "test.py", "model.py"),
@@ -72,7 +84,8 @@ BESIDE = {
     "table.xlsx": (b"PK\3\4" + bytes(9999), "save it as CSV"),
     "all.tar.gz": (gzip.compress(bytes(9999)), "unpack it"),
     "film.srt": (TRAIN, "--format text"),
-    "wiki.raw": (TRAIN, "--format text"),
+    "wiki.raw": (TRAIN, "its name or a glob"),
+    "Inbox": ("From a@example.org Mon\nTo: b\n\n" + TRAIN, "records or markup"),
     "dump": (gzip.compress(TRAIN.encode()), "add .gz to its name"),
     "blob.dat": (bytes(range(256)) * 9, "binary data"),
     "scan.png": (b"x", "only text found"),
@@ -89,9 +102,19 @@ def test_a_readme_beside_what_is_skipped_is_never_the_corpus(name):
     assert documents_of(load(f"{folder}/README.md")) == [README["README.md"]]
     if "--format text" in cause:
         assert documents_of(load(folder, format="text")) == [TRAIN]
+    if "glob" in cause:
+        assert documents_of(load(f"{folder}/*.raw")) == [TRAIN]
     if ".gz" in cause:
         Path(folder, name).rename(Path(folder, f"{name}.gz"))
         assert documents_of(load(f"{folder}/{name}.gz")) == [TRAIN]
+
+
+def test_a_readme_does_not_stand_in_for_a_linked_folder_or_a_small_table():
+    folder = write(README)
+    Path(folder, "data").symlink_to(write({"a.txt": TRAIN}, "elsewhere"))
+    assert "data is a link" in refusal(folder)
+    assert documents_of(load(f"{folder}/data")) == [TRAIN]
+    assert "Candidates: id, text" in refusal(write({"load.py": TRAIN, "a.csv": "id,text\n1,Hi\n"}))
 
 
 def test_real_text_stands_beside_small_records_and_heavy_attachments():

@@ -52,6 +52,9 @@ JSON = {
     "wrapped": {"meta": {"version": "1"}, "tags": ["a"], "entries": RECORDS},
     "wrapped twice": {"data": {"rows": [{"row": record} for record in RECORDS]}},
     "keyed by id": {f"id{record['id']}": record for record in RECORDS},
+    "in several lists": {"2020": RECORDS[:1], "rss": {"item": RECORDS[1:]}},
+    "pandas' columns": {"id": {"0": 7}, "text": dict(enumerate(POSTS))},
+    "within its namesake": [{"text": {"x": record}} for record in RECORDS],
     "quoting another": [record | {"quoted": {"text": "not mine"}} for record in RECORDS],
     "uneven": [{"id": 9}, RECORDS[0], {"text": None}, *RECORDS[1:]],
     "lists of lines": [{"text": post.split("\n")} for post in POSTS],
@@ -71,6 +74,8 @@ SAVED = {
     "empty rows": {"a.csv": table(between=[[], ["", "", ""]])},
     "header's case": {"a.csv": table(header=("ID", " Text ", "Likes"))},
     "repeated header": {"a.csv": table(between=[["id", "text", "likes"]])},
+    "many commas": {"a.csv": table(";", above=[["Posts"]]).replace("1,5", "1,5,a,b,c,d")},
+    "table with long names": {"a.dat": table(header=("Entry ID", "Text", "Likes (so far)"))},
     "table with no extension": {"export": table()},
     "csv beside a readme": {"README.md": "About " * 99, "LICENSE.txt": "MIT", "a.csv": table()},
     "json as jq prints it": {"a.jsonl": "\n".join(json.dumps(r, indent=2) for r in RECORDS)},
@@ -104,7 +109,7 @@ for shape, value in JSON.items():
 def test_records_give_their_field_and_without_it_list_the_candidates(way):
     folder = write(SAVED[way])
     assert documents_of(load(folder, **TEXT)) == POSTS
-    if way != "excel's unicode text":  # which says that it is plain text
+    if "pandas" not in way:  # whose keys with text are the rows' numbers
         with pytest.raises(GptlabError, match=r"(?i)with --field. Candidates: .*\btext"):
             load(folder)
 
@@ -115,6 +120,26 @@ def test_json_too_large_to_hold_gives_the_same_documents(shape, monkeypatch):
     monkeypatch.setattr(unpacking, "BLOCK", 16)
     folder = write({"a.json": json.dumps(JSON[shape], indent=3)})
     assert documents_of(load(folder, **TEXT)) == POSTS
+
+
+def test_an_export_that_has_the_field_itself_still_gives_its_records():
+    folder = write({"a.json": json.dumps({"text": "My export", "items": RECORDS * 4})})
+    assert documents_of(load(folder, **TEXT)) == ["My export", *POSTS * 4]
+
+
+def test_a_file_whose_column_has_another_name_is_not_dropped_quietly():
+    folder = write({"a.csv": "id,text\n1,Hi\n", "b.csv": table(header=("id", "body", "x"))})
+    assert load(folder, **TEXT).warnings == ["Most of --data gave no text: b.csv."]
+
+
+def test_xml_records_that_lack_a_field_stay_apart():
+    folder = write({"a.xml": "<a><p><b>0</b></p><p><t>One</t><b>1</b></p><p><b>2</b></p></a>"})
+    assert documents_of(load(folder, field=("t", "b"))) == ["0", "One\n1", "2"]
+
+
+def test_html_is_read_to_its_end_however_it_is_nested():
+    page = "<html><body>" + "<font>猫<ruby>が<rt>ga</ruby>\f<br>" * 3000 + "</html><p>End"
+    assert documents_of(load(write({"a.html": page}))) == ["猫が\n" * 3000 + "\nEnd"]
 
 
 def test_records_without_the_field_are_counted():
@@ -153,6 +178,7 @@ ARTICLES = [{"body": "First.", "title": "One"}, {"body": "Second.", "title": "Tw
         {"a.csv": "Body,Title\nFirst.,One\nSecond.,Two\n"},
         {"a.json": json.dumps(ARTICLES)},
         {"a.json": json.dumps([{"title": a["title"], "x": {"body": a["body"]}} for a in ARTICLES])},
+        {"a.json": json.dumps([{"body": a["body"], "x": {"title": a["title"]}} for a in ARTICLES])},
         {"a.parquet": parquet(ARTICLES)},
         {
             "a.xml": "<a><p><body>First.</body><title>One</title></p>"
@@ -216,6 +242,9 @@ def test_a_document_gives_what_its_author_wrote(name):
         "Roses are red, violets are blue\nSugar is sweet, and so are you\n" * 9,
         "<|endoftext|>{a brace} and <b>old</b> habits",
         "[[A link]] to start with",
+        "<alice> hi\n<bob> bye </3",
+        "<html> is the first tag that one learns",
+        '["Hello", "she said", and then she left',
     ],
 )
 def test_prose_under_an_unknown_extension_is_not_taken_for_records(text):
@@ -322,6 +351,7 @@ def test_a_reader_in_one_file_is_part_of_the_caches_key(tiny, cli):
     cli(**tiny | {"data": folder}, plugin="reader.py", out="run").ok()
     cli("eval", "run", plugin="reader.py").ok()
     cli("eval", "run").refused("reader.py read it", "--plugin")
+    cli(init_from="run").refused("reader.py read the text", "--plugin")
     Path("reader.py").write_text(READER.replace('" ".join', '"/".join'))
     assert documents_of(load(folder, plugins=["reader.py"]))[3] == "Line 3/of ten"
     Path("reader.py").write_text(READER.replace('" ".join(', "len("))

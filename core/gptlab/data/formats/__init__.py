@@ -3,7 +3,8 @@
 import functools
 
 from gptlab.config.formats import Format
-from gptlab.data.formats.documents import read_docx, read_html, read_notebook, read_odt, read_text
+from gptlab.data.formats.documents import read_docx, read_notebook, read_odt, read_text
+from gptlab.data.formats.html import read_html
 from gptlab.data.formats.json import read_json
 from gptlab.data.formats.parquet import read_parquet
 from gptlab.data.formats.tables import read_table

@@ -1,7 +1,6 @@
-"""Files that are one document each: plain text, web pages, word processors' files, notebooks."""
+"""Files that are one document each: plain text, word processors' files, notebooks."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,33 +8,10 @@ from gptlab.data.decoding import DataFile
 from gptlab.data.unpacking import check_record, opened_zip
 
 _ODT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
-_BLOCKS = "p div h1 h2 h3 h4 h5 h6 ul ol dl table pre blockquote hr section article header footer"
-_BREAKS = dict.fromkeys(_BLOCKS.split(), ("\u2029", "\u2029"))
-_BREAKS |= dict.fromkeys(["br", "li", "tr", "dt", "dd"], ("", "\u2028"))
-_BREAKS |= dict.fromkeys(["td", "th"], ("", " "))
-"""What starts an element and what follows it, as Unicode's paragraph and line separators."""
 
 
 def read_text(file: DataFile) -> Iterator[Iterator[str]]:
     yield file._characters()
-
-
-def read_html(file: DataFile) -> Iterator[str]:
-    """As a browser would lay it out: white space counts only between blocks, and in `pre`."""
-    from lxml import etree, html
-
-    parser = html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True)
-    if (root := etree.fromstring(file.text().encode() or b" ", parser)) is None:
-        return
-    etree.strip_elements(root, "head", "script", "style", "svg", "rt", "rp", with_tail=False)
-    kept = {each for pre in root.iter("pre") for each in pre.iter()}
-    for each in root.iter():
-        for side, within in (("text", each), ("tail", each.getparent())):
-            text = getattr(each, side) or ""
-            text = text if within in kept else re.sub(r"[ \t\n]+", " ", text)
-            setattr(each, side, _BREAKS.get(each.tag, ("", ""))[side == "tail"] + text)
-    text = re.sub("[ \u2028]*\u2029[ \u2028\u2029]*", "\n\n", "".join(root.itertext()))
-    yield re.sub(" *\u2028 ?", "\n", text).strip()
 
 
 def read_notebook(file: DataFile) -> Iterator[str]:

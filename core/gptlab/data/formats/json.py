@@ -12,6 +12,8 @@ from gptlab.support.errors import GptlabError
 
 _WHOLE = 8 * 10**6
 """Characters up to which a file is parsed at once. Its objects take several times as much."""
+_MANY = 10
+"""Records within an object that has the field too, from which it is an export and not a post."""
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("[\\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
 
@@ -32,10 +34,14 @@ def _records(file: DataFile) -> Iterable[Any]:
     if _is_one_a_line(head):
         return (value for line in file.lines() for value in _values(file, line))
     if not is_whole:
-        return _conversations_whole(_streamed(file))
+        return _streamed(file)
     file._line = None if "\n" in head.rstrip() else 1
     values = [*_values(file, head)]
-    return values if len(values) != 1 else _conversations_whole(_within(values[0], file.fields))
+    if len(values) != 1:
+        return values
+    # One of many files that are each a single line is a record of JSON Lines, whatever it holds.
+    may_wrap = file._alone or not file._line
+    return _conversations_whole(_within(values[0], file.fields, may_wrap))
 
 
 def _is_one_a_line(head: str) -> bool:
@@ -62,13 +68,21 @@ def _values(file: DataFile, text: str) -> Iterator[Any]:
         yield value
 
 
-def _within(value: Any, fields: Sequence[str]) -> list[Any]:
+def _within(value: Any, fields: Sequence[str], may_wrap: bool = True) -> list[Any]:
     """The records of a file that is one value: those of its outermost lists, or itself."""
     if isinstance(value, list):
         return value
-    if not (isinstance(value, dict) and _has(value, fields)) or value.keys() & fields:
+    if not (isinstance(value, dict) and _has(value, fields)):
         return [value]
-    return [each for v in value.values() if _has(v, fields) for each in _within(v, fields)]
+    own = {key: value[key] for key in fields if key in value}
+    if own and all(isinstance(c, dict) and all(map(str.isdigit, c)) for c in own.values()):
+        rows = dict.fromkeys(itertools.chain(*own.values()))  # pandas writes a column at a time
+        return [{key: column.get(row) for key, column in own.items()} for row in rows]
+    others = (each for key, each in value.items() if key not in own and _has(each, fields))
+    inner = [record for each in others for record in _within(each, fields)]
+    if not own:
+        return inner
+    return [own, *inner] if may_wrap and len(inner) >= _MANY else [value]
 
 
 def _has(value: Any, fields: Sequence[str]) -> bool:
@@ -92,35 +106,57 @@ def _conversations_whole(records: Iterable[Any]) -> Iterator[Any]:
 
 
 def _streamed(file: DataFile) -> Iterator[Any]:
-    """As `_within` would give them, from a file too large to hold."""
+    """From a file too large to hold: each item of an outermost list, and what lies around them."""
     import ijson
 
-    def fed(parse: Any, *arguments: Any) -> Iterator[Any]:
-        found, held, line = ijson.sendable_list(), 0, 1
-        parser = parse(found, *arguments, multiple_values=True)
+    held = 0
+
+    def parsed() -> Iterator[tuple[str, Any]]:
+        nonlocal held
+        found, line = ijson.sendable_list(), 1
+        parser = ijson.basic_parse_coro(found, multiple_values=True)
         try:
-            for piece in file._characters():
-                parser.send(piece.encode()) if piece else None
-                held, line = 0 if found else held + len(piece), line + piece.count("\n")
-                check_record(file.name, held)
+            for piece in filter(None, file._characters()):
+                check_record(file.name, held := held + len(piece))
+                parser.send(piece.encode())
+                line += piece.count("\n")
                 yield from found
                 found.clear()
             parser.close()
         except ijson.JSONError as error:
             reason = str(error).partition("\n")[0]
             raise GptlabError(
-                f"{file.name} is not valid JSON, soon after line {line}: {reason}. Mend it there."
+                f"{file.name} is not valid JSON, soon after line {line}: {reason} Mend it there."
             ) from error
         yield from found
 
-    # The first path that leads to a field, cut at its first list, is the path of every record.
-    keys = (e for e in fed(ijson.parse_coro) if e[1] in ("map_key", "string"))
-    paths = [(path.split("."), value) for path, _, value in itertools.islice(keys, 100_000)]
-    listed = [path for path, _ in paths if "item" in path]
-    path = min((p for p, key in paths if key in file.fields), key=len, default=None)
-    path = path or max(listed, key=len, default=[""])
-    if "item" in path:
-        return fed(ijson.items_coro, ".".join(path[: path.index("item") + 1]))
-    if path != [""]:  # records that are keyed by an id
-        return (record for _, record in fed(ijson.kvitems_coro, ".".join(path[:-1])))
-    return fed(ijson.items_coro, "")
+    def until(end: str) -> Iterator[tuple[str, Any]]:
+        return itertools.takewhile(lambda pair: pair[0] != end, events)
+
+    def whole(event: str, value: Any) -> Any:
+        if event == "start_map":
+            return {key: whole(*next(events)) for _, key in until("end_map")}
+        return [whole(*pair) for pair in until("end_array")] if event == "start_array" else value
+
+    def records(event: str, is_top: bool) -> Iterator[Any]:
+        if event == "start_array":
+            items = (whole(*pair) for pair in until("end_array"))
+            yield from _conversations_whole(
+                x for x in items if is_top or isinstance(x, dict | list)
+            )
+        elif event == "start_map":
+            own: dict[str, Any] = {}
+            for _, key in until("end_map"):
+                event, value = next(events)
+                if key in file.fields or (event == "string" and len(own) < 100):
+                    own[key] = whole(event, value)
+                else:
+                    yield from records(event, is_top=False)
+            if own.keys() & file.fields or (own and not file._search.seen):
+                yield from _within(own, file.fields)
+
+    events = parsed()
+    for event, _ in events:
+        for record in records(event, is_top=True):
+            held = 0
+            yield record

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -69,7 +70,10 @@ def find_header(top: list[str], fields: Sequence[str], quoted: bool = True) -> H
             is_usual = named or widths[len(row)] > max(1, len(filled) / 3)
             fit = widths[len(row)] * len(row) if is_full and is_usual else 0
             is_split = bool(named) and len(row) > 1
-            scored.append(((named, fit, is_split, -index), Header(delimiter, index, names)))
+            are_names = not any(re.search("[;\t\n]", name) for name in names)
+            scored.append(
+                ((named, fit * are_names, is_split, -index), Header(delimiter, index, names))
+            )
     return max(scored, key=lambda pair: pair[0])[1] if scored else None
 
 

@@ -9,23 +9,26 @@ from gptlab.support.errors import GptlabError
 
 
 def read_xml(file: DataFile) -> Iterator[str]:
-    """With several fields, a document ends where the first that it holds comes again."""
+    """With several fields, a document ends with its record, or where its first field recurs."""
     document: list[tuple[str, str]] = []
 
     def joined() -> str:
         ordered = sorted(document, key=lambda pair: file.fields.index(pair[0]))
         return "\n".join(text for _, text in ordered if text)
 
-    for field, text in _elements(file):
-        if document and field == document[0][0]:
+    before: Any = None
+    for field, text, parent in _elements(file):
+        is_next_record = None not in (parent, before) and parent is not before
+        if document and (field == document[0][0] or (is_next_record and parent.tag == before.tag)):
             yield joined()
             document = []
+        before = parent
         document.append((field, text))
     if document:
         yield joined()
 
 
-def _elements(file: DataFile) -> Iterator[tuple[str, str]]:
+def _elements(file: DataFile) -> Iterator[tuple[str, str, Any]]:
     search, wanted = file._search, {field.rpartition(":")[2]: field for field in file.fields}
     has_text, depth, held = False, 0, 0
     for length, events in _events(file):
@@ -42,7 +45,7 @@ def _elements(file: DataFile) -> Iterator[tuple[str, str]]:
             if name in wanted:
                 search.seen.add(wanted[name])
                 search.meet(file.name, "element", [name])
-                yield wanted[name], "".join(element.itertext())
+                yield wanted[name], "".join(element.itertext()), element.getparent()
             elif (element.text or "").strip():
                 has_text = True
                 search.meet(file.name, "element", [name])
