@@ -1,6 +1,8 @@
 """The figures in docs/performance.md that need no peer.
 
 python tests/benchmarks/targets.py prepare FILE   speed and memory at 50 MB and 500 MB of FILE
+python tests/benchmarks/targets.py audit FILE     the checks on a text, at 10 MB and 100 MB
+python tests/benchmarks/targets.py writer FILE... writer against baseline, in baseline's time
 python tests/benchmarks/targets.py overhead       what a default run spends outside its steps
 python tests/benchmarks/targets.py memory         inspect's estimate against real runs
 python tests/benchmarks/targets.py speedrun       speedrun against shakespeare

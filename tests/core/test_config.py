@@ -54,7 +54,7 @@ REGISTRY = load_registry()
         ("rope gqa", "gqa"),
         ("rope --experiment gqa", "both name the experiment"),
         ("export run", "required: DIR"),
-        ("resume run --steps 9", "no option --steps"),
+        ("resume run --width 9", "no option --width"),
         ("missing.py", "missing.py does not exist"),
     ],
 )

@@ -110,6 +110,7 @@ def test_writer_fits_the_text_and_the_machine_and_leaves_flags_alone(pace):
     assert chosen(long, minutes=20)["width"] > slow["width"]
     pace(lambda run: run.flops / 1e13)
     assert chosen(long)["width"] > max(chosen(short)["width"], slow["width"])
+    assert (chosen("吾輩は猫である。" * 99)["tokenizer"], slow["tokenizer"]) == ("char", None)
     given = {"width": 40, "dropout": 0.3, "tokenizer": "byte", "embed": "plain"}
     assert given.items() <= chosen(long, **given).items()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -40,6 +41,7 @@ from gptlab.support.files import (
     writing,
 )
 
+_NOT_CJK = re.compile("[^\u2e80-\ud7ff]+")
 _RECIPE = 2
 """Raise it whenever the same files and options would give other tokens."""
 
@@ -59,7 +61,7 @@ def load_corpus(
 
 
 def measure_text(config: DataConfig, registry: Registry) -> tuple[int, int] | None:
-    """The training split's bytes and characters, without tokenizing it. None for token files."""
+    """The training split's bytes, and those of CJK characters in it. None for token files."""
     listing = _listing(config, registry)
     with ExitStack() as stack:
         is_text = listing.sources[0].format != TOKENS
@@ -126,10 +128,10 @@ class _Store:
     def measure(self) -> tuple[int, int]:
         path = self._folder / "size.json"
         with suppress(GptlabError, KeyError):  # absent, or damaged since
-            return (record := read_record(path))["bytes"], record["characters"]
+            return (record := read_record(path))["bytes"], record["cjk"]
         pieces = (piece for _, piece in self._text.pieces(self._spans["train"]))
-        size = len(self._spans["train"]), sum(len(p.replace(END_OF_TEXT, " ")) for p in pieces)
-        write_record(path, {"bytes": size[0], "characters": size[1]})
+        size = len(self._spans["train"]), sum(3 * len(_NOT_CJK.sub("", p)) for p in pieces)
+        write_record(path, {"bytes": size[0], "cjk": size[1]})
         return size
 
     @functools.cached_property

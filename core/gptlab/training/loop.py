@@ -26,12 +26,10 @@ _UPTURN = 0.02
 
 @dataclass(frozen=True)
 class Keep:
-    """An event for gptlab's own listeners: the updater's present state is worth storing.
-
-    With `earlier`, the model goes back to the stored best weights, and those are the run's.
-    """
+    """An event for gptlab's own listeners: the updater's present state is worth storing."""
 
     kind: Literal["best", "last", "earlier", "checkpoint"]
+    """With `earlier`, the model first goes back to its best weights, which become the run's."""
     progress: Progress
 
 

@@ -20,6 +20,8 @@ experiment = Experiment(
     ffn="relu2+canon-c",
     qk_norm="layernorm",
     bias=False,
+    tie_embeddings=False,
+    init="zero-out",
     optimizer="muon",
     muon_momentum=0.85,
     muon_lr_scale=0.5,
@@ -41,19 +43,23 @@ class Size(NamedTuple):
 
 
 _SIZES = {
-    0: Size(2, 2, 64, 128, 12, 0.02),
-    1e6: Size(2, 2, 96, 128, 12, 0.02),
-    3e6: Size(3, 4, 128, 128, 16, 0.015),
-    15e6: Size(4, 4, 192, 128, 32, 0.01),
-    60e6: Size(6, 4, 256, 256, 32, 0.008),
-    200e6: Size(6, 6, 384, 256, 64, 0.005),
+    0: Size(2, 2, 48, 128, 12, 0.02),
+    1.4e6: Size(2, 2, 64, 128, 12, 0.02),
+    2e6: Size(2, 2, 96, 64, 24, 0.02),
+    6e6: Size(3, 4, 128, 64, 24, 0.015),
+    25e6: Size(4, 4, 192, 128, 32, 0.01),
+    100e6: Size(6, 4, 256, 256, 32, 0.008),
+    300e6: Size(6, 6, 384, 256, 64, 0.005),
 }
-"""By the tokens that each must get through to beat the one before."""
+"""By the tokens that each must get through to beat the one before. The last three are untried."""
+_ENOUGH_EPOCHS = 2
+"""Past so many, size helps more than another pass does, down to a quarter of those tokens."""
 _PARAMETERS_PER_BYTE = 8
 """More than this in the blocks only learn the text by heart sooner."""
 _TRAINING_SHARE = 0.8
 """Of --minutes, roughly."""
-_EPOCHS_REMEMBERED = 0.5
+_EPOCHS_WITHOUT_DROPOUT = 6
+_EPOCHS_REMEMBERED = 0.6
 """Weight decay makes the weights forget over this share of the text, however long the run."""
 
 
@@ -64,12 +70,13 @@ def fit(config: Config, machine: Machine) -> Config:
     def with_open(**settings: Any) -> Config:
         return config.but(**{k: v for k, v in (chosen | settings).items() if k not in given})
 
-    text_bytes, characters = measure_text(config.data, config.registry) or (0, 0)
+    text_bytes, cjk_bytes = measure_text(config.data, config.registry) or (0, 0)
     if text_bytes and not given.keys() & {"tokenizer", "vocab_size"}:
-        chosen |= _vocabulary(text_bytes, characters)
+        chosen |= _vocabulary(text_bytes, cjk_bytes)
     corpus = corpus_for(with_open(), quietly=True)
     text_tokens, tokens = len(corpus.train.tokens), 0.0
-    for least, size in _SIZES.items():
+    for usual, size in _SIZES.items():
+        least = max(usual / 4, min(usual, _ENOUGH_EPOCHS * text_tokens))
         shape = size._asdict() | {"context": max(1, min(size.context, text_tokens // 4))}
         block_params = 12 * size.layers * size.width**2
         if least and (tokens < least or block_params > _PARAMETERS_PER_BYTE * (text_bytes or 1e9)):
@@ -84,7 +91,9 @@ def fit(config: Config, machine: Machine) -> Config:
     return fitted
 
 
-def _vocabulary(text_bytes: int, characters: int) -> dict[str, Any]:
+def _vocabulary(text_bytes: int, cjk_bytes: int) -> dict[str, Any]:
+    if cjk_bytes > text_bytes / 2:  # where a character is nearly a word
+        return {"tokenizer": "char"}
     size = 2 ** round(math.log2(2 * math.sqrt(text_bytes)))
     return {"vocab_size": min(4096, max(512, size))}
 
@@ -104,10 +113,8 @@ def _against_overfitting(config: Config, text_tokens: int, epochs: float) -> dic
     decay = min(0.1, 1 / (_EPOCHS_REMEMBERED * steps_per_epoch)) / training.lr
     return {
         "weight_decay": float(f"{decay:.2g}"),
-        "dropout": 0.0 if epochs < 6 else 0.1 if epochs < 60 else 0.2,
-        "embed": "bigram+normed" if epochs < 1.5 else "normed",
-        "init": "zero-out",
-        "tie_embeddings": False,
+        "dropout": round(min(0.3, 0.06 * math.log(max(1, epochs / _EPOCHS_WITHOUT_DROPOUT))), 2),
+        "embed": "bigram+normed" if epochs < 2 and config.data.tokenizer != "char" else "normed",
     }
 
 
