@@ -111,11 +111,13 @@ def _against_overfitting(config: Config, text_tokens: int, epochs: float) -> dic
     training = config.training
     steps_per_epoch = text_tokens / (training.windows_per_update * config.model.context)
     decay = min(0.1, 1 / (_EPOCHS_REMEMBERED * steps_per_epoch)) / training.lr
-    return {
-        "weight_decay": float(f"{decay:.2g}"),
-        "dropout": round(min(0.3, 0.06 * math.log(max(1, epochs / _EPOCHS_WITHOUT_DROPOUT))), 2),
-        "embed": "bigram+normed" if epochs < 2 and config.data.tokenizer != "char" else "normed",
-    }
+    # Each doubling of the passes needs as much more, and a wider model in proportion.
+    doublings = math.log2(max(1, epochs / _EPOCHS_WITHOUT_DROPOUT))
+    dropout = round(min(0.3, 0.045 * doublings * config.model.width / 96), 2)
+    # Pairs are learnt by heart on a second pass. A norm would undo the table's decay.
+    has_pairs = epochs < 2 and config.data.tokenizer != "char"
+    embed = "bigram+normed" if has_pairs else "normed" if dropout < 0.05 else "plain"
+    return {"weight_decay": float(f"{decay:.2g}"), "dropout": dropout, "embed": embed}
 
 
 experiment._fit = fit
