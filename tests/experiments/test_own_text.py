@@ -39,8 +39,8 @@ def test_minutes_become_steps_at_the_start_so_a_resume_is_exact(untimed, pace):
     pace(lambda _: 1)
     given = untimed | {"eval_tokens": 64, "batch_size": 64, "eval_every": 1000}
     whole = gptlab.train(**given, minutes=0.5, out="whole")
-    # 30 s less 9 around it, less 6%, less one validation of 0.4 × 8,256 / 1,024 steps.
-    assert whole.summary["steps"] == whole.settings["steps"] == 15
+    # 30 s less 9 around it, less 12%, less one validation of 0.4 × 8,256 / 1,024 steps.
+    assert whole.summary["steps"] == whole.settings["steps"] == 14
     assert whole.metrics[-1]["train/lr"] == pytest.approx(whole.settings["min_lr"])
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**given, minutes=0.5, out="cut", plugins=[InterruptAt(4)])

@@ -14,8 +14,9 @@ from gptlab.training.step import Updater
 
 _SECONDS_AROUND = 9
 """For starting Python, and at the end for the sample, the check for leaks and W&B."""
-_SPARE = 0.06
+_SPARE = 0.12
 """Of the time, since a machine's speed drifts and the steps cannot follow it."""
+_SPELLS = 4
 _LEAST_SHARE = 0.25
 """Of the budget, what is trained for even if reading the text took all of it."""
 
@@ -28,7 +29,7 @@ def with_steps(prepared: Prepared, machine: Machine, began: float) -> Prepared:
 
     def fitted(compile: bool) -> Prepared:
         trial = prepared.but(minutes=None, steps=1, compile=compile)
-        step = seconds_per_step(trial, machine, min(30, max(0.2, budget / 40)))
+        step = seconds_per_step(trial, machine, min(30, max(0.2, budget / 30)))
         spent = machine.sum([_seconds_since(began)])[0] / machine.ranks + _SECONDS_AROUND
         return _filling(prepared, max(budget - spent, _LEAST_SHARE * budget), step)
 
@@ -80,4 +81,6 @@ def seconds_per_step(prepared: Prepared, machine: Machine, seconds: float) -> fl
         updater = Updater(build_model(config, prepared.corpus.vocab_size), config, machine)
         timed(1)  # which also makes the optimizer's state
         first = timed(1)
-        return timed(updates) if (updates := int(seconds / first)) else first
+        # The slowest, since a shared machine has fast spells that do not last.
+        updates = int(seconds / first / _SPELLS)
+        return max(timed(updates) for _ in range(_SPELLS)) if updates else max(first, timed(1))
