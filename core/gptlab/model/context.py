@@ -52,6 +52,7 @@ class Context:
     """(batch, time): the input tokens."""
     shared: dict[Any, Any] = field(default_factory=dict)
     """Tensors that a block leaves for later ones. It starts empty in every pass."""
+    head: nn.Module = field(default=None, kw_only=True)  # type: ignore[assignment]
     _modifiers: tuple[tuple[Any, Tensor], ...] = ()
     """Those of the attention that is running, each with that attention's input."""
     _reach: int | None = None

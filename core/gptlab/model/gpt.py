@@ -90,10 +90,7 @@ class GPT(nn.Module):
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Output[Tensor]:
         """From ids (batch, time) to what the head reads, (batch, time, width)."""
-        extras = Extras()
-        start = cache.length if cache else 0
-        positions = torch.arange(start, start + ids.shape[1], device=ids.device)
-        context = Context(positions, self.position, cache, ids)
+        extras, context = Extras(), self._context(ids, cache)
 
         def run(layer: int, x: Tensor) -> Tensor:
             block: Callable[..., Any] = self.blocks[layer]
@@ -121,10 +118,13 @@ class GPT(nn.Module):
             return extras.attach(mean_loss(self.head, None, x, targets, size))
         loss = extras.take(mean_loss(self.head, self.loss, x, targets, size))
         for modifier in self._loss_modifiers:
-            context = Context(torch.arange(ids.shape[1], device=x.device), self.position, ids=ids)
-            terms = modifier.on_prediction(Prediction(x, targets, context, self.head, size))
-            extras.take(Output(x, terms))
+            prediction = Prediction(x, targets, self._context(ids), self.head, size)
+            extras.take(Output(x, modifier.on_prediction(prediction)))
         return extras.attach(loss)
+
+    def _context(self, ids: Tensor, cache: Cache | None = None) -> Context:
+        positions = torch.arange(ids.shape[1], device=ids.device) + (cache.length if cache else 0)
+        return Context(positions, self.position, cache, ids, head=self.head)
 
     @property
     def device(self) -> torch.device:
