@@ -282,6 +282,29 @@ def test_bigram_adds_the_row_of_each_pair(registry):
 
 
 @torch.no_grad()
+def test_recall_adds_the_heads_rows_of_what_followed_before(registry):
+    model, seen = scrambled(registry, stack="recall", tie_embeddings=False), {}
+    inputs = ids() % 2 * (VOCABULARY - 1)  # two tokens, so that even triples come often
+    (recall,) = (each for each in model.modules() if type(each).__name__ == "Recall")
+    model.blocks[-1].register_forward_hook(lambda *call: seen.update(x=call[2].value))
+    model.norm.register_forward_pre_hook(lambda _, given: seen.update(y=given[0]))
+    model.logits(inputs)
+
+    def unit(vector):
+        return vector / vector.square().mean().sqrt()
+
+    for row, xs, ys in zip(inputs.tolist(), seen["x"], seen["y"], strict=True):
+        for now, expected in enumerate(map(unit, xs)):
+            gates = (recall.gate.weight @ expected + recall.offset).view(3, 3) / 3
+            for back, gates_of_length in enumerate(gates):
+                ends = range(now - 1, back - 1, -1)
+                copies = [t for t in ends if row[t - back : t + 1] == row[now - back : now + 1]]
+                for gate, end in zip(gates_of_length, copies, strict=False):
+                    expected += gate * unit(model.head.weight[row[end + 1]])
+            close(ys[now], expected)
+
+
+@torch.no_grad()
 def test_canon_adds_a_weighted_sum_of_the_last_four_inputs(registry):
     model, seen = scrambled(registry, ffn="canon-c", layers=1), {}
     (conv,) = (each for each in model.modules() if isinstance(each, torch.nn.Conv1d))
