@@ -72,7 +72,7 @@ class Attention(nn.Module):
         dropout = self.spec.dropout if self.training else 0.0
         scorers = [pair for pair in context._modifiers if "on_scores" in pair[0]._steps]
         if not scorers:
-            return extras.attach(fast.attention(q, k, v, bias, dropout, context._reach))
+            return extras.attach(fast.attention(q, k, v, bias, dropout))
         scores = fast.scores(q, k)  # which no fused kernel would show
         for modifier, x in scorers:
             scores = extras.take(modifier.on_scores(scores, x, context))

@@ -77,17 +77,8 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * draws.ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, reach: int | None = None
-) -> Tensor:
-    """With dropout `p`. An additive `mask`, causal by default, may hide all keys past `reach`."""
-    bands = _bands(q.shape[-2], reach) if reach and q.shape[-2] == k.shape[-2] else []
-    if mask is not None and len(bands) > 1:
-        parts = []
-        for own, seen in bands:
-            band = mask[..., own, seen].clone()  # a view would keep the whole square until backward
-            parts.append(attention(q[..., own, :], k[..., seen, :], v[..., seen, :], band, p))
-        return torch.cat(parts, dim=-2)
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+    """With dropout `p`, and an additive `mask` that is causal by default."""
     group = q.shape[1] // k.shape[1]
     # The CPU's fused kernel has no dropout, and in bf16 its backward pass is ten times too slow.
     learns_in_bf16 = is_cpu_bf16(q) and v.requires_grad and k.shape[-2] <= LONGEST_BY_HAND
@@ -106,7 +97,7 @@ def attention(
     )
 
 
-def _bands(length: int, reach: int | None) -> list[tuple[slice, slice]]:
+def bands(length: int, reach: int | None) -> list[tuple[slice, slice]]:
     """Runs of queries, each with the keys that it can see. Small ones would cost more to launch."""
     if reach is None:
         return [(slice(0, length), slice(0, length))]
@@ -117,7 +108,7 @@ def _bands(length: int, reach: int | None) -> list[tuple[slice, slice]]:
 
 def keys_per_query(length: int, reach: int | None) -> float:
     """The scores that `attention` computes, masked ones included."""
-    sizes = [(q.stop - q.start) * (k.stop - k.start) for q, k in _bands(length, reach)]
+    sizes = [(q.stop - q.start) * (k.stop - k.start) for q, k in bands(length, reach)]
     return float(sum(sizes) / length)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gptlab.model import fast
 from gptlab.model.attention import Attention
 from gptlab.model.context import Context
 from gptlab.model.modifier import Modifier
@@ -56,16 +57,16 @@ def _without_context(forward: Method, x: Tensor, context: Context | None = None)
 
 
 def _prepare(module: nn.Module, modifiers: Sequence[Modifier], steps: set[str]) -> int | None:
-    """Give each `Attention` in it the `on_heads` step. Returns the reach that they can use."""
+    """Give each `Attention` in it bands and `on_heads`. Returns the reach that they can use."""
     inner = [each for each in module.modules() if isinstance(each, Attention)]
-    for each in inner if "on_heads" in steps else ():
+    reach = min((modifier.reach for modifier in modifiers if modifier.reach), default=None)
+    for each in inner if reach or "on_heads" in steps else ():
         # Around the method, since a subclass may call it from a `forward` of its own.
         name = "remember_and_attend" if _overrides(each, "remember_and_attend") else "attend"
         vars(each).setdefault(name, partial(_then_heads, getattr(each, name)))
     # Another's `attend` may count on having every key since the first.
     if any(_overrides(each, "attend", "remember_and_attend") for each in inner):
         return None
-    reach = min((modifier.reach for modifier in modifiers if modifier.reach), default=None)
     for each in inner:
         each._band = None if "on_scores" in steps else _least(each._band, reach)
     return reach
@@ -95,10 +96,23 @@ def _then_heads(
     attend: Method, q: Tensor, k: Tensor, v: Tensor, context: Context
 ) -> Output[Tensor]:
     extras = Extras()
-    y = extras.take(attend(q, k, v, context))
+    y = extras.take(_in_bands(attend, q, k, v, context))
     for modifier, x in context._modifiers:
         y = extras.take(modifier.on_heads(y, x, context))
     return extras.attach(y)
+
+
+def _in_bands(attend: Method, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Any:
+    """Run by run, as when decoding, so that neither scores nor masks fill the whole square."""
+    bands = fast.bands(q.shape[-2], context._reach)
+    is_scored = any("on_scores" in modifier._steps for modifier, _ in context._modifiers)
+    if len(bands) == 1 or is_scored or q.shape[-2] != k.shape[-2]:
+        return attend(q, k, v, context)
+    extras, parts = Extras(), []
+    for own, seen in bands:
+        band = dataclasses.replace(context, positions=context.positions[own])
+        parts.append(extras.take(attend(q[..., own, :], k[..., seen, :], v[..., seen, :], band)))
+    return extras.attach(torch.cat(parts, dim=-2))
 
 
 class _Masked:
