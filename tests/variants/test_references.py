@@ -54,7 +54,9 @@ def stream(length):
     return (x / 2).requires_grad_()
 
 
-@pytest.mark.parametrize(("context", "size"), [(16, 1), (16, 5), (16, 16), (100, 7), (100, 40), (97, 32)])
+@pytest.mark.parametrize(
+    ("context", "size"), [(16, 1), (16, 5), (16, 16), (100, 7), (100, 40), (97, 32)]
+)
 def test_window(context, size, registry):
     model, x = (
         scrambled(registry, attn="window", window_size=size, context=context),

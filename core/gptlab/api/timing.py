@@ -12,11 +12,11 @@ from gptlab.training.memory import explaining_exhaustion
 from gptlab.training.progress import Prepared
 from gptlab.training.step import Updater
 
-_SECONDS_AROUND = 9
+_SECONDS_AROUND = 8
 """For starting Python, and at the end for the sample, the check for leaks and W&B."""
-_SPARE = 0.12
+_SPARE = 0.15
 """Of the time, since a machine's speed drifts and the steps cannot follow it."""
-_SPELLS = 4
+_SPELLS = 5
 _LEAST_SHARE = 0.25
 """Of the budget, what is trained for even if reading the text took all of it."""
 
@@ -81,6 +81,7 @@ def seconds_per_step(prepared: Prepared, machine: Machine, seconds: float) -> fl
         updater = Updater(build_model(config, prepared.corpus.vocab_size), config, machine)
         timed(1)  # which also makes the optimizer's state
         first = timed(1)
-        # The slowest, since a shared machine has fast spells that do not last.
-        updates = int(seconds / first / _SPELLS)
-        return max(timed(updates) for _ in range(_SPELLS)) if updates else max(first, timed(1))
+        if not (updates := int(seconds / first / _SPELLS)):
+            return max(first, timed(1))
+        # The second slowest, since neither a shared machine's fast spells nor its hiccups last.
+        return sorted(timed(updates) for _ in range(_SPELLS))[-2]
