@@ -39,7 +39,7 @@ def test_minutes_become_steps_at_the_start_so_a_resume_is_exact(untimed, pace):
     pace(lambda _: 1)
     given = untimed | {"eval_tokens": 64, "batch_size": 64, "eval_every": 1000}
     whole = gptlab.train(**given, minutes=0.5, out="whole")
-    # 30 s less 9 around it, less 12%, less one validation of 0.4 × 8,256 / 1,024 steps.
+    # 30 s less 8 around it, less 15%, less one validation of 0.4 × 8,256 / 1,024 steps.
     assert whole.summary["steps"] == whole.settings["steps"] == 14
     assert whole.metrics[-1]["train/lr"] == pytest.approx(whole.settings["min_lr"])
     with pytest.raises(KeyboardInterrupt):
@@ -111,7 +111,9 @@ def test_writer_fits_the_text_and_the_machine_and_leaves_flags_alone(pace):
     pace(lambda run: run.flops / 1e13)
     assert chosen(long)["width"] > max(chosen(short)["width"], slow["width"])
     assert (chosen("吾輩は猫である。" * 99)["tokenizer"], slow["tokenizer"]) == ("char", None)
-    given = {"width": 40, "dropout": 0.3, "tokenizer": "byte", "embed": "plain"}
+    assert (slow["context"], slow["batch_size"]) == (1024, 1)
+    assert chosen(short, context=64)["batch_size"] == 16 * chosen(short)["batch_size"]
+    given = {"width": 40, "dropout": 0.3, "tokenizer": "byte", "embed": "plain", "attn": "gqa"}
     assert given.items() <= chosen(long, **given).items()
 
 
@@ -120,6 +122,8 @@ def test_writer_trains_samples_and_goes_on(corpus, cli):
     summary = cli("writer", data=corpus, minutes=0.02, out="run", json=True).ok().json
     assert gptlab.Run("run").metrics[-1]["train/lr"] == 0 or summary["steps"] == 1
     assert cli("sample", "run", prompt="the", json=True).ok().json["text"].startswith("the")
+    tidy = gptlab.Run("run").load().sample("\n", max_tokens=100, top_p=0.8, seed=0, stop=False)
+    assert Path("run/sample.txt").read_bytes().decode() == tidy[1:]
     more = gptlab_experiments.experiment("writer").run(init_from="run", steps=3)
     assert more.record.data == gptlab.Run("run").record.data
 

@@ -271,6 +271,9 @@ class OutputConfig:
         affects="nothing",
         private=True,
     )
+    tidy_sample: bool = setting(
+        False, "Draw the closing sample from a line's start, at --top-p 0.8.", affects="nothing"
+    )
     wandb: Literal["auto", "online", "offline", "disabled"] = setting(
         "auto",
         "auto is online with credentials and offline without.",

@@ -11,7 +11,7 @@ from typing import Literal
 from torch import Tensor
 
 from gptlab.events import Backpropagated, Ended, Event, Logged, Noted, Sampled, Started, Stepped
-from gptlab.model.generate import Sampling, stream_text
+from gptlab.model.generate import closing_sample
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.training.divergence import DivergedError, Guard
 from gptlab.training.evaluate import Evaluator
@@ -200,10 +200,10 @@ class Loop:
         tokenizer = self.prepared.corpus.tokenizer
         if not (tokenizer and self.listeners and self.samples):
             return
-        sampling = Sampling(max_tokens=100, seed=self.training.seed, stop=False)
+        seed, tidy = self.training.seed, self.prepared.config.output.tidy_sample
         try:
             with self.machine.autocast():
-                text = "".join(stream_text(self.updater.model, tokenizer, "", sampling))
+                text = closing_sample(self.updater.model, tokenizer, seed, tidy)
             self._emit(Sampled(self.progress.step, text))
         except Exception as error:  # the losses stand without it
             reason = f"{type(error).__name__}: {error}"

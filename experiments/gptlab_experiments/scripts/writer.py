@@ -15,8 +15,11 @@ experiment = Experiment(
     data=None,
     minutes=2,
     keep="best",
+    tidy_sample=True,
     pos="rope",
-    attn="canon-a+value-residual",
+    stack="recall",
+    attn="canon-a+value-residual+window",
+    window_size=32,
     ffn="relu2+canon-c",
     qk_norm="layernorm",
     bias=False,
@@ -37,22 +40,22 @@ class Size(NamedTuple):
     layers: int
     heads: int
     width: int
-    context: int
     batch_size: int
     lr: float
 
 
+_CONTEXT = 1024
+"""Long for recall's sake, which the window makes cheap. A shorter one gets a larger batch."""
 _SIZES = {
-    0: Size(2, 2, 48, 128, 12, 0.02),
-    1.4e6: Size(2, 2, 64, 128, 12, 0.02),
-    2e6: Size(2, 2, 96, 64, 24, 0.02),
-    6e6: Size(3, 4, 128, 64, 24, 0.015),
-    25e6: Size(4, 4, 192, 128, 32, 0.01),
-    100e6: Size(6, 4, 256, 256, 32, 0.008),
-    300e6: Size(6, 6, 384, 256, 64, 0.005),
+    0: Size(2, 2, 48, 1, 0.02),
+    1.6e6: Size(2, 2, 96, 1, 0.02),
+    6e6: Size(3, 4, 128, 2, 0.015),
+    25e6: Size(4, 4, 192, 4, 0.01),
+    100e6: Size(6, 4, 256, 8, 0.008),
+    300e6: Size(6, 6, 384, 16, 0.005),
 }
 """By the tokens that each must get through to beat the one before. The last three are untried."""
-_ENOUGH_EPOCHS = 2
+_ENOUGH_EPOCHS = 1.5
 """Past so many, size helps more than another pass does, down to a quarter of those tokens."""
 _PARAMETERS_PER_BYTE = 8
 """More than this in the blocks only learn the text by heart sooner."""
@@ -75,9 +78,11 @@ def fit(config: Config, machine: Machine) -> Config:
         chosen |= _vocabulary(text_bytes, cjk_bytes)
     corpus = corpus_for(with_open(), quietly=True)
     text_tokens, tokens = len(corpus.train.tokens), 0.0
+    chosen["context"] = max(1, min(_CONTEXT, text_tokens // 4))
+    windows = max(1, _CONTEXT // with_open().model.context)
     for usual, size in _SIZES.items():
         least = max(usual / 4, min(usual, _ENOUGH_EPOCHS * text_tokens))
-        shape = size._asdict() | {"context": max(1, min(size.context, text_tokens // 4))}
+        shape = size._asdict() | {"batch_size": size.batch_size * windows}
         block_params = 12 * size.layers * size.width**2
         if least and (tokens < least or block_params > _PARAMETERS_PER_BYTE * (text_bytes or 1e9)):
             break
@@ -115,7 +120,7 @@ def _against_overfitting(config: Config, text_tokens: int, epochs: float) -> dic
     doublings = math.log2(max(1, epochs / _EPOCHS_WITHOUT_DROPOUT))
     dropout = round(min(0.3, 0.045 * doublings * config.model.width / 96), 2)
     # Pairs are learnt by heart on a second pass. A norm would undo the table's decay.
-    has_pairs = epochs < 2 and config.data.tokenizer != "char"
+    has_pairs = epochs < 1.25 and config.data.tokenizer != "char"
     embed = "bigram+normed" if has_pairs else "normed" if dropout < 0.05 else "plain"
     return {"weight_decay": float(f"{decay:.2g}"), "dropout": dropout, "embed": embed}
 
