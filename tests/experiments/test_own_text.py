@@ -117,13 +117,19 @@ def test_writer_fits_the_text_and_the_machine_and_leaves_flags_alone(pace):
     assert given.items() <= chosen(long, **given).items()
 
 
+def test_a_tidy_sample_follows_the_last_whole_lines_of_the_training_text(tiny):
+    files = {"train.txt": prose(300) + "\nthe end\nof", "valid.txt": prose(50, 1)}
+    tiny |= {"data": write(files), "tokenizer": "byte", "context": 20, "steps": 60, "lr": 0.01}
+    run = gptlab.train(**tiny, tidy_sample=True, seed=3)
+    whole = run.load().sample("the end\n", max_tokens=100, top_p=0.8, seed=3, stop=False)
+    assert "the end\n" + (run.folder / "sample.txt").read_bytes().decode() == whole
+
+
 def test_writer_trains_samples_and_goes_on(corpus, cli):
     cli("writer").refused("--data")
     summary = cli("writer", data=corpus, minutes=0.02, out="run", json=True).ok().json
     assert gptlab.Run("run").metrics[-1]["train/lr"] == 0 or summary["steps"] == 1
     assert cli("sample", "run", prompt="the", json=True).ok().json["text"].startswith("the")
-    tidy = gptlab.Run("run").load().sample("\n", max_tokens=100, top_p=0.8, seed=0, stop=False)
-    assert Path("run/sample.txt").read_bytes().decode() == tidy[1:]
     more = gptlab_experiments.experiment("writer").run(init_from="run", steps=3)
     assert more.record.data == gptlab.Run("run").record.data
 

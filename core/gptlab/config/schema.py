@@ -272,7 +272,9 @@ class OutputConfig:
         private=True,
     )
     tidy_sample: bool = setting(
-        False, "Draw the closing sample from a line's start, at --top-p 0.8.", affects="nothing"
+        False,
+        "Let the closing sample follow the last lines of the training text, at --top-p 0.8.",
+        affects="nothing",
     )
     wandb: Literal["auto", "online", "offline", "disabled"] = setting(
         "auto",

@@ -74,10 +74,3 @@ def stream_text(model: GPT, tokenizer: Tokenizer, prompt: str, sampling: Samplin
     if sampling.stop:
         ids = itertools.takewhile(lambda id: id != tokenizer.end_of_text, ids)
     return tokenizer.stream(ids)
-
-
-def closing_sample(model: GPT, tokenizer: Tokenizer, seed: int, tidy: bool) -> str:
-    # One long document never shows what follows end-of-text, so that may begin in mid-word.
-    prompt, top_p = ("\n", 0.8) if tidy else ("", 1.0)
-    sampling = Sampling(max_tokens=100, top_p=top_p, seed=seed, stop=False)
-    return "".join(stream_text(model, tokenizer, prompt, sampling))

@@ -11,8 +11,8 @@ from typing import Literal
 from torch import Tensor
 
 from gptlab.events import Backpropagated, Ended, Event, Logged, Noted, Sampled, Started, Stepped
-from gptlab.model.generate import closing_sample
 from gptlab.support.errors import GptlabError, Interrupted
+from gptlab.training.closing import closing_sample
 from gptlab.training.divergence import DivergedError, Guard
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
@@ -200,10 +200,9 @@ class Loop:
         tokenizer = self.prepared.corpus.tokenizer
         if not (tokenizer and self.listeners and self.samples):
             return
-        seed, tidy = self.training.seed, self.prepared.config.output.tidy_sample
         try:
             with self.machine.autocast():
-                text = closing_sample(self.updater.model, tokenizer, seed, tidy)
+                text = closing_sample(self.updater.model, tokenizer, self.prepared)
             self._emit(Sampled(self.progress.step, text))
         except Exception as error:  # the losses stand without it
             reason = f"{type(error).__name__}: {error}"
