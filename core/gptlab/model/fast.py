@@ -107,7 +107,7 @@ def bands(length: int, reach: int | None) -> list[tuple[slice, slice]]:
 
 
 def keys_per_query(length: int, reach: int | None) -> float:
-    """The scores that `attention` computes, masked ones included."""
+    """The scores in its `bands`, masked ones included."""
     sizes = [(q.stop - q.start) * (k.stop - k.start) for q, k in bands(length, reach)]
     return float(sum(sizes) / length)
 

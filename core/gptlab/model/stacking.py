@@ -60,12 +60,13 @@ def _prepare(module: nn.Module, modifiers: Sequence[Modifier], steps: set[str]) 
     """Give each `Attention` in it bands and `on_heads`. Returns the reach that they can use."""
     inner = [each for each in module.modules() if isinstance(each, Attention)]
     reach = min((modifier.reach for modifier in modifiers if modifier.reach), default=None)
-    for each in inner if reach or "on_heads" in steps else ():
+    # Another's `attend` may count on having every key since the first.
+    is_foreign = any(_overrides(each, "attend", "remember_and_attend") for each in inner)
+    for each in inner if "on_heads" in steps or (reach and not is_foreign) else ():
         # Around the method, since a subclass may call it from a `forward` of its own.
         name = "remember_and_attend" if _overrides(each, "remember_and_attend") else "attend"
-        vars(each).setdefault(name, partial(_then_heads, getattr(each, name)))
-    # Another's `attend` may count on having every key since the first.
-    if any(_overrides(each, "attend", "remember_and_attend") for each in inner):
+        vars(each).setdefault(name, partial(_bands_then_heads, getattr(each, name)))
+    if is_foreign:
         return None
     for each in inner:
         each._band = None if "on_scores" in steps else _least(each._band, reach)
@@ -92,7 +93,7 @@ def _attention(
     return forward(x, dataclasses.replace(context, **changes))
 
 
-def _then_heads(
+def _bands_then_heads(
     attend: Method, q: Tensor, k: Tensor, v: Tensor, context: Context
 ) -> Output[Tensor]:
     extras = Extras()

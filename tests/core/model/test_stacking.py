@@ -140,6 +140,19 @@ def test_a_window_and_a_gate_reach_an_attention_with_a_forward_of_its_own(ideas)
     assert moved.tolist() == [True] * 6 + [False] * 10
 
 
+def test_a_window_leaves_anothers_attend_as_it_was_written():
+    class Plain(Attention):
+        def attend(self, q, k, v, context):
+            return super().attend(q, k, v, context).value
+
+        def forward(self, x, context):
+            return self.merge(self.attend(*self.project(x), context))
+
+    registry = load_registry([Variant("attn", "plain", Plain)])
+    ours, theirs = (scrambled(registry, attn=attn) for attn in ("window", "plain+window"))
+    torch.testing.assert_close(theirs.logits(ids()), ours.logits(ids()))
+
+
 def test_a_modifier_goes_on_a_sequential():
     registry = load_registry(OTHERS)
     plain, doubled = (fresh(registry, ffn=ffn).blocks[0].ffn for ffn in ("plain", "plain+doubled"))
