@@ -9,7 +9,8 @@ class SquaredReLU(FeedForward):
     """y = down(max(0, up(x))²). So et al., arXiv 2109.08668."""
 
     def activate(self, hidden: Tensor) -> Tensor:
-        return hidden.relu().square()
+        positive = hidden.relu()
+        return positive * positive  # not square(), which CUDA's autocast does in fp32
 
 
 @hookimpl

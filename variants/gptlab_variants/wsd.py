@@ -12,7 +12,10 @@ class Options:
 
 
 def warmup_stable_decay(spec: ScheduleSpec, options: Options) -> Callable[[int], float]:
-    """A linear rise, a plateau and a linear fall. Hägele et al., arXiv 2405.18392."""
+    """A linear rise, a plateau and a linear fall. Hägele et al., arXiv 2405.18392.
+
+    It ends at --min-lr, as the cosine does. Theirs ends at zero, which is --min-lr 0.
+    """
     falling = max(1, min(round(options.decay * spec.steps), spec.steps - spec.warmup))
 
     def share(step: int) -> float:

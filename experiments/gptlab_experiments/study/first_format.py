@@ -25,6 +25,8 @@ _EDITED_SINCE = {
     "__init__.py": "cdd422acadd703e0130e7150489d81e1e0689bb11ade86705e4c597cfdfeb5e8",
     "moe.py": "bf29a5b364841e5fcaa42511f0da3f62f2d288700f843610d72ceb1c4a6d7763",
     "muon.py": "8fb3824a10dda9c5af0fa7694c14ad3a49481f96d8f968e9e2424fa4cec07f0f",
+    "relu2.py": "9714ddb1c7abd92d4d308c97ba35b42d56b6c7846275de874c0784cb01dd1cda",
+    "wsd.py": "3098472b1d9ada72efe09e5d2540dc11155001d6ac618d18c7d93325a8cfd152",
 }
 """The hashes that these files of gptlab_variants had, when that package had one fingerprint."""
 
