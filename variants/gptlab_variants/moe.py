@@ -32,7 +32,8 @@ class MixtureOfExperts(nn.Module):
     """y = Σ over the top k experts of gate(x) · expert(x). Shazeer et al., arXiv 1701.06538.
 
     The balance loss is from Fedus et al., arXiv 2101.03961, and the z-loss from Zoph et al.,
-    arXiv 2202.08906. No token is dropped.
+    arXiv 2202.08906. No token is dropped. Both losses are averaged over the layers; Fedus et al.
+    add theirs up, so their weight of 0.01 is 0.01 times the layers here.
     """
 
     def __init__(self, spec: Spec, options: Options) -> None:
@@ -107,23 +108,38 @@ class ExpertLinear(FusedLinear):
             dtype = torch.float32  # a CPU generates bf16 code for each new number of rows
         rows = rows.to(dtype)
         weight = rearrange(self.weight.to(dtype), "(expert o) i -> expert i o", expert=experts)
-        if _can_group(weight):
-            y = F.grouped_mm(rows, weight, offs=groups.ends)
-        else:
-            shares = rows.tensor_split(groups.ends[:-1].tolist())
-            y = torch.cat([share @ own for share, own in zip(shares, weight, strict=True)])
+        y = (_all_at_once if _can_group(weight) else _one_by_one)(rows, weight, groups.ends)
         if self.bias is None:
             return y
         return y + F.embedding(groups.experts, self.bias.view(experts, -1)).to(dtype)
 
 
+def _one_by_one(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    # The host waits here, and the compiler ends its graph: it cannot lower such sizes' gradient.
+    shares = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([share @ own for share, own in zip(shares, weight, strict=True)])
+
+
+def _all_at_once(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    outputs, (more_in, more_out) = weight.shape[-1], _padding(weight)
+    if not (more_in or more_out):
+        return F.grouped_mm(rows, weight, offs=ends)
+    rows, weight = F.pad(rows, (0, more_in)), F.pad(weight.mT, (0, more_in, 0, more_out)).mT
+    return F.grouped_mm(rows, weight, offs=ends)[:, :outputs]
+
+
+def _padding(weight: Tensor) -> list[int]:
+    """The grouped product takes only widths of whole 16 bytes."""
+    return [-size % (16 // weight.element_size()) for size in weight.shape[1:]]
+
+
 def _can_group(weight: Tensor) -> bool:
-    """Whether torch's grouped product, which never waits for the host, takes these weights."""
-    aligned = all(size * weight.element_size() % 16 == 0 for size in weight.shape[1:])
     if weight.is_cuda:
-        ampere = torch.cuda.get_device_properties(weight.device).major >= 8
-        return aligned and ampere and weight.dtype == torch.bfloat16
-    return aligned and weight.is_cpu and not torch.compiler.is_compiling()
+        major = torch.cuda.get_device_properties(weight.device).major
+        # Other cards emulate it, and wait in the backward pass too. Only one graph is worth that.
+        pays = major in (9, 10) or (major >= 8 and torch.compiler.is_compiling())
+        return pays and weight.dtype == torch.bfloat16
+    return weight.is_cpu and not any(_padding(weight)) and not torch.compiler.is_compiling()
 
 
 @hookimpl
