@@ -1,7 +1,7 @@
-"""Faster ways to compute four standard functions on a CPU. Each is tested against torch's own.
+"""Faster ways to compute five standard functions. Each is tested against torch's own.
 
-The model reads the same without this file: gelu, dropout, attention and the cross-entropy mean
-what they always do.
+The model reads the same without this file: gelu, dropout, attention, the logits and the
+cross-entropy mean what they always do.
 """
 
 import math
@@ -148,10 +148,27 @@ def _causal_by_hand(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     return torch.cat(parts, dim=-2)
 
 
+_BUILT_WITH_FLASH = torch.backends.cuda.is_flash_attention_available()
+"""torch's wheels for Windows are not."""
+
+
 def _has_flash(v: Tensor, mask: Tensor | None) -> bool:
     """Of CUDA's fast kernels only flash attention reads shared K/V heads."""
-    half = v.dtype != torch.float32
-    return half and mask is None and torch.cuda.get_device_properties(v.device).major >= 8
+    fits = _BUILT_WITH_FLASH and v.dtype != torch.float32 and mask is None
+    return fits and torch.cuda.get_device_properties(v.device).major >= 8
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    """x · weightᵀ. In half precision, cuBLAS's fast kernels need a vocabulary that 8 divides."""
+    vocabulary, width = weight.shape
+    is_worth_a_copy = x.numel() >= width * width  # which decoding a token is not
+    if vocabulary % 8 and is_worth_a_copy and x.is_cuda and torch.is_autocast_enabled("cuda"):
+        return padded_logits(x, weight)
+    return F.linear(x, weight)
+
+
+def padded_logits(x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x, F.pad(weight, (0, 0, 0, -len(weight) % 64)))[..., : len(weight)]
 
 
 _MIN_ROWS = 256
@@ -164,7 +181,7 @@ def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The mean cross-entropy of `targets` under the logits x · weightᵀ."""
     x, targets = rearrange(x, "batch time width -> (batch time) width"), targets.flatten()
     if not is_chunked(x):
-        return F.cross_entropy(F.linear(x, weight).float(), targets)
+        return F.cross_entropy(logits(x, weight).float(), targets)
     if is_cpu_bf16(x):
         x = x.bfloat16()
     learn = torch.is_grad_enabled()
@@ -200,14 +217,14 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, count, rows):
             chunk = slice(start, start + rows)
             inputs, wanted = x[chunk], targets[chunk, None]
-            logits = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
-            scores = logits.float()  # the same memory, unless they are in bf16
+            product = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
+            scores = product.float()  # the same memory, unless it is in bf16
             softmax = torch.softmax(scores, 1, out=scores)
             losses[chunk] = -softmax.gather(1, wanted).log()
             if losses[chunk].max() > _UNDERFLOW:
                 losses[chunk] = -F.linear(inputs, weight).float().log_softmax(1).gather(1, wanted)
             if learn:
-                error = logits.copy_(softmax.scatter_(1, wanted, -1.0, reduce="add"))
+                error = product.copy_(softmax.scatter_(1, wanted, -1.0, reduce="add"))
                 grad_x[chunk].addmm_(error, weight, beta=0, alpha=1 / count)
                 if x.dtype == grad_weight.dtype:
                     grad_weight.addmm_(error.T, inputs, beta=1 if start else 0, alpha=1 / count)

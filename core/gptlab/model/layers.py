@@ -31,6 +31,9 @@ class Head(nn.Linear):
         if spec.tie_embeddings:
             self.weight = spec.shared("token table", lambda: self.weight)
 
+    def forward(self, input: Tensor) -> Tensor:
+        return fast.logits(input, self.weight)
+
 
 def layer_norm(spec: Spec) -> nn.Module:
     """y = gain · (x − mean) / √(variance + ε) + bias. Ba et al., arXiv 1607.06450."""
