@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gptlab.config.options import option
 from gptlab.data.tokenizer import Tokenizer
@@ -15,6 +16,9 @@ from gptlab.model.cache import Cache
 from gptlab.model.gpt import GPT
 from gptlab.model.head import logits_of
 from gptlab.support.seeds import generator_for
+
+_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""An H100 prefers cuDNN's attention, which plans anew for each number of keys."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,10 @@ def generate(
     ids = list(prompt)
     cache = Cache(min(window, len(ids) + sampling.max_tokens))
     for _ in range(sampling.max_tokens):
-        if len(ids) <= window:
-            x = model.features(torch.tensor([ids[cache.length :]], device=model.device), cache)
-        else:
-            # Cached states saw tokens that have left the window, so none of them can be kept.
-            x = model.features(torch.tensor([ids[-window:]], device=model.device))
+        # Past the window, cached states saw tokens that have left it, so none can be kept.
+        new, past = (ids[cache.length :], cache) if len(ids) <= window else (ids[-window:], None)
+        with sdpa_kernel(_ALL_BUT_CUDNN):
+            x = model.features(torch.tensor([new], device=model.device), past)
         logits = logits_of(model.head, x.value[0, -1]).float().cpu()
         ids.append(draw(logits.index_fill_(0, banned, -math.inf), sampling, generator))
         yield ids[-1]
