@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gptlab.config.layers import Config
 from gptlab.model.build import build_model, outline
@@ -33,14 +34,14 @@ def estimate(
     """Peak bytes by purpose. It needs no GPU, whatever `device` is."""
     model = config.model
     tokens = largest_batch(config.training) * model.context
-    plain = device == "cpu" and precision == "fp32"
+    is_chunked = device == "cpu" and precision != "fp16"
     stream = 4 * tokens * model.width
     try:
-        outside, *blocks = (tokens * _saved_per_token(config, plain, precision != "fp32")).tolist()
+        outside, *blocks = (tokens * _saved_per_token(config, device, precision)).tolist()
     except Exception:  # a plugin need not work with some layers missing, or in short windows
         outside, blocks = 2 * stream, [_GPT2_BLOCK * stream] * model.layers
-    in_cpu_bf16 = (device, precision) == ("cpu", "bf16")
-    if in_cpu_bf16 and model.context <= LONGEST_BY_HAND:  # attention's weights, about half of them
+    if (device, precision) == ("cpu", "bf16") and model.context <= LONGEST_BY_HAND:
+        # Attention's weights, about half of them.
         blocks = [block + tokens * model.heads * model.context for block in blocks]
     # The backward pass of one block needs about as much again as the block stored.
     if config.machine.activation_checkpointing:
@@ -50,18 +51,18 @@ def estimate(
     activations += outside + 2 * stream
     shapes = outline(config, vocab_size=2)
     passes = 1 + sum(modifier.head_passes for modifier in modifiers_of(shapes.loss))
-    if (plain or in_cpu_bf16) and is_fused(shapes.head, shapes.loss):
-        logits = (4 if plain else 6) * vocab_size * min(tokens, chunk_rows(vocab_size))
+    with_copy = 4 if precision == "fp32" else 6  # bytes, with those of a copy in half precision
+    if is_chunked and is_fused(shapes.head, shapes.loss):
+        logits = with_copy * vocab_size * min(tokens, chunk_rows(vocab_size))
     else:  # what is kept, and two gradients, in fp32
-        at_once = rows_at_once(vocab_size, model.width) if plain or in_cpu_bf16 else tokens
-        rows = min(tokens, at_once)
+        rows = min(tokens, rows_at_once(vocab_size, model.width)) if is_chunked else tokens
         kept = copies_of_logits(shapes.head, shapes.loss, passes if rows == tokens else 1)
         logits = round(4 * (kept + 2) * vocab_size * rows)
     # A table's new gradient is whole before it is added to an earlier one.
     added = model.tie_embeddings or config.training.grad_accum > 1
     parts = {
         "runtime": _RUNTIME if device == "cpu" else 0,  # on a GPU only tensors are counted
-        "weights": params * (4 if precision == "fp32" else 6),
+        "weights": params * with_copy,
         "gradients": 4 * (params + added * vocab_size * model.width),
         "optimizer": 8 * params,
         "activations": activations * (_HEAP_SLACK if device == "cpu" else 1),
@@ -70,10 +71,11 @@ def estimate(
     return {name: round(value) for name, value in parts.items()}
 
 
-def _saved_per_token(config: Config, plain: bool, half: bool) -> Tensor:
+def _saved_per_token(config: Config, device: str, precision: str) -> Tensor:
     """Bytes kept for the backward pass, outside the blocks and in each, from short windows."""
-    # Only the plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
-    context, dropout = config.model.context, config.model.dropout if plain else 0.0
+    context, half = config.model.context, precision != "fp32"
+    # The plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
+    dropout = config.model.dropout if device == "cpu" and not half else 0.0
     probe = config.but(context=16 if context <= 64 else 128, dropout=dropout)
     counts = kinds_of_layer(outline(probe, vocab_size=2))
     model = build_model(probe, vocab_size=2, only=counts)
@@ -82,11 +84,18 @@ def _saved_per_token(config: Config, plain: bool, half: bool) -> Tensor:
         """A second window adds a·length + b·length², and nothing that the batch does not grow."""
         return (_saved(model, 2, length, half) - _saved(model, 1, length, half)) / length
 
-    for length in (8, 64):  # what grows in the shortest windows may level off past a chunk's size
-        short, long = per_token(length), per_token(2 * length)
-        if context <= 64 or torch.equal(short, long):
-            break
-    saved = short + (long - short).clamp(min=0) / length * (context - length)
+    def at_full_length() -> Tensor:
+        for length in (8, 64):  # what grows in the shortest may level off past a chunk's size
+            short, long = per_token(length), per_token(2 * length)
+            if context <= 64 or torch.equal(short, long):
+                break
+        return short + (long - short).clamp(min=0) / length * (context - length)
+
+    saved = at_full_length()
+    if device == "mps":  # whose fused attention has no backward pass
+        with sdpa_kernel(SDPBackend.MATH):
+            weights = (at_full_length() - saved).clamp(min=0)
+        saved += weights * (3 if config.model.dropout else 1)  # its mask, and what that leaves
     return saved[[0, *(1 + layer for layer, count in counts.items() for _ in range(count))]]
 
 
