@@ -17,7 +17,7 @@ from gptlab.training.divergence import DivergedError, Guard
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
 from gptlab.training.progress import Prepared, Progress, summarise, training_row
-from gptlab.training.signals import stop_requests
+from gptlab.training.signals import Poll, stop_requests
 from gptlab.training.step import Batch, Updater
 
 _UPTURN = 0.02
@@ -42,7 +42,7 @@ class Loop:
         self.listeners: list[Callable[[Event | Keep], None]] = []
         self.samples = True
         self.guard = Guard(prepared, updater, progress)
-        self._told_of_upturn = False
+        self._poll, self._told_of_upturn = Poll(self.machine), False
         self._lap_start = self._saved_at = time.perf_counter()
 
     def run(self, started: Started) -> str:
@@ -91,7 +91,7 @@ class Loop:
                     progress.losses = []
                 self._report()
             if step < self.steps:
-                self._save_if_due(ranks_meet=logs)
+                self._save_if_due()
         self.guard.check_finite()
 
     def _before_clipping(self, event: Backpropagated | None, norm: Tensor) -> None:
@@ -177,13 +177,10 @@ class Loop:
             )
             self._emit(Noted(text))
 
-    def _save_if_due(self, ranks_meet: bool) -> None:
+    def _save_if_due(self) -> None:
         interval, unit = self.training.checkpoint_interval()
-        stop = late = False
-        # Clocks and signals differ between ranks, so they decide together, when they meet anyway.
-        if ranks_meet or self.machine.ranks == 1:
-            is_late = unit == "seconds" and time.perf_counter() - self._saved_at >= interval
-            stop, late = map(bool, self.machine.sum([self._stop.is_set(), is_late]))
+        is_late = unit == "seconds" and time.perf_counter() - self._saved_at >= interval
+        stop, late = self._poll(self._stop.is_set(), is_late)
         if stop or late or (unit == "steps" and self.progress.step % interval == 0):
             self._save(then_stop=stop)
 

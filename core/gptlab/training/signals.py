@@ -3,10 +3,14 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
+from gptlab.training.machine import Machine
+
+_SECONDS_BETWEEN_POLLS = 2.0
+"""torchrun kills its ranks 30 s after a signal, and they must have saved by then."""
 _PATIENCE = 2.0
 """Seconds within which a second signal is an echo of the first, passed on by a launcher."""
 
@@ -33,3 +37,28 @@ def stop_requests() -> Iterator[threading.Event]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+class Poll:
+    """Clocks and signals differ between ranks, so they decide together. It is called at each step.
+
+    Asking makes a GPU wait, so most calls pass. The ranks agree beforehand on which do not.
+    """
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._asked_at = machine, time.monotonic()
+        self._interval = self._calls_left = 1
+
+    def __call__(self, *wishes: bool) -> Sequence[bool]:
+        """For each, whether any rank has it."""
+        self._calls_left -= 1
+        if self._machine.ranks == 1:
+            return wishes
+        if self._calls_left:
+            return [False] * len(wishes)
+        before, self._asked_at = self._asked_at, time.monotonic()
+        *counts, seconds = self._machine.sum([*wishes, self._asked_at - before])
+        # It grows slowly, since the host can be some steps ahead of its GPU.
+        growth = min(2, _SECONDS_BETWEEN_POLLS * self._machine.ranks / max(seconds, 1e-3))
+        self._interval = self._calls_left = max(1, int(self._interval * growth))
+        return [*map(bool, counts)]
