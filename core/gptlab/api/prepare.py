@@ -1,7 +1,9 @@
 """Everything that can be settled, or refused, before a run's folder exists."""
 
 import math
+from pathlib import Path
 
+from gptlab.checks.device import require_agreement
 from gptlab.config.layers import Config
 from gptlab.config.schema import STDLIB
 from gptlab.data import vocabularies
@@ -16,7 +18,7 @@ from gptlab.support.errors import GptlabError, some
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
 from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
-from gptlab.training.machine import DTYPES, Machine, target
+from gptlab.training.machine import DTYPES, Machine, emulates_bf16, target
 from gptlab.training.progress import Prepared
 
 _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} | {
@@ -25,6 +27,9 @@ _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} |
 """Compiling takes up to a minute. On a CPU it saves a tenth in bf16, and less in fp32."""
 _LOADING_SHARE = 0.15
 """What a later seed spends on loading the compiled code, against the first on making it."""
+_DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
+_SMALL_CHECKPOINT = 20e6
+"""Twelve hours of these, at six an hour, are a tenth of a free Drive."""
 
 
 def corpus_for(config: Config, quietly: bool = False) -> Corpus:
@@ -53,11 +58,26 @@ def corpus_for(config: Config, quietly: bool = False) -> Corpus:
 
 
 def choose_machine(config: Config) -> Machine:
-    """Refuses a model that cannot fit, before any time goes into its corpus."""
+    """Refuses a wrong device or a model that cannot fit, before any time goes into its corpus."""
     machine = Machine.choose(config.machine)
+    require_agreement(machine, config)
+    if machine.precision == "bf16" and emulates_bf16(machine.device):
+        note("warning: This device only emulates bf16, slowly. --precision auto avoids that.")
     smallest = cost_of(outline(config, vocab_size=2))
     memory.check_weights_fit(smallest.params, 16, machine.memory_limit())
     return machine
+
+
+def warn_of_drive(folder: Path, run: Prepared) -> None:
+    """Emptying the old file first would spare the Trash, but could leave no checkpoint at all."""
+    checkpoint = 12 * run.cost.params  # the weights, and AdamW's two moments
+    if _DRIVE_FOLDERS & {*folder.resolve().parts} and checkpoint > _SMALL_CHECKPOINT:
+        note(
+            f"warning: {folder} is on Google Drive, whose Trash may keep each checkpoint that is "
+            f"replaced and count it against your quota: about {size(checkpoint)} for each "
+            f"--checkpoint-every {run.config.training.checkpoint_every}. Empty the Trash as the "
+            "run goes, or save less often."
+        )
 
 
 def prepare_run(config: Config, corpus: Corpus) -> Prepared:

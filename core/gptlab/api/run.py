@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gptlab.api.prepare import tell_findings
+from gptlab.checks.device import require_agreement
 from gptlab.config.layers import parse_layer
 from gptlab.config.options import flag, keys_of, parse_into
 from gptlab.config.schema import DataConfig, MachineConfig, ReadingConfig
@@ -107,6 +108,7 @@ class TrainedModel:
         self._machine = Machine.choose(parse_into(MachineConfig, machine))
         self._registry = registry
         self._source = open_source(source, registry, weights)
+        require_agreement(self._machine, self._source.config, trains=False)
         self._tokenizer = self._source.tokenizer()
         self._model = load_model(self._source).to(self._machine.device).eval()
 

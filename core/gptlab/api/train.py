@@ -17,6 +17,7 @@ from gptlab.api.prepare import (
     prepare_run,
     settle,
     suggest_compact_vocabulary,
+    warn_of_drive,
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
@@ -117,7 +118,7 @@ def start_run(config: Config, expected: Layer | None = None, fit: Fit | None = N
         inputs = _checked_inputs(prepared, config.training.init_from, expected)
         prepared = settle(with_steps(prepared, machine, began), machine)
         model = _initial_model(prepared, machine, config.training.init_from)
-        record = _record(prepared, model, inputs)
+        record = _record(prepared, model, inputs, config.machine.precision)
         if is_leader():
             folder = folder if config.output.out else RunFolder.fresh(file_name(record.name))
             stack.enter_context(exclusive(folder.path))
@@ -150,7 +151,7 @@ def resume_run(
             note(f"{folder.path} has already finished. {longer}")
             return run
         stored = RunSource(str(folder.path), registry)
-        config = _resumed_config(stored.config, changes)
+        config, precision = _resumed_config(stored, changes)
         machine = choose_machine(config)
         prepared = settle(prepare_run(config, stored.corpus(config.data.data)), machine)
         check_training_fits(config, prepared.cost.params, stored.vocab_size, machine)
@@ -158,7 +159,8 @@ def resume_run(
         _checked_inputs(prepared, init_from, expected)
         for name in {p.name for p in plugins_needed(config) if p not in stored.record.plugins}:
             note(f"{name} is not the code that began this run, so results may differ.")
-        record = dataclasses.replace(stored.record, options=prepared.config.settings)
+        options = prepared.config.settings
+        record = dataclasses.replace(stored.record, options=options, precision_asked=precision)
         if as_stored(record) != as_stored(stored.record) and is_leader():
             write_record(folder.config, record)  # so that the next resume keeps the changes
         model = _initial_model(prepared, machine, init_from)
@@ -172,16 +174,24 @@ def check_same_updates(before: Config, after: Config) -> None:
         raise GptlabError(f"--batch-size times --grad-accum must stay {windows}.")
 
 
-def _resumed_config(stored: Config, changes: Layer) -> Config:
+def _resumed_config(run: RunSource, changes: Layer) -> tuple[Config, str]:
+    """With the precision that the user has asked for, which the run need not have settled on."""
+    stored = run.config
     if fixed := [flag(key) for key in changes if not stored.registry.options[key].resumable]:
         raise GptlabError(f"A resumed run keeps its {', '.join(fixed)}. Try --init-from instead.")
-    was = stored.machine.device
-    stored = stored.but(device=changes.get("device", was if is_available(was) else "auto"))
-    if target(stored.machine)[0] != was.partition(":")[0]:
-        stored = stored.but(precision="auto", compile=None, threads=None)  # chosen for the other
+    device, precision = stored.machine.device, stored.machine.precision
+    kind = device.partition(":")[0]
+    asked = run.record.precision_asked or ("auto" if kind == "cuda" else precision)
+    stored = stored.but(device=changes.get("device", device if is_available(device) else "auto"))
+    if target(stored.machine)[0] != kind:  # they were chosen for the other
+        stored = stored.but(precision=(asked := "auto"), compile=None, threads=None)
+    elif precision == "bf16" and "precision" not in changes:  # another card need not have it
+        stored = stored.but(precision=asked)
+        if (now := target(stored.machine)[1]) != precision:
+            note(f"This {kind} device only emulates bf16, so the run goes on in {now}.")
     config = stored.but(**changes)
     check_same_updates(stored, config)
-    return config
+    return config, changes.get("precision", asked)
 
 
 def _checked_inputs(
@@ -218,7 +228,7 @@ def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) 
         return model.to(machine.device)
 
 
-def _record(prepared: Prepared, model: GPT, inputs: dict[str, str]) -> RunRecord:
+def _record(prepared: Prepared, model: GPT, inputs: dict[str, str], precision: str) -> RunRecord:
     config = prepared.config
     return RunRecord(
         **vars(config.labels),
@@ -231,6 +241,7 @@ def _record(prepared: Prepared, model: GPT, inputs: dict[str, str]) -> RunRecord
         plugins=plugins_needed(config),
         inputs=inputs,
         overlap=prepared.corpus.overlap,
+        precision_asked=precision,
     )
 
 
@@ -255,6 +266,7 @@ def _train(
         if is_leader():
             validates_once = config.training.eval_every == steps
             folder.rewind(progress.logged.get("step", 0))
+            warn_of_drive(folder.path, prepared)
             plugins = [Outsider(each) for hook in config.registry.listener_hooks for each in hook()]
             logs_to_wandb = choose_mode(config.output.wandb) != "disabled"
             loop.listeners = [

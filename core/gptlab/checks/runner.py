@@ -1,20 +1,24 @@
 """Running every check on a variant."""
 
+import dataclasses
 import traceback
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab.checks.combining import misfit
+from gptlab.checks.device import disagreement, faulty_device
 from gptlab.checks.probes import CHECKS
 from gptlab.checks.subject import CPU, TINY_SHAPE, Subject, own_randomness
 from gptlab.config.choices import Choice, choices_in, spelt
 from gptlab.config.layers import parse_layer
-from gptlab.config.options import flag, key_of
-from gptlab.config.schema import SLOTS
+from gptlab.config.options import flag, key_of, keys_of, parse_into
+from gptlab.config.schema import SLOTS, DeviceConfig
 from gptlab.config.variants import Registry, Variant, is_modifier
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
+from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, unknown
+from gptlab.training.machine import Machine
 
 ONLY_WARN = ("positions", "initial-loss", "overfit")
 
@@ -38,6 +42,8 @@ def check(
     if unloaded := [variant for variant in given if variant not in list(registry)]:
         registry = load_registry([*as_plugins(plugins), *unloaded])
     options = parse_layer(settings, registry)
+    where = {key: options.pop(key) for key in keys_of(DeviceConfig) if key in options}
+    machine = Machine.choose(parse_into(DeviceConfig, {"device": "cpu"} | where))
     subjects = [_subject(registry, options, variant) for variant in given]
     for name in (name for name in variants if isinstance(name, str)):
         subjects += _find(name, registry, options)
@@ -48,7 +54,19 @@ def check(
     ]
     for key in (key for key in options if registry.owners.get(key) not in (None, *used)):
         raise GptlabError(f"{flag(key)} belongs to no variant that is being checked.")
-    return [finding for subject in subjects for finding in run_checks(subject)]
+    findings = [finding for subject in subjects for finding in run_checks(subject)]
+    if where and not machine.is_accelerator:
+        note("The device is the CPU, so there is nothing to compare with the CPU.")
+    return findings + (_on_device(machine, subjects) if machine.is_accelerator else [])
+
+
+def _on_device(machine: Machine, subjects: Sequence[Subject]) -> list[Finding]:
+    """No variant is blamed for what GPT-2 gets wrong there too."""
+    name = str(machine.device)
+    if problem := faulty_device(machine, subjects[0].registry, head_size=64, context=32):
+        return [Finding(name, "device", "failed", problem)]
+    moved = (dataclasses.replace(subject, machine=machine) for subject in subjects)
+    return [Finding(name, "device", "passed"), *(_run("device", disagreement, s) for s in moved)]
 
 
 def _subject(registry: Registry, options: Mapping[str, Any], variant: Variant) -> Subject:
@@ -113,13 +131,13 @@ def run_checks(subject: Subject, names: Collection[str] = CHECKS) -> list[Findin
     less = subject.without(subject.variant)
     stays = "effect" in names and subject.variant in (less.built() or less.config().variants)
     with CPU.active(), own_randomness():
-        return [_run(name, subject) for name in names if name != "effect" or not stays]
+        return [_run(n, CHECKS[n], subject) for n in names if n != "effect" or not stays]
 
 
-def _run(name: str, subject: Subject) -> Finding:
+def _run(name: str, problem_of: Callable[[Subject], str | None], subject: Subject) -> Finding:
     variant = subject.variant
     try:
-        message = CHECKS[name](subject)
+        message = problem_of(subject)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         homes = {str(file) for v in subject.registry for file in subject.registry.origin(v).files}

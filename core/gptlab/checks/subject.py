@@ -36,6 +36,9 @@ class Subject:
     """The variants, and their options."""
     variant: Variant
     """The one that is being checked."""
+    machine: Machine = CPU
+    """For the check that compares it with the CPU. All others run there."""
+    noise: float = 0.2
 
     def config(self, **changes: Any) -> Config:
         training = {"lr": 1e-2, "warmup": 2, "batch_size": 4}
@@ -76,7 +79,7 @@ class Subject:
         model = self.fresh(**changes)
         for piece in pieces(model):
             noise = torch.randn(piece.values.shape, generator=generator_for("check", *piece.key))
-            piece.values.add_(noise, alpha=0.2)
+            piece.values.add_(noise, alpha=self.noise)
         return model
 
     def updater(self, model: GPT) -> Updater:
@@ -101,8 +104,8 @@ def own_randomness() -> Iterator[None]:
         np.random.set_state(numpys)
 
 
-def reseed(seed: int) -> None:
-    for each in (CPU.reseed, random.seed, np.random.seed):
+def reseed(seed: int, machine: Machine = CPU) -> None:
+    for each in (machine.reseed, random.seed, np.random.seed):
         each(seed)
 
 

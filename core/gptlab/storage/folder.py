@@ -41,6 +41,8 @@ class RunRecord(Labels):
     """The variants that see what they must predict. None if that is unknown."""
     overlap: float | None = None
     """The share of the validation split that is a copy of training text, if that is known."""
+    precision_asked: str | None = None
+    """What --precision was before a device settled it. The first release did not say."""
 
 
 def _as_flags(plugin_files: Iterable[Path]) -> str:

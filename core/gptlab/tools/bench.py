@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gptlab.api.prepare import compiles
+from gptlab.api.prepare import choose_machine, compiles
 from gptlab.checks.screening import require_fit
 from gptlab.config.layers import Config
 from gptlab.model.build import build_model, outline
@@ -70,7 +70,7 @@ def peak_flops(machine: Machine) -> float:
 
 
 def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
-    machine = Machine.choose(config.machine)
+    machine = choose_machine(config)
     vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
     cost = cost_of(outline(config, vocab_size))
     memory.check_training_fits(config, cost.params, vocab_size, machine)

@@ -30,8 +30,11 @@ class Machine:
     @classmethod
     def choose(cls, config: DeviceConfig) -> "Machine":
         name = config.device
+        kinds = ("cuda", "cpu") if world_size() > 1 else ("cuda", "mps", "cpu")
         if name == "auto":
-            name = next(kind for kind in ("cuda", "mps", "cpu") if is_available(kind))
+            name = next(filter(is_available, kinds))
+        if name.partition(":")[0] not in kinds:
+            raise GptlabError("torch's ranks cannot share --device mps. Run one, or use the cpu.")
         if name == "cuda" and is_available(name):
             name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         if not is_available(name):
@@ -42,9 +45,8 @@ class Machine:
         device = torch.device(name)
         precision: str = config.precision
         if precision not in DTYPES and device.type == "cuda":
-            # Older cards, such as the T4, only emulate bf16.
-            precision = "bf16" if torch.cuda.get_device_properties(device).major >= 8 else "fp16"
-        elif precision == "fastest" and device.type == "cpu" and cpu_has_bf16():
+            precision = "fp16" if emulates_bf16(device) else "bf16"
+        elif precision == "fastest" and device.type == "cpu" and not emulates_bf16(device):
             precision = "bf16"
         elif precision not in DTYPES:
             precision = "fp32"
@@ -53,19 +55,16 @@ class Machine:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Set torch's global state for a run, and give a notebook its own back afterwards."""
-        cuda = self.device.type == "cuda"
-        threads, matmul = torch.get_num_threads(), torch.get_float32_matmul_precision()
+        cuda, threads = self.device.type == "cuda", torch.get_num_threads()
         torch.set_num_threads(self.threads)
         if cuda:
             torch.cuda.set_device(self.device)
             torch.cuda.reset_peak_memory_stats()
-            torch.set_float32_matmul_precision("high")  # TF32
         try:
             with torch.random.fork_rng(devices=[self.device] if cuda else []):
                 yield
         finally:
             torch.set_num_threads(threads)
-            torch.set_float32_matmul_precision(matmul)
 
     @contextmanager
     def joined(self) -> Iterator["Machine"]:
@@ -115,6 +114,10 @@ class Machine:
         return batch.to(self.device)
 
     @property
+    def is_accelerator(self) -> bool:
+        return self.device.type != "cpu"
+
+    @property
     def is_cheap_to_read(self) -> bool:
         """Reading a value from CUDA leaves it idle until the host has queued more work."""
         return self.device.type != "cuda"
@@ -142,6 +145,8 @@ class Machine:
     def memory_limit(self) -> int:
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
+        if self.device.type == "mps":  # past this a Mac swaps
+            return torch.mps.recommended_max_memory()
         return host_memory_limit()
 
 
@@ -164,9 +169,11 @@ def is_available(name: str) -> bool:
     return device.type == "cpu" or torch.backends.mps.is_available()
 
 
-def cpu_has_bf16() -> bool:
-    """On any other, torch emulates it at a tenth of fp32's speed."""
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def emulates_bf16(device: torch.device) -> bool:
+    """A card such as the T4 then has no fused attention, and a CPU a tenth of fp32's speed."""
+    if device.type == "cuda":
+        return bool(torch.cuda.get_device_properties(device).major < 8)
+    return device.type == "cpu" and not torch.cpu.get_capabilities().get("avx512_bf16")
 
 
 def usable_cores() -> int:

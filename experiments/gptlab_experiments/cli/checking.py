@@ -14,7 +14,10 @@ def _options(registry: Registry) -> Iterator[Option]:
     for key, option in registry.options.items():
         if key in TINY_SHAPE:
             yield dataclasses.replace(option, default=TINY_SHAPE[key])
-        elif option.slot or key in registry.owners or key == "bias":
+        elif key == "device":
+            compares = "Also compare a step there with the CPU's: auto, mps, cuda or cuda:N."
+            yield dataclasses.replace(option, default=None, help=compares)
+        elif option.slot or key in registry.owners or key in ("bias", "precision"):
             yield option
 
 

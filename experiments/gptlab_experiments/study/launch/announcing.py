@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from gptlab import Run
+from gptlab.api import warn_of_drive
 from gptlab.support import count, duration, note
 from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.launch.scheduler import Scheduler
@@ -26,6 +27,8 @@ def announce_arms(tables: Tables, seeding: Seeding, ledger: Ledger) -> None:
             f"  {trial.label}: {count(run.cost.params)} parameters, {run.windows.steps:,} steps, "
             f"{count(run.tokens)} tokens"
         )
+    runs = (trial.prepared for trial in itertools.chain(*tables))
+    warn_of_drive(ledger.folder, max(runs, key=lambda run: run.cost.params))
 
 
 def announce_runs(trials: Sequence[Trial], scheduler: Scheduler, purpose: str | None) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from gptlab import GptlabError
-from gptlab.api import compiles
+from gptlab.api import choose_machine, compiles
 from gptlab.support import note
 from gptlab.tools import warm_compiler
 from gptlab.training import Machine, Prepared, check_training_fits, target, usable_cores
@@ -95,7 +95,7 @@ def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, 
     """Runs at once, and threads for each. Refuses an arm that would not fit in memory."""
     cores, most = usable_cores(), runs
     for trial in trials:
-        config, machine = trial.config, Machine.choose(trial.config.machine)
+        config, machine = trial.config, choose_machine(trial.config)
         sizes = trial.prepared.cost.params, trial.prepared.corpus.vocab_size
         needed = check_training_fits(config, *sizes, machine)
         if machine.device.type == "cpu":
