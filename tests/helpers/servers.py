@@ -60,19 +60,22 @@ class Files(Server):
 
 
 class Hub(Files):
-    """One data set, owner/name."""
+    """One repository, owner/name, as a data set and as a model. Other `files` are a new commit."""
 
-    COMMIT = "c" * 40
+    @property
+    def commit(self):
+        return hashlib.sha1(repr(self.files).encode()).hexdigest()
 
     def answer(self, path, body):
-        if path == "/api/datasets/owner/name":
+        if re.fullmatch(rf"/api/datasets/owner/name/revision/(main|{self.commit})", path):
             siblings = [{"rfilename": name} for name in self.files]
-            return 200, {"id": "owner/name", "sha": self.COMMIT, "siblings": siblings}, {}
-        name = path.removeprefix(f"/datasets/owner/name/resolve/{self.COMMIT}/")
+            return 200, {"id": "owner/name", "sha": self.commit, "siblings": siblings}, {}
+        name = re.sub(rf"(/datasets)?/owner/name/resolve/(main|{self.commit})/", "", path)
         if name not in self.files:
-            return 404, b"", {"X-Error-Code": "RepoNotFound"}
+            code = "RepoNotFound" if name == path else "EntryNotFound"
+            return 404, b"", {"X-Error-Code": code, "X-Repo-Commit": self.commit}
         tag = hashlib.sha1(self.files[name]).hexdigest()
-        return 200, self.files[name], {"X-Repo-Commit": self.COMMIT, "ETag": f'"{tag}"'}
+        return 200, self.files[name], {"X-Repo-Commit": self.commit, "ETag": f'"{tag}"'}
 
 
 class Wandb(Server):

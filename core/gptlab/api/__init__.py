@@ -7,6 +7,7 @@ from gptlab.api.prepare import (
     inputs_of,
     prepare_run,
     warn_of_drive,
+    with_pinned_data,
 )
 from gptlab.api.settings import configure
 from gptlab.api.timing import seconds_per_step

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from gptlab.checks.device import require_agreement
 from gptlab.config.layers import Config
-from gptlab.config.schema import STDLIB
+from gptlab.config.schema import HUB, STDLIB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
+from gptlab.data.hub import pinned
 from gptlab.data.store import load_corpus
 from gptlab.model.build import outline
 from gptlab.model.cost import Cost, cost_of
@@ -30,6 +31,14 @@ _LOADING_SHARE = 0.15
 _DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
 _SMALL_CHECKPOINT = 20e6
 """Twelve hours of these, at six an hour, are a tenth of a free Drive."""
+
+
+def with_pinned_data(config: Config, known: dict[str, str]) -> Config:
+    """Data sets on the hub at one commit. `known` has those that are settled, and gains others."""
+    names = config.data.data or ()
+    known |= {name: pinned(name) for name in names if name.startswith(HUB) and name not in known}
+    data = tuple(known.get(name, name) for name in names)
+    return config if data == names else config.but(data=data)
 
 
 def corpus_for(config: Config, quietly: bool = False) -> Corpus:

@@ -18,6 +18,7 @@ from gptlab.api.prepare import (
     settle,
     suggest_compact_vocabulary,
     warn_of_drive,
+    with_pinned_data,
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
@@ -109,6 +110,7 @@ def start_run(config: Config, expected: Layer | None = None, fit: Fit | None = N
                 )
         choose_mode(config.output.wandb)
     with choose_machine(config).joined() as machine, ExitStack() as stack:
+        config = with_pinned_data(config, {})
         config = fit(config, machine) if fit else config
         if not config.labels.study:  # which has screened its arms
             require_fit(config)

@@ -1,9 +1,8 @@
-"""Fetching known files by their hash, and files from the Hugging Face hub."""
+"""Fetching known files by their hash."""
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -50,23 +49,3 @@ def download(urls: Sequence[str], sha256: str, path: Path, remedy: str) -> None:
                 partial.write_bytes(response.content)
             return
     raise GptlabError("\n".join([*failures, remedy]))
-
-
-def hub_url(repository: str, name: str) -> str:
-    import huggingface_hub
-
-    return huggingface_hub.hf_hub_url(repository, name, endpoint=os.environ.get("HF_ENDPOINT"))
-
-
-@contextmanager
-def using_hub(name: str) -> Iterator[None]:
-    try:
-        yield
-    except GptlabError:
-        raise
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's
-        reason = str(error).strip().partition("\n")[0]
-        raise GptlabError(
-            f"Cannot get {name} from the Hugging Face hub: {type(error).__name__}: {reason}\n"
-            "Check the name and the connection. A private or gated one needs `hf auth login`."
-        ) from error

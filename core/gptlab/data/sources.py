@@ -13,7 +13,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Literal
 
 from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
-from gptlab.data import downloads
+from gptlab.data import downloads, hub
 from gptlab.support.errors import GptlabError, some, suggestion
 from gptlab.support.files import file_hash, fingerprint, reading
 
@@ -161,34 +161,19 @@ def reading_order(path: PurePath) -> tuple[list[list[str | int]], str]:
 
 
 def _data_set(given: str, suffixes: Collection[str]) -> list[Source]:
-    import huggingface_hub
-
-    owner, _, rest = given.removeprefix(HUB).partition("/")
-    name, _, part = rest.partition("/")
-    if not name:
-        raise GptlabError(f"A data set is named {HUB}OWNER/NAME, not {given!r}.")
-    repository = f"{owner}/{name}"
-    with downloads.using_hub(given):
-        info = huggingface_hub.HfApi().dataset_info(repository, timeout=downloads.TIMEOUT)
-    everything = [file.rfilename for file in info.siblings or []]
-    chosen = _data_files(everything, part.strip("/"), suffixes)
+    commit, part = hub.data_set(given)
+    chosen = _data_files(commit.files, part, suffixes)
     if not chosen:
-        raise GptlabError(f"{given} has no data files that gptlab reads among: {some(everything)}.")
-
-    def fetch(file: str) -> Path:
-        with downloads.using_hub(f"{repository}/{file}"):
-            return Path(
-                huggingface_hub.hf_hub_download(
-                    repository, file, repo_type="dataset", revision=info.sha
-                )
-            )
+        raise GptlabError(
+            f"{given} has no data files that gptlab reads among: {some(commit.files)}."
+        )
 
     def source(file: str, size: int | None) -> Source:
-        path = functools.cache(functools.partial(fetch, file))
-        identity = functools.partial(fingerprint, repository, info.sha, file)
+        path = functools.cache(functools.partial(commit.fetch, file))
+        identity = functools.partial(fingerprint, commit.repository, commit.sha, file)
         return Source(file, "for the user", path, identity, size)
 
-    others = sorted(set(everything) - set(chosen))
+    others = sorted(set(commit.files) - set(chosen))
     return [*(source(file, 0) for file in chosen), *(source(file, None) for file in others)]
 
 

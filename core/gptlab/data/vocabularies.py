@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from gptlab.config.schema import DataConfig
-from gptlab.data import downloads
+from gptlab.data import downloads, hub
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
 from gptlab.support.errors import GptlabError, unknown
 
@@ -121,9 +121,9 @@ def _published(name: str) -> Tokenizer:
     )
     for path, sha256, on_hub in _PUBLISHED[name]:
         url = _OPENAI + path
-        hub = [downloads.hub_url("openai-community/gpt2", on_hub)] if on_hub else []
+        mirror = [hub.hub_url("openai-community/gpt2", on_hub)] if on_hub else []
         cached = folder / hashlib.sha1(url.encode()).hexdigest()
-        downloads.download([*hub, url], sha256, cached, remedy)
+        downloads.download([*mirror, url], sha256, cached, remedy)
     parts = ENCODING_CONSTRUCTORS[name]()
     special = parts["special_tokens"]
     size = max(special.values()) + 1

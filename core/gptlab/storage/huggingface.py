@@ -9,7 +9,7 @@ from torch import Tensor
 from gptlab.config.layers import Layer, resolve
 from gptlab.config.schema import HUB
 from gptlab.config.variants import Registry
-from gptlab.data import downloads, vocabularies
+from gptlab.data import hub, vocabularies
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
 from gptlab.storage.checkpoint import open_tensors
 from gptlab.support.errors import GptlabError
@@ -90,17 +90,9 @@ class Gpt2Folder:
             )
 
     def _find(self, file: str) -> Path | None:
-        if not self.name.startswith(HUB):
-            path = Path(self.name, file)
-            return path if path.is_file() else None
-        import huggingface_hub
-        from huggingface_hub.errors import RemoteEntryNotFoundError
-
-        with downloads.using_hub(self.name):
-            try:
-                return Path(huggingface_hub.hf_hub_download(self.name.removeprefix(HUB), file))
-            except RemoteEntryNotFoundError:
-                return None
+        if self.name.startswith(HUB):
+            return hub.model_file(self.name, file)
+        return path if (path := Path(self.name, file)).is_file() else None
 
     def _require(self, file: str) -> Path:
         if path := self._find(file):

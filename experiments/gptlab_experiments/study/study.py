@@ -41,7 +41,9 @@ def conduct(
     deadline = _deadline(options.minutes)
 
     # Plan and screen. Whatever can be refused is refused here, before the folder is made.
-    tables = first_trials(configure_arms(plan, registry), options.folds)
+    if options.fresh:
+        ledger.memory.commits.clear()
+    tables = first_trials(configure_arms(plan, registry), options.folds, ledger.memory.commits)
     control = tables[0][0].config
     if options.ladder is not None:
         tables = climb(tables, options.ladder)

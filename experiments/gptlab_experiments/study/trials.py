@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from gptlab import GptlabError, Run
-from gptlab.api import corpus_for, inputs_of, prepare_run
+from gptlab.api import corpus_for, inputs_of, prepare_run, with_pinned_data
 from gptlab.config import Config, Labels, Option, laid_down
 from gptlab.data import Corpus
 from gptlab.plugins import PluginRecord, library_versions, plugins_needed
@@ -95,7 +95,9 @@ def arms_of(tables: Tables) -> list[list[Arm]]:
     return [[trial.arm for trial in table] for table in tables]
 
 
-def first_trials(tables: Sequence[Mapping[Arm, Config]], folds: int | None) -> Tables:
+def first_trials(
+    tables: Sequence[Mapping[Arm, Config]], folds: int | None, commits: dict[str, str]
+) -> Tables:
     corpora: dict[object, Corpus] = {}
     attempt = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
 
@@ -121,7 +123,10 @@ def first_trials(tables: Sequence[Mapping[Arm, Config]], folds: int | None) -> T
         by_fold = [each.corpus for each in (prepared, *others)] if folds else ()
         return Trial(arm, prepared, inputs, folds=by_fold)
 
-    return [[trial(arm, config) for arm, config in table.items()] for table in tables]
+    return [
+        [trial(arm, with_pinned_data(config, commits)) for arm, config in table.items()]
+        for table in tables
+    ]
 
 
 def protocol_of(trial: Trial) -> dict[str, str]:
@@ -152,6 +157,8 @@ class Memory:
     """The fewest seeds at which each comparison has been answered, or 0 if by --seeds auto."""
     protocols: dict[str, str] = field(default_factory=dict)
     """A fingerprint of each that it uses, since a lab's own can be edited."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """Each data set on the hub, as it was named, with the commit that it then stood for."""
     published: str | None = None
     """A fingerprint of the verdicts that W&B already has."""
     salt: str = ""

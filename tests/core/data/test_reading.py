@@ -5,14 +5,16 @@ import io
 import json
 from pathlib import Path
 
+import huggingface_hub.constants
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import gptlab
 from gptlab import GptlabError
 from gptlab.data import downloads, unpacking
-from helpers import process
+from helpers import InterruptAt, prose
 from helpers.corpora import load, text_of, write
 from helpers.servers import Files, Hub
 
@@ -178,16 +180,56 @@ def test_tiny_shakespeare_is_downloaded_once_and_its_hash_checked(monkeypatch, t
         assert len(server.requests) == 2
 
 
-def test_a_hub_data_set_downloads_only_what_its_first_part_needs(tmp_path):
-    files = {"README.md": b"# Card", "data/test-0.parquet": parquet(["held out"])}
-    files |= {f"data/train-{index}.parquet": parquet() for index in range(3)}
-    with Hub(files) as hub:
-        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
-        flags = {"field": "body", "max_documents": 5, "split": "100/0/0", "context": 4}
-        found = process("inspect", data="hf:owner/name", env=env, json=True, **flags).ok().json
-        fetched = {Path(path).name for method, path, _ in hub.requests if "/resolve/" in path}
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The real client, whose settings are read at import, against a stand-in."""
+    with Hub({}) as server:
+        monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "cache"))
+        address = f"{server.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": address}
+        settings |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        yield server
+
+
+def test_a_hub_data_set_downloads_only_what_its_first_part_needs(hub, cli):
+    hub.files = {"README.md": b"# Card", "data/test-0.parquet": parquet(["held out"])}
+    hub.files |= {f"data/train-{index}.parquet": parquet() for index in range(3)}
+    flags = {"field": "body", "max_documents": 5, "split": "100/0/0", "context": 4}
+    found = cli("inspect", data="hf:owner/name", json=True, **flags).ok().json
+    fetched = {Path(path).name for method, path, _ in hub.requests if "/resolve/" in path}
     assert fetched == {"train-0.parquet", "train-1.parquet"}
     assert found["corpus"]["train"]["bytes"] == len("".join(ENTRIES + ENTRIES[:2]).encode())
+
+
+def test_a_run_and_a_study_keep_their_commit_and_ask_the_hub_no_more(hub, tiny, cli, trained):
+    hub.files, given = {"en/a.txt": prose(300).encode()}, tiny | {"data": "hf:owner/name/en"}
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**given, out="run", plugins=[InterruptAt(2)])
+    cli("study", "baseline", "rope", **given, seeds=1, out="study").ok()
+    first = f"hf:owner/name@{hub.commit}/en"
+    hub.files, hub.requests = {"en/a.txt": prose(300, seed=1).encode()}, []
+
+    cli("resume", "run").ok()
+    cli("study", out="study", seeds=2).ok()
+    runs = [gptlab.Run(path) for path in ["run", *Path("study/runs").iterdir()]]
+    assert [run.settings["data"] for run in runs] == [[first]] * 5
+    assert not hub.requests
+    assert gptlab.train(**given).record.data != runs[0].record.data
+
+
+def test_what_came_from_the_hub_is_read_offline(hub, tiny, cli, monkeypatch):
+    cli("export", gptlab.train(**tiny).folder, "model").ok()
+    Path("model/tokenizer.json").unlink()  # so that the hub is asked for files that it lacks
+    hub.files = {path.name: path.read_bytes() for path in Path("model").iterdir()}
+    hub.files |= {"en/a.txt": b"To be"}
+    online = gptlab.load("hf:owner/name", device="cpu").logits([1]), load("hf:owner/name/en")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert gptlab.load("hf:owner/name", device="cpu").logits([1]).equal(online[0])
+    assert text_of(load("hf:owner/name/en", tokenizer="char")) == text_of(online[1]) == "To be"
+    for command in (["inspect", "--data"], ["sample"]):
+        cli(*command, "hf:owner/other").refused("Cannot get hf:owner/other")
 
 
 def fineweb(ids):
