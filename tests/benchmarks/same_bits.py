@@ -15,6 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from safetensors.torch import load, save
+
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = {"layers": 2, "heads": 4, "width": 32, "context": 16, "batch_size": 4, "steps": 8}
 SMALL |= {"data": "corpus.txt", "vocab_size": 300, "device": "cpu", "threads": 1, "log_every": 2}
@@ -49,9 +51,10 @@ def outcome(folder):
     later |= {"loss": "cross-entropy"}
     options = {k: v for k, v in options.items() if v != later.get(k)}  # a later release has more
     rows = [json.loads(line) for line in read("metrics.jsonl").splitlines()]
-    files = "model.safetensors", "best.safetensors", "sample.txt"
+    # Without their metadata, to which a later release adds a checksum.
+    weights = [save(load(read(f"{name}.safetensors"))) for name in ("model", "best")]
     return {
-        "files": [hashlib.sha256(read(name)).hexdigest() for name in files],
+        "files": [hashlib.sha256(each).hexdigest() for each in (*weights, read("sample.txt"))],
         "rows": [{k: v for k, v in r.items() if k != "seconds" and "perf/" not in k} for r in rows],
         "options": options,
         "record": [record[key] for key in ("name", "variants", "changes", "cost", "data")],

@@ -106,6 +106,12 @@ def outcome_of(folder):
     return untimed, [Path(folder, f"{n}.safetensors").read_bytes() for n in ("model", "best")]
 
 
+def zero_a_stretch(path):
+    """As a power cut or a failed copy leaves one, with the length unchanged."""
+    content = Path(path).read_bytes()
+    Path(path).write_bytes(content[:-20] + bytes(16) + content[-4:])
+
+
 class InterruptAt:
     """A plugin that presses Ctrl-C after some updates."""
 

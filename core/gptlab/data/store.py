@@ -32,8 +32,11 @@ from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
 from gptlab.support.console import progress
 from gptlab.support.errors import GptlabError, some, unknown
 from gptlab.support.files import (
+    as_stored,
     cache_dir,
+    file_hash,
     fingerprint,
+    read_as,
     read_record,
     remove_partials,
     replacing,
@@ -42,8 +45,8 @@ from gptlab.support.files import (
 )
 
 _NOT_CJK = re.compile("[^\u2e80-\ud7ff]+")
-_RECIPE = 2
-"""Raise it whenever the same files and options would give other tokens."""
+_RECIPE = 3
+"""Raise it whenever the same files and options would give other tokens, or another record."""
 
 
 def load_corpus(
@@ -89,6 +92,12 @@ def _listing(config: DataConfig, registry: Registry, as_first_release: bool = Fa
     return listing
 
 
+@dataclasses.dataclass(frozen=True)
+class _Size:
+    bytes: int
+    cjk: int
+
+
 class _Store:
     """Every file appears whole or not at all, and corpus.json comes last."""
 
@@ -119,19 +128,20 @@ class _Store:
     def load(self, tokenizer: Tokenizer | None) -> Corpus:
         tokenizer = tokenizer or self._tokenizer()
         folder = self._folder / tokenizer.fingerprint
-        try:
-            return self._open(folder, tokenizer)
-        except (GptlabError, OSError, ValueError, KeyError, TypeError):  # absent, or damaged since
-            self._write_tokens(folder, tokenizer)
-            return self._open(folder, tokenizer)
+        with suppress(GptlabError):  # absent, or damaged since
+            record = read_record(folder / "corpus.json")
+            if record.pop("checksum", None) == _checksum(folder, record):
+                return self._open(folder, tokenizer)
+        self._write_tokens(folder, tokenizer)
+        return self._open(folder, tokenizer)
 
     def measure(self) -> tuple[int, int]:
         path = self._folder / "size.json"
-        with suppress(GptlabError, KeyError):  # absent, or damaged since
-            return (record := read_record(path))["bytes"], record["cjk"]
+        with suppress(GptlabError):  # absent, or damaged since
+            return (known := read_as(_Size, path)).bytes, known.cjk
         pieces = (piece for _, piece in self._text.pieces(self._spans["train"]))
         size = len(self._spans["train"]), sum(3 * len(_NOT_CJK.sub("", p)) for p in pieces)
-        write_record(path, {"bytes": size[0], "cjk": size[1]})
+        write_record(path, _Size(*size))
         return size
 
     @functools.cached_property
@@ -206,26 +216,24 @@ class _Store:
         splits: dict[str, dict[str, Any]] = {}
         with progress("Tokenizing", len(text.whole)) as advance:
             for name, span in self._spans.items():
-                used, count = np.zeros(tokenizer.size, bool), 0
+                used = np.zeros(tokenizer.size, bool)
                 with replacing(folder / f"{name}.bin") as partial, partial.open("wb") as file:
                     for ids in self._encode(span, tokenizer, advance):
                         file.write(ids.astype(_dtype(tokenizer)).tobytes())
                         used[ids] = True
-                        count += len(ids)
-                counts = {"tokens": count, "distinct_tokens": int(used.sum())}
+                counts = {"distinct_tokens": int(used.sum())}
                 splits[name] = dataclasses.asdict(text.statistics(span)) | counts
         with progress("Checking the text", None):
             findings = Findings.of(self._read, self._spans)
         record = {"whole": text.statistics(text.whole), "splits": splits, "findings": findings}
-        write_record(folder / "corpus.json", record)
+        checksum = _checksum(folder, as_stored(record))
+        write_record(folder / "corpus.json", record | {"checksum": checksum})
 
     def _open(self, folder: Path, tokenizer: Tokenizer) -> Corpus:
         record = read_record(folder / "corpus.json")
         splits = {}
         for name in SPLITS:
             tokens = Tokens([map_file(folder / f"{name}.bin", _dtype(tokenizer))])
-            if len(tokens) != record["splits"][name].pop("tokens"):
-                raise ValueError(f"{name}.bin has the wrong length")
             splits[name] = Split(tokens, **record["splits"][name])
         listing, config, findings = self._listing, self._config, Findings(**record["findings"])
         names = [source.name for source in listing.sources]
@@ -246,6 +254,10 @@ class _Store:
             [origin.name for origin in self._readers.values() if origin.name != "gptlab"],
             record["whole"]["documents"],
         )
+
+
+def _checksum(folder: Path, record: dict[str, Any]) -> str:
+    return fingerprint(record, [file_hash(folder / f"{name}.bin") for name in SPLITS])
 
 
 def _mostly_empty(listing: Listing, findings: Findings) -> Iterator[str]:

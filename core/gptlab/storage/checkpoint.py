@@ -2,6 +2,7 @@
 
 import copy
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -12,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from gptlab.support.errors import GptlabError, some
+from gptlab.support.errors import DamagedError, GptlabError, some
 from gptlab.support.files import FORMAT_VERSION, check_version, reading, replacing
 from gptlab.training.progress import Progress
 from gptlab.training.step import Updater
@@ -38,10 +39,19 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], **record: Any) -> None:
+    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    record = {"format_version": FORMAT_VERSION} | record
+    record["checksum"] = _checksum(record, stored)
     # One key, because safetensors writes several in no fixed order.
-    write_tensors(
-        path, tensors, {"gptlab": json.dumps({"format_version": FORMAT_VERSION} | record)}
-    )
+    write_tensors(path, stored, {"gptlab": json.dumps(record)})
+
+
+def _checksum(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
+    """safetensors notices a file that is cut short, but not one with a stretch of zeros."""
+    total = zlib.crc32(json.dumps(record).encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    return total
 
 
 @contextmanager
@@ -54,10 +64,19 @@ def open_tensors(path: Path) -> Iterator[Any]:
             raise ValueError(str(error)) from error
 
 
-def _record(file: Any, path: Path) -> dict[str, Any]:
-    record: dict[str, Any] = json.loads(file.metadata()["gptlab"])
-    check_version(path, record["format_version"])
-    return record
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with open_tensors(path) as file:
+        record: dict[str, Any] = json.loads(file.metadata()["gptlab"])
+        check_version(path, record["format_version"])
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
+        expected = record.pop("checksum", None)  # the first release stored none
+        if expected is not None and expected != _checksum(record, tensors):
+            raise ValueError("its checksum does not match")
+    return record, tensors
+
+
+def _weights_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(_OPTIMIZER)}
 
 
 def save_weights(path: Path, model: nn.Module, step: int) -> None:
@@ -66,10 +85,7 @@ def save_weights(path: Path, model: nn.Module, step: int) -> None:
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """From a weights file or a checkpoint."""
-    with open_tensors(path) as file:
-        _record(file, path)
-        names = file.keys()
-        return {name: file.get_tensor(name) for name in names if not name.startswith(_OPTIMIZER)}
+    return _weights_among(_read(path)[1])
 
 
 def mismatches(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
@@ -126,19 +142,23 @@ def _is_data(value: Any, weights: set[int]) -> bool:
 
 def load_checkpoint(path: Path, updater: Updater) -> Progress:
     """Restore the updater, and return the loop's progress."""
-    with open_tensors(path) as file:
-        record = _record(file, path)
+    try:
+        record, tensors = _read(path)
+    except DamagedError as error:
+        remedy = "Put back a copy, or delete it and the run will start again from its first step."
+        raise GptlabError(f"{error}\n{remedy}") from error
 
-        def fetch(entry: dict[str, Any]) -> Any:
-            return file.get_tensor(entry["tensor"]).clone() if set(entry) == {"tensor"} else entry
+    def fetch(entry: dict[str, Any]) -> Any:
+        return tensors[entry["tensor"]].clone() if set(entry) == {"tensor"} else entry
 
+    with reading(path):
         # The first release stored the state alone, and never called an optimizer's eval().
         state, groups, trained = (
             json.loads(record.get(key, "[]"), object_hook=fetch)
             for key in ("optimizer", "groups", "trained")
         )
         with updater.modes.evaluating() if trained else nullcontext():
-            load_weights(updater.model, read_weights(path), path)
+            load_weights(updater.model, _weights_among(tensors), path)
             restored = updater.optimizer.state_dict()
             restored["state"] = {int(index): own for index, own in state.items()}
             for group, stored in zip(restored.get("param_groups", ()), groups, strict=False):

@@ -61,7 +61,7 @@ class RunSource:
         if not self.record.data.tokenizer_fingerprint:
             return None
         loaded = Tokenizer.load(self.folder.vocabulary)
-        if loaded.size != self.vocab_size:
+        if loaded.fingerprint != self.record.data.tokenizer_fingerprint:
             raise GptlabError(f"{self.folder.vocabulary} is not the vocabulary of this run.")
         return loaded
 

@@ -8,6 +8,10 @@ class GptlabError(Exception):
     """A mistake in what was asked for. The message names the cause and the remedy."""
 
 
+class DamagedError(GptlabError):
+    """A stored file is not what gptlab wrote."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Work stopped on a signal, after saving what it needs to go on."""
 

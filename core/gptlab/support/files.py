@@ -10,6 +10,8 @@ import os
 import re
 import secrets
 import shutil
+import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +21,7 @@ import filelock
 import platformdirs
 import pydantic
 
-from gptlab.support.errors import GptlabError
+from gptlab.support.errors import DamagedError, GptlabError
 
 T = TypeVar("T")
 
@@ -56,9 +58,19 @@ def replacing(path: Path) -> Iterator[Path]:
                 (scratch / path.name).chmod(scratch.stat().st_mode & 0o666)
             with (scratch / path.name).open("rb+") as file:
                 os.fsync(file.fileno())
-            (scratch / path.name).replace(path)
+            _rename(scratch / path.name, path)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while another process, such as a virus scanner, has either open."""
+    for pause in (0.05, 0.2, 1, 4) if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 def remove_partials(folder: Path) -> None:
@@ -178,7 +190,7 @@ def reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise GptlabError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
-        raise GptlabError(
+        raise DamagedError(
             f"{path} is damaged, or gptlab did not write it ({type(error).__name__}: {error})."
         ) from error
 

@@ -15,7 +15,7 @@ from gptlab.data import vocabularies
 from gptlab.data.corpus import longest_copy
 from gptlab.data.store import load_corpus
 from gptlab.data.text import Text
-from helpers import prose
+from helpers import prose, zero_a_stretch
 from helpers.corpora import plain_registry
 from helpers.servers import Files
 
@@ -133,6 +133,9 @@ def test_tokens_are_cached_by_content_and_a_damaged_cache_is_rebuilt(monkeypatch
     assert texts(load(prose(200).replace("cat", "bat"))) != expected
     for path in tmp_path.glob("cache/**/train.bin"):
         os.truncate(path, 10)
+    assert texts(load(prose(200))) == expected
+    for path in tmp_path.glob("cache/**/val.bin"):
+        zero_a_stretch(path)
     assert texts(load(prose(200))) == expected
 
 

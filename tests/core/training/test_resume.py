@@ -1,12 +1,14 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import gptlab
-from helpers import ROOT, InterruptAt, outcome_of, prose, rows
+from gptlab.support import files
+from helpers import ROOT, InterruptAt, outcome_of, prose, rows, zero_a_stretch
 
 HARD = {"dropout": 0.1, "ffn": "moe", "optimizer": "muon", "grad_accum": 3, "log_every": 4}
 
@@ -90,6 +92,7 @@ def cut(path):
     ("damage", "messages"),
     [
         (lambda: cut("run/checkpoint.safetensors"), ["checkpoint.safetensors is damaged"]),
+        (lambda: zero_a_stretch("run/checkpoint.safetensors"), ["checkpoint.safet", "checksum"]),
         (lambda: cut("run/config.json"), ["config.json is damaged"]),
         (lambda: cut("run/vocabulary.json"), ["vocabulary.json is damaged"]),
         (lambda: edit("run/vocabulary.json", pattern="("), ["vocabulary.json is damaged"]),
@@ -104,6 +107,29 @@ def test_a_damaged_file_is_named(damage, messages, tiny, cli):
     damage()
     for command in ("resume", "sample"):
         cli(command, "run").refused(*messages)
+
+
+def test_a_run_starts_again_without_its_damaged_checkpoint_and_damaged_weights_are_named(tiny, cli):
+    broken(tiny)
+    zero_a_stretch("run/checkpoint.safetensors")
+    cli("resume", "run").refused("delete it")
+    Path("run/checkpoint.safetensors").unlink()
+    assert outcome_of(gptlab.resume("run").folder) == outcome_of(gptlab.train(**tiny).folder)
+    zero_a_stretch("run/model.safetensors")
+    for command in (["eval", "run"], ["export", "run", "out"], ["--init-from", "run"]):
+        cli(*command).refused("model.safetensors is damaged")
+
+
+def test_a_save_waits_for_a_file_that_windows_holds(monkeypatch):
+    def held_twice(path, target, refusals=[1, 1], replace=Path.replace):  # noqa: B006
+        if refusals and refusals.pop():
+            raise PermissionError
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", held_twice)
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    files.write_record(Path("record.json"), {"a": 1})
+    assert files.read_record(Path("record.json"))["a"] == 1
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", ".lock", "wandb"])
