@@ -1,5 +1,7 @@
 """The way out to transformers, and the way in."""
 
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -138,3 +140,23 @@ def test_the_real_gpt2_matches_transformers(cli, corpus):
     given = {"data": corpus, "context": 64, "json": True}
     tuned = cli(init_from=f"hf:{name}", steps=5, eval_every=5, **given).ok().json
     assert tuned["val_loss"] < cli("eval", f"hf:{name}", **given).json["loss"]
+
+
+def test_an_export_that_was_killed_at_any_file_does_not_block_the_next(tiny, cli, monkeypatch):
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    def copy_and_sync(descriptor):
+        """What a kill at this moment would leave."""
+        killed.append(shutil.copytree("whole", f"killed-{len(killed)}"))
+
+    run, killed = gptlab.train(**tiny).folder, []
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", copy_and_sync)
+        cli("export", run, "whole").ok()
+    assert len(killed) == len(contents("whole")) == 5
+    Path(killed[-1], "notes.txt").write_text("mine")
+    cli("export", run, killed.pop()).refused("not empty")
+    for folder in killed:
+        cli("export", run, folder).ok()
+        assert contents(folder) == contents("whole")

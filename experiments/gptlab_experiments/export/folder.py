@@ -1,5 +1,7 @@
 """Writing the exported folder."""
 
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ from gptlab.support import replacing, to_json, writing
 from gptlab_experiments.export.architectures import architecture_of, convert, refuse_multipliers
 from gptlab_experiments.export.tokenizer import tokenizer_json
 
+_UNFINISHED = ".unfinished-export"
+"""It is there from before the first file until after the last."""
+_OURS = r"\.\w+\.partial|model\.safetensors|(tokenizer|tokenizer_config|(generation_)?config)\.json"
+
 
 def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict[str, Any]:
-    with writing(folder):
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise GptlabError(f"{folder} is not empty, and is never overwritten. Name a new one.")
+    leftovers = _left_by_a_killed_export(folder)
     source = open_source(run, registry, weights)
     settings, tokenizer = source.config.settings, source.tokenizer()
     architecture = architecture_of(settings)
@@ -35,8 +39,24 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
         }
         files["generation_config.json"] = ends | {"suppress_tokens": tokenizer.textless_ids or None}
     files["config.json"] = config | ends
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _UNFINISHED).mkdir(exist_ok=True)
+        for path in leftovers:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
     for name, content in files.items():
         with replacing(folder / name) as partial:
             partial.write_text(to_json(content, indent=1), encoding="utf-8")
+    (folder / _UNFINISHED).rmdir()
     return {"folder": str(folder), "architecture": config["architectures"][0]}
+
+
+def _left_by_a_killed_export(folder: Path) -> list[Path]:
+    """Anything else in it is refused."""
+    with writing(folder):
+        found = [path for path in folder.glob("*") if path.name != _UNFINISHED]
+        is_ours = all(re.fullmatch(_OURS, path.name) for path in found)
+        if folder.is_file() or (found and not (is_ours and (folder / _UNFINISHED).exists())):
+            raise GptlabError(f"{folder} is not empty, and is never overwritten. Name a new one.")
+    return found
