@@ -162,3 +162,12 @@ def test_neither_a_poor_start_nor_overfitting_is_divergence(tiny):
 def test_a_users_own_study_json_is_not_taken_for_a_studys(tiny, cli):
     Path("study.json").write_text('{"title": "my notes"}')
     cli("compare", gptlab.train(**tiny).folder).ok()
+
+
+def test_a_name_cannot_drive_the_terminal_even_through_a_pipe(tiny, cli):
+    for seed in range(2):
+        gptlab.train(**tiny, seed=seed)
+        gptlab.Experiment("evil\x1b]0;title\x07\x9b2J", pos="rope").run(**tiny, seed=seed)
+    outcome = cli("compare", "runs").ok()
+    assert outcome.out.count("evil\ufffd]0;title") > 1
+    assert not {"\x1b", "\x07", "\x9b"} & {*outcome.out, *outcome.err}

@@ -153,10 +153,10 @@ def _typed_prompts() -> Iterator[str]:
 
 def _echo(prompt: str, pieces: Iterator[str], index: int) -> str:
     """Print the continuation as it is drawn, and return it."""
-    printing.print_text("---\n" * bool(index) + prompt, end="")
+    printing.print_text("---\n" * bool(index) + prompt, end="", exactly=True)
     seen = []
     for piece in pieces:
-        printing.print_text(piece, end="")
+        printing.print_text(piece, end="", exactly=True)
         seen.append(piece)
     printing.print_text()
     return "".join(seen)

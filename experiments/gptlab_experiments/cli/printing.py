@@ -4,7 +4,7 @@ import itertools
 import statistics
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from rich import box
 from rich.console import Console
@@ -27,9 +27,10 @@ def print_json(result: object) -> None:
         print(to_json(result))
 
 
-def print_text(text: str = "", end: str = "\n") -> None:
+def print_text(text: str = "", end: str = "\n", exactly: bool = False) -> None:
+    """A pipe often ends in a terminal too, so it gets control characters only if `exactly`."""
     if is_leader():
-        print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+        print(text if exactly and not sys.stdout.isatty() else printable(text), end=end, flush=True)
 
 
 def _console() -> Console:
@@ -47,7 +48,8 @@ def print_table(
         show_edge=False,
     )
     for index, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if index in right else "left", overflow="fold")
+        side: Literal["left", "right"] = "right" if index in right else "left"
+        table.add_column(Text(printable(name)), justify=side, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     if is_leader():
