@@ -51,7 +51,7 @@ def tiny(corpus):
 @pytest.fixture
 def cli(capsys):
     """run-exp, in this process. Keyword arguments become flags."""
-    from gptlab_experiments.cli.main import main
+    from gptlab_experiments.cli.dispatch import main
     from helpers import words_of
 
     def run(*words, **flags):

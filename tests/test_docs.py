@@ -12,7 +12,7 @@ from gptlab.config import flag
 from gptlab.config.layers import resolve
 from gptlab.config.schema import SIZES
 from gptlab.plugins import load_registry
-from gptlab_experiments.cli.main import COMMANDS, parse
+from gptlab_experiments.cli.dispatch import COMMANDS, parse
 from gptlab_experiments.cli.training import train
 from helpers import EXAMPLES, ROOT
 

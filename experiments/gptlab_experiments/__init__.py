@@ -1,20 +1,24 @@
 """gptlab's experiments, studies and command line. Only the names in `__all__` are public."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from gptlab import Experiment
-from gptlab.plugins import Plugin, as_plugins, load_registry
-from gptlab.support import as_dicts
-from gptlab_experiments.catalog import find_experiment
+# The command comes through here, and must be able to answer a Ctrl-C before torch is imported.
+if TYPE_CHECKING:
+    from gptlab import Experiment
+    from gptlab.plugins import Plugin
 
 __all__ = ["experiment", "load_study", "run_study"]
 
 
 def experiment(name: str) -> Experiment:
     """One of `run-exp list`'s experiments, or the one in a .py file."""
+    from gptlab_experiments.catalog import find_experiment
+
     return find_experiment(name)
 
 
@@ -22,6 +26,8 @@ def run_study(
     *arms: str | Experiment | dict[str, Any], plugins: Iterable[Plugin] = (), **settings: Any
 ) -> dict[str, Any]:
     """`run-exp study`, with `settings` in the place of flags. Returns what --json prints."""
+    from gptlab.plugins import as_plugins, load_registry
+    from gptlab.support import as_dicts
     from gptlab_experiments.study.amending import in_python
     from gptlab_experiments.study.asking import ask
     from gptlab_experiments.study.recipes import plugins_among

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gptlab.config import show
 from gptlab.config.layers import resolve
 from gptlab.plugins import load_registry
-from gptlab_experiments.cli.main import COMMANDS
+from gptlab_experiments.cli.dispatch import COMMANDS
 
 REGISTRY = load_registry()
 

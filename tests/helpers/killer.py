@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch._dynamo  # noqa: F401
 
-from gptlab_experiments.cli.main import main
+from gptlab_experiments.cli.dispatch import main
 
 
 def attempt(name, words, kill_after=None):

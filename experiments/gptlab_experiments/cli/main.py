@@ -1,76 +1,55 @@
-"""`run-exp`: from arguments to a command, and from its outcome to an exit status."""
+"""`run-exp` as a process. It imports nothing slow until it can answer a Ctrl-C."""
 
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from gptlab import GptlabError
-from gptlab.plugins import library_versions
-from gptlab.support import note
-from gptlab_experiments.catalog import find_experiment, is_file
-from gptlab_experiments.cli import checking, comparing, models, training
 from gptlab_experiments.collector import quick_start_and_exit
 
-COMMANDS = {
-    "resume": training.resume,
-    "sample": models.sample,
-    "eval": models.evaluate,
-    "inspect": training.inspect,
-    "bench": training.bench,
-    "list": training.list_all,
-    "compare": comparing.compare,
-    "study": comparing.study,
-    "report": comparing.report,
-    "dashboard": comparing.dashboard,
-    "check": checking.check,
-    "export": models.export,
-}
-
-
-def parse(words: Sequence[str]) -> Callable[[], int | None]:
-    """What `words` ask for, ready to be called."""
-    first = words[0] if words else ""
-    if "--version" in words[: 1 + (first in COMMANDS)]:
-        return lambda: print(library_versions()["gptlab"])
-    command = COMMANDS.get(first, training.train)
-    if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):
-        # At once, or a mistyped command would only be told that its flags are unknown.
-        find_experiment(first, other_words=COMMANDS)
-    call = command.read(words[1:] if first in COMMANDS else words, words)
-    parser = command.parser(f"run-exp {first}" if first in COMMANDS else "run-exp", call.registry)
-    if first not in COMMANDS:
-        listed = (f"  {name:11}{each.run.__doc__}" for name, each in COMMANDS.items())
-        parser.description = "\n".join([str(parser.description), "", "commands:", *listed])
-    if {"--help", "-h"} & set(call.arguments):
-        return parser.print_help
-    parser.parse_args(["--", *call.arguments] if call.arguments else [])
-    return lambda: command.run(call)
-
-
-def main(words: Sequence[str]) -> int:
-    try:
-        return parse(words)() or 0
-    except GptlabError as error:
-        note(f"error: {error}", any_rank=True)
-        return 2
-    except KeyboardInterrupt as interruption:
-        note(f"Interrupted. {interruption}")
-        return 130
+_INTERRUPTED = 130
 
 
 def run() -> NoReturn:
+    asked = []
+
     def interrupt(number: int, frame: FrameType | None) -> None:
+        asked.append(number)
         raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, interrupt)
+    def ignored(failure: Any) -> None:  # in a finaliser, where Python would print it and go on
+        _leave() if failure.exc_type is KeyboardInterrupt else sys.__unraisablehook__(failure)
+
+    _on_signals(_leave)
     for stream in (sys.stdout, sys.stderr):  # a pipe on Windows is not UTF-8 by itself
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    from gptlab_experiments.cli.dispatch import main
+
     try:
         with quick_start_and_exit():
+            sys.unraisablehook = ignored
+            _on_signals(interrupt)
             sys.exit(main(sys.argv[1:]))
     except BrokenPipeError:  # `run-exp sample ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    except (Exception, KeyboardInterrupt):
+        if asked:  # a library that is interrupted in its import may raise anything
+            _leave()
+        raise
+    finally:
+        _on_signals(_leave)
+
+
+def _on_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is in a shell's background job
+            signal.signal(number, handler)
+
+
+def _leave(*_: object) -> NoReturn:
+    """At once, with nothing to save: an exception inside torch's import can abort the process."""
+    os.write(2, b"Interrupted.\n")
+    os._exit(_INTERRUPTED)

@@ -31,6 +31,27 @@ def test_a_signal_saves_and_prints_the_resume_command(number, tiny):
     assert run.sample("the", max_tokens=2).startswith("the")
 
 
+PRESSES_CTRL_C = """
+import runpy, signal, sys
+wanted = sys.argv.pop(1)
+def press(event, arguments):
+    if event == "import" and arguments[0] == wanted:
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt as cause:
+            raise ImportError("as an extension module turns it into") from cause
+sys.addaudithook(press)
+runpy.run_module("gptlab_experiments", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("module", ["torch", "torch._dynamo"])
+def test_ctrl_c_while_a_library_is_imported_gives_no_traceback(module, tiny):
+    outcome = process(module, command=[sys.executable, "-c", PRESSES_CTRL_C], **tiny)
+    assert (outcome.code, outcome.err.splitlines()[-1]) == (130, "Interrupted.")
+    assert "Traceback" not in outcome.err
+
+
 @linux_only
 @pytest.mark.parametrize("kills", [4, pytest.param(50, marks=pytest.mark.slow)])
 def test_kill_9_at_random_moments_ends_in_the_same_weights(kills, tiny):
@@ -101,7 +122,7 @@ def test_two_runs_prepare_one_corpus_at_once(tiny):
 CAPPED = """
 import contextlib, io, json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
-from gptlab_experiments.cli.main import main
+from gptlab_experiments.cli.dispatch import main
 results = []
 for words in sys.argv[1:]:
     with contextlib.redirect_stderr(io.StringIO()) as err:

@@ -1,0 +1,55 @@
+"""From arguments to a command, and from its outcome to an exit status."""
+
+from collections.abc import Callable, Sequence
+
+from gptlab import GptlabError
+from gptlab.plugins import library_versions
+from gptlab.support import note
+from gptlab_experiments.catalog import find_experiment, is_file
+from gptlab_experiments.cli import checking, comparing, models, training
+
+COMMANDS = {
+    "resume": training.resume,
+    "sample": models.sample,
+    "eval": models.evaluate,
+    "inspect": training.inspect,
+    "bench": training.bench,
+    "list": training.list_all,
+    "compare": comparing.compare,
+    "study": comparing.study,
+    "report": comparing.report,
+    "dashboard": comparing.dashboard,
+    "check": checking.check,
+    "export": models.export,
+}
+
+
+def parse(words: Sequence[str]) -> Callable[[], int | None]:
+    """What `words` ask for, ready to be called."""
+    first = words[0] if words else ""
+    if "--version" in words[: 1 + (first in COMMANDS)]:
+        return lambda: print(library_versions()["gptlab"])
+    command = COMMANDS.get(first, training.train)
+    if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):
+        # At once, or a mistyped command would only be told that its flags are unknown.
+        find_experiment(first, other_words=COMMANDS)
+    call = command.read(words[1:] if first in COMMANDS else words, words)
+    parser = command.parser(f"run-exp {first}" if first in COMMANDS else "run-exp", call.registry)
+    if first not in COMMANDS:
+        listed = (f"  {name:11}{each.run.__doc__}" for name, each in COMMANDS.items())
+        parser.description = "\n".join([str(parser.description), "", "commands:", *listed])
+    if {"--help", "-h"} & set(call.arguments):
+        return parser.print_help
+    parser.parse_args(["--", *call.arguments] if call.arguments else [])
+    return lambda: command.run(call)
+
+
+def main(words: Sequence[str]) -> int:
+    try:
+        return parse(words)() or 0
+    except GptlabError as error:
+        note(f"error: {error}", any_rank=True)
+        return 2
+    except KeyboardInterrupt as interruption:
+        note(f"Interrupted. {interruption}")
+        return 130
