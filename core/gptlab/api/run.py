@@ -54,7 +54,8 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """A run that is going on, or was killed, has only the status `unfinished`."""
         path = self.files.summary
-        return read_record(path) if path.exists() else {"status": self.files.status()}
+        status = self.files.status()  # which checks the file
+        return read_record(path) if path.exists() else {"status": status}
 
     @functools.cached_property
     def outcome(self) -> Summary:

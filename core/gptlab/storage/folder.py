@@ -1,6 +1,5 @@
 """The files of one run."""
 
-import json
 import os
 import time
 from collections.abc import Iterable
@@ -9,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from gptlab.config.layers import Labels, Layer
-from gptlab.config.options import flag, show
+from gptlab.config.options import Option, flag, keys_of, show
+from gptlab.config.schema import CORE_OPTIONS, SHAPE, MachineConfig
 from gptlab.data.corpus import CorpusRecord
 from gptlab.model.cost import Cost
 from gptlab.plugins.provenance import PluginRecord
 from gptlab.support.console import quoted
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import read_as, reading, replacing, to_json, writing
-from gptlab.training.progress import Summary
+from gptlab.support.files import from_json, read_as, reading, replacing, to_json, writing
+from gptlab.training.progress import AXES, Summary
+
+_ALWAYS_STORED = (*SHAPE, *keys_of(MachineConfig), "data", "seed", "lr", "eval_tokens", "log_every")
+"""Those that are read from a record directly. Others may be from after it was written."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,22 @@ class RunRecord(Labels):
     """The share of the validation split that is a copy of training text, if that is known."""
     precision_asked: str | None = None
     """What --precision was before a device settled it. The first release did not say."""
+
+
+def _check_setting(option: Option, value: Any) -> None:
+    try:
+        parsed = option.parse(value)
+    except GptlabError as error:
+        raise ValueError(str(error)) from None
+    if from_json(to_json(parsed)) != value:
+        raise ValueError(f"{option.key} is {value!r}, not {to_json(parsed)}")
+
+
+def _checked_row(row: dict[str, Any]) -> dict[str, Any]:
+    for key, value in (dict.fromkeys(AXES) | row).items():
+        if not isinstance(value, int | float) and (value is not None or key in AXES):
+            raise ValueError(f"a row's {key} is not a number")
+    return row
 
 
 def _as_flags(plugin_files: Iterable[Path]) -> str:
@@ -108,7 +127,10 @@ class RunFolder:
         with reading(self.config):
             if not self.config.is_file():
                 raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
-        return read_as(RunRecord, self.config)
+            record = read_as(RunRecord, self.config)
+            for key in (*_ALWAYS_STORED, *(CORE_OPTIONS.keys() & record.options.keys())):
+                _check_setting(CORE_OPTIONS[key], record.options[key])
+        return record
 
     def status(self) -> str:
         """A run that is going on, or was killed, is `unfinished`."""
@@ -123,7 +145,7 @@ class RunFolder:
             return []
         with reading(self.metrics):
             *whole_lines, _ = self.metrics.read_bytes().split(b"\n")  # a kill can cut the last
-            return [dict(json.loads(line)) for line in whole_lines if line.strip()]
+            return [_checked_row(from_json(line)) for line in whole_lines if line.strip()]
 
     def weights(self, which: str) -> Path:
         candidates = [self.best] if which == "best" else [self.last, self.checkpoint]
@@ -139,8 +161,7 @@ class RunFolder:
 
     def rewind(self, step: float) -> None:
         """Forget what was logged after `step`, which a resumed run will log again."""
-        with reading(self.metrics):
-            rows = [row for row in self.read_metrics() if row["step"] <= step]
+        rows = [row for row in self.read_metrics() if row["step"] <= step]
         with replacing(self.metrics) as partial:
             partial.write_text(
                 "".join(to_json(row) + "\n" for row in rows), encoding="utf-8", newline=""

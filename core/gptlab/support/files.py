@@ -116,6 +116,13 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 
+def from_json(text: str | bytes) -> Any:
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
 ABSENT_IF_NONE = {"absent": True}
 """The metadata of a dataclass's field that has no JSON key while it is None."""
 
@@ -155,7 +162,7 @@ def write_record(path: Path, record: Any) -> None:
 
 def read_record(path: Path) -> dict[str, Any]:
     with reading(path):
-        record: dict[str, Any] = json.loads(path.read_bytes())
+        record: dict[str, Any] = from_json(path.read_bytes())
         check_version(path, record["format_version"])
     return record
 
@@ -189,7 +196,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise GptlabError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
         raise DamagedError(
             f"{path} is damaged, or gptlab did not write it ({type(error).__name__}: {error})."
         ) from error

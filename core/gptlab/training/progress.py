@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, cast
 
 from torch import Tensor
 
@@ -16,6 +16,8 @@ from gptlab.training.evaluate import Score
 from gptlab.training.machine import Machine
 from gptlab.training.step import Update
 
+AXES = ("step", "tokens", "flops", "seconds", "epoch")
+"""What every logged row has."""
 _CLEARLY_WORSE = 0.5
 """Nats."""
 
@@ -118,7 +120,7 @@ def training_row(
 class Summary:
     """summary.json."""
 
-    status: str
+    status: Literal["finished", "diverged", "interrupted", "failed"]
     steps: int
     tokens: int
     epochs: float
@@ -136,13 +138,18 @@ class Summary:
     diverged_step: int | None = None
     diverged_module: str | None = None
 
+    def __post_init__(self) -> None:
+        losses = self.train_loss, *[self.val_loss] * (self.best_val_loss is not None)
+        if self.status == "finished" and None in losses:
+            raise ValueError("a finished run has its losses")
+
 
 def summarise(prepared: Prepared, progress: Progress, status: str, machine: Machine) -> Summary:
     tokens = prepared.windows.tokens_seen(progress.step)
     goes_back = progress.goes_back(prepared.config.training.keep)
     final = {} if status != "finished" else progress.best_metrics if goes_back else progress.logged
     return Summary(
-        status=status,
+        status=cast(Any, status),
         steps=progress.step,
         tokens=tokens,
         epochs=tokens / len(prepared.corpus.train.tokens),

@@ -30,7 +30,13 @@ def amend(folder: Path, flags: Sequence[Layer], options: Layer, registry: Regist
             f"This study ran on a cluster. Go on with `run-exp study --out {quoted(folder)}` "
             "and its --slurm settings, or --slurm None to run the rest here."
         )
-    stored = [parse_layer(layer, registry) for layer in plan.flags]
+    try:
+        stored = [parse_layer(layer, registry) for layer in plan.flags]
+        for layer in (layer for arm in plan.arms for layer in [*arm.own, *arm.changes]):
+            parse_layer(layer, registry)
+        plan.settings.seeding(has_protocol=False)
+    except GptlabError as error:
+        raise GptlabError(f"{folder / PLAN}: {error}") from error
     # A count of seeds and a bound on them replace each other.
     replaced = {
         "max_seeds": options.get("seeds", "auto") != "auto",
