@@ -1,7 +1,10 @@
 """Workers outlive their trials, and nothing else does."""
 
+import errno
 import signal
+import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +17,7 @@ from gptlab.api import prepare
 from gptlab.training import machine
 from gptlab_experiments import run_study
 from gptlab_experiments.study.launch import scheduler, sharing, worker
+from gptlab_experiments.study.launch.job import Job
 from helpers import finish, start, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's workers fork")
@@ -151,3 +155,64 @@ def test_a_study_compiles_where_it_pays_unless_that_would_retrain(tiny, trained,
     assert compiled("baseline", "rope", seeds=1, out="one") == {False}
     assert compiled("baseline", "rope", seeds=2, out="two") == {True}
     assert compiled(out="two", seeds=1) == {True}
+
+
+USES_ITS_PROCESS = """
+import signal, subprocess, sys, threading, gptlab
+from pathlib import Path
+from gptlab.training import signals
+def listen(event):
+    if event != gptlab.events.Stepped(2):
+        return
+    reads = "import sys; print(repr(sys.stdin.read()))"
+    child = subprocess.check_output([sys.executable, "-c", reads], timeout=60, text=True)
+    if hasattr(signal, "SIGUSR2"):  # Slurm's warning, where it goes to a job's every process
+        signal.raise_signal(signal.SIGUSR2)
+    signals._PATIENCE = -1
+    signal.raise_signal(signal.SIGINT)
+    (watcher,) = (each for each in threading.enumerate() if "input_closes" in each.name)
+    Path("read.txt").write_text(child.strip() + repr(sys.stdin.read()))
+    watcher.join()  # the study's own request to stop, which is no second Ctrl-C
+@gptlab.hookimpl
+def gptlab_listeners():
+    return [listen]
+"""
+
+
+@pytest.fixture
+def job(tiny):
+    settings = tiny | {"out": "run", "threads": 1, "wandb": "disabled"}
+    return Job(settings, gptlab.config.Labels(), {})
+
+
+@pytest.mark.parametrize("forks", [False, pytest.param(True, marks=linux_only)])
+def test_a_trial_has_no_input_and_saves_however_often_it_is_asked_to(forks, job):
+    Path("uses.py").write_text(USES_ITS_PROCESS)
+    with closing(worker.Worker([Path("uses.py")], forks)) as running:
+        running.start(job)
+        wait_for(lambda: Path("read.txt").exists() or not running.is_running())
+    log = Path("run/log.txt").read_text(encoding="utf-8")
+    assert "Saved at step 2" in log, log
+    assert Path("read.txt").read_text() == "''''"
+
+
+def test_a_worker_that_crashes_at_once_on_windows_costs_only_its_trial(job, monkeypatch):
+    def write(line):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    dead = SimpleNamespace(stdin=SimpleNamespace(write=write), poll=lambda: 0xC0000005)
+    monkeypatch.setattr(worker.Worker, "_spawn", lambda self: dead)
+    running = worker.Worker([], forks=False)
+    running.start(job)
+    assert not running.is_running()
+    assert "status 0xC0000005" in Path("run/log.txt").read_text()
+
+
+def test_a_worker_is_killed_even_if_its_children_cannot_be_listed(monkeypatch):
+    def children(self, recursive):
+        raise psutil.AccessDenied
+
+    monkeypatch.setattr(psutil.Process, "children", children)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
+        worker._kill(process)
+        assert process.wait(60)

@@ -29,26 +29,44 @@ from gptlab_experiments.study.launch.job import JOB, LOG, Job, work
 
 _IMPORTED_LATE = ("torch._dynamo", "einops._torch_specific")
 _PR_SET_PDEATHSIG = 1
+_STD_INPUT_HANDLE = -10
+_FOR_OTHERS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+"""Two for the job, which must save, and two with which Slurm warns this process's starter."""
 
 
 def serve(replies: int | None, plugins: Sequence[Path]) -> int:
     """Writes each job's exit status to `replies`. With none, it runs one job, and never forks."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # those are for the job, which must save
-        signal.signal(number, signal.SIG_IGN)
+    for number in signal.Signals:
+        if number.name in _FOR_OTHERS:
+            signal.signal(number, signal.SIG_IGN)
+    requests = _take_input()
     # Unbuffered, so that the end of the input is all that is ever left to read.
-    for line in open(0, "rb", buffering=0, closefd=False):  # noqa: SIM115
+    for line in open(requests, "rb", buffering=0, closefd=False):  # noqa: SIM115
         job = read_as(Job, Path(json.loads(line), JOB))
         if replies is None:
-            return _run(job, plugins)
+            return _run(job, plugins, requests)
         _warm_up(job)
         if not (child := os.fork()):
             os.close(replies)
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            return _run(job, plugins)
-        status = _wait(child, job)
+            return _run(job, plugins, requests)
+        status = _wait(child, job, requests)
         with suppress(BrokenPipeError):
             os.write(replies, b"%d" % status)
     return 0
+
+
+def _take_input() -> int:
+    """On Windows, a DLL or a child that touches stdin would wait behind a thread that reads it."""
+    private, nothing = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    if sys.platform == "win32":  # dup2 does this in python.exe, but not in pythonw.exe
+        import msvcrt
+
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(0))
+        ctypes.windll.kernel32.SetStdHandle(_STD_INPUT_HANDLE, handle)
+    return private
 
 
 def _warm_up(job: Job) -> None:
@@ -61,28 +79,28 @@ def _warm_up(job: Job) -> None:
     gc.freeze()
 
 
-def _wait(child: int, job: Job) -> int:
+def _wait(child: int, job: Job, requests: int) -> int:
     deadline = math.inf
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         time.sleep(0.02)
-        if select.select([0], [], [], 0)[0]:
+        if select.select([requests], [], [], 0)[0]:
             deadline = min(deadline, time.monotonic() + job.seconds_to_save)
         if time.monotonic() > deadline:
             os.kill(child, signal.SIGKILL)
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _run(job: Job, plugins: Sequence[Path]) -> int:
+def _run(job: Job, plugins: Sequence[Path], requests: int) -> int:
     def stop_when_input_closes() -> None:
-        os.read(0, 1)
+        os.read(requests, 1)
         faulthandler.dump_traceback_later(job.seconds_to_save, exit=True)
-        _thread.interrupt_main()
+        _thread.interrupt_main(signal.SIGTERM)  # a SIGINT would cut short a save that has begun
 
     with (job.folder.path / LOG).open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     threading.Thread(target=stop_when_input_closes, daemon=True).start()
     return work(job, plugins)
 

@@ -43,7 +43,7 @@ class Worker:
             self.close()
             self._process = self._spawn()
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # `is_running` will say how it ended
+        with suppress(OSError):  # EPIPE, or on Windows EINVAL: `is_running` will say how it ended
             self._process.stdin.write(f"{json.dumps(str(job.folder.path))}\n".encode())
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
@@ -89,7 +89,8 @@ class Worker:
                 f"Its process was killed by signal {-status} ({signal.strsignal(-status)}){hint}."
             )
         elif status not in (None, 0, 1):
-            self._explain(f"Its process exited with status {status}.")
+            shown = f"0x{status:X}" if status > 255 else status  # as Windows lists its crashes
+            self._explain(f"Its process exited with status {shown}.")
         return status is None
 
     def _explain(self, reason: str) -> None:
@@ -120,15 +121,15 @@ class Worker:
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """With whatever a plugin has started."""
+    """With whatever a plugin has started, and the Python that a Windows venv's launcher has."""
+    others = []
     with suppress(psutil.Error):
-        others = (
-            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-        )
-        process.kill()
-        for other in others:
-            with suppress(psutil.Error):
-                other.kill()
+        if process.poll() is None:
+            others = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for other in others:
+        with suppress(psutil.Error):
+            other.kill()
 
 
 class _Silence:
