@@ -11,7 +11,7 @@ from gptlab.api import resume_run, start_run
 from gptlab.config import Labels, Registry
 from gptlab.plugins import load_registry, resolve_all
 from gptlab.storage import RunFolder
-from gptlab.support import note
+from gptlab.support import note, writing
 from gptlab_experiments.study.trials import keyed_settings
 
 JOB, LOG = "job.json", "log.txt"
@@ -28,6 +28,8 @@ class Job:
     inputs: dict[str, str]
     seconds: float | None = None
     """How long it should take, if that is known."""
+    warning_seconds: float | None = None
+    """How long before killing it a cluster asks it to stop."""
 
     @property
     def folder(self) -> RunFolder:
@@ -36,10 +38,18 @@ class Job:
     @property
     def seconds_to_save(self) -> float:
         """How long it may take to stop, once it is asked to."""
+        if self.warning_seconds:
+            return 0.8 * self.warning_seconds  # the rest is for queueing it again
         return 120 if self.seconds is None else min(120, 10 + self.seconds)
 
     def but(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, settings=self.settings | changes)
+
+    def log(self, line: str) -> None:
+        with writing(path := self.folder.path / LOG):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as log:
+                log.write(f"{line}\n")
 
 
 def run_job(job: Job, registry: Registry) -> None:

@@ -1,8 +1,15 @@
 """The launcher that sends a study's runs to a Slurm cluster, through submitit."""
 
+import dataclasses
+import math
+import os
+import re
 import secrets
+import shlex
+import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +23,18 @@ from gptlab_experiments.study.recipes import parse_pairs
 _ATTEMPTS = 20
 _COMMON = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "name")
 """submitit's names for every kind of cluster. Any other setting is Slurm's own."""
+_DEFAULTS: dict[str, Any] = {"timeout_min": 60, "name": "gptlab"}
+_SYNONYMS = {"time": "timeout_min", "job_name": "name", "tasks_per_node": "ntasks_per_node"}
+_SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_WARNING_SECONDS, _LOCAL_WARNING_SECONDS = 90, 30
+_EARLY_SECONDS = 60
+"""Slurm may send its warning so much sooner than it is asked to."""
+_QUEUE_SECONDS = 30
+"""Between two calls of squeue, which a cluster's users share. A finished run needs none."""
+_STOPPED_BY_SLURM = ("PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL")
+_ENDED = (*_STOPPED_BY_SLURM, "COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY", "DEADLINE")
+_STUCK = re.compile(r"Partition(Config|\w+Limit)|PerJob|Never|Invalid|BadConstraints")
+"""Reasons for waiting that no amount of waiting removes."""
 
 
 class Task:
@@ -37,6 +56,8 @@ class Task:
 
         if self._worker:
             self._worker.close()
+        if self.job.folder.has_ended():
+            return None
         return DelayedSubmission(Task(self.job, self._plugins))
 
 
@@ -53,60 +74,242 @@ class SlurmLauncher:
 
         self._registry, self.at_once = registry, at_once
         self._submitted: list[_Submitted] = []
-        given = {k: int(v) if v.isdigit() else v for k, v in parse_pairs(settings).items()}
-        cluster = str(given.pop("cluster", "slurm"))
-        parameters = {
-            key if key in _COMMON or key.startswith("slurm_") else f"slurm_{key}": value
-            for key, value in ({"timeout_min": 60, "name": "gptlab"} | given).items()
-        }
-        self.wants_gpu = any(
-            ("gpu" in key and value != 0) or (key.endswith("gres") and "gpu" in str(value))
-            for key, value in given.items()
-        )
-        self.threads = int(given.get("cpus_per_task", 1))
         # submitit unpickles what it finds in its folder, so it gets one that nobody has seen.
         own = folder.absolute() / "slurm" / secrets.token_hex(4)
         try:
+            given = _DEFAULTS | _read(settings)
+            cluster = given.pop("cluster", "slurm")
+            self._queue = _Queue() if cluster == "slurm" else None
+            self._warning = _warning_seconds(given) if self._queue else _LOCAL_WARNING_SECONDS
             self._executor = submitit.AutoExecutor(own, cluster, slurm_max_num_timeout=_ATTEMPTS)
-            self._executor.update_parameters(**parameters)
+            self._executor.update_parameters(**_for_submitit(given, self._warning))
         except (RuntimeError, ValueError, NameError, AssertionError) as error:
             raise GptlabError(f"--slurm {settings}: {error}") from error
+        self.wants_gpu = any(
+            ("gpu" in key and value != 0) or (key == "gres" and "gpu" in value)
+            for key, value in given.items()
+        )
+        self.threads: int = given.get("cpus_per_task", given.get("cpus_per_gpu", 1))
 
     def start(self, job: Job, slot: int) -> "_Submitted":
+        job = dataclasses.replace(job, warning_seconds=self._warning)
         task = Task(job.but(out=str(job.folder.path.absolute())), self._registry.files)
-        self._submitted.append(_Submitted(self._executor, task))
+        self._submitted.append(_Submitted(self._executor, task, self._queue))
         return self._submitted[-1]
 
     def close(self) -> None:
-        for job in self._submitted:
-            job.cancel()
+        handles = [job.handle for job in self._submitted if not job.end()]
+        if not self._queue:
+            for handle in handles:
+                handle.cancel(check=False)
+        elif handles:  # in one call, so that a second Ctrl-C leaves none behind
+            command = ["scancel", "--quiet", *(handle.job_id for handle in handles)]
+            if _ask_slurm(command) is None:
+                note(f"The study's jobs may still run. To stop them:\n  {shlex.join(command)}")
+
+
+def _read(settings: str) -> dict[str, Any]:
+    """Each setting under one name, and of the type that submitit takes for granted."""
+    given: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
+    for spelling, text in parse_pairs(settings).items():
+        key = spelling.removeprefix("slurm_")
+        key = _SYNONYMS.get(key, key)
+        if (other := spellings.setdefault(key.removesuffix("_gb"), spelling)) != spelling:
+            raise ValueError(f"{other} and {spelling} set the same thing. Keep one.")
+        given[key] = _value(key, text)
+    return given
+
+
+def _value(key: str, text: str) -> Any:
+    match key:
+        case "timeout_min":
+            return _minutes(text)
+        case "cpus_per_task" | "cpus_per_gpu" | "signal_delay_s":
+            if not (text.isdecimal() and int(text)):
+                raise ValueError(f"{key} must be a whole number above 0.")
+            return int(text)
+        case "gpus_per_node" | "gpus_per_task" | "num_gpus" if text.isdecimal():
+            return int(text)
+        case "nodes" | "ntasks_per_node":
+            if text != "1":
+                raise ValueError(f"a run is one process on one node. Leave out {key}.")
+            return 1
+        case "mem_gb":
+            if not re.fullmatch(r"\d*\.?\d+", text):
+                raise ValueError("mem_gb must be a number, as in mem_gb=16. mem=16G takes a unit.")
+            return float(text)
+        case "mem" | "mem_per_cpu" | "mem_per_gpu" if text.isdecimal():
+            if 0 < int(text) <= (32 if key == "mem_per_cpu" else 256):  # too little for torch
+                raise ValueError(f"Slurm reads {key}={text} as megabytes. Write {key}={text}G.")
+        case "exclusive":  # which may also be user or mcs
+            return _SWITCHES.get(text.lower(), text) or None
+        case "use_srun" | "stderr_to_stdout":
+            if text.lower() not in _SWITCHES:
+                raise ValueError(f"{key} must be true or false.")
+            return _SWITCHES[text.lower()]
+        case "setup" | "teardown":
+            return [text]
+        case "srun_args":
+            return shlex.split(text)
+        case "array_parallelism":
+            raise ValueError("the runs are no job array. --jobs limits how many are queued.")
+        case "additional_parameters":
+            raise ValueError(f"{key} cannot be given here. Use sbatch's SBATCH_* variables.")
+    return text
+
+
+def _minutes(text: str) -> int:
+    """Rounded up, as Slurm does, and 0 for no limit. submitit can requeue with no other form."""
+    if text.lower() in ("unlimited", "infinite"):
+        return 0
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        raise ValueError(
+            f"{text!r} is no time limit. Write minutes, MM:SS, HH:MM:SS, D-HH, D-HH:MM or "
+            "D-HH:MM:SS."
+        )
+    units = (86400, 3600, 60, 1)[0 if "-" in text else 1 if text.count(":") == 2 else 2 :]
+    counts = map(int, re.split("[-:]", text))
+    return math.ceil(sum(count * unit for count, unit in zip(counts, units, strict=False)) / 60)
+
+
+def _warning_seconds(given: dict[str, Any]) -> int:
+    """How long before its time limit a run is told to save."""
+    usable = (60 * given["timeout_min"] or math.inf) - _EARLY_SECONDS
+    warning = int(given.get("signal_delay_s", min(_WARNING_SECONDS, max(1, usable / 2))))
+    if warning > usable:
+        least = math.ceil((warning + _EARLY_SECONDS) / 60)
+        other = ", or lower signal_delay_s" if "signal_delay_s" in given else ""
+        raise ValueError(
+            f"Slurm could tell a run to save as soon as it starts. Allow {least} minutes or "
+            f"more{other}."
+        )
+    return warning
+
+
+def _for_submitit(given: dict[str, Any], warning: int) -> dict[str, Any]:
+    given = given | {"signal_delay_s": warning}
+    if cpus := given.get("cpus_per_task"):  # Slurm 22.05's srun does not inherit it from sbatch
+        given["srun_args"] = [f"--cpus-per-task={cpus}", *given.get("srun_args", ())]
+    parameters = {key if key in _COMMON else f"slurm_{key}": given[key] for key in given}
+    if isinstance(given.get("gpus_per_node"), str):  # a100:1, where the common name wants a count
+        parameters["slurm_gpus_per_node"] = parameters.pop("gpus_per_node")
+    return parameters
+
+
+def _ask_slurm(command: Sequence[str]) -> str | None:
+    """None if it fails."""
+    # A user's own defaults for these commands would hide jobs from them.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    if clusters := env.get("SBATCH_CLUSTERS"):  # which sbatch alone reads
+        env["SLURM_CLUSTERS"] = clusters
+    try:
+        return subprocess.check_output(command, env=env, errors="replace")
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A study may itself be a job, whose memory and CPUs its runs' srun would take for theirs."""
+    is_inside = "SLURM_JOB_ID" in os.environ
+    names = [name for name in os.environ if re.match(r"SLURM_(?!CONF|CLUSTERS|JWT)", name)]
+    hidden = {name: os.environ.pop(name) for name in names if is_inside}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+class _Queue:
+    """The states of jobs, from squeue.
+
+    submitit asks sacct, which needs accounting. It also takes a suspended job for ended, and one
+    that pre-emption has cancelled for alive.
+    """
+
+    def __init__(self) -> None:
+        self._states: dict[str, str] = {}
+        self._asked, self._told = time.monotonic(), set[str]()
+
+    def add(self, job_id: str) -> None:
+        self._states[job_id] = "PENDING"
+
+    def end_of(self, job_id: str) -> str | None:
+        state = self._states.get(job_id, "UNKNOWN")  # Slurm forgets a job minutes after its end
+        return state if state in (*_ENDED, "UNKNOWN") else None
+
+    def refresh(self) -> None:
+        if time.monotonic() < self._asked + _QUEUE_SECONDS:
+            return
+        flags = "--noheader", "--all", "--states=all", "--format=%i|%T|%r"
+        answer = _ask_slurm(["squeue", f"--user={os.getuid()}", *flags])
+        self._asked = time.monotonic()
+        if answer is None:
+            self._tell("squeue failed. Until it answers, a job that dies goes unnoticed.")
+            return
+        rows = re.findall(r"^(\d+)\|(\w+)\|(.*)", answer, re.MULTILINE)
+        rows = [row for row in rows if row[0] in self._states]
+        self._states = {job_id: state for job_id, state, _ in rows}
+        for _, state, reason in rows:
+            if state == "PENDING" and _STUCK.search(reason):
+                self._tell(f"Slurm will not start the runs ({reason}). Stop, and change --slurm.")
+
+    def _tell(self, news: str) -> None:
+        if news not in self._told:
+            self._told.add(news)
+            note(news)
 
 
 class _Submitted:
-    def __init__(self, executor: Any, task: Task) -> None:
-        self._executor, self._task, self._attempts = executor, task, 0
+    def __init__(self, executor: Any, task: Task, queue: _Queue | None) -> None:
+        self._executor, self._task, self._queue, self._attempts = executor, task, queue, 0
+        self._folder = task.job.folder
         self._submit()
 
     def _submit(self) -> None:
         from submitit.core.utils import FailedJobError
 
         self._attempts += 1
+        self._earlier_stop = self._stopped_at()
         try:
-            self._handle = self._executor.submit(self._task)
+            with _outside_any_job():
+                self.handle = self._executor.submit(self._task)
         except (FailedJobError, ValueError) as error:
             raise GptlabError(f"Slurm refused the job: {error}") from error
+        if self._queue:
+            self._queue.add(self.handle.job_id)
+
+    def _stopped_at(self) -> int | None:
+        is_stopped = self._folder.status() == "interrupted"
+        return self._folder.summary.stat().st_mtime_ns if is_stopped else None
+
+    def end(self) -> str | None:
+        """How the job ended, once it has."""
+        if not self._queue:
+            return "COMPLETED" if self.handle.done() else None
+        # A pre-empted job leaves a result too, although Slurm may yet requeue it.
+        if self.handle.paths.result_pickle.exists() and self._folder.has_ended():
+            return "COMPLETED"
+        return self._queue.end_of(self.handle.job_id)
 
     def is_running(self) -> bool:
-        if not self._handle.done():
+        if self._queue:
+            self._queue.refresh()
+        if not (end := self.end()):
             return True
-        # Slurm's SIGTERM can reach the run, which saves and ends, before any requeue.
-        folder = self._task.job.folder
-        if folder.status() != "interrupted" or self._attempts == _ATTEMPTS:
+        if self._folder.has_ended():
             return False
-        note(f"{folder.path.name} was pre-empted, and is submitted again.")
-        self._submit()
-        return True
-
-    def cancel(self) -> None:
-        if not self._handle.done():
-            self._handle.cancel(check=False)
+        # Slurm's SIGTERM can reach the run, which saves and ends, before any requeue.
+        has_saved = self._stopped_at() not in (None, self._earlier_stop)
+        goes_on = end in _STOPPED_BY_SLURM or (has_saved and end != "CANCELLED")
+        if goes_on and self._attempts < _ATTEMPTS:
+            note(f"{self._folder.path.name} was stopped by Slurm, and is submitted again.")
+            self._submit()
+            return True
+        if end != "COMPLETED":  # or else the run has told its log why
+            paths = self.handle.paths
+            logs = [path for path in (paths.stderr, paths.stdout) if path.exists()]
+            see = f" See {logs[0]}" if logs else ""
+            self._task.job.log(f"\nerror: Slurm's job {self.handle.job_id} ended as {end}.{see}")
+        return False

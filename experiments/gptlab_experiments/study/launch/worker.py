@@ -38,7 +38,7 @@ class Worker:
         # Not an argument: a glob of thousands of files would pass the system's limit on those.
         write_record(job.folder.path / JOB, job)
         self._job, self._silence = job, _Silence(job)
-        self._log(NEW_ATTEMPT)
+        job.log(NEW_ATTEMPT)
         if not self._process or self._process.poll() is not None:
             self.close()
             self._process = self._spawn()
@@ -94,12 +94,7 @@ class Worker:
         return status is None
 
     def _explain(self, reason: str) -> None:
-        self._log(f"\nerror: {reason}")
-
-    def _log(self, line: str) -> None:
-        path = self._job.folder.path / LOG
-        with writing(path), path.open("a", encoding="utf-8") as log:
-            log.write(f"{line}\n")
+        self._job.log(f"\nerror: {reason}")
 
     def ask_to_stop(self) -> None:
         if self._process and self._process.stdin:
