@@ -6,20 +6,24 @@ import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gptlab.config.layers import Config
 from gptlab.config.schema import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, OutputConfig
 from gptlab.events import Ended, Event, Logged, Sampled, Started
-from gptlab.storage.folder import RunRecord
+from gptlab.storage.folder import RunFolder, RunRecord
 from gptlab.support.console import note, quoted
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import read_record, write_record
+from gptlab.support.files import exclusive, read_as, write_record, writing
 from gptlab.training.loop import Keep
 
 INIT_SECONDS = 8.0
 FINISH_SECONDS = 6.0
+_JOURNAL = "wandb.json"
+_NO_STEP = -1
 
 # Left alone, the client uploads console output, argv, paths, the host name and uncommitted edits.
 _DISCREET: dict[str, Any] = {
@@ -73,8 +77,57 @@ def project_name(output: OutputConfig) -> str:
     )
 
 
+@dataclass
+class _Journal:
+    """wandb.json. Each process writes a log of its own, in a folder under wandb/."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    project: str = ""
+    logs: dict[str, int | None] = field(default_factory=dict)
+    """Each one's last step, or None until it is closed and, if online, has arrived."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "_Journal":
+        path = folder / _JOURNAL
+        journal = read_as(cls, path) if path.exists() else cls()
+        if not re.fullmatch(r"[\w-]{1,64}", journal.id):  # it becomes part of a path
+            raise GptlabError(f"{path} does not hold a W&B run id. Remove the file.")
+        return journal
+
+
+def _logs(folder: Path) -> list[Path]:
+    return list(folder.glob("wandb/*run-*/*.wandb"))
+
+
+def _is_waiting(log: Path) -> bool:
+    """`wandb sync` would upload it."""
+    return log.parent.name.startswith("offline-") and not Path(f"{log}.synced").exists()
+
+
+def _may_have_arrived(log: Path) -> bool:
+    return not _is_waiting(log) or Path(f"{log}.syncstate").exists()  # a sync has begun
+
+
+def _set_aside(log: Path) -> None:
+    """From `wandb sync`, which repeats what two logs share, and gives up at a killed one."""
+    with writing(log):
+        log.replace(f"{log}.superseded")
+
+
+def _set_aside_killed(folder: Path) -> None:
+    with suppress(GptlabError):  # its lock is held, so it is alive
+        logs = _Journal.read(folder).logs
+        for log in _logs(folder):
+            if logs.get(log.parent.name, 0) is None and not _may_have_arrived(log):
+                with exclusive(folder):
+                    _set_aside(log)
+
+
 class WandbRun:
-    """One W&B run, kept under `folder` and continued if the folder has had one."""
+    """One W&B run, kept under `folder` and continued if the folder has had one.
+
+    W&B cannot take a row back, so `log_row` passes over the steps that it already has.
+    """
 
     def __init__(
         self,
@@ -91,19 +144,24 @@ class WandbRun:
 
         self._folder = folder
         self.online = choose_mode(output.wandb) == "online"
-        id_file = folder / "wandb.json"
-        known = str(read_record(id_file).get("id")) if id_file.exists() else secrets.token_hex(6)
-        if not re.fullmatch(r"[\w-]{1,64}", known):  # it becomes part of a path
-            raise GptlabError(f"{id_file} does not hold a W&B run id. Remove the file.")
+        stored, project = _Journal.read(folder), project_name(output)
+        closed = {log: step for log, step in stored.logs.items() if step is not None}
+        closed = closed if stored.project == project else {}
+        # Only the service knows how much it got of a log that was never closed.
+        is_in_doubt = any(
+            _may_have_arrived(log)
+            for log in _logs(folder)
+            if log.stem == f"run-{stored.id}" and log.parent.name not in closed
+        )
         if (planted := folder / "wandb" / "settings").exists():
             raise GptlabError(f"{planted} could send your W&B key elsewhere. Remove the file.")
 
         def start() -> Any:
             return wandb.init(
                 mode="online" if self.online else "offline",
-                id=known,
+                id=_Journal().id if is_in_doubt and not self.online else stored.id,
                 resume="allow",
-                project=project_name(output),
+                project=project,
                 dir=folder,
                 # The server's limits, which offline mode would not notice until a sync.
                 name=name[:128],
@@ -115,6 +173,7 @@ class WandbRun:
                 settings=wandb.Settings(
                     init_timeout=INIT_SECONDS if self.online else 60,
                     finish_timeout=FINISH_SECONDS,
+                    finish_timeout_raises=True,
                     silent=True,
                     symlink=False,
                     use_dot_wandb=False,
@@ -132,19 +191,54 @@ class WandbRun:
             if wandb.run is None:  # W&B's service holds on to the id until it is restarted
                 wandb.teardown()
             self.run = start()
-        write_record(id_file, {"id": self.run.id})  # a sweep agent overrides ours
         if self.online:
             note(f"W&B: {self.run.url}")
-
-    def finish(self, exit_code: int = 0) -> None:
-        url = self.run.url if self.online else None
-        logs = quoted(self._folder / "wandb" / Path(self.run.settings.sync_dir).name)
-        self.run.finish(exit_code)
-        if url:
-            note(f"W&B: {url}\nIf any of it did not arrive: wandb sync --no-skip-online {logs}")
+            self._step = int(self.run.summary.get("step", _NO_STEP))
+            for log in filter(_is_waiting, _logs(folder)):  # its rows go now, to stay in order
+                closed.pop(log.parent.name, None)
         else:
-            view = f"wandb leet {quoted(self._folder / 'wandb')}"
-            note(f"W&B logged offline.\n  view:   {view}\n  upload: wandb sync {logs}")
+            if is_in_doubt:
+                note(
+                    f"How much of run {stored.id} reached W&B cannot be known offline, so every "
+                    f"step goes to a new run, {self.run.id}. Delete the old one there."
+                )
+                closed = {}
+            self._step = max(closed.values(), default=_NO_STEP)
+        self._log = Path(self.run.settings.sync_dir).name
+        # Not stored.id, which a sweep agent overrides.
+        self._journal = _Journal(self.run.id, project, {**closed, self._log: None})
+        write_record(folder / _JOURNAL, self._journal)
+        for log in _logs(folder):
+            if log.parent.name not in self._journal.logs:
+                _set_aside(log)
+
+    def log_row(self, row: Mapping[str, Any]) -> None:
+        if row["step"] > self._step:
+            self.run.log(dict(row))  # never step=: W&B drops such rows after a resume
+            self._step = int(row["step"])
+
+    def finish(self, exit_code: int = 0, members: str | None = None) -> None:
+        """`members` is a glob of run folders in this one, which its upload command takes along."""
+        url, folder = self.run.url if self.online else None, self._folder
+        with suppress(TimeoutError):
+            self.run.finish(exit_code)
+            self._journal.logs[self._log] = self._step
+            write_record(folder / _JOURNAL, self._journal)
+        if url:
+            log = quoted(folder / "wandb" / self._log)
+            note(f"W&B: {url}\nIf any of it did not arrive: wandb sync --no-skip-online {log}")
+        runs = list(folder.glob(members)) if members else []
+        for run in runs:
+            _set_aside_killed(run)
+        logs = quoted(folder / "wandb")
+        if any(_is_waiting(log) for run in runs for log in _logs(run)):
+            view = f"run-exp dashboard {quoted(folder)} --wandb offline"
+            logs += f" {quoted(folder)}/{members}/wandb"
+        elif self.online:
+            return
+        else:
+            view = f"wandb leet {logs}"
+        note(f"W&B logged offline.\n  view:   {view}\n  upload: wandb sync {logs}")
 
 
 AXES = ("step", "tokens", "flops", "seconds", "epoch")
@@ -178,7 +272,7 @@ class WandbListener:
         run = self._client.run
         match event:
             case Logged(metrics):
-                run.log(dict(metrics))  # never step=: W&B drops such rows after a resume
+                self._client.log_row(metrics)
             case Sampled(step, text) if may_share_text(self._config):
                 import wandb
 
@@ -207,6 +301,8 @@ class WandbListener:
         for axis in AXES:
             client.run.define_metric(axis, hidden=True)
         client.run.define_metric("*", step_metric="step")
+        for row in RunFolder(event.folder).read_metrics():  # what earlier processes did not deliver
+            client.log_row(row)
         return client
 
     def _columns(self) -> dict[str, Any]:

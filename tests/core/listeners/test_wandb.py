@@ -1,17 +1,35 @@
 """The real client, offline and against a stand-in on loopback."""
 
 import json
+import os
+import shlex
+import signal
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import gptlab
-from helpers import EXAMPLES, InterruptAt, process, rows
-from helpers.servers import Wandb
+from gptlab.listeners import wandb as listener
+from helpers import EXAMPLES, RUN_EXP, InterruptAt, finish, process, rows, wait_for, words_of
+from helpers.wandb_server import ResumingWandb as Wandb
 
 MARKER = "zebrafinch"
+RUN = "my run"
+STALLS = """
+import os, pathlib, time, gptlab
+def listen(event):
+    if isinstance(event, gptlab.events.Stepped) and event.step == int(os.environ.get("STALL", 0)):
+        pathlib.Path("stalled").touch()
+        time.sleep(900)
+@gptlab.hookimpl
+def gptlab_listeners():
+    return [listen]
+"""
+slow = pytest.mark.slow
 
 
 def leet(*words):
@@ -23,12 +41,66 @@ def own_keys(history):
     return [{key: value for key, value in row.items() if key[0] != "_"} for row in history]
 
 
+@pytest.fixture
+def connect(monkeypatch):
+    """Point this process's client at a stand-in, which saves importing torch in another."""
+    import wandb
+
+    def connect(server):
+        wandb.teardown()
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+
+    before = dict(os.environ)
+    yield connect
+    wandb.teardown()
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+
+
+@pytest.fixture
+def server(connect):
+    with Wandb() as server:
+        connect(server)
+        yield server
+
+
+def upload(told, server):
+    """Paste the last command that was printed into a shell."""
+    words = told.rpartition("wandb sync ")[2].splitlines()[0]
+    command = f"{shlex.quote(sys.executable)} -m wandb sync {words}"
+    env = server.env | {"WANDB_SILENT": "false"}
+    assert "ERROR" not in process(command=["sh", "-c", command], env=env).ok().err
+
+
+def steps_of(history):
+    return [row["step"] for row in history]
+
+
+def kill(words, flags, step, once):
+    """As a scheduler does: the client's own process dies too, with what it has not written."""
+    Path("stalls.py").write_text(STALLS)
+    child = subprocess.Popen(
+        [*RUN_EXP, *words_of([*words, "--plugin=stalls.py"], flags)],
+        env=os.environ | {"STALL": str(step), "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"},
+    )
+    try:
+        wait_for(lambda: Path("stalled").exists() and once())
+        tasks = Path(f"/proc/{child.pid}/task").glob("*/children")
+        for pid in [int(pid) for task in tasks for pid in task.read_text().split()]:
+            os.kill(pid, signal.SIGKILL)
+    finally:
+        child.kill()
+        finish(child)
+    Path("stalled").unlink()
+
+
 def test_without_an_account_it_logs_offline_and_says_how_to_go_on(tiny, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     del tiny["data"]
     outcome = process(**tiny, max_documents=3, eval_tokens=99, out="run", json=True).ok()
     assert "standard-library" in outcome.err
-    assert "wandb sync run/wandb/offline-run-" in outcome.err
+    assert "wandb sync run/wandb\n" in outcome.err
     logged = leet("summary", "run/wandb")
     assert logged["summary"]["val/loss"] == outcome.json["val_loss"]
     assert logged["summary"]["sample"] == Path("run/sample.txt").read_bytes().decode()
@@ -42,16 +114,14 @@ def test_disabled_does_not_import_wandb(tiny):
     assert "wandb" not in outcome.out.split()
 
 
-def test_online_gets_the_run_folders_numbers_and_stays_one_run_after_a_resume(tiny):
+def test_online_gets_the_run_folders_numbers_and_stays_one_run_after_a_resume(tiny, server, cli):
     Path("stop.py").write_text(
         "from helpers import InterruptAt\ngptlab_listeners = InterruptAt(4).gptlab_listeners"
     )
     flags = {"norm": "rmsnorm", "ffn": "moe", "attn": "gated", "plugin": EXAMPLES / "gated.py"}
     flags |= {"probe": "gradients,activations,attention"}
-    with Wandb() as server:
-        env = server.env | {"PYTHONPATH": str(Path(__file__).parents[2])}
-        first = process("--plugin=stop.py", **tiny | flags, out="run", env=env)
-        process("resume", "run", plugin=flags["plugin"], env=env).ok()
+    first = cli("--plugin=stop.py", **tiny | flags, out="run")
+    cli("resume", "run", plugin=flags["plugin"]).ok()
     ((id, run),) = server.runs.items()
     assert f"/team/gptlab/runs/{id}" in first.err
     assert own_keys(server.history[id]) == rows("run")
@@ -97,23 +167,116 @@ def test_private_text_reaches_wandb_only_on_request(shared, tiny, tmp_path, monk
     assert (MARKER.encode() in written.replace(bytes(home), b"")) == shared
 
 
-@pytest.mark.parametrize("fault", [401, pytest.param(503, marks=pytest.mark.slow), "silent"])
-def test_training_outlives_a_failing_service_and_can_be_synced_later(fault, tiny):
+@pytest.mark.parametrize("fault", [401, pytest.param(503, marks=slow), "silent"])
+def test_training_outlives_a_failing_service_and_can_be_synced_later(
+    fault, tiny, connect, cli, monkeypatch
+):
+    monkeypatch.setattr(listener, "FINISH_SECONDS", 2.0)
+    monkeypatch.setenv("GPTLAB_CACHE", "cache")  # empty, so that all that a run can say is said
     with Wandb(fault) as server:
-        # With nothing cached, so that all that a run can say is said.
-        env = server.env | {"GPTLAB_CACHE": "cache"}
-        outcome = process(**tiny, out="run", json=True, env=env).ok()
+        connect(server)
+        outcome = cli(**tiny, out="run", json=True).ok()
     assert outcome.json["status"] == "finished"
-    told = outcome.err.rpartition("wandb sync ")[2].split()
     with Wandb() as server:
-        process("sync", *told, command=[sys.executable, "-m", "wandb"], env=server.env).ok()
+        upload(outcome.err, server)
     (history,) = server.history.values()
     assert own_keys(history) == rows("run")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the client's process in /proc")
+@pytest.mark.parametrize(
+    ("story", "runs"),
+    [
+        ("offline stop 2, online stop 3, offline stop 4, offline stop 5, offline", 1),
+        ("offline kill 6, offline", 1),
+        ("online kill 6, online", 1),
+        *(
+            pytest.param(story, runs, marks=slow)
+            for story, runs in [
+                ("offline stop 2, online", 1),
+                ("offline stop 2, upload, offline", 1),
+                ("offline stop 2, upload, online", 1),
+                ("offline stop 2, disabled stop 4, offline", 1),
+                ("online stop 2, 401 stop 4, online", 1),
+                ("online stop 2, 401", 1),
+                ("offline stop 2, silent", 1),
+                ("online stop 2, silent stop 4, online", 1),
+                ("online stop 2, silent stop 4, offline", 2),
+                ("offline stop 2, release, offline", 1),
+                ("online stop 2, release, online", 1),
+                ("online stop 2, release, offline", 2),
+                ("offline kill 3, offline", 1),
+                ("online kill 3, online", 1),
+                ("offline kill 6, online", 1),
+                ("silent kill 6, online", 1),
+                ("online kill 6, offline", 2),
+                ("online kill 3, online kill 7, online", 1),
+                ("offline stop 2, offline kill 6, offline kill 7, offline", 1),
+                ("online kill 6, online stop 5, offline", 1),
+            ]
+        ),
+    ],
+)
+def test_wandb_gets_each_step_once_and_in_order(story, runs, tiny, server, capsys, monkeypatch):
+    """Each process of the story has a mode or a fault, and is stopped or killed at a step."""
+    monkeypatch.setattr(listener, "FINISH_SECONDS", 2.0 if "silent" in story else 60.0)
+    tiny |= {"steps": 8, "log_every": 1, "checkpoint_every": "4", "out": RUN}
+    for part in story.split(", "):
+        how, end, step = [*part.split(), "", 0][:3]
+        server.fault, server.is_silent = {"401": 401, "silent": "silent"}.get(how), False
+        mode, resumes = "online" if server.fault else how, Path(RUN).exists()
+        settings = ({} if resumes else tiny) | {"wandb": mode}
+        if how == "upload":
+            upload(capsys.readouterr().err, server)
+        elif how == "release":  # which stored only the id
+            id = json.loads(Path(RUN, "wandb.json").read_text())["id"]
+            Path(RUN, "wandb.json").write_text(json.dumps({"format_version": 1, "id": id}))
+        elif end == "kill":
+            arrived = partial(server.has_step, int(step) - 1) if how == "online" else lambda: True
+            kill(["resume", RUN] * resumes, settings, int(step), arrived)
+        else:
+            capsys.readouterr()
+            settings["plugins"] = [InterruptAt(int(step or 0))]
+            with pytest.raises(KeyboardInterrupt) if end else nullcontext():
+                gptlab.resume(RUN, **settings) if resumes else gptlab.train(**settings)
+    told = capsys.readouterr().err
+    server.fault, server.is_silent = None, False
+    if how == "online":  # a command that was printed earlier must now add nothing
+        told = f"wandb sync '{RUN}/wandb'" if "offline" in story else ""
+    if told:
+        upload(told, server)
+    id = json.loads(Path(RUN, "wandb.json").read_text())["id"]
+    assert steps_of(server.history[id]) == steps_of(rows(RUN)) == [*range(1, 9)]
+    assert len(server.runs) == runs
+    assert ("Delete the old one" in told) == (runs == 2)
+
+
+def test_one_command_uploads_a_study_though_a_run_of_it_was_killed(
+    tiny, server, cli, trained, monkeypatch
+):
+    def leave_a_killed_run(*_):
+        (killed := Path("my study/runs/killed/wandb/offline-run-1-x")).mkdir(parents=True)
+        (killed / "run-x.wandb").write_bytes(b":W&B\xe1\xbe\x00")  # all that an early kill leaves
+        journal = {"format_version": 1, "id": "x", "logs": {killed.name: None}}
+        (killed.parents[1] / "wandb.json").write_text(json.dumps(journal))
+
+    monkeypatch.setattr("gptlab_experiments.study.study.write_report", leave_a_killed_run)
+    outcome = cli("study", "baseline", "rope", **tiny, seeds=1, out="my study", wandb="offline")
+    upload(outcome.ok().err, server)
+    ids = {run["jobType"]: id for id, run in server.runs.items()}
+    assert server.history[ids["summary"]][0]["verdicts"]["nrows"] == 2
+    for arm in ("baseline", "rope"):
+        (journal,) = Path("my study/runs").glob(f"{arm}-*/wandb.json")
+        assert own_keys(server.history[ids[arm]]) == rows(journal.parent)
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("wandb.json", '{"format_version": 1, "id": "../../x"}'), ("wandb/settings", "[default]")],
+    [
+        ("wandb.json", '{"format_version": 1, "id": "../../x"}'),
+        ("wandb.json", '{"format_version": 1, "id": "x", "logs": {"run-x": "many"}}'),
+        ("wandb/settings", "[default]"),
+    ],
 )
 def test_a_strangers_wandb_files_are_refused(name, content, tiny, cli):
     with pytest.raises(KeyboardInterrupt):

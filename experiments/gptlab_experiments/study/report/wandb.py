@@ -66,7 +66,7 @@ def publish(answer: StudyAnswer, arms: ArmTables, ledger: Ledger, output: Output
         try:
             summary.run.log(logged)
         finally:
-            summary.finish()
+            summary.finish(members="runs/*")
         ledger.memory.published = verdicts
     except Exception as error:  # the report has the same
         note(f"W&B did not take the verdicts ({type(error).__name__}: {error}).")
