@@ -67,6 +67,7 @@ def server(connect):
 
 def upload(told, server):
     """Paste the last command that was printed into a shell."""
+    assert "wandb sync " in told
     words = told.rpartition("wandb sync ")[2].splitlines()[0]
     command = f"{shlex.quote(sys.executable)} -m wandb sync {words}"
     env = server.env | {"WANDB_SILENT": "false"}
@@ -80,10 +81,9 @@ def steps_of(history):
 def kill(words, flags, step, once):
     """As a scheduler does: the client's own process dies too, with what it has not written."""
     Path("stalls.py").write_text(STALLS)
-    child = subprocess.Popen(
-        [*RUN_EXP, *words_of([*words, "--plugin=stalls.py"], flags)],
-        env=os.environ | {"STALL": str(step), "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"},
-    )
+    env = os.environ | {"STALL": str(step), "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"}
+    env.pop("WANDB_SERVICE", None)  # or it would share this process's client, which lives on
+    child = subprocess.Popen([*RUN_EXP, *words_of([*words, "--plugin=stalls.py"], flags)], env=env)
     try:
         wait_for(lambda: Path("stalled").exists() and once())
         tasks = Path(f"/proc/{child.pid}/task").glob("*/children")
