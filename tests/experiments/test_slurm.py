@@ -96,16 +96,12 @@ def test_a_run_gets_and_uses_the_cpus_that_were_asked_for(spelling, launcher):
         ("time=4h", "HH:MM:SS"),
         ("time=60,timeout_min=30", "Keep one"),
         ("mem=8G,mem_gb=16", "Keep one"),
-        ("time=1", "Allow 2 minutes"),
-        ("time=10,signal_delay_s=600", "Allow 11 minutes or more, or lower signal_delay_s"),
         ("signal_delay_s=2m", "whole number"),
         ("cpus_per_task=all", "whole number"),
-        ("mem=16", "mem=16G"),
         ("mem_gb=16G", "mem=16G"),
         ("nodes=2", "Leave out nodes"),
         ("tasks_per_node=2", "one process"),
         ("use_srun=never", "true or false"),
-        ("array_parallelism=4", "--jobs"),
         ("additional_parameters=x", "SBATCH_"),
     ],
 )
@@ -113,6 +109,20 @@ def test_settings_that_cannot_work_are_refused(settings, remedy, launcher):
     with pytest.raises(GptlabError) as refusal:
         launcher(settings)
     assert remedy in str(refusal.value).removeprefix(f"--slurm {settings}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ("time=1", "Allow 2 minutes"),
+        ("time=10,signal_delay_s=600", "Allow 11 minutes or more, or lower signal_delay_s"),
+        ("mem=16", "mem=16G"),
+        ("array_parallelism=4", "--jobs"),
+    ],
+)
+def test_doubtful_settings_that_the_first_release_took_warn(settings, remedy, launcher, capsys):
+    launcher(settings).start(JOB, 0)
+    assert remedy in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("settings", "warning"), [("time=4:00:00", 90), ("signal_delay_s=40", 40)])
@@ -233,3 +243,34 @@ def test_on_a_real_slurm_a_run_outlasts_its_limit_and_ends_as_it_would_here(tiny
         (run,) = arm["runs"]
         assert "Saved at step" in Path(run, "log.txt").read_text(encoding="utf-8")
         assert outcome_of(run) == outcome_of(gptlab.train(**flags, pos=pos).folder)
+
+
+PRE_EMPTS = """
+import os, signal, time, gptlab
+@gptlab.hookimpl
+def gptlab_listeners():
+    seen = {}
+    def listen(event):
+        if isinstance(event, gptlab.events.Started):
+            seen["pos"] = event.record["options"]["pos"]
+        if event == gptlab.events.Stepped(2) and seen["pos"] == "rope":
+            os.kill(os.getppid(), signal.SIGUSR2)  # as Slurm warns submitit
+            time.sleep(2)
+        elif event == gptlab.events.Stepped(2):
+            os.kill(os.getpid(), signal.SIGTERM)  # as Slurm stops every process of a job
+    return [listen]
+"""
+
+
+@pytest.mark.slow
+def test_slurm_through_submitits_local_executor_resumes_pre_empted_runs(tiny, cli):
+    Path("pre_empts.py").write_text(PRE_EMPTS)
+    flags = tiny | {"plugin": "pre_empts.py", "seeds": 1, "json": True}
+    answer = (
+        cli("study", "baseline", "rope", slurm="cluster=local,timeout_min=5", **flags).ok().json
+    )
+    cli("resume", answer["folder"]).refused("--slurm")
+    for pos, arm in zip(("learned", "rope"), answer["tables"][0]["arms"], strict=True):
+        (run,) = map(gptlab.Run, arm["runs"])
+        assert "Resuming" in (run.folder / "log.txt").read_text(encoding="utf-8")
+        assert outcome_of(run.folder) == outcome_of(gptlab.train(**tiny, pos=pos).folder)

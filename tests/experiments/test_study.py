@@ -300,37 +300,6 @@ def test_a_stopped_study_leaves_no_process_and_resumes_its_runs(number, tiny, cl
     )
 
 
-PRE_EMPTS = """
-import os, signal, time, gptlab
-@gptlab.hookimpl
-def gptlab_listeners():
-    seen = {}
-    def listen(event):
-        if isinstance(event, gptlab.events.Started):
-            seen["pos"] = event.record["options"]["pos"]
-        if event == gptlab.events.Stepped(2) and seen["pos"] == "rope":
-            os.kill(os.getppid(), signal.SIGUSR2)  # as Slurm warns submitit
-            time.sleep(2)
-        elif event == gptlab.events.Stepped(2):
-            os.kill(os.getpid(), signal.SIGTERM)  # as Slurm stops every process of a job
-    return [listen]
-"""
-
-
-@linux_only
-@pytest.mark.slow
-def test_slurm_through_submitits_local_executor_resumes_pre_empted_runs(tiny, cli):
-    Path("pre_empts.py").write_text(PRE_EMPTS)
-    flags = tiny | {"plugin": "pre_empts.py", "seeds": 1, "json": True}
-    answer = (
-        cli("study", "baseline", "rope", slurm="cluster=local,timeout_min=5", **flags).ok().json
-    )
-    cli("resume", answer["folder"]).refused("--slurm")
-    for pos, (run,) in zip(("learned", "rope"), runs_of(answer).values(), strict=True):
-        assert "Resuming" in (run.folder / "log.txt").read_text(encoding="utf-8")
-        assert outcome_of(run.folder) == outcome_of(gptlab.train(**tiny, pos=pos).folder)
-
-
 def shown_command(answer):
     (command,) = lxml.html.fromstring(Path(answer["report"]).read_bytes()).xpath("//pre/text()")
     return command
