@@ -152,10 +152,13 @@ class Wandb(Server):
             "logLineCount": 0,
             "historyTail": json.dumps([json.dumps(history[-1])]),
             "eventsTail": "[]",
-            "summaryMetrics": "{}",
+            "summaryMetrics": json.dumps(self.summaries.get(name, {})),
             "tags": [],
             "wandbConfig": '{"t": 1}',
         }
+
+    def has_step(self, step):
+        return any(row["step"] == step for rows in [*self.history.values()] for row in rows)
 
     def config(self, name):
         return {key: entry["value"] for key, entry in json.loads(self.runs[name]["config"]).items()}

@@ -278,8 +278,8 @@ def _train(
                 FolderWriter(
                     folder, updater, keeps_best=not (is_only_scored(config) and validates_once)
                 ),
-                functools.partial(_record_leaks, config, folder, record),
                 *([WandbListener(config, record)] if logs_to_wandb else []),
+                functools.partial(_record_leaks, config, folder, record),
                 *(plugin.last for plugin in plugins),
             ]
         ranks = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""

@@ -3,26 +3,32 @@
 import functools
 import html
 import os
-import re
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gptlab.config.layers import Config
 from gptlab.config.schema import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, OutputConfig
 from gptlab.events import Ended, Event, Logged, Sampled, Started
+from gptlab.listeners.wandb_logs import (
+    JOURNAL,
+    Journal,
+    is_waiting,
+    logs_in,
+    may_have_arrived,
+    set_aside,
+    set_aside_killed,
+)
 from gptlab.storage.folder import RunFolder, RunRecord
 from gptlab.support.console import note, quoted
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import exclusive, read_as, write_record, writing
+from gptlab.support.files import write_record
 from gptlab.training.loop import Keep
+from gptlab.training.progress import AXES
 
 INIT_SECONDS = 8.0
 FINISH_SECONDS = 6.0
-_JOURNAL = "wandb.json"
 _NO_STEP = -1
 
 # Left alone, the client uploads console output, argv, paths, the host name and uncommitted edits.
@@ -77,52 +83,6 @@ def project_name(output: OutputConfig) -> str:
     )
 
 
-@dataclass
-class _Journal:
-    """wandb.json. Each process writes a log of its own, in a folder under wandb/."""
-
-    id: str = field(default_factory=lambda: secrets.token_hex(6))
-    project: str = ""
-    logs: dict[str, int | None] = field(default_factory=dict)
-    """Each one's last step, or None until it is closed and, if online, has arrived."""
-
-    @classmethod
-    def read(cls, folder: Path) -> "_Journal":
-        path = folder / _JOURNAL
-        journal = read_as(cls, path) if path.exists() else cls()
-        if not re.fullmatch(r"[\w-]{1,64}", journal.id):  # it becomes part of a path
-            raise GptlabError(f"{path} does not hold a W&B run id. Remove the file.")
-        return journal
-
-
-def _logs(folder: Path) -> list[Path]:
-    return list(folder.glob("wandb/*run-*/*.wandb"))
-
-
-def _is_waiting(log: Path) -> bool:
-    """`wandb sync` would upload it."""
-    return log.parent.name.startswith("offline-") and not Path(f"{log}.synced").exists()
-
-
-def _may_have_arrived(log: Path) -> bool:
-    return not _is_waiting(log) or Path(f"{log}.syncstate").exists()  # a sync has begun
-
-
-def _set_aside(log: Path) -> None:
-    """From `wandb sync`, which repeats what two logs share, and gives up at a killed one."""
-    with writing(log):
-        log.replace(f"{log}.superseded")
-
-
-def _set_aside_killed(folder: Path) -> None:
-    with suppress(GptlabError):  # its lock is held, so it is alive
-        logs = _Journal.read(folder).logs
-        for log in _logs(folder):
-            if logs.get(log.parent.name, 0) is None and not _may_have_arrived(log):
-                with exclusive(folder):
-                    _set_aside(log)
-
-
 class WandbRun:
     """One W&B run, kept under `folder` and continued if the folder has had one.
 
@@ -144,13 +104,13 @@ class WandbRun:
 
         self._folder = folder
         self.online = choose_mode(output.wandb) == "online"
-        stored, project = _Journal.read(folder), project_name(output)
+        stored, project = Journal.read(folder), project_name(output)
         closed = {log: step for log, step in stored.logs.items() if step is not None}
         closed = closed if stored.project == project else {}
         # Only the service knows how much it got of a log that was never closed.
         is_in_doubt = any(
-            _may_have_arrived(log)
-            for log in _logs(folder)
+            may_have_arrived(log)
+            for log in logs_in(folder)
             if log.stem == f"run-{stored.id}" and log.parent.name not in closed
         )
         if (planted := folder / "wandb" / "settings").exists():
@@ -159,7 +119,7 @@ class WandbRun:
         def start() -> Any:
             return wandb.init(
                 mode="online" if self.online else "offline",
-                id=_Journal().id if is_in_doubt and not self.online else stored.id,
+                id=Journal().id if is_in_doubt and not self.online else stored.id,
                 resume="allow",
                 project=project,
                 dir=folder,
@@ -194,7 +154,7 @@ class WandbRun:
         if self.online:
             note(f"W&B: {self.run.url}")
             self._step = int(self.run.summary.get("step", _NO_STEP))
-            for log in filter(_is_waiting, _logs(folder)):  # its rows go now, to stay in order
+            for log in filter(is_waiting, logs_in(folder)):  # its rows go now, to stay in order
                 closed.pop(log.parent.name, None)
         else:
             if is_in_doubt:
@@ -206,11 +166,11 @@ class WandbRun:
             self._step = max(closed.values(), default=_NO_STEP)
         self._log = Path(self.run.settings.sync_dir).name
         # Not stored.id, which a sweep agent overrides.
-        self._journal = _Journal(self.run.id, project, {**closed, self._log: None})
-        write_record(folder / _JOURNAL, self._journal)
-        for log in _logs(folder):
+        self._journal = Journal(self.run.id, project, {**closed, self._log: None})
+        write_record(folder / JOURNAL, self._journal)
+        for log in logs_in(folder):
             if log.parent.name not in self._journal.logs:
-                _set_aside(log)
+                set_aside(log)
 
     def log_row(self, row: Mapping[str, Any]) -> None:
         if row["step"] > self._step:
@@ -223,15 +183,15 @@ class WandbRun:
         with suppress(TimeoutError):
             self.run.finish(exit_code)
             self._journal.logs[self._log] = self._step
-            write_record(folder / _JOURNAL, self._journal)
+            write_record(folder / JOURNAL, self._journal)
         if url:
             log = quoted(folder / "wandb" / self._log)
             note(f"W&B: {url}\nIf any of it did not arrive: wandb sync --no-skip-online {log}")
         runs = list(folder.glob(members)) if members else []
         for run in runs:
-            _set_aside_killed(run)
+            set_aside_killed(run)
         logs = quoted(folder / "wandb")
-        if any(_is_waiting(log) for run in runs for log in _logs(run)):
+        if any(is_waiting(log) for run in runs for log in logs_in(run)):
             view = f"run-exp dashboard {quoted(folder)} --wandb offline"
             logs += f" {quoted(folder)}/{members}/wandb"
         elif self.online:
@@ -239,9 +199,6 @@ class WandbRun:
         else:
             view = f"wandb leet {logs}"
         note(f"W&B logged offline.\n  view:   {view}\n  upload: wandb sync {logs}")
-
-
-AXES = ("step", "tokens", "flops", "seconds", "epoch")
 
 
 def may_share_text(config: Config) -> bool:

@@ -15,7 +15,7 @@ import pytest
 import gptlab
 from gptlab.listeners import wandb as listener
 from helpers import EXAMPLES, RUN_EXP, InterruptAt, finish, process, rows, wait_for, words_of
-from helpers.wandb_server import ResumingWandb as Wandb
+from helpers.servers import Wandb
 
 MARKER = "zebrafinch"
 RUN = "my run"
@@ -108,7 +108,8 @@ def test_without_an_account_it_logs_offline_and_says_how_to_go_on(tiny, monkeypa
 
 
 def test_disabled_does_not_import_wandb(tiny):
-    script = "from gptlab_experiments.cli.main import *; main(sys.argv[1:]); print(*sys.modules)"
+    script = "import sys; from gptlab_experiments.cli.dispatch import main\n"
+    script += "main(sys.argv[1:]); print(*sys.modules)"
     outcome = process(command=[sys.executable, "-c", script], wandb="disabled", **tiny).ok()
     assert "torch" in outcome.out.split()
     assert "wandb" not in outcome.out.split()
