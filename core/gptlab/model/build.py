@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from gptlab.config.choices import choices_in
 from gptlab.config.layers import Config
@@ -37,7 +38,7 @@ def build_model(config: Config, vocab_size: int, only: Collection[int] | None = 
 def outline(config: Config, vocab_size: int) -> GPT:
     """The model's shapes without its memory. An impossible shape fails here, before any work."""
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), _Undrawn():
             return build_uninitialised(config, vocab_size)
     except (RuntimeError, NotImplementedError):
         # A plugin's constructor may read values, which tensors on the meta device do not have.
@@ -157,6 +158,15 @@ class _Builder:
 
 def _if_among(layers: Collection[int], build: Callable[[Spec], nn.Module], spec: Spec) -> nn.Module:
     return build(spec) if spec.layer in layers else _Absent()
+
+
+class _Undrawn(TorchFunctionMode):
+    """A meta tensor has no values, yet drawing them takes milliseconds and imports the compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 class _Absent(nn.Module):

@@ -1,5 +1,6 @@
 """`run-exp` as a process. It imports nothing slow until it can answer a Ctrl-C."""
 
+import gc
 import os
 import signal
 import sys
@@ -25,10 +26,11 @@ def run() -> NoReturn:
     _on_signals(_leave)
     for stream in (sys.stdout, sys.stderr):  # a pipe on Windows is not UTF-8 by itself
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-    from gptlab_experiments.cli.dispatch import main
-
     try:
         with quick_start_and_exit():
+            from gptlab_experiments.cli.dispatch import main
+
+            gc.freeze()
             sys.unraisablehook = ignored
             _on_signals(interrupt)
             sys.exit(main(sys.argv[1:]))
