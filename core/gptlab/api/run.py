@@ -25,7 +25,7 @@ from gptlab.storage.folder import RunFolder
 from gptlab.storage.sources import RunSource, load_model, open_source
 from gptlab.support.console import progress
 from gptlab.support.errors import GptlabError, unknown
-from gptlab.support.files import read_as, read_record
+from gptlab.support.files import read_record
 from gptlab.training import memory
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.machine import Machine
@@ -60,7 +60,7 @@ class Run:
     @functools.cached_property
     def outcome(self) -> Summary:
         """The summary of a run that has ended."""
-        return read_as(Summary, self.files.summary)
+        return self.files.read_summary()
 
     @functools.cached_property
     def has_diverged(self) -> bool:

@@ -1,6 +1,7 @@
 """The tiny model that a variant is checked in."""
 
 import dataclasses
+import functools
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -62,7 +63,7 @@ class Subject:
         except Exception:
             return None
 
-    @property
+    @functools.cached_property
     def context(self) -> int:
         return self.config().model.context
 

@@ -128,13 +128,21 @@ class RunFolder:
             if not self.config.is_file():
                 raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
             record = read_as(RunRecord, self.config)
-            for key in (*_ALWAYS_STORED, *(CORE_OPTIONS.keys() & record.options.keys())):
+            for key in (*(CORE_OPTIONS.keys() & record.options.keys()), *_ALWAYS_STORED):
                 _check_setting(CORE_OPTIONS[key], record.options[key])
         return record
 
+    def read_summary(self) -> Summary:
+        summary = read_as(Summary, self.summary)
+        has_validated = summary.best_val_loss is not None
+        with reading(self.summary):
+            if summary.status == "finished" and has_validated and summary.val_loss is None:
+                raise ValueError("a finished run has no val_loss")
+        return summary
+
     def status(self) -> str:
         """A run that is going on, or was killed, is `unfinished`."""
-        return read_as(Summary, self.summary).status if self.summary.exists() else "unfinished"
+        return self.read_summary().status if self.summary.exists() else "unfinished"
 
     def has_ended(self) -> bool:
         """For good: there is nothing left to resume."""
@@ -150,7 +158,7 @@ class RunFolder:
     def weights(self, which: str) -> Path:
         candidates = [self.best] if which == "best" else [self.last, self.checkpoint]
         if which == "best" and self.status() == "finished":
-            summary = read_as(Summary, self.summary)
+            summary = self.read_summary()
             candidates += [self.last] if summary.best_step == summary.steps else []
         for path in candidates:
             if path.exists():

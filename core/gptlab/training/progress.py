@@ -138,11 +138,6 @@ class Summary:
     diverged_step: int | None = None
     diverged_module: str | None = None
 
-    def __post_init__(self) -> None:
-        losses = self.train_loss, *[self.val_loss] * (self.best_val_loss is not None)
-        if self.status == "finished" and None in losses:
-            raise ValueError("a finished run has its losses")
-
 
 def summarise(prepared: Prepared, progress: Progress, status: str, machine: Machine) -> Summary:
     tokens = prepared.windows.tokens_seen(progress.step)

@@ -132,6 +132,35 @@ def test_a_save_waits_for_a_file_that_windows_holds(monkeypatch):
     assert files.read_record(Path("record.json"))["a"] == 1
 
 
+def edit_row(path, **changes):
+    Path(path).write_text(json.dumps(rows(Path(path).parent)[0] | changes) + "\n")
+
+
+def edit_setting(path, **changes):
+    edit(path, options=json.loads(Path(path).read_text())["options"] | changes)
+
+
+def test_a_file_that_was_edited_by_hand_is_named_by_compare_and_resume(cli):
+    run = next(ROOT.glob("tests/format-1/study/runs/rope*")).name
+    for file, change, values in [
+        (f"runs/{run}/summary.json", edit, {"val_loss": "low"}),
+        (f"runs/{run}/summary.json", edit, {"val_loss": None}),
+        (f"runs/{run}/summary.json", edit, {"val_loss": float("nan")}),
+        (f"runs/{run}/summary.json", edit, {"status": "done"}),
+        (f"runs/{run}/config.json", edit_setting, {"precision": []}),
+        (f"runs/{run}/config.json", edit_setting, {"seed": "0"}),
+        (f"runs/{run}/config.json", edit, {"options": {}}),
+        (f"runs/{run}/metrics.jsonl", edit_row, {"train/loss": "low"}),
+        (f"runs/{run}/metrics.jsonl", edit_row, {"step": None}),
+        ("study.json", edit, {"comparisons": [{}]}),
+        ("plan.json", edit, {"options": {"seeds": "many"}}),
+        ("plan.json", edit, {"flags": [{"width": "wide"}]}),
+    ]:
+        shutil.copytree(ROOT / "tests" / "format-1" / "study", "study", dirs_exist_ok=True)
+        change(f"study/{file}", **values)
+        cli("resume" if file == "plan.json" else "compare", "study").refused(Path(file).name)
+
+
 @pytest.mark.parametrize("name", ["metrics.jsonl", ".lock", "wandb"])
 def test_a_strangers_links_do_not_lead_our_writes_outside(name, tiny, cli):
     broken(tiny)
