@@ -1,12 +1,16 @@
+import gc
+import importlib
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 # Before torch or wandb is imported: one thread a worker, and no way to reach W&B's service.
-SCRATCH = Path(tempfile.mkdtemp(prefix="gptlab-tests-"))
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+SCRATCH = Path(os.environ["GPTLAB_CACHE"]).parent if IS_WORKER else Path(tempfile.mkdtemp())
 for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]
 os.environ.update(
@@ -27,7 +31,14 @@ from helpers import EXAMPLES, IDEAS, TINY, Outcome, prose  # noqa: E402
 
 
 def pytest_unconfigure():
-    shutil.rmtree(SCRATCH, ignore_errors=True)
+    if not IS_WORKER:
+        shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+def pytest_collection_finish():
+    """As run-exp does, or each collection walks all of torch's and transformers' objects."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -35,10 +46,23 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _blank_pictures(request, monkeypatch):
+    """Plots are built in every test, but rendered only in those marked `draws`: a second each."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(Figure, "savefig", lambda self, path, **_: path.touch())
+
+
+@pytest.fixture
+def unscreened(monkeypatch):
+    """For many runs of a moment, whose check for leaks would take most of their time."""
+    monkeypatch.setattr(importlib.import_module("gptlab.api.train"), "leaks_of", lambda _: None)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
-    path.write_text(prose(1500), encoding="utf-8")
+    path.write_text(prose(500), encoding="utf-8")
     return path
 
 
@@ -92,7 +116,7 @@ def gpt2_tokenizer():
 def trained(monkeypatch):
     """The trials that were run. They run in this process, which saves importing torch for each."""
     from gptlab.support import read_as, write_record
-    from gptlab_experiments.study.launch import job, scheduler
+    from gptlab_experiments.study.launch import job, pace, scheduler
 
     labels = []
 
@@ -108,4 +132,5 @@ def trained(monkeypatch):
         is_running = ask_to_stop = close = lambda self: False
 
     monkeypatch.setattr(scheduler, "Worker", InThisProcess)
+    monkeypatch.setattr(pace, "step_seconds", lambda runs, rounds: [0.01])
     return labels

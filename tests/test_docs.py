@@ -64,6 +64,7 @@ def test_every_flag_in_the_manual_exists_and_every_flag_is_in_the_manual():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.long
 def test_code_runs(page, cli, tiny, registry):
     for script in save_files(page):
         exec(script, {"__name__": "__main__"})

@@ -174,6 +174,7 @@ def test_every_slot_can_return_losses_and_metrics_and_a_listener_hears_all(tiny)
     assert run.sample("the", max_tokens=3).startswith("the")
 
 
+@pytest.mark.long
 def test_the_example_package_installs_and_a_broken_neighbour_is_only_named(tiny, tmp_path):
     site = tmp_path / "site"
     pip = [

@@ -124,6 +124,7 @@ def test_eval_on_other_text_and_at_another_context(tiny, cli):
         ("--size gpt2 --vocab-size 50257", 124_439_808),
     ],
 )
+@pytest.mark.long
 def test_inspect_counts_the_reference_models(words, params, cli):
     found = cli("inspect", *words.split(), json=True).ok().json
     assert found["params"] == sum(found["parts"].values()) == params
@@ -145,8 +146,10 @@ def test_inspect_shows_shapes_costs_and_a_gpu_that_is_not_here(cli):
     assert "feed-forward" in rented
 
 
-def test_inspects_memory_is_within_a_quarter_of_a_real_runs(corpus):
-    given = {"data": corpus, "tokenizer": "byte", "device": "cpu", "json": True}
+@pytest.mark.long
+def test_inspects_memory_is_within_a_quarter_of_a_real_runs():
+    Path("a.txt").write_text(prose(1500), encoding="utf-8")
+    given = {"data": "a.txt", "tokenizer": "byte", "device": "cpu", "json": True}
     given |= {
         "width": 256,
         "context": 128,
@@ -160,6 +163,7 @@ def test_inspects_memory_is_within_a_quarter_of_a_real_runs(corpus):
     assert process("inspect", **given).json["memory_mb"] == pytest.approx(measured, rel=0.25)
 
 
+@pytest.mark.long
 def test_a_capped_head_keeps_the_chunked_losss_saving_in_a_real_process():
     given = {"vocab_size": 30_000, "layers": 1, "width": 32, "context": 128, "batch_size": 16}
     given |= {"lm_head": "softcap", "device": "cpu", "json": True}

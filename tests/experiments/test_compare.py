@@ -19,6 +19,7 @@ def everything():
     return sorted(Path("runs").iterdir())
 
 
+@pytest.mark.draws
 def test_runs_are_paired_by_seed_against_the_baseline(tiny, cli):
     rope, baseline = losses(tiny, [2, 0, 1, 7], pos="rope"), losses(tiny, [2, 0, 1])
     Path("runs/notes.txt").touch()
@@ -98,6 +99,7 @@ class FailsOnce:
         return [listen]
 
 
+@pytest.mark.long
 def test_a_studys_folder_gives_the_studys_answer_unless_a_flag_asks_for_another(tiny, cli):
     for seeds in (3, 4):
         arms, flags = ("baseline", "rope", "swiglu"), tiny | {"margin": 0.5, "seeds": seeds}

@@ -139,6 +139,7 @@ def test_an_interactions_interval_covers():
 
 
 @pytest.mark.parametrize("worth", [0.6, 1.5, 3.7])
+@pytest.mark.long
 def test_a_multipliers_interval_covers(worth):
     share = coverage(f"multiplier {worth}", lambda w: inside(w.multiplier(worth).tokens.ci, worth))
     assert 0.93 < share < (0.97 if worth < 3 else 0.99)  # near the edge it is often one-sided

@@ -38,8 +38,10 @@ def first_runs(answer):
     return [[gptlab.Run(arm["runs"][0]) for arm in table["arms"]] for table in answer["tables"]]
 
 
+@pytest.mark.draws
 def test_a_ladder_keeps_the_head_size_and_the_tokens_for_each_parameter(tiny, cli, trained):
-    tiny |= {"steps": 16, "eval_every": 99, "lr": 0.01, "seeds": 2, "json": True}
+    Path("a.txt").write_text(prose(1500), encoding="utf-8")
+    tiny |= {"data": "a.txt", "steps": 16, "eval_every": 99, "lr": 0.01, "seeds": 2, "json": True}
     cli("study", "baseline", "rope", **tiny).ok()
     trained.clear()
     outcome = cli("study", "baseline", "rope", ladder="64,16,32", **tiny)
@@ -63,6 +65,7 @@ def test_a_ladder_keeps_the_head_size_and_the_tokens_for_each_parameter(tiny, cl
     assert cli("compare", answer["folder"]).out.startswith(trend["sentence"])
 
 
+@pytest.mark.long
 def test_a_ladder_warns_of_a_short_text_and_leaves_mups_rate_alone(tiny, cli, trained):
     Path("short.txt").write_text(prose(150), encoding="utf-8")
     tiny |= {"data": "short.txt", "init": "mup", "lr": 0.01, "seeds": 1, "json": True}
@@ -73,6 +76,7 @@ def test_a_ladder_warns_of_a_short_text_and_leaves_mups_rate_alone(tiny, cli, tr
     assert {runs[0].settings["lr"] for runs in first_runs(outcome.json)} == {0.01}
 
 
+@pytest.mark.long
 def test_rungs_take_seeds_together_until_the_trend_is_decided(tiny, trained):
     tiny |= {"steps": 8, "eval_every": 99, "ladder": (16, 32), "seeds": "auto", "max_seeds": 5}
     answer = run_study("baseline", "lr=0.02", "placebo", margin=0, **tiny)
@@ -82,6 +86,7 @@ def test_rungs_take_seeds_together_until_the_trend_is_decided(tiny, trained):
     assert {row["seeds"] for row in answer["comparisons"][::2]} == {fast["seeds"]}
 
 
+@pytest.mark.long
 def test_the_control_with_half_as_many_steps_again_is_worth_that(tiny, cli, trained):
     tiny |= {"steps": 16, "eval_every": 99, "seeds": 3, "multiplier": True, "json": True}
     answer = cli("study", "baseline", "steps=24", "steps=32", "steps=2", **tiny).ok().json
@@ -145,6 +150,7 @@ def test_ablation_takes_each_change_away(changes):
     assert [*changes("rope", "baseline", ablate=True)] == ["baseline"]
 
 
+@pytest.mark.long
 def test_vary_crosses_its_keys_and_the_command_repeats_them(tiny, cli, trained):
     vary = "--vary", "optimizer=adamw,muon", "--vary", "layers=1,2"
     del tiny["layers"]

@@ -30,7 +30,7 @@ UNSEEN = "It's 1234567 o'clock…  \n\n\t猫が犬と🐈 नमस्ते caf
         (MIXTRAL | {"moe_top_k": 3}, "Mixtral"),
     ],
 )
-def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli):
+def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli, unscreened):
     ours = gptlab.train(**tiny | settings, lr=0.05, out="run").load()
     cli("export", "run", "out").ok()
     model, problems = hf.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
@@ -84,7 +84,7 @@ def test_published_and_compact_vocabularies_export_their_ids(gpt2_tokenizer):
         (MIXTRAL | {"moe_top_k": 1}, "--moe-top-k 1"),
     ],
 )
-def test_any_other_combination_names_what_is_in_the_way(settings, obstacle, tiny, cli):
+def test_any_other_combination_names_what_is_in_the_way(settings, obstacle, tiny, cli, unscreened):
     gptlab.train(**tiny | settings, out="run")
     cli("export", "run", "out").refused(obstacle)
     assert not Path("out").exists()

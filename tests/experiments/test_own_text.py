@@ -134,6 +134,7 @@ def test_writer_trains_samples_and_goes_on(corpus, cli):
     assert more.record.data == gptlab.Run("run").record.data
 
 
+@pytest.mark.long
 def test_folds_are_paired_and_their_interval_is_nadeau_and_bengios(tiny, cli, trained):
     flags = tiny | {"folds": 3, "seeds": 2, "tokenizer": "bpe", "vocab_size": 280, "json": True}
     answer = cli("study", "baseline", "lr=0.01", **flags, out="study").ok().json

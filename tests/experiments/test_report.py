@@ -129,6 +129,7 @@ def test_latex_compiles(study, cli):
 
 
 @pytest.mark.parametrize(("kind", "mark"), [("pdf", b"%PDF"), ("svg", b"<svg")])
+@pytest.mark.draws
 def test_figures_are_vectors(kind, mark, study, cli):
     Path("paper").mkdir()
     Path(f"paper/trends.{kind}").write_text("of another study")
@@ -169,6 +170,7 @@ def test_eval_judges_the_stored_weights_again(how, study, cli, trained):
     assert (trained, Path(answer["plot"]).exists()) == ([], True)
 
 
+@pytest.mark.draws
 def test_a_longer_window_compares_the_arms_that_can_read_it(study, cli):
     first = cli("eval", study["folder"], context=40, out="here", json=True).ok().json
     assert [row["verdict"] for row in first["comparisons"]] == [None, None]
@@ -192,6 +194,7 @@ def test_the_loss_by_position_is_the_cross_entropy_there(study, cli):
     assert score["by_position"] == pytest.approx([*map(statistics.fmean, losses)], rel=1e-5)
 
 
+@pytest.mark.long
 def test_wandb_gets_every_table_that_the_workspace_draws(tiny, trained):
     tiny |= {"steps": 3, "eval_every": 1, "seeds": 1, "ladder": "24,32", "out": "s"}
     run_study("baseline", "lr=0.01", "dropout=0.1", **tiny, factorial=True, multiplier=True)

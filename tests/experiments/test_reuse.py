@@ -62,6 +62,7 @@ def edit(path, old, new):
     Path(path).write_text(text.replace(old, new), encoding="utf-8")
 
 
+@pytest.mark.long
 def test_only_code_that_affects_an_arms_numbers_retrains_it(tiny, cli, trained, copy_of_gptlab):
     cli("study", "baseline", "rope", **tiny, seeds=1, out="s").ok()
 
@@ -117,6 +118,7 @@ def gptlab_listeners():
 """
 
 
+@pytest.mark.long
 def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
     shutil.copy(EXAMPLES / "gated.py", "gated.py")
     Path("edits.py").write_text(EDITS.format(path="gated.py", text="# edited"))
@@ -211,6 +213,7 @@ def gptlab_variants():
 
 
 @pytest.mark.parametrize(("at_import", "when_built"), [("SCALE = read()", "SCALE"), ("", "read()")])
+@pytest.mark.long
 def test_an_edit_to_a_file_that_a_plugin_reads_retrains_its_arm(
     at_import, when_built, tiny, trained
 ):
@@ -291,6 +294,7 @@ def test_another_torch_retrains_the_first_releases_runs_too(old, cli, trained, m
     assert len(trained) == 2
 
 
+@pytest.mark.long
 def test_a_variant_that_was_added_to_the_first_release_must_still_be_the_same(old, copy_of_gptlab):
     for path in Path("study").rglob("*.json"):
         path.write_text(

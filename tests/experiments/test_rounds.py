@@ -25,6 +25,7 @@ def auto(tiny):
     return tiny | {"seeds": "auto", "margin": 0.04, "steps": 12, "eval_every": 12, "json": True}
 
 
+@pytest.mark.long
 def test_each_row_stops_when_it_is_decided(auto, cli, trained):
     outcome = cli("study", *ARMS, **auto).ok()
     answer = outcome.json
@@ -53,6 +54,7 @@ def test_each_row_stops_when_it_is_decided(auto, cli, trained):
     assert "both with a count of seeds" in fixed["comparisons"][0]["caveats"][-1]
 
 
+@pytest.mark.long
 def test_the_order_in_which_runs_end_changes_nothing(auto, cli, trained, monkeypatch):
     in_turn = cli("study", *ARMS, **auto, jobs=1, threads=1, out="in-turn").ok().json
     draw = random.Random(0)
@@ -91,6 +93,7 @@ def test_a_row_that_diverges_or_keeps_failing_takes_no_more_seeds(auto, cli, tra
     assert (outcome.code, outcome.json["failed_runs"], len(trained)) == (1, 3, 7)
 
 
+@pytest.mark.long
 def test_minutes_end_a_study_with_what_is_known_and_it_goes_on_later(
     auto, cli, trained, monkeypatch
 ):

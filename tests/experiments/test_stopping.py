@@ -44,6 +44,7 @@ def share(name, of_rows):
 
 @pytest.mark.parametrize("rows", [1, 6])
 @pytest.mark.parametrize("kind", ["gaussian", "heavy-tailed", "placebo"])
+@pytest.mark.long
 def test_stopping_keeps_the_error_rates(kind, rows):
     deltas = noise(kind, rows, DEFAULT_MAX_SEEDS)
     # With no margin, no false winner can hide behind `equivalent`.

@@ -29,6 +29,7 @@ def runs_of(answer, table=0):
     }
 
 
+@pytest.mark.draws
 def test_arms_flags_and_reuse(tiny, cli, trained):
     arms = ["baseline", "moe", "norm=rmsnorm,lr=0.004,betas=0.8,0.9", "placebo"]
     flags = tiny | {"lr": 0.002, "moe_experts": 4, "seeds": 2, "json": True}
@@ -95,6 +96,8 @@ def test_a_bad_study_is_refused_before_any_work(words, message, tiny, cli):
     assert not Path("runs").exists()
 
 
+@pytest.mark.draws
+@pytest.mark.long
 def test_vary_repeats_the_comparison_or_compares_the_values(tiny, cli, trained):
     answer = run_study("baseline", "moe", vary="moe-experts=2,4", seeds=2, **tiny)
     assert [row["vary"] for row in answer["comparisons"]] == [
@@ -125,6 +128,8 @@ def test_match_sets_steps_so_that_each_schedule_finishes(tiny, trained):
     assert not trained
 
 
+@pytest.mark.draws
+@pytest.mark.long
 def test_tuning_extends_past_an_edge_and_confirms_on_fresh_seeds(tiny, cli, trained):
     answer = run_study("baseline", "swiglu", "placebo", tune_lr=True, lr=0.004, seeds=2, **tiny)
     runs = runs_of(answer)
@@ -188,6 +193,7 @@ def test_a_leak_stops_a_study_and_another_fault_stands_beside_the_verdict(tiny, 
     assert first["tables"][0]["arms"][1]["runs"] != second["tables"][0]["arms"][1]["runs"]
 
 
+@pytest.mark.draws
 def test_the_report_is_self_contained_and_names_stay_text(tiny, trained):
     name = "_<script>alert(1)</script> $\\oops$ ../猫"
     answer = run_study("baseline", gptlab.Experiment(name, pos="rope"), seeds=2, out="s", **tiny)
@@ -210,6 +216,7 @@ def gptlab_listeners():
 """
 
 
+@pytest.mark.long
 def test_real_workers_log_one_group_and_one_failed_arm_loses_no_other(tiny):
     Path("crashes.py").write_text(CRASHES)
     flags = tiny | {"plugin": "crashes.py", "seeds": 1, "jobs": 2, "json": True}
@@ -237,6 +244,7 @@ def test_real_workers_log_one_group_and_one_failed_arm_loses_no_other(tiny):
     assert config[workspace.runset_settings.groupby[0].name].startswith("moe (")
 
 
+@pytest.mark.long
 def test_the_dashboard_is_one_workspace_however_often_it_is_saved():
     with Wandb() as server:
         links = {process("dashboard", json=True, env=server.env).ok().json["url"] for _ in "12"}
@@ -281,6 +289,7 @@ def under_way(count):
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )
+@pytest.mark.long
 def test_a_stopped_study_leaves_no_process_and_resumes_its_runs(number, tiny, cli, trained):
     tiny |= {"steps": 250, "eval_every": 250}
     study = start("study", "baseline", "rope", **tiny, seeds=1, jobs=2, out="s")
@@ -322,6 +331,7 @@ def test_the_reports_command_repeats_an_amended_study(tiny, cli, trained):
     ]
 
 
+@pytest.mark.long
 def test_so_does_that_of_a_study_that_only_python_can_name(tiny, trained):
     run_study("rope", gptlab.Experiment("swiglu", ffn="relu2"), **tiny, seeds=1, out="s")
     amended = run_study(out="s", seeds=2)

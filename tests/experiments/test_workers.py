@@ -57,6 +57,7 @@ def starts():
 
 
 @linux_only
+@pytest.mark.long
 def test_global_state_and_a_kill_cost_only_their_own_trial(flags, cli):
     outcome = cli("study", "baseline", "pos=none", "swiglu", "pos=alibi", "rmsnorm", **flags)
     assert [row["seeds"] for row in outcome.json["comparisons"]] == [0, 1, 0, 1]
@@ -68,6 +69,7 @@ def test_global_state_and_a_kill_cost_only_their_own_trial(flags, cli):
 
 
 @linux_only
+@pytest.mark.long
 def test_so_does_a_hang(flags, cli, monkeypatch):
     def is_too_long(self):  # the real rule, less the wait for a worker to start
         return self._files[0].match("rope-*/*") and len(starts()) == 2 and real(self)
@@ -141,6 +143,7 @@ def test_small_runs_share_a_gpu_as_far_as_they_fit(flops_per_token, needed, runs
     assert sharing.runs_on_one_card(flops_per_token * 4096, needed, card) == runs
 
 
+@pytest.mark.long
 def test_a_study_compiles_where_it_pays_unless_that_would_retrain(tiny, trained, monkeypatch):
     def compiled(*arms, **settings):
         answer = run_study(*arms, **tiny, **settings)

@@ -72,9 +72,9 @@ def start(*words, env=None, command=RUN_EXP, **flags):
     )
 
 
-def finish(process):
+def finish(process, seconds=900):
     try:
-        out, err = process.communicate(timeout=900)
+        out, err = process.communicate(timeout=seconds)
     finally:
         process.kill()
     return Outcome(process.returncode, out, err)

@@ -53,7 +53,8 @@ def test_causal_and_cached_equals_uncached(combination, registry):
 
 
 @pytest.mark.parametrize("combination", TRAINED, ids=name)
-def test_trains_and_samples(combination, cli, tiny):
+@pytest.mark.long
+def test_trains_and_samples(combination, cli, tiny, unscreened):
     summary = cli(**tiny | combination, lr=1e-2, out="run", json=True).ok().json
     assert summary["val_loss"] < 5.4  # ln 257 = 5.55
     text = (

@@ -16,6 +16,7 @@ from helpers import EXAMPLES, IDEAS
 
 
 @pytest.mark.parametrize("name", [f"{v.slot}={v.name}" for v in load_registry()])
+@pytest.mark.long
 def test_the_registry_passes(name):
     problems = [(f.check, f.status) for f in gptlab.check(name) if f.status != "passed"]
     is_slow = name in ("block=no-residual", "norm=dyt", "optimizer=sgd")
@@ -23,6 +24,7 @@ def test_the_registry_passes(name):
 
 
 @pytest.mark.parametrize("file", IDEAS, ids=lambda file: file.stem)
+@pytest.mark.long
 def test_the_manuals_ideas_pass(file):
     assert {finding.status for finding in gptlab.check(plugins=[file])} == {"passed"}
 
@@ -245,6 +247,7 @@ def test_every_check_has_a_broken_plugin():
     ("build", "ignored", "heeded"),
     [(Unbiased, "alibi", "rope"), (DropsTheRotation, "rope", "alibi")],
 )
+@pytest.mark.long
 def test_an_attention_that_ignores_the_positions_fails_and_gets_no_study(
     build, ignored, heeded, tiny, capsys
 ):

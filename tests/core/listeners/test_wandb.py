@@ -107,6 +107,7 @@ def test_without_an_account_it_logs_offline_and_says_how_to_go_on(tiny, monkeypa
     assert list(Path("run/wandb").rglob("samples*.html"))
 
 
+@pytest.mark.long
 def test_disabled_does_not_import_wandb(tiny):
     script = "import sys; from gptlab_experiments.cli.dispatch import main\n"
     script += "main(sys.argv[1:]); print(*sys.modules)"
@@ -218,6 +219,7 @@ def test_training_outlives_a_failing_service_and_can_be_synced_later(
         ),
     ],
 )
+@pytest.mark.long
 def test_wandb_gets_each_step_once_and_in_order(story, runs, tiny, server, capsys, monkeypatch):
     """Each process of the story has a mode or a fault, and is stopped or killed at a step."""
     monkeypatch.setattr(listener, "FINISH_SECONDS", 2.0 if "silent" in story else 60.0)

@@ -367,6 +367,7 @@ def test_muon_keeps_its_matrices_when_their_rates_differ():
     assert {finding.status for finding in findings} == {"passed"}
 
 
+@pytest.mark.long
 def test_a_head_that_comes_untied_is_said_to(tiny, capsys):
     own = Variant("lm-head", "own", lambda spec: nn.Linear(spec.width, spec.vocab_size))
     gptlab.train(**tiny, lm_head="own", plugins=[own])

@@ -57,6 +57,7 @@ def test_one_batch_two_accumulated_and_two_ranks_give_the_same_gradients(tiny, c
         assert rows(other)[-1]["train/loss"] == pytest.approx(rows("one")[-1]["train/loss"])
 
 
+@pytest.mark.long
 def test_a_run_with_idle_experts_resumes_at_another_world_size_and_does_not_hang(tiny):
     """One window to a batch, so that the balance loss is the same however they are shared."""
     given = tiny | {"context": 4, "batch_size": 1, "grad_accum": 4, "eval_tokens": 20}
@@ -69,6 +70,7 @@ def test_a_run_with_idle_experts_resumes_at_another_world_size_and_does_not_hang
     assert [rows("run")[-1][f"moe/load/layer_0/{expert}"] for expert in range(32)].count(0) >= 24
 
 
+@pytest.mark.long
 def test_shared_values_and_modules_probes_and_averaged_weights_survive_two_ranks(tiny):
     given = tiny | TANGLED | {"optimizer": "schedule-free", "schedule": "flat", "grad_accum": 2}
     given |= {"activation_checkpointing": True, "probe": "gradients,attention", "eval_tokens": 99}

@@ -54,6 +54,7 @@ def test_ctrl_c_while_a_library_is_imported_gives_no_traceback(module, tiny):
 
 @linux_only
 @pytest.mark.parametrize("kills", [4, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_kill_9_at_random_moments_ends_in_the_same_weights(kills, tiny):
     Path("big.txt").write_bytes(prose(400_000).encode())
     given = tiny | {"data": "big.txt", "tokenizer": "bpe", "steps": 30, "eval_every": 10}
@@ -111,6 +112,7 @@ def test_divergence_stops_with_valid_json_and_a_good_checkpoint(ffn, tiny, cli):
     cli("resume", "run").refused("diverged")
 
 
+@pytest.mark.long
 def test_two_runs_prepare_one_corpus_at_once(tiny):
     Path("big.txt").write_bytes(prose(400_000, seed=5).encode())
     given = tiny | {"data": "big.txt", "tokenizer": "bpe", "eval_tokens": 100}
@@ -132,6 +134,7 @@ print(json.dumps(results))
 
 
 @linux_only
+@pytest.mark.long
 def test_what_is_too_large_is_refused_with_the_limit_under_a_memory_cap(corpus):
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -77,6 +77,7 @@ FREE = {"optimizer": "schedule-free", "schedule": "flat", "lr": 0.01, "warmup": 
 
 
 @pytest.mark.parametrize("settings", [TANGLED, LOOPED | {"init": "mup"}, FREE], ids=range(3))
+@pytest.mark.long
 def test_a_resumed_run_has_the_same_bits(settings, tiny):
     gptlab.train(**tiny | settings, plugins=PLUGINS, out="whole")
     with pytest.raises(KeyboardInterrupt):

@@ -80,6 +80,7 @@ def test_validation_and_bits_per_byte_by_hand(tiny, cli):
             assert (run.summary["val_loss"], run.summary["val_bpb"]) == pytest.approx(expected)
 
 
+@pytest.mark.long
 def test_one_seed_is_bit_identical_across_processes(tiny, cli):
     given = tiny | {"tokenizer": "bpe", "ffn": "moe", "dropout": 0.1, "threads": 2}
     cli(**given, out="a").ok()
