@@ -4,10 +4,12 @@ import errno
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
+import filelock
 import psutil
 import pytest
 import torch
@@ -219,3 +221,13 @@ def test_a_worker_is_killed_even_if_its_children_cannot_be_listed(monkeypatch):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
         worker._kill(process)
         assert process.wait(60)
+
+
+def test_a_trial_waits_for_the_worker_of_a_killed_study_to_save(tiny, cli, trained, monkeypatch):
+    cli("study", "baseline", "rope", **tiny, seeds=1, out="s").ok()
+    (folder,) = Path("s/runs").glob("rope-*")
+    (folder / "summary.json").unlink()
+    orphan = filelock.FileLock(folder / ".lock")
+    orphan.acquire()
+    monkeypatch.setattr(time, "sleep", lambda _: orphan.release())  # once somebody waits for it
+    assert cli("resume", "s", json=True).ok().json["failed_runs"] == 0

@@ -80,14 +80,14 @@ def remove_partials(folder: Path) -> None:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path, patience: float = 0) -> Iterator[None]:
     """Hold a run's or a study's folder. The system frees the lock if this process is killed."""
     refuse_links(folder)
     lock = filelock.FileLock(folder / ".lock")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=patience)
         except filelock.Timeout:
             raise GptlabError(
                 f"{folder} is in use by another process. Wait for it to finish, or stop it."

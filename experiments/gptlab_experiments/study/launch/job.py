@@ -11,7 +11,7 @@ from gptlab.api import resume_run, start_run
 from gptlab.config import Labels, Registry
 from gptlab.plugins import load_registry, resolve_all
 from gptlab.storage import RunFolder
-from gptlab.support import note, writing
+from gptlab.support import exclusive, note, writing
 from gptlab_experiments.study.trials import keyed_settings
 
 JOB, LOG = "job.json", "log.txt"
@@ -62,6 +62,8 @@ def run_job(job: Job, registry: Registry) -> None:
     config = resolve_all([job.settings], registry)
     config.labels = job.labels
     if job.folder.config.exists():
+        with exclusive(job.folder.path, patience=job.seconds_to_save):
+            pass  # the worker of a study that was killed a moment ago may still be saving
         # What is not in its key may have changed since the run began.
         free = config.settings.keys() - keyed_settings(config)
         movable = {key: config.settings[key] for key in free if registry.options[key].resumable}
