@@ -1,11 +1,13 @@
 """The manual's commands, flags, code and links are true."""
 
 import re
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
 import gptlab
 from gptlab.config import flag
@@ -57,10 +59,41 @@ def test_every_flag_in_the_manual_exists_and_every_flag_is_in_the_manual():
     mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]\b(?!-)", "\n".join(TEXT.values())))
     save_files("plugins.md")
     with_examples = flags_of("sparse.py", EXAMPLES / "gated.py")
-    of_other_tools = {"--help", "--nproc-per-node", "--nnodes", "--rdzv-endpoint", "--rdzv-backend"}
+    of_other_tools = {
+        "--help",
+        "--nproc-per-node",
+        "--nnodes",
+        "--rdzv-endpoint",
+        "--no-skip-online",
+    }
     assert mentioned - with_examples - of_other_tools == set()
     ours = {flag for flag in flags_of() if not flag.startswith("--no-")}
-    assert ours - mentioned == {"--experiment"}  # the positional argument, for sweeps
+    assert ours <= mentioned
+
+
+def test_the_page_of_flags_is_what_the_options_say():
+    page = runpy.run_path(ROOT / "docs" / "make_flags.py")["page"]()
+    assert TEXT["flags.md"] == page, "run python docs/make_flags.py"
+
+
+@pytest.mark.parametrize(("command", "first"), [([], "--data"), (["study"], "--protocol")])
+def test_help_leads_with_a_few_flags_and_has_each_once(command, first, cli):
+    shown = cli(*command, "--help").ok().out
+    listed = re.findall(r"^  (--[\w-]+)", shown, re.MULTILINE)
+    options = COMMANDS.get("".join(command), train).options(load_registry())
+    assert (listed[0], sorted(listed)) == (first, sorted(map(flag, options)))
+    assert shown.partition("to begin with:")[2].partition("\n\n")[0].count("\n  --") <= 10
+
+
+def test_the_workflow_runs_the_readmes_commands_on_three_systems():
+    workflow = yaml.safe_load((ROOT / ".github/workflows/readme.yml").read_text(encoding="utf-8"))
+    (job,) = workflow["jobs"].values()
+    commands = [
+        line.partition("#")[0].strip() for line in blocks("README.md", "sh")[0].splitlines()
+    ]
+    assert [step["run"] for step in job["steps"] if "run" in step] == commands
+    systems = [name.partition("-")[0] for name in job["strategy"]["matrix"]["os"]]
+    assert systems == ["ubuntu", "macos", "windows"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])

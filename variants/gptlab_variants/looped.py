@@ -9,7 +9,7 @@ from gptlab import Spec, Stack, Variant, hookimpl, option
 
 @dataclass(frozen=True)
 class Options:
-    times: int = option(2, "How often each block runs.", above=1)
+    times: int = option(2, "How often each block runs; --layers stays the depth.", above=1)
 
 
 class Looped(Stack):

@@ -17,7 +17,7 @@ class Options:
     experts: int = option(8, "Experts in each layer.", above=0, at_most=1024)
     top_k: int = option(2, "Experts that each token visits.", above=0)
     ffn: Literal["gelu", "swiglu"] = option("gelu", "The kind of expert.")
-    balance_weight: float = option(0.01, "Weight of the load-balancing loss.", at_least=0)
+    balance_weight: float = option(0.01, "Of the balance loss, a mean over the layers.", at_least=0)
     z_weight: float = option(0.001, "Weight of the router's z-loss.", at_least=0)
 
 

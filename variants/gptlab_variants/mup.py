@@ -9,7 +9,7 @@ from gptlab import Context, Init, Modifier, Spec, Variant, Weight, hookimpl, opt
 
 @dataclass(frozen=True)
 class Options:
-    base_width: int = option(128, "The width at which m is 1.", above=0)
+    base_width: int = option(128, "The width at which nothing is divided.", above=0)
 
 
 HIDDEN = "hidden", "residual"

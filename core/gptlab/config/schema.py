@@ -79,7 +79,7 @@ class ReadingConfig:
 
     data: tuple[str, ...] | None = setting(
         (STDLIB,),
-        f"Files, folders, globs, {HUB}OWNER/NAME or {TINY_SHAKESPEARE}.",
+        f"Files, folders, globs, {HUB}OWNER/NAME[@REVISION] or {TINY_SHAKESPEARE}.",
         is_path=True,
         private=True,
         resumable=True,

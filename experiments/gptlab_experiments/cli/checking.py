@@ -28,6 +28,7 @@ def _options(registry: Registry) -> Iterator[Option]:
         "*",
     ),
     options=_options,
+    first=("plugin", "device"),
 )
 def check(call: Call) -> int:
     """Look for the bugs that fake a gain or waste a night."""

@@ -39,6 +39,7 @@ class _Common:
 
 T = TypeVar("T")
 _SECTIONS = {"study": StudyOptions, **GROUPS, "any command": _Common}
+_OTHERS = "flags"
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class Command:
     """Returns the exit status, or None for 0. Its docstring is its help."""
     arguments: Sequence[Argument]
     own_options: Callable[[Registry], Iterable[Option]]
+    first: Sequence[str]
+    """The keys of the few flags that a newcomer needs."""
 
     def options(self, registry: Registry) -> dict[str, Option]:
         return {each.key: each for each in (*self.own_options(registry), *options_of(_Common))}
@@ -135,38 +138,48 @@ class Command:
         )
         for argument in self.arguments:
             parser.add_argument(argument.name, nargs=argument.count, help=argument.help)
-        sections = {title: parser.add_argument_group(title) for title in [*_SECTIONS, "variants"]}
+        options = self.options(registry)
+        sections = {"to begin with": [options[key] for key in self.first]}
+        for title, listed in self.sections(registry).items():
+            sections[title] = [each for each in listed if each.key not in self.first]
+        for title, listed in sections.items():
+            group = parser.add_argument_group(title)
+            for each in listed:
+                text = described(each, registry)
+                text += "" if each.default is None else f" [default: {show(each.default)}]"
+                group.add_argument(flag(each.key), help=text.replace("%", "%%"), **_shape(each))
+        return parser
+
+    def sections(self, registry: Registry) -> dict[str, list[Option]]:
+        """Its options under their titles. Only those of a command that builds a model need many."""
+        options = self.options(registry)
         home = {key: title for title, group in _SECTIONS.items() for key in keys_of(group)}
         home |= {"size": "model"} | dict.fromkeys(registry.owners, "variants")
-        options = self.options(registry)
         home |= {"minutes": "study"} if "seeds" in options else {}
-        for key, each in options.items():
-            is_grouped = key in keys_of(_Common) or (key in home and "layers" in options)
-            section = sections[home[key]] if is_grouped else parser
-            section.add_argument(flag(key), **_described(each, registry))
-        return parser
+        home = home if "layers" in options else dict.fromkeys(keys_of(_Common), "any command")
+        titles = [*_SECTIONS, "variants", _OTHERS] if "layers" in options else [_OTHERS, *_SECTIONS]
+        return {t: [o for k, o in options.items() if home.get(k, _OTHERS) == t] for t in titles}
 
 
 def command(
-    *arguments: Argument, options: Callable[[Registry], Iterable[Option]] = lambda _: ()
+    *arguments: Argument,
+    options: Callable[[Registry], Iterable[Option]] = lambda _: (),
+    first: Sequence[str] = (),
 ) -> Callable[[Callable[[Call], int | None]], Command]:
-    return lambda run: Command(run, arguments, options)
+    return lambda run: Command(run, arguments, options, first)
 
 
-def _described(option: Option, registry: Registry) -> dict[str, Any]:
+def described(option: Option, registry: Registry) -> str:
     choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
     choices = tuple(registry.names(option.slot)) if option.slot else choices
     choices = tuple(registry.protocols) if option.key == "protocol" else choices
     choices = tuple(registry.formats) if option == CORE_OPTIONS["format"] else choices
-    text = option.help + (f" One of: {', '.join(map(str, choices))}." if choices else "")
-    text += "" if option.default is None else f" [default: {show(option.default)}]"
-    described = {"help": text.replace("%", "%%")}
+    return option.help + (f" One of: {', '.join(map(str, choices))}." if choices else "")
+
+
+def _shape(option: Option) -> dict[str, Any]:
     if option.kind is bool:
-        return described | {
-            "action": argparse.BooleanOptionalAction
-            if option.default is not False
-            else "store_true"
-        }
-    return described | {
-        "metavar": "NAME" if choices else {int: "N", float: "X"}.get(option.kind, "VALUE")
-    }
+        is_off = option.default is False
+        return {"action": "store_true" if is_off else argparse.BooleanOptionalAction}
+    is_a_name = option.slot or get_origin(option.kind) is Literal
+    return {"metavar": "NAME" if is_a_name else {int: "N", float: "X"}.get(option.kind, "VALUE")}

@@ -27,6 +27,7 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
         "ARM", "The control, then experiments, KEY=VALUE changes to it, or placebo.", "*", True
     ),
     options=lambda registry: [*registry.options.values(), *options_of(StudyOptions)],
+    first=("protocol", "data", "plugin", "seeds", "minutes", "ladder", "out"),
 )
 def study(call: Call) -> int:
     """Train arms over several seeds, and give a verdict on each."""

@@ -77,7 +77,9 @@ def _load(call: Call, settings: dict[str, Any]) -> TrainedModel:
     return load(call.arguments[0], plugins=call.plugins, **loading)
 
 
-@command(_SOURCE, options=_options(_Drawing, Sampling))
+@command(
+    _SOURCE, options=_options(_Drawing, Sampling), first=("prompt", "max_tokens", "temperature")
+)
 def sample(call: Call) -> None:
     """Continue a prompt."""
     settings = call.settings()
@@ -104,6 +106,7 @@ def sample(call: Call) -> None:
 @command(
     Argument("RUN", "A run, a study, a GPT-2 folder or hf:OWNER/NAME."),
     options=_options(_Scoring, ReadingConfig, _Rescoring),
+    first=("data", "on"),
 )
 def evaluate(call: Call) -> None:
     """Score a model, or all of a study's, on its validation or test split or on other text."""

@@ -17,6 +17,7 @@ from gptlab_experiments.study.asking import resume_study
 from gptlab_experiments.study.plan import is_study
 
 _EXPERIMENT = Argument("EXPERIMENT", "A name from `run-exp list`, or a .py file.", "?", True)
+_SIZING = ("data", "size", "vocab_size", "device")
 _AS_A_FLAG = Option("experiment", "experiment", str, True, None, "EXPERIMENT, for a sweep.")
 
 
@@ -37,7 +38,11 @@ def _as_it_would_train(call: Call) -> Config:
     return config
 
 
-@command(_EXPERIMENT, options=lambda registry: [_AS_A_FLAG, *registry.options.values()])
+@command(
+    _EXPERIMENT,
+    options=lambda registry: [_AS_A_FLAG, *registry.options.values()],
+    first=("data", "size", "steps", "minutes", "norm", "ffn", "pos", "attn", "plugin", "out"),
+)
 def train(call: Call) -> int:
     """Does this change to GPT-2 help? With no command, trains EXPERIMENT, by default baseline."""
     config, experiment = _config(call)
@@ -54,6 +59,7 @@ def _resuming(registry: Registry) -> list[Option]:
 @command(
     Argument("RUN", "A run's or a study's folder."),
     options=_resuming,
+    first=("data", "device", "plugin"),
 )
 def resume(call: Call) -> int:
     """Continue a run from its last checkpoint, or a study from its plan."""
@@ -68,7 +74,7 @@ def _report(run: Run, call: Call) -> int:
     return 0 if run.outcome.status == "finished" else 1
 
 
-@command(_EXPERIMENT, options=lambda registry: registry.options.values())
+@command(_EXPERIMENT, options=lambda registry: registry.options.values(), first=_SIZING)
 def inspect(call: Call) -> None:
     """Show a model's parameters, shapes, costs and memory, without training it."""
     call.show(
@@ -77,7 +83,7 @@ def inspect(call: Call) -> None:
     )
 
 
-@command(_EXPERIMENT, options=lambda registry: registry.options.values())
+@command(_EXPERIMENT, options=lambda registry: registry.options.values(), first=_SIZING)
 def bench(call: Call) -> None:
     """Time the training step, against this device's measured peak."""
     call.show(
