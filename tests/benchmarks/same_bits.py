@@ -105,8 +105,8 @@ def main(commit):
     if not kept.exists():
         with tempfile.TemporaryDirectory() as tree:
             subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
-            kept.write_text(json.dumps(outcomes_of(tree)))
-    theirs, ours = json.loads(kept.read_text()), outcomes_of(ROOT)
+            kept.write_text(json.dumps(outcomes_of(tree)), encoding="utf-8")
+    theirs, ours = json.loads(kept.read_text(encoding="utf-8")), outcomes_of(ROOT)
     wrong = [
         (name, key) for name in ours for key in ours[name] if ours[name][key] != theirs[name][key]
     ]

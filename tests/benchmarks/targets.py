@@ -70,7 +70,7 @@ def _audit_once(file, megabytes):
     from gptlab.training.machine import Machine
 
     text = Path(file).read_text(encoding="utf-8")
-    with Path("corpus.jsonl").open("w") as corpus:
+    with Path("corpus.jsonl").open("w", encoding="utf-8") as corpus:
         while (at := corpus.tell()) < int(megabytes) * 10**6:
             print(
                 json.dumps({"text": f"{at} {text[at % len(text) : at % len(text) + 1000]}"}),

@@ -77,7 +77,7 @@ def test_flags_beat_the_file_which_beats_the_experiment(cli, corpus):
     Path("a.toml").write_bytes(toml.encode("utf-8-sig"))
     sweep = ["--tie_embeddings=False", "--qk_norm=None", "--betas=[0.8, 0.9]", "--bias", "false"]
     cli("diary", *sweep, config="a.toml", data=corpus, lr=0.01, steps=1, out="run").ok()
-    options = json.loads(Path("run/config.json").read_text())["options"]
+    options = json.loads(Path("run/config.json").read_text(encoding="utf-8"))["options"]
     expected = {"lr": 0.01, "min_lr": 0.001, "batch_size": 3, "grad_accum": 2, "dropout": 0.1}
     expected |= {"layers": 1, "width": 128, "steps": 1, "epochs": None, "betas": [0.8, 0.9]}
     expected |= {"tie_embeddings": False, "qk_norm": None, "bias": False}
@@ -85,7 +85,7 @@ def test_flags_beat_the_file_which_beats_the_experiment(cli, corpus):
 
 
 def test_a_file_with_an_unknown_key_is_refused(cli):
-    Path("a.toml").write_text("layer = 3")
+    Path("a.toml").write_text("layer = 3", encoding="utf-8")
     cli(config="a.toml").refused("Did you mean --layers?")
 
 
@@ -134,7 +134,10 @@ def test_a_config_survives_json_and_the_command_line(given):
 )
 def test_the_ways_to_spell_a_flag(words, expected, tiny, cli):
     cli(*words.split(), **tiny | {"steps": 1}, out="run").ok()
-    assert expected.items() <= json.loads(Path("run/config.json").read_text())["options"].items()
+    assert (
+        expected.items()
+        <= json.loads(Path("run/config.json").read_text(encoding="utf-8"))["options"].items()
+    )
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

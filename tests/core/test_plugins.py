@@ -22,7 +22,9 @@ def test_a_loose_files_options_are_flags_help_and_toml_keys(cli, tiny):
     (gated,) = (variant for variant in listed if variant["name"] == "gated")
     assert (gated["origin"], gated["options"]) == ("gated.py", {"--gated-inner": "mha"})
 
-    Path("a.toml").write_text(f'plugin = {json.dumps(str(GATED))}\ngated-inner = "gqa"')
+    Path("a.toml").write_text(
+        f'plugin = {json.dumps(str(GATED))}\ngated-inner = "gqa"', encoding="utf-8"
+    )
     cli(**tiny, config="a.toml", attn="gated", gqa_kv_heads=1, out="run").ok()
     assert gptlab.Run("run").settings["gqa_kv_heads"] == 1
     assert rows("run")[0]["gated/mean/layer_1"] == 1
@@ -34,7 +36,7 @@ def test_a_run_never_loads_a_plugin_by_itself(cli, tiny):
     shutil.copy(GATED, "gated.py")
     cli(**tiny, plugin="gated.py", attn="gated", out="run").ok()
     for path in ("gated.py", "run/gated.py"):
-        Path(path).write_text("open('ran', 'w')")
+        Path(path).write_text("open('ran', 'w')", encoding="utf-8")
     for command in (["sample", "run"], ["eval", "run"], ["export", "run", "x"]):
         cli(*command).refused("--attn gated", "--plugin", "gated.py")
     assert not Path("ran").exists()
@@ -42,7 +44,7 @@ def test_a_run_never_loads_a_plugin_by_itself(cli, tiny):
 
 
 def test_python_source_given_as_data_is_not_run(cli, tiny):
-    Path("code.py").write_text("open('ran', 'w')\n" * 20)
+    Path("code.py").write_text("open('ran', 'w')\n" * 20, encoding="utf-8")
     del tiny["data"]
     cli("--data", "code.py", "code.py", **tiny).ok()
     assert not Path("ran").exists()
@@ -70,8 +72,8 @@ def test_data_that_could_be_code_is_refused_before_any_import(words, script, cli
     for name in ("run", "diary"):
         Path(name).mkdir()
     for name in ("notes.md", "z.txt", "a.py", "run/config.json", "--plugin=script.py"):
-        Path(name).write_text("Some notes.")
-    Path("script.py").write_text(script)
+        Path(name).write_text("Some notes.", encoding="utf-8")
+    Path("script.py").write_text(script, encoding="utf-8")
     cli(*words.split()).refused("script.py follows --data", "Nothing was run")
     assert not Path("ran").exists()
 
@@ -90,8 +92,8 @@ def test_data_that_could_be_code_is_refused_before_any_import(words, script, cli
     ],
 )
 def test_the_remedies_read_it_as_text_and_no_other_slip_runs_it(words, code, cli):
-    Path("notes.md").write_text("Some notes.")
-    Path("script.py").write_text(f"from math import *\n{RUNS}")
+    Path("notes.md").write_text("Some notes.", encoding="utf-8")
+    Path("script.py").write_text(f"from math import *\n{RUNS}", encoding="utf-8")
     outcome = cli(*shlex.split(words), json=True)
     assert (outcome.code, Path("ran").exists()) == (code, False), outcome.err
     if code == 0:
@@ -114,7 +116,7 @@ HOOK = "import gptlab\n@gptlab.hookimpl\ndef {}():\n    return [gptlab.Variant({
     ],
 )
 def test_a_faulty_plugin_is_named_with_its_error(source, messages, cli):
-    Path("bad.py").write_text(source)
+    Path("bad.py").write_text(source, encoding="utf-8")
     cli("list", plugin="bad.py").refused(*messages)
 
 
@@ -200,7 +202,7 @@ def test_the_example_package_installs_and_a_broken_neighbour_is_only_named(tiny,
         ("latent", "passed"),
     }
     process(**tiny, attn="gated", gated_inner="latent", latent_rank=5, out="run", env=env).ok()
-    record = json.loads(Path("run/config.json").read_text())
+    record = json.loads(Path("run/config.json").read_text(encoding="utf-8"))
     assert record["cost"]["kv_bytes_per_token"] == 2 * 5 * 4
     with pytest.raises(gptlab.GptlabError, match="install the package example-attention"):
         gptlab.load("run")
@@ -240,10 +242,10 @@ SECOND_IS_SPARSE = HOOK.format(
 
 
 def test_a_variant_built_by_name_is_selected_like_any_other(tiny, cli):
-    Path("mixed.py").write_text(SECOND_IS_SPARSE)
+    Path("mixed.py").write_text(SECOND_IS_SPARSE, encoding="utf-8")
     flags = {"plugin": "mixed.py", "moe_experts": 3}
     cli(**tiny, **flags, ffn="mixed", out="run").ok()
-    record = json.loads(Path("run/config.json").read_text())
+    record = json.loads(Path("run/config.json").read_text(encoding="utf-8"))
     assert (record["options"]["moe_experts"], record["options"]["moe_top_k"]) == (3, 2)
     assert any(["ffn", "moe"] in plugin["variants"] for plugin in record["plugins"])
     assert gptlab.load("run", plugins=["mixed.py"]).module.blocks[1].ffn.router.out_features == 3
@@ -257,7 +259,7 @@ def test_a_variant_built_by_name_is_selected_like_any_other(tiny, cli):
 
 
 def test_the_options_of_a_variant_built_by_name_key_a_studys_runs(tiny, cli, trained):
-    Path("mixed.py").write_text(SECOND_IS_SPARSE)
+    Path("mixed.py").write_text(SECOND_IS_SPARSE, encoding="utf-8")
     for experts in (3, 4):
         flags = {"plugin": "mixed.py", "moe_experts": experts, "seeds": 1, "out": "s", "json": True}
         (row,) = cli("study", "baseline", "ffn=mixed", **tiny, **flags).ok().json["comparisons"]

@@ -63,7 +63,7 @@ experiment = gptlab.Experiment("mine", ffn="half", plugins=[gptlab.Variant("ffn"
 
 
 def test_a_users_own_experiment_file(tiny, cli):
-    Path("my_experiment.py").write_text(OWN)
+    Path("my_experiment.py").write_text(OWN, encoding="utf-8")
     folder = cli("my_experiment.py", **tiny, pos="rope", json=True).ok().json["folder"]
     assert Path(folder).name.startswith("mine+rope-")
     cli("sample", folder).refused("my_experiment.py")
@@ -197,13 +197,15 @@ def test_a_name_says_what_was_changed_and_not_what_follows(name, flags, changes,
 
 
 def test_words_after_data_and_a_training_file_do_not_change_what_is_read(tiny, cli):
-    Path("my_experiment.py").write_text(OWN)
+    Path("my_experiment.py").write_text(OWN, encoding="utf-8")
     data = tiny.pop("data")
     loss = cli("--data", data, "my_experiment.py", **tiny, out="a/run", json=True).json["val_loss"]
     assert gptlab.Run("a/run").settings["ffn"] == "half"
-    Path("a.toml").write_text(f"data = {json.dumps(data)}\nsteps = 9\nplugin = 'my_experiment.py'")
+    Path("a.toml").write_text(
+        f"data = {json.dumps(data)}\nsteps = 9\nplugin = 'my_experiment.py'", encoding="utf-8"
+    )
     assert cli("eval", "a/run", config="a.toml", json=True).json["loss"] == loss
     assert cli("eval", "--data", data, "a/run", config="a.toml", json=True).json["loss"] != loss
     cli("eval", "a/run", config="a.toml", max_documents=1).refused("--max-documents")
-    Path("a.toml").write_text("temprature = 1")
+    Path("a.toml").write_text("temprature = 1", encoding="utf-8")
     cli("sample", "a/run", config="a.toml").refused("--temprature")

@@ -104,7 +104,7 @@ def test_a_studys_folder_gives_the_studys_answer_unless_a_flag_asks_for_another(
     for seeds in (3, 4):
         arms, flags = ("baseline", "rope", "swiglu"), tiny | {"margin": 0.5, "seeds": seeds}
         run_study(*arms, **flags, out="s", plugins=[FailsOnce()])
-    rope, swiglu = own = json.loads(Path("s/study.json").read_text())["comparisons"]
+    rope, swiglu = own = json.loads(Path("s/study.json").read_text(encoding="utf-8"))["comparisons"]
     assert (rope["verdict"], rope["caveats"][0]) == ("equivalent", "rope failed at seed 1")
     assert "20% false positives" in swiglu["caveats"][-1]
     alone = cli("compare", "s", json=True).json
@@ -140,7 +140,9 @@ def test_a_run_that_ends_worse_than_untrained_has_diverged(tiny, cli):
     assert row["verdict"] == "diverged"
 
     stored = outcome.json | {"status": "finished", "train_loss": loss, "val_loss": loss}
-    Path("wild/summary.json").write_text(json.dumps(stored))  # as the first release wrote it
+    Path("wild/summary.json").write_text(
+        json.dumps(stored), encoding="utf-8"
+    )  # as the first release wrote it
     answer = cli("compare", "fine", "wild", json=True).json
     assert answer["comparisons"][0]["verdict"] == "diverged"
     assert answer["tables"][0]["arms"][1]["val_loss"] is None
@@ -155,14 +157,14 @@ def test_neither_a_poor_start_nor_overfitting_is_divergence(tiny):
     loud = gptlab.train(
         **tiny, lr=1e-4, norm="loud", plugins=[gptlab.Variant("norm", "loud", Loud)]
     )
-    Path("two.txt").write_text("abcd" * 450 + "wxyz" * 50)
+    Path("two.txt").write_text("abcd" * 450 + "wxyz" * 50, encoding="utf-8")
     by_heart = gptlab.train(**tiny | {"data": "two.txt", "steps": 60}, lr=0.03, weight_decay=0)
     assert min(loud.summary["train_loss"], by_heart.summary["val_loss"]) > math.log(257) + 1
     assert loud.summary["status"] == by_heart.summary["status"] == "finished"
 
 
 def test_a_users_own_study_json_is_not_taken_for_a_studys(tiny, cli):
-    Path("study.json").write_text('{"title": "my notes"}')
+    Path("study.json").write_text('{"title": "my notes"}', encoding="utf-8")
     cli("compare", gptlab.train(**tiny).folder).ok()
 
 

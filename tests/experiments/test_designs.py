@@ -172,12 +172,14 @@ def test_vary_crosses_its_keys_and_the_command_repeats_them(tiny, cli, trained):
 
 def test_one_vary_names_its_folder_as_the_first_release_did(tiny, cli, trained):
     answer = cli("study", "baseline", vary="dropout=0,0.1", **tiny, seeds=1, json=True).ok().json
-    stored = json.loads(Path(answer["folder"], "plan.json").read_text())
+    stored = json.loads(Path(answer["folder"], "plan.json").read_text(encoding="utf-8"))
     assert stored["options"]["vary"] == "dropout=0,0.1"
 
 
 def test_a_name_goes_before_any_kind_of_arm(registry):
-    Path("a:b.py").write_text("import gptlab\nexperiment = gptlab.Experiment('mine', pos='rope')")
+    Path("a:b.py").write_text(
+        "import gptlab\nexperiment = gptlab.Experiment('mine', pos='rope')", encoding="utf-8"
+    )
     specs = ["A:rope", "a:b.py", "B:a:b.py", "Noise:placebo", "=F(x:y):lr=1", "data=hf:a/b"]
     arms = recipes(specs, registry)
     assert [arm.name for arm in arms] == ["A", "mine", "B", "Noise", "=F(x:y)", "data=hf:a/b"]

@@ -155,7 +155,7 @@ def test_an_export_that_was_killed_at_any_file_does_not_block_the_next(tiny, cli
         patch.setattr(os, "fsync", copy_and_sync)
         cli("export", run, "whole").ok()
     assert len(killed) == len(contents("whole")) == 5
-    Path(killed[-1], "notes.txt").write_text("mine")
+    Path(killed[-1], "notes.txt").write_text("mine", encoding="utf-8")
     cli("export", run, killed.pop()).refused("not empty")
     for folder in killed:
         cli("export", run, folder).ok()

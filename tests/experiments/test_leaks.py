@@ -24,12 +24,12 @@ LEAKS, HONEST = PEEK.format(shift=-1), PEEK.format(shift=0)
 
 
 def record(run):
-    return json.loads(Path(run, "config.json").read_text())
+    return json.loads(Path(run, "config.json").read_text(encoding="utf-8"))
 
 
 def test_a_file_among_the_shipped_variants_is_screened(tiny, tmp_path):
     shutil.copytree(ROOT / "variants", "variants")
-    Path("variants/gptlab_variants/peek.py").write_text(LEAKS)
+    Path("variants/gptlab_variants/peek.py").write_text(LEAKS, encoding="utf-8")
     env = {"PYTHONPATH": str(tmp_path / "variants")}
     outcome = process("study", "baseline", "ffn=peek,pos=rope", **tiny, seeds=2, env=env)
     outcome.refused("peek fails the leak check 'future'")
@@ -37,7 +37,7 @@ def test_a_file_among_the_shipped_variants_is_screened(tiny, tmp_path):
 
 
 def test_a_run_records_its_leak_and_gets_no_verdict_on_either_side(tiny, cli):
-    Path("peek.py").write_text(LEAKS)
+    Path("peek.py").write_text(LEAKS, encoding="utf-8")
     for seed in (0, 1):
         cli(**tiny, seed=seed, out=f"runs/clean-{seed}").ok()
         told = cli(**tiny, seed=seed, plugin="peek.py", ffn="peek", pos="rope", out=f"runs/{seed}")
@@ -50,7 +50,7 @@ def test_a_run_records_its_leak_and_gets_no_verdict_on_either_side(tiny, cli):
 
 
 def test_runs_of_the_first_release_are_screened_if_their_plugin_is_given(tiny, cli):
-    Path("peek.py").write_text(LEAKS)
+    Path("peek.py").write_text(LEAKS, encoding="utf-8")
     for seed in (0, 1):
         for ffn in ("gelu", "peek"):
             folder = gptlab.train(**tiny, seed=seed, ffn=ffn, plugins=["peek.py"]).folder
@@ -66,10 +66,10 @@ def test_runs_of_the_first_release_are_screened_if_their_plugin_is_given(tiny, c
 
 def test_the_result_is_kept_until_the_source_changes(tiny, cli, monkeypatch):
     monkeypatch.setenv("GPTLAB_CACHE", "cache")
-    Path("peek.py").write_text("from peek_helper import gptlab_variants")
+    Path("peek.py").write_text("from peek_helper import gptlab_variants", encoding="utf-8")
 
     def train(source):
-        Path("peek_helper.py").write_text(source)
+        Path("peek_helper.py").write_text(source, encoding="utf-8")
         outcome = cli(**tiny, plugin="peek.py", ffn="peek", json=True).ok()
         return "Checking peek" in outcome.err, record(outcome.json["folder"])["leaks"]
 
@@ -82,16 +82,16 @@ def test_the_result_is_kept_until_the_source_changes(tiny, cli, monkeypatch):
 
 
 def test_a_leak_that_comes_with_a_resume_is_recorded(tiny):
-    Path("peek.py").write_text(HONEST)
+    Path("peek.py").write_text(HONEST, encoding="utf-8")
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**tiny, ffn="peek", out="run", plugins=["peek.py", InterruptAt(2)])
-    Path("peek.py").write_text(LEAKS)
+    Path("peek.py").write_text(LEAKS, encoding="utf-8")
     gptlab.resume("run", plugins=["peek.py"])
     assert record("run")["leaks"] == ["peek"]
 
 
 def test_a_variant_that_is_built_only_in_a_deep_layer_is_screened(tiny):
-    Path("peek.py").write_text(LEAKS)
+    Path("peek.py").write_text(LEAKS, encoding="utf-8")
     late = gptlab.Variant(
         "ffn", "late", lambda s: s.build("ffn", "peek" if s.layer > 3 else "gelu")
     )
@@ -116,7 +116,7 @@ def test_noise_is_no_leak_and_screening_does_not_change_it(noise, tiny, monkeypa
     monkeypatch.setenv("GPTLAB_CACHE", "cache")
     runs = []
     for name in ("screened.py", "cached.py"):
-        Path(name).write_text(NOISY.format(noise=noise))
+        Path(name).write_text(NOISY.format(noise=noise), encoding="utf-8")
         random.seed(0)
         runs.append(gptlab.train(**tiny, ffn="noisy", plugins=[name]).folder)
     assert len(list(Path("cache/screened").iterdir())) == 1

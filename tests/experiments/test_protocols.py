@@ -22,13 +22,15 @@ protocol = gptlab.Experiment(
 
 @pytest.fixture
 def lab(corpus):
-    Path("lab.py").write_text(LAB)
+    Path("lab.py").write_text(LAB, encoding="utf-8")
     return {"data": corpus, "protocol": "lab.py", "json": True}
 
 
 def test_a_protocol_stands_above_the_defaults_and_below_all_else(lab, cli):
-    Path("e.py").write_text("import gptlab\nexperiment = gptlab.Experiment('e', width=16, heads=4)")
-    Path("c.toml").write_text("heads = 1\ntokens = 300")
+    Path("e.py").write_text(
+        "import gptlab\nexperiment = gptlab.Experiment('e', width=16, heads=4)", encoding="utf-8"
+    )
+    Path("c.toml").write_text("heads = 1\ntokens = 300", encoding="utf-8")
     run = gptlab.Run(cli("e.py", **lab, config="c.toml", context=4).ok().json["folder"])
     wanted = {"protocol": "lab", "layers": 1, "width": 16, "heads": 1, "context": 4, "bias": True}
     assert run.settings.items() >= (wanted | {"steps": None, "muon_momentum": 0.5}).items()
@@ -43,7 +45,7 @@ def test_what_replaces_a_protocols_choice_drops_its_options(lab, cli):
 
 
 def test_every_way_of_giving_settings_takes_a_protocol(lab, cli, corpus):
-    Path("c.toml").write_text("protocol = 'lab.py'")
+    Path("c.toml").write_text("protocol = 'lab.py'", encoding="utf-8")
     params = gptlab.train(plugins=["lab.py"], protocol="lab", data=corpus).summary["params"]
     assert cli("inspect", **lab).ok().json["params"] == params
     assert cli("inspect", data=corpus, config="c.toml", json=True).ok().json["params"] == params
@@ -54,14 +56,16 @@ def test_every_way_of_giving_settings_takes_a_protocol(lab, cli, corpus):
 
 def test_a_protocols_file_brings_its_plugins(lab, cli):
     shutil.copy(EXAMPLES / "gated.py", "gated.py")
-    Path("lab.py").write_text(LAB.replace("layers=1", "plugins=['gated.py'], attn='gated'"))
+    Path("lab.py").write_text(
+        LAB.replace("layers=1", "plugins=['gated.py'], attn='gated'"), encoding="utf-8"
+    )
     assert gptlab.Run(cli(**lab).ok().json["folder"]).settings["attn"] == "gated"
 
 
 def test_mistakes_name_their_cause(lab, cli):
     cli(protocol="quik").refused("Did you mean quick?", "--plugin")
     cli(protocol=EXAMPLES / "gated.py").refused("must set `protocol")
-    Path("lab.py").write_text(LAB.replace('"lab"', '"quick"'))
+    Path("lab.py").write_text(LAB.replace('"lab"', '"quick"'), encoding="utf-8")
     cli(**lab).refused("Two plugins define --protocol quick")
 
 
@@ -106,6 +110,6 @@ def test_a_study_is_not_resumed_under_an_edited_protocol(lab, cli, trained):
     cli("study", "baseline", "rope", **lab, seeds=1, out="s").ok()
     cli("resume", "s").refused("Unknown --protocol", "--plugin")
     cli("resume", "s", plugin="lab.py").ok()
-    Path("lab.py").write_text(LAB.replace("steps=3", "steps=4"))
+    Path("lab.py").write_text(LAB.replace("steps=3", "steps=4"), encoding="utf-8")
     cli("resume", "s", plugin="lab.py").refused("protocol lab has changed")
     assert len(trained) == 2

@@ -132,7 +132,7 @@ def test_latex_compiles(study, cli):
 @pytest.mark.draws
 def test_figures_are_vectors(kind, mark, study, cli):
     Path("paper").mkdir()
-    Path(f"paper/trends.{kind}").write_text("of another study")
+    Path(f"paper/trends.{kind}").write_text("of another study", encoding="utf-8")
     figures = cli("report", study["folder"], figures=kind, out="paper", json=True).json["figures"]
     assert Path(f"paper/trends.{kind}").exists()
     assert figures[0] == os.path.join("paper", f"delta.{kind}")  # noqa: PTH118
@@ -183,7 +183,7 @@ def test_a_longer_window_compares_the_arms_that_can_read_it(study, cli):
 
 def test_the_loss_by_position_is_the_cross_entropy_there(study, cli):
     folder, text = runs_of(study)[0][0].folder, "abcdefghij"
-    Path("ten.txt").write_text(text)
+    Path("ten.txt").write_text(text, encoding="utf-8")
     score = cli("eval", folder, data="ten.txt", context=4, by_position=True, json=True).ok().json
     model, losses = gptlab.load(folder), [[], [], [], []]
     ids = [256, *model.encode(text)][: score["tokens"] + 1]  # 256 is end-of-text

@@ -43,7 +43,9 @@ def test_a_study_of_the_first_release_trains_only_what_is_new_or_edited(old, cli
     assert row["differences"]["steps"] == [10, 7]  # as it was timed then
     assert "extended from 2 to 4" in row["caveats"][-1]
     trained.clear()
-    Path("mixed.py").write_text(Path("mixed.py").read_text().replace('"moe"', '"swiglu"'))
+    Path("mixed.py").write_text(
+        Path("mixed.py").read_text(encoding="utf-8").replace('"moe"', '"swiglu"'), encoding="utf-8"
+    )
     cli("study", **flags | {"seeds": 1}).ok()
     assert trained == ["ffn=mixed, seed 0"]
 
@@ -101,7 +103,7 @@ def test_an_edit_to_code_that_affects_numbers_changes_the_cores_fingerprint(file
     monkeypatch.setattr(provenance, "__file__", "core/gptlab/plugins/provenance.py")
     uncached = provenance.core_origin.__wrapped__
     before = uncached().source
-    with Path(f"core/gptlab/{file}.py").open("a") as source:
+    with Path(f"core/gptlab/{file}.py").open("a", encoding="utf-8") as source:
         source.write("EDITED = True")
     assert real == before != uncached().source
 
@@ -121,7 +123,7 @@ def gptlab_listeners():
 @pytest.mark.long
 def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
     shutil.copy(EXAMPLES / "gated.py", "gated.py")
-    Path("edits.py").write_text(EDITS.format(path="gated.py", text="# edited"))
+    Path("edits.py").write_text(EDITS.format(path="gated.py", text="# edited"), encoding="utf-8")
     words = "study", "baseline", "attn=gated", "--plugin=gated.py", "--plugin=edits.py"
     outcome = cli(*words, **tiny, seeds=1, jobs=1, json=True)
     assert (outcome.code, outcome.json["failed_runs"]) == (1, 1)
@@ -130,8 +132,8 @@ def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
 
 def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, trained):
     source = (EXAMPLES / "gated.py").read_text()
-    Path("gated.py").write_text(f"{source}\nimport my_gate_helper\n")
-    Path("my_gate_helper.py").write_text("")
+    Path("gated.py").write_text(f"{source}\nimport my_gate_helper\n", encoding="utf-8")
+    Path("my_gate_helper.py").write_text("", encoding="utf-8")
     shutil.copy(tiny["data"], "text.txt")
 
     def run_again():
@@ -141,9 +143,9 @@ def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, tr
         return [label.partition(",")[0] for label in trained]
 
     assert run_again() == ["baseline", "attn=gated"]
-    Path("my_gate_helper.py").write_text("EDITED = True")
+    Path("my_gate_helper.py").write_text("EDITED = True", encoding="utf-8")
     assert run_again() == ["attn=gated"]
-    Path("gated.py").write_text(source.replace("2 * self", "3 * self"))
+    Path("gated.py").write_text(source.replace("2 * self", "3 * self"), encoding="utf-8")
     assert run_again() == ["attn=gated"]
     Path("text.txt").write_bytes(Path("text.txt").read_bytes() + b"!")
     assert run_again() == ["baseline", "attn=gated"]
@@ -157,7 +159,9 @@ def test_text_replaced_during_a_study_is_neither_pooled_nor_reused(tiny, cli, tr
     )
     (truth,) = cli(*words, **flags, out="undisturbed").ok().json["comparisons"]
 
-    Path("edits.py").write_text(EDITS.format(path="text.txt", text="More text. " * 99))
+    Path("edits.py").write_text(
+        EDITS.format(path="text.txt", text="More text. " * 99), encoding="utf-8"
+    )
     outcome = cli(*words, **flags, plugin="edits.py", out="s")
     assert (outcome.code, outcome.json["failed_runs"]) == (1, 3)
     assert outcome.json["comparisons"][0]["delta"] is None
@@ -217,10 +221,12 @@ def gptlab_variants():
 def test_an_edit_to_a_file_that_a_plugin_reads_retrains_its_arm(
     at_import, when_built, tiny, trained
 ):
-    Path("scaled.py").write_text(READS.format(at_import=at_import, when_built=when_built))
+    Path("scaled.py").write_text(
+        READS.format(at_import=at_import, when_built=when_built), encoding="utf-8"
+    )
 
     def delta(scale):
-        Path("scaled.json").write_text(str(scale))
+        Path("scaled.json").write_text(str(scale), encoding="utf-8")
         trained.clear()
         answer = run_study("baseline", "ffn=scaled", **tiny, seeds=1, plugins=["scaled.py"])
         return answer["comparisons"][0]["delta"], len(trained)
@@ -317,6 +323,6 @@ def test_a_study_says_which_input_made_it_train_again(tiny, cli, trained):
 
 
 def test_the_first_releases_fingerprint_of_its_variants_can_still_be_made(old, registry):
-    plugins = json.loads(Path("study/plan.json").read_text())["plugins"]
+    plugins = json.loads(Path("study/plan.json").read_text(encoding="utf-8"))["plugins"]
     (stored_source,) = (each["source"] for each in plugins if ["pos", "rope"] in each["variants"])
     assert package_fingerprint(registry.get("pos", "rope"), registry) == stored_source

@@ -84,7 +84,8 @@ def test_a_row_that_diverges_or_keeps_failing_takes_no_more_seeds(auto, cli, tra
         "def listen(event):\n"
         "    if isinstance(event, gptlab.events.Started) and event.record['arm'] == 'rope':\n"
         "        raise gptlab.GptlabError('no')\n"
-        "gptlab_listeners = gptlab.hookimpl(specname='gptlab_listeners')(lambda: [listen])\n"
+        "gptlab_listeners = gptlab.hookimpl(specname='gptlab_listeners')(lambda: [listen])\n",
+        encoding="utf-8",
     )
     outcome = cli(
         "study", "baseline", "lr=3,grad-clip=0", "rope", **auto, plugin="fails.py", jobs=1
@@ -142,7 +143,7 @@ def test_a_second_idea_costs_only_its_own_runs(tiny, cli, trained):
     flags = tiny | {"seeds": 2, "json": True}
     first = cli("study", "baseline", "rope", **flags).ok().json
     Path("runs/broken").mkdir()
-    Path("runs/broken/plan.json").write_text("{")
+    Path("runs/broken/plan.json").write_text("{", encoding="utf-8")
     trained.clear()
     outcome = cli("study", "baseline", "swiglu", "pos=rope", **flags).ok()
     assert trained == ["swiglu, seed 0", "swiglu, seed 1"]
@@ -156,7 +157,8 @@ def test_a_second_idea_costs_only_its_own_runs(tiny, cli, trained):
     (borrowed,) = Path("alone/runs").glob("pos=rope-s0-*")
     assert gptlab.Run(borrowed).record.arm == "pos=rope"
     assert (
-        gptlab.Run(borrowed).record.study == json.loads(Path("alone/plan.json").read_text())["name"]
+        gptlab.Run(borrowed).record.study
+        == json.loads(Path("alone/plan.json").read_text(encoding="utf-8"))["name"]
     )
     cli("sample", borrowed, max_tokens=2).ok()
     assert len(trained) == 2

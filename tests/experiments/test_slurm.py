@@ -33,7 +33,7 @@ def launcher(registry, monkeypatch):
     """Makes launchers for a Slurm that runs nothing, and whose queue is the file `queue`."""
     Path("bin").mkdir()
     for name, script in COMMANDS.items():
-        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n", encoding="utf-8")
         Path("bin", name).chmod(0o755)
     monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
     monkeypatch.setenv("SQUEUE_PARTITION", "another")
@@ -43,7 +43,7 @@ def launcher(registry, monkeypatch):
 
 
 def submitted():
-    return Path("jobs").read_text().count("\n")
+    return Path("jobs").read_text(encoding="utf-8").count("\n")
 
 
 def end_run(status, monkeypatch):
@@ -78,7 +78,7 @@ def submission():
 )
 def test_settings_reach_sbatch_as_they_were_meant(settings, lines, launcher):
     launcher(settings).start(JOB, 0)
-    script = Path("script").read_text().replace("#SBATCH ", "").splitlines()
+    script = Path("script").read_text(encoding="utf-8").replace("#SBATCH ", "").splitlines()
     assert set(lines) <= set(script)
 
 
@@ -87,7 +87,7 @@ def test_a_run_gets_and_uses_the_cpus_that_were_asked_for(spelling, launcher):
     made = launcher(f"{spelling}=4,srun_args=--cpu-bind none,stderr_to_stdout=false")
     made.start(JOB, 0)
     assert made.threads == 4
-    assert ".err --cpus-per-task=4 --cpu-bind none " in Path("script").read_text()
+    assert ".err --cpus-per-task=4 --cpu-bind none " in Path("script").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_job_that_times_out_is_requeued_within_its_warning(
     node = SlurmJobEnvironment()
     with pytest.raises(SystemExit):
         SignalHandler(node, node.paths, delayed).checkpoint_and_try_requeue(node._usr_sig())
-    assert Path("controlled").read_text() == "requeue 1\n"
+    assert Path("controlled").read_text(encoding="utf-8") == "requeue 1\n"
     assert warning / 2 < delayed.function.job.seconds_to_save < warning - 5
 
 
@@ -150,7 +150,7 @@ def test_a_study_that_is_itself_a_job_keeps_its_allocation_to_itself(launcher, m
     for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SLURM_CONF"):
         monkeypatch.setenv(name, "1")
     launcher().start(JOB, 0)
-    passed = set(Path("env").read_text().splitlines())
+    passed = set(Path("env").read_text(encoding="utf-8").splitlines())
     assert {"SLURM_CONF=1", "SBATCH_CLUSTERS=far"} <= passed
     assert "SLURM_MEM_PER_CPU=1" not in passed
     assert os.environ["SLURM_MEM_PER_CPU"] == "1"
@@ -181,16 +181,16 @@ def test_a_run_goes_on_once_and_only_if_slurm_stopped_it(
     end_run(status, monkeypatch)
     if status == "interrupted":
         next(Path("slurm").iterdir()).joinpath("1_0_result.pkl").touch()
-    Path("queue").write_text(f"{1 if state else 77}|{state}|None\n")
+    Path("queue").write_text(f"{1 if state else 77}|{state}|None\n", encoding="utf-8")
     assert (running.is_running(), submitted()) == (not error, jobs)
-    assert not error or error in Path("run/log.txt").read_text()
+    assert not error or error in Path("run/log.txt").read_text(encoding="utf-8")
 
 
 def test_a_run_that_fails_to_resume_is_not_taken_for_pre_empted(launcher, monkeypatch):
     end_run("interrupted", monkeypatch)
     running = launcher().start(JOB, 0)
     next(Path("slurm").iterdir()).joinpath("1_0_result.pkl").touch()
-    Path("queue").write_text("1|COMPLETED|None\n")
+    Path("queue").write_text("1|COMPLETED|None\n", encoding="utf-8")
     assert (running.is_running(), submitted()) == (False, 1)
 
 
@@ -200,7 +200,7 @@ def test_a_run_that_fails_to_resume_is_not_taken_for_pre_empted(launcher, monkey
 def test_a_wait_that_may_never_end_is_told_once(queue, news, launcher, capsys):
     running = launcher().start(JOB, 0)
     if queue:
-        Path("queue").write_text(queue)
+        Path("queue").write_text(queue, encoding="utf-8")
     assert running.is_running() and running.is_running()
     assert capsys.readouterr().err.count(news) == 1
 
@@ -208,10 +208,12 @@ def test_a_wait_that_may_never_end_is_told_once(queue, news, launcher, capsys):
 def test_stopping_cancels_every_live_job_in_one_call(launcher):
     made = launcher()
     first, *_ = (made.start(JOB, slot) for slot in range(3))
-    Path("queue").write_text("1|FAILED|None\n2|RUNNING|None\n3|PENDING|Resources\n")
+    Path("queue").write_text(
+        "1|FAILED|None\n2|RUNNING|None\n3|PENDING|Resources\n", encoding="utf-8"
+    )
     assert not first.is_running()
     made.close()
-    assert Path("cancelled").read_text() == "--quiet 2 3\n"
+    assert Path("cancelled").read_text(encoding="utf-8") == "--quiet 2 3\n"
 
 
 OUTLASTS_ITS_LIMIT = """
@@ -233,7 +235,7 @@ def test_on_a_real_slurm_a_run_outlasts_its_limit_and_ends_as_it_would_here(tiny
         pytest.skip("it submits real jobs: name a partition in GPTLAB_TEST_SLURM_PARTITION")
     if not shutil.which("sinfo") or subprocess.run(["sinfo"], capture_output=True).returncode:
         pytest.skip("there is no working sinfo")
-    Path("outlasts.py").write_text(OUTLASTS_ITS_LIMIT)
+    Path("outlasts.py").write_text(OUTLASTS_ITS_LIMIT, encoding="utf-8")
     flags = tiny | {"steps": 200, "eval_every": 50, "threads": 1}
     settings = f"partition={partition},time=00:02:00"
     study = flags | {"plugin": "outlasts.py", "seeds": 1, "slurm": settings, "json": True}
@@ -264,7 +266,7 @@ def gptlab_listeners():
 
 @pytest.mark.slow
 def test_slurm_through_submitits_local_executor_resumes_pre_empted_runs(tiny, cli):
-    Path("pre_empts.py").write_text(PRE_EMPTS)
+    Path("pre_empts.py").write_text(PRE_EMPTS, encoding="utf-8")
     flags = tiny | {"plugin": "pre_empts.py", "seeds": 1, "json": True}
     answer = (
         cli("study", "baseline", "rope", slurm="cluster=local,timeout_min=5", **flags).ok().json

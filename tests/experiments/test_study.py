@@ -218,7 +218,7 @@ def gptlab_listeners():
 
 @pytest.mark.long
 def test_real_workers_log_one_group_and_one_failed_arm_loses_no_other(tiny):
-    Path("crashes.py").write_text(CRASHES)
+    Path("crashes.py").write_text(CRASHES, encoding="utf-8")
     flags = tiny | {"plugin": "crashes.py", "seeds": 1, "jobs": 2, "json": True}
     with Wandb() as server:
         outcome = process("study", "baseline", "moe", "pos=none", **flags, env=server.env)
@@ -315,7 +315,9 @@ def shown_command(answer):
 
 
 def test_the_reports_command_repeats_an_amended_study(tiny, cli, trained):
-    Path("my idea.py").write_text("import gptlab\nexperiment = gptlab.Experiment('m', pos='rope')")
+    Path("my idea.py").write_text(
+        "import gptlab\nexperiment = gptlab.Experiment('m', pos='rope')", encoding="utf-8"
+    )
     arms = "baseline", "my idea.py", "betas=0.8,0.9"
     first = cli(
         "study", *arms, "--no-bias", "--field=None", **tiny, seeds=1, out="s", json=True

@@ -50,12 +50,12 @@ def gptlab_listeners():
 @pytest.fixture
 def flags(tiny):
     Path("starts.txt").touch()
-    Path("misbehaves.py").write_text(MISBEHAVES)
+    Path("misbehaves.py").write_text(MISBEHAVES, encoding="utf-8")
     return tiny | {"plugin": "misbehaves.py", "seeds": 1, "jobs": 1, "json": True}
 
 
 def starts():
-    return [line.split() for line in Path("starts.txt").read_text().splitlines()]
+    return [line.split() for line in Path("starts.txt").read_text(encoding="utf-8").splitlines()]
 
 
 @linux_only
@@ -192,13 +192,13 @@ def job(tiny):
 
 @pytest.mark.parametrize("forks", [False, pytest.param(True, marks=linux_only)])
 def test_a_trial_has_no_input_and_saves_however_often_it_is_asked_to(forks, job):
-    Path("uses.py").write_text(USES_ITS_PROCESS)
+    Path("uses.py").write_text(USES_ITS_PROCESS, encoding="utf-8")
     with closing(worker.Worker([Path("uses.py")], forks)) as running:
         running.start(job)
         wait_for(lambda: Path("read.txt").exists() or not running.is_running())
     log = Path("run/log.txt").read_text(encoding="utf-8")
     assert "Saved at step 2" in log, log
-    assert Path("read.txt").read_text() == "''''"
+    assert Path("read.txt").read_text(encoding="utf-8") == "''''"
 
 
 def test_a_worker_that_crashes_at_once_on_windows_costs_only_its_trial(job, monkeypatch):
@@ -210,7 +210,7 @@ def test_a_worker_that_crashes_at_once_on_windows_costs_only_its_trial(job, monk
     running = worker.Worker([], forks=False)
     running.start(job)
     assert not running.is_running()
-    assert "status 0xC0000005" in Path("run/log.txt").read_text()
+    assert "status 0xC0000005" in Path("run/log.txt").read_text(encoding="utf-8")
 
 
 def test_a_worker_is_killed_even_if_its_children_cannot_be_listed(monkeypatch):

@@ -93,7 +93,7 @@ def wait_for(condition, seconds=120):
 
 
 def rows(folder):
-    text = Path(folder, "metrics.jsonl").read_text()
+    text = Path(folder, "metrics.jsonl").read_text(encoding="utf-8")
     return [strict_json(line) for line in text.splitlines()]
 
 

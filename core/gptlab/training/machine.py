@@ -197,7 +197,9 @@ def host_memory_limit() -> int:
 def _control_group(name: str) -> list[int]:
     path = Path("/sys/fs/cgroup", name)
     return (
-        [int(word) for word in path.read_text().split() if word.isdigit()] if path.exists() else []
+        [int(word) for word in path.read_text(encoding="utf-8").split() if word.isdigit()]
+        if path.exists()
+        else []
     )
 
 

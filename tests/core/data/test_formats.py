@@ -346,15 +346,15 @@ SUBTITLES = "".join(f"{i}\r\n00:0{i} --> 00:09\r\nLine {i}\r\nof ten\r\n\r\n" fo
 
 def test_a_reader_in_one_file_is_part_of_the_caches_key(tiny, cli):
     folder = write({"a.SRT.gz": gzip.compress(SUBTITLES.encode())})
-    Path("reader.py").write_text(READER)
+    Path("reader.py").write_text(READER, encoding="utf-8")
     assert documents_of(load(folder, plugins=["reader.py"]))[3] == "Line 3 of ten"
     cli(**tiny | {"data": folder}, plugin="reader.py", out="run").ok()
     cli("eval", "run", plugin="reader.py").ok()
     cli("eval", "run").refused("reader.py read it", "--plugin")
     cli(init_from="run").refused("reader.py read the text", "--plugin")
-    Path("reader.py").write_text(READER.replace('" ".join', '"/".join'))
+    Path("reader.py").write_text(READER.replace('" ".join', '"/".join'), encoding="utf-8")
     assert documents_of(load(folder, plugins=["reader.py"]))[3] == "Line 3/of ten"
-    Path("reader.py").write_text(READER.replace('" ".join(', "len("))
+    Path("reader.py").write_text(READER.replace('" ".join(', "len("), encoding="utf-8")
     with pytest.raises(GptlabError, match=r"a\.SRT\.gz as subtitles: TypeError"):
         load(folder, plugins=["reader.py"])
 

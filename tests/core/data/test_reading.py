@@ -261,7 +261,7 @@ def test_token_files_load_with_their_own_split(cli):
     assert summary["val_bpb"] is None
     assert cli("eval", "run", json=True).json["loss"] == summary["val_loss"]
     cli("sample", "run").refused("no tokenizer")
-    Path("prose.txt").write_text("some text " * 99)
+    Path("prose.txt").write_text("some text " * 99, encoding="utf-8")
     cli(**small, vocab_size=257, out="wide").ok()
     cli("eval", "wide", data="prose.txt").refused("no tokenizer")
     cli(init_from="wide", data="prose.txt").refused("no tokenizer")

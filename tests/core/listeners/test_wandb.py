@@ -80,7 +80,7 @@ def steps_of(history):
 
 def kill(words, flags, step, once):
     """As a scheduler does: the client's own process dies too, with what it has not written."""
-    Path("stalls.py").write_text(STALLS)
+    Path("stalls.py").write_text(STALLS, encoding="utf-8")
     env = os.environ | {"STALL": str(step), "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"}
     env.pop("WANDB_SERVICE", None)  # or it would share this process's client, which lives on
     child = subprocess.Popen([*RUN_EXP, *words_of([*words, "--plugin=stalls.py"], flags)], env=env)
@@ -118,7 +118,8 @@ def test_disabled_does_not_import_wandb(tiny):
 
 def test_online_gets_the_run_folders_numbers_and_stays_one_run_after_a_resume(tiny, server, cli):
     Path("stop.py").write_text(
-        "from helpers import InterruptAt\ngptlab_listeners = InterruptAt(4).gptlab_listeners"
+        "from helpers import InterruptAt\ngptlab_listeners = InterruptAt(4).gptlab_listeners",
+        encoding="utf-8",
     )
     flags = {"norm": "rmsnorm", "ffn": "moe", "attn": "gated", "plugin": EXAMPLES / "gated.py"}
     flags |= {"probe": "gradients,activations,attention"}
@@ -140,7 +141,10 @@ def test_online_gets_the_run_folders_numbers_and_stays_one_run_after_a_resume(ti
     assert run["displayName"] == run["groupName"]
     assert run["displayName"].startswith("rmsnorm+moe+gated layers=2 width=32")
     assert {"rmsnorm", "moe", "width=32"} <= set(run["tags"])
-    config, record = server.config(id), json.loads(Path("run/config.json").read_text())
+    config, record = (
+        server.config(id),
+        json.loads(Path("run/config.json").read_text(encoding="utf-8")),
+    )
     assert [config[key] for key in ("norm", "pos", "gated_inner")] == ["rmsnorm", "learned", "mha"]
     assert config["data_fingerprint"] == record["data"]["fingerprint"]
     assert config["params"] == record["cost"]["params"]
@@ -151,7 +155,9 @@ def test_private_text_reaches_wandb_only_on_request(shared, tiny, tmp_path, monk
     home = tmp_path / f"{MARKER}-home"
     (home / f"{MARKER}-diary").mkdir(parents=True)
     monkeypatch.chdir(home)
-    Path(f"{MARKER}-diary/{MARKER}.jsonl").write_text(json.dumps({MARKER: f"{MARKER} " * 300}))
+    Path(f"{MARKER}-diary/{MARKER}.jsonl").write_text(
+        json.dumps({MARKER: f"{MARKER} " * 300}), encoding="utf-8"
+    )
     given = tiny | {"data": f"{MARKER}-diary", "field": MARKER, "steps": 80, "eval_every": 80}
     with Wandb() as server:
         env = server.env | {"WANDB_CACHE_DIR": str(tmp_path / "client")}
@@ -232,8 +238,10 @@ def test_wandb_gets_each_step_once_and_in_order(story, runs, tiny, server, capsy
         if how == "upload":
             upload(capsys.readouterr().err, server)
         elif how == "release":  # which stored only the id
-            id = json.loads(Path(RUN, "wandb.json").read_text())["id"]
-            Path(RUN, "wandb.json").write_text(json.dumps({"format_version": 1, "id": id}))
+            id = json.loads(Path(RUN, "wandb.json").read_text(encoding="utf-8"))["id"]
+            Path(RUN, "wandb.json").write_text(
+                json.dumps({"format_version": 1, "id": id}), encoding="utf-8"
+            )
         elif end == "kill":
             arrived = partial(server.has_step, int(step) - 1) if how == "online" else lambda: True
             kill(["resume", RUN] * resumes, settings, int(step), arrived)
@@ -248,7 +256,7 @@ def test_wandb_gets_each_step_once_and_in_order(story, runs, tiny, server, capsy
         told = f"wandb sync '{RUN}/wandb'" if "offline" in story else ""
     if told:
         upload(told, server)
-    id = json.loads(Path(RUN, "wandb.json").read_text())["id"]
+    id = json.loads(Path(RUN, "wandb.json").read_text(encoding="utf-8"))["id"]
     assert steps_of(server.history[id]) == steps_of(rows(RUN)) == [*range(1, 9)]
     assert len(server.runs) == runs
     assert ("Delete the old one" in told) == (runs == 2)
@@ -285,5 +293,5 @@ def test_a_strangers_wandb_files_are_refused(name, content, tiny, cli):
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**tiny, out="run", plugins=[InterruptAt(2)])
     Path("run/wandb").mkdir()
-    Path("run", name).write_text(content)
+    Path("run", name).write_text(content, encoding="utf-8")
     cli("resume", "run", wandb="offline").refused(name)

@@ -229,7 +229,9 @@ def test_a_stack_has_one_spelling(given, tidy, registry):
 def test_a_stack_is_the_same_run_from_flags_toml_python_and_an_arm(cli, tiny, trained):
     attn, loss = "gqa+window@0%2+value-residual+gated", "zloss+mtp"
     flags = cli(**tiny, attn=attn, loss=loss, lm_head="softcap", json=True).ok().json
-    Path("a.toml").write_text(f'attn = "{attn}"\nloss = ["zloss", "mtp"]\nlm-head = "softcap"')
+    Path("a.toml").write_text(
+        f'attn = "{attn}"\nloss = ["zloss", "mtp"]\nlm-head = "softcap"', encoding="utf-8"
+    )
     toml = cli(**tiny, config="a.toml", json=True).ok().json
     python = gptlab.train(**tiny, attn=attn, loss=loss, lm_head="softcap").summary
     arm = f"attn={attn},loss={loss},lm-head=softcap"

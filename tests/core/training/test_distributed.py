@@ -38,7 +38,7 @@ def two_ranks(*words, **flags):
 
 def test_one_batch_two_accumulated_and_two_ranks_give_the_same_gradients(tiny, cli):
     """17 windows: the third update has one, which leaves a rank with none."""
-    Path("spy.py").write_text(SPY)
+    Path("spy.py").write_text(SPY, encoding="utf-8")
     Path("a.txt").write_bytes(prose(300).encode("ascii", "ignore")[:560])
     del tiny["steps"]
     given = tiny | {"data": "a.txt", "split": "50/50", "epochs": 1, "grad_clip": 0, "lr": 1e-4}

@@ -82,7 +82,7 @@ def gptlab_listeners():
 
 @linux_only
 def test_a_full_disk_is_a_message_and_the_last_checkpoint_still_resumes(tiny):
-    Path("fills_up.py").write_text(FILLS_UP)
+    Path("fills_up.py").write_text(FILLS_UP, encoding="utf-8")
     given = tiny | {"checkpoint_every": 2}
     process(**given, plugin="fills_up.py", out="run").refused("Cannot write run", "run-exp resume")
     assert not [
@@ -105,7 +105,7 @@ def test_divergence_stops_with_valid_json_and_a_good_checkpoint(ffn, tiny, cli):
     outcome = cli(**given, checkpoint_every=1, out="run", json=True)
     assert (outcome.code, outcome.json["status"], outcome.json["val_loss"]) == (1, "diverged", None)
     assert outcome.json["steps"] < 100
-    assert strict_json(Path("run/summary.json").read_text())["status"] == "diverged"
+    assert strict_json(Path("run/summary.json").read_text(encoding="utf-8"))["status"] == "diverged"
     assert rows("run")
     kept = safetensors.torch.load_file("run/checkpoint.safetensors")
     assert all(kept[name].isfinite().all() for name in kept if "optimizer" not in name)

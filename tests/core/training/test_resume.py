@@ -45,7 +45,7 @@ def test_changed_data_is_refused_by_name_and_moved_data_can_be_pointed_to(tiny, 
     whole = gptlab.train(**given)
     broken(given)
     shutil.copytree("diary", "moved")
-    Path("diary/day1.txt").write_text("edited")
+    Path("diary/day1.txt").write_text("edited", encoding="utf-8")
     cli("resume", "run").refused("changed: day1.txt")
     shutil.rmtree("diary")
     cli("resume", "run").refused("does not exist", "--data")
@@ -81,7 +81,9 @@ def test_a_second_resume_of_one_folder_is_refused(tiny, cli):
 
 
 def edit(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+    Path(path).write_text(
+        json.dumps(json.loads(Path(path).read_text(encoding="utf-8")) | changes), encoding="utf-8"
+    )
 
 
 def cut(path):
@@ -133,11 +135,11 @@ def test_a_save_waits_for_a_file_that_windows_holds(monkeypatch):
 
 
 def edit_row(path, **changes):
-    Path(path).write_text(json.dumps(rows(Path(path).parent)[0] | changes) + "\n")
+    Path(path).write_text(json.dumps(rows(Path(path).parent)[0] | changes) + "\n", encoding="utf-8")
 
 
 def edit_setting(path, **changes):
-    edit(path, options=json.loads(Path(path).read_text())["options"] | changes)
+    edit(path, options=json.loads(Path(path).read_text(encoding="utf-8"))["options"] | changes)
 
 
 def test_a_file_that_was_edited_by_hand_is_named_by_compare_and_resume(cli):
@@ -164,11 +166,11 @@ def test_a_file_that_was_edited_by_hand_is_named_by_compare_and_resume(cli):
 @pytest.mark.parametrize("name", ["metrics.jsonl", ".lock", "wandb"])
 def test_a_strangers_links_do_not_lead_our_writes_outside(name, tiny, cli):
     broken(tiny)
-    Path("precious").write_text("mine")
+    Path("precious").write_text("mine", encoding="utf-8")
     Path("run", name).unlink(missing_ok=True)
     Path("run", name).symlink_to("../precious")
     cli("resume", "run").refused(name, "leads out")
-    assert Path("precious").read_text() == "mine"
+    assert Path("precious").read_text(encoding="utf-8") == "mine"
 
 
 def test_a_strangers_config_does_not_choose_where_we_write(tiny, cli):
@@ -203,10 +205,10 @@ def test_the_first_format_still_samples_resumes_and_compares(cli):
 
 @pytest.mark.parametrize("name", ["sample.txt", "vocabulary.json", "config.json"])
 def test_a_users_file_with_one_of_our_names_is_never_replaced(name, tiny, cli):
-    Path(name).write_text("mine")
+    Path(name).write_text("mine", encoding="utf-8")
     cli(**tiny, out=".").refused(name)
     cli("study", "baseline", "rope", **tiny, out=".").refused("neither empty")
-    assert Path(name).read_text() == "mine"
+    assert Path(name).read_text(encoding="utf-8") == "mine"
 
 
 def test_a_resume_keeps_its_precision_and_remembers_what_it_changed(tiny):
