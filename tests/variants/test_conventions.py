@@ -129,3 +129,12 @@ def test_muon_matches_torchs_on_each_fused_part_and_adamw_on_the_rest(dtype, reg
         # torch's own iterates in bf16.
         assert (ours - theirs).norm() < 0.05 * (theirs - before).norm()
     torch.testing.assert_close(table.weight, copies[-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [({"init": "mup"}, True), ({"init": "mup", "lr": 0.002}, False), ({}, False)],
+)
+def test_a_rate_that_would_fall_with_the_width_twice_is_told(flags, warns, cli):
+    told = cli("inspect", width=512, layers=1, vocab_size=9, **flags).ok().err
+    assert ("(pass --lr)" in told) == warns

@@ -47,7 +47,7 @@ from gptlab.support.console import count, is_leader, note
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.support.files import as_stored, exclusive, file_name, write_record
 from gptlab.training.loop import Loop
-from gptlab.training.machine import Machine, is_available, target
+from gptlab.training.machine import Machine, is_available, largest_batch, target
 from gptlab.training.memory import check_training_fits, explaining_exhaustion
 from gptlab.training.progress import Prepared, Progress
 from gptlab.training.step import Updater
@@ -282,7 +282,8 @@ def _train(
                 functools.partial(_record_leaks, config, folder, record),
                 *(plugin.last for plugin in plugins),
             ]
-        ranks = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
+        each = largest_batch(config.training)
+        ranks = f" over {machine.ranks} ranks, in batches of {each}" if machine.ranks > 1 else ""
         note(
             f"{verb} {record.name} in {folder.path}: {count(prepared.cost.params)} parameters, "
             f"steps {progress.step + 1} to {steps}, "

@@ -15,13 +15,14 @@ from gptlab.checks.runner import ONLY_WARN, Finding, run_checks
 from gptlab.checks.subject import CPU, Subject, own_randomness
 from gptlab.config.layers import Config
 from gptlab.config.options import keys_of
-from gptlab.config.schema import SHAPE, ModelConfig
+from gptlab.config.schema import SHAPE, WIDEST_AT_FULL_RATE, ModelConfig
 from gptlab.config.variants import Variant
 from gptlab.model.build import outline
 from gptlab.plugins.provenance import code_of, core_origin
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import cache_dir, file_hash, fingerprint, read_as, write_record
+from gptlab.training.optim import rates_of
 
 LEAKS = ("future", "other-rows", "target")
 FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
@@ -108,10 +109,9 @@ def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[
 
 def require_fit(config: Config) -> None:
     """Before a run, in a small model. Ignored positions only warn, as a release trains them."""
-    shapes = outline(config, vocab_size=2)
-    if caveat := untied(shapes):
-        note(f"Warning: {caveat}.")
-    if not needs_trying(shapes):
+    for doubt in doubts(config):
+        note(f"Warning: {doubt}.")
+    if not needs_trying(outline(config, vocab_size=2)):
         return
     subject = _subjects(config)[0]
     with CPU.active(), own_randomness():
@@ -121,8 +121,17 @@ def require_fit(config: Config) -> None:
             note(f"Warning: {problem} A study would refuse this arm.")
 
 
-def untied_part(config: Config) -> str | None:
-    return untied(outline(config, vocab_size=2))
+def doubts(config: Config) -> list[str]:
+    """What a config does beyond what it says."""
+    shapes = outline(config, vocab_size=2)
+    found = [*filter(None, [untied(shapes)])]
+    has_fallen = config.given.get("lr") is None and config.model.width > WIDEST_AT_FULL_RATE
+    if has_fallen and {*rates_of(shapes).values()} != {1}:
+        found.append(
+            f"--init {config.model.init} sets rates of its own, on top of a default --lr that "
+            "falls with the width (pass --lr)"
+        )
+    return found
 
 
 def leaks_of(config: Config) -> list[str] | None:

@@ -16,6 +16,7 @@ HUB = "hf:"
 
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
 DEFAULT_STEPS = 500
+WIDEST_AT_FULL_RATE = 256
 _DERIVED: Any = None
 """The default of a setting that is derived unless given, and cannot be given as None."""
 
@@ -33,8 +34,11 @@ SIZES = {
 
 
 def _default_rate(width: int) -> float:
-    """The rate that suits the default model would wreck a wide one, so it falls as 1 / width."""
-    return float(f"{2e-3 * min(1, 256 / width):.2g}")
+    """At 0.003, one default run in six stalls, and that would swamp most variants' effects.
+
+    Even this rate would wreck a wide model, so it falls as 1 / width.
+    """
+    return float(f"{2e-3 * min(1, WIDEST_AT_FULL_RATE / width):.2g}")
 
 
 @dataclass(frozen=True)
@@ -170,7 +174,7 @@ class TrainConfig:
     grad_accum: int = setting(1, "Batches in one update.", above=0, at_most=2**16, resumable=True)
     lr: float = setting(
         _DERIVED,
-        "Peak learning rate; 0.002, and less past width 256.",
+        f"Peak learning rate; 0.002, and less past width {WIDEST_AT_FULL_RATE}.",
         above=0,
         at_most=1e30,
         derive=lambda s: _default_rate(s.width),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from gptlab import GptlabError
-from gptlab.checks import FAULTS, LEAKS, screen, untied_part
+from gptlab.checks import FAULTS, LEAKS, doubts, screen
 from gptlab.support import fingerprint
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.design import refuse_twins
@@ -13,7 +13,7 @@ from gptlab_experiments.study.trials import Ledger, Trial
 def screen_arms(trials: Iterable[Trial], again: bool) -> None:
     """A leak stops the study, and so does an arm that is not what it says. The rest are caveats."""
     for trial in trials:
-        trial.arm.caveats += filter(None, [untied_part(trial.config)])
+        trial.arm.caveats += doubts(trial.config)
         for finding in (f for each in (LEAKS, FAULTS) for f in screen(trial.config, each, again)):
             if finding.check in LEAKS and not finding.raised:
                 raise GptlabError(
