@@ -2,6 +2,10 @@
 
 The model reads the same without this file: gelu, dropout, attention, the logits and the
 cross-entropy mean what they always do.
+
+Hand-written backward passes for attention, RMSNorm and the gate would save 4% of a small step,
+which is not worth their lines. Half a batch on each thread would save 8%, but make dropout and
+an MoE's balance loss depend on the threads.
 """
 
 import math

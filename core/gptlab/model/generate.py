@@ -1,4 +1,7 @@
-"""Drawing tokens one at a time."""
+"""Drawing tokens one at a time.
+
+In a small model most of the time goes to calling modules. Bypassing them would bypass plugins too.
+"""
 
 import itertools
 import math
