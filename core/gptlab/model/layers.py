@@ -32,7 +32,7 @@ class Head(nn.Linear):
             self.weight = spec.shared("token table", lambda: self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        return fast.logits(input, self.weight)
+        return fast.logits(input, self.weight) if self.bias is None else super().forward(input)
 
 
 def layer_norm(spec: Spec) -> nn.Module:

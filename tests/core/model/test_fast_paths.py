@@ -145,3 +145,9 @@ def test_the_cpus_own_paths_stay_out_of_a_gpus_memory_estimate(registry):
 
     assert activations("cuda", 1024) == activations("cuda", 64)
     assert activations("cpu", 1024) > 1.5 * activations("cpu", 64)
+
+
+def test_a_head_that_is_given_a_bias_adds_it(registry):
+    head, x = scrambled(registry).head, randn(3, 48)
+    head.bias = torch.nn.Parameter(randn(len(head.weight)))
+    torch.testing.assert_close(head(x), x @ head.weight.T + head.bias)
