@@ -168,7 +168,7 @@ def resume_run(
         model = _initial_model(prepared, machine, init_from)
         with machine.joined() as machine:
             _train("Resuming", prepared, machine, model, folder, record)
-    return run
+    return Run(folder.path, _registry=registry)
 
 
 def check_same_updates(before: Config, after: Config) -> None:

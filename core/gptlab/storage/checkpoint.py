@@ -29,18 +29,20 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(unique.values())
 
 
+def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as partial:
         try:
-            safetensors.torch.save_file(stored, partial, metadata)
+            safetensors.torch.save_file(_storable(tensors), partial, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], **record: Any) -> None:
-    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    record = {"format_version": FORMAT_VERSION} | record
+    stored, record = _storable(tensors), {"format_version": FORMAT_VERSION} | record
     record["checksum"] = _checksum(record, stored)
     # One key, because safetensors writes several in no fixed order.
     write_tensors(path, stored, {"gptlab": json.dumps(record)})
@@ -50,7 +52,9 @@ def _checksum(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
     """safetensors notices a file that is cut short, but not one with a stretch of zeros."""
     total = zlib.crc32(json.dumps(record).encode())
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+        # Not flatten(), which leaves a tensor of one element any stride.
+        values = tensors[name].as_strided([tensors[name].numel()], [1])
+        total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
     return total
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gptlab
+from gptlab.storage import checkpoint
 from gptlab.support import files
 from helpers import ROOT, InterruptAt, outcome_of, prose, rows, zero_a_stretch
 
@@ -122,6 +123,16 @@ def test_a_run_starts_again_without_its_damaged_checkpoint_and_damaged_weights_a
         cli(*command).refused("model.safetensors is damaged")
 
 
+def test_any_tensor_has_a_checksum():
+    odd = [torch.ones(1, 3)[:, 0], torch.ones(()).expand(1), torch.ones(0), torch.ones(2, 3).T]
+    odd += [torch.tensor(True), torch.ones(3).bfloat16()]
+    model = torch.nn.Module()
+    for index, tensor in enumerate(odd):
+        model.register_buffer(f"b{index}", tensor)
+    checkpoint.save_weights(Path("weights"), model, step=0)
+    torch.testing.assert_close(checkpoint.read_weights(Path("weights")), dict(model.state_dict()))
+
+
 def test_a_save_waits_for_a_file_that_windows_holds(monkeypatch):
     def held_twice(path, target, refusals=[1, 1], replace=Path.replace):  # noqa: B006
         if refusals and refusals.pop():
@@ -219,3 +230,8 @@ def test_a_resume_keeps_its_precision_and_remembers_what_it_changed(tiny):
         "run", device="cpu" if torch.accelerator.is_available() else "auto"
     ).settings
     assert [settings[key] for key in ("precision", "batch_size", "grad_accum")] == ["bf16", 2, 2]
+
+
+def test_a_resume_returns_the_settings_that_it_ended_with(tiny):
+    broken(tiny)
+    assert gptlab.resume("run", batch_size=2, grad_accum=2).settings["grad_accum"] == 2
