@@ -53,6 +53,16 @@ def _blank_pictures(request, monkeypatch):
         monkeypatch.setattr(Figure, "savefig", lambda self, path, **_: path.touch())
 
 
+@pytest.fixture(autouse=True)
+def _on_a_cpu(request, monkeypatch):
+    """Whatever else the machine has, --device auto is the CPU, unless the test is marked `gpu`."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+
+
 @pytest.fixture
 def unscreened(monkeypatch):
     """For many runs of a moment, whose check for leaks would take most of their time."""

@@ -77,7 +77,7 @@ def test_a_run_opens_without_its_protocols_file(lab, cli):
 
 def test_wandb_is_told_the_protocol(lab):
     with Wandb() as server:
-        process(**lab, env=server.env).ok()
+        process(**lab, device="cpu", env=server.env).ok()
     (id,) = server.runs
     assert server.config(id)["protocol"] == "lab"
 

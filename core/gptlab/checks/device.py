@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine
 from gptlab.training.step import Updater
 
-_LEAST_ALLOWED = 0.01
-"""As a share of the result. TF32, which a user may have turned on, rounds by a tenth of this."""
+_LEAST_ALLOWED = {"logits": 0.01, "gradients": 0.01, "updates": 0.05}
+"""As shares of each. TF32 rounds by 0.001, and Muon updates in bf16 wherever a card has it."""
 _TIMES_ROUNDING = 4
 """Past that, a device may be so many times as far from fp32 as the CPU is at its precision."""
 
@@ -44,7 +45,10 @@ def faulty_device(
     try:
         problem = disagreement(gpt2, trains)
     except RuntimeError as error:  # as when this build has no kernels for the card
-        problem = f"It fails with: {str(error).strip().splitlines()[0]}"
+        cause = str(error).strip().partition("\n")[0]
+        if re.search("out of memory|busy", cause):
+            return f"{machine.device} has no room: {cause}\nFree it, or choose another --device."
+        problem = f"It fails with: {cause}"
     in_full = "" if machine.precision == "fp32" else "try --precision fp32, "
     return problem and (
         f"{machine.device} cannot be trusted with a tiny GPT-2 in {machine.precision}, under torch "
@@ -69,7 +73,7 @@ def disagreement(subject: Subject, trains: bool = True) -> str | None:
     rounded = _outcome(subject, dataclasses.replace(CPU, precision=machine.precision), trains, 2)
     for name, exact in _outcome(subject, CPU, trains, seed=3).results.items():
         error, rounding = (_distance(each.results[name], exact) for each in (found, rounded))
-        if not error <= (allowed := max(_LEAST_ALLOWED, _TIMES_ROUNDING * rounding)):
+        if not error <= (allowed := max(_LEAST_ALLOWED[name], _TIMES_ROUNDING * rounding)):
             how = f"by {error:.1%}" if math.isfinite(error) else "in not being finite"
             return f"Its {name} differ from the CPU's {how}, where rounding explains {allowed:.1%}."
     return None
@@ -101,7 +105,7 @@ def _sees_the_future(model: GPT, ids: Tensor, machine: Machine) -> bool:
     cut, other = ids.shape[1] // 4 | 1, ids.clone()  # odd, so inside any block of queries
     other[:, cut:] = (ids[:, cut:] + 1) % VOCABULARY
     before, again, after = (_logits(model, each, machine)[:, cut - 1] for each in (ids, ids, other))
-    return _distance(after, before) > max(_LEAST_ALLOWED, 2 * _distance(again, before))
+    return _distance(after, before) > max(_LEAST_ALLOWED["logits"], 2 * _distance(again, before))
 
 
 def _step(subject: Subject, machine: Machine, seed: int, results: dict[str, Tensor]) -> _Outcome:

@@ -55,13 +55,13 @@ class Machine:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Set torch's global state for a run, and give a notebook its own back afterwards."""
-        cuda, threads = self.device.type == "cuda", torch.get_num_threads()
+        kind, threads = self.device.type, torch.get_num_threads()
         torch.set_num_threads(self.threads)
-        if cuda:
+        if kind == "cuda":
             torch.cuda.set_device(self.device)
             torch.cuda.reset_peak_memory_stats()
         try:
-            with torch.random.fork_rng(devices=[self.device] if cuda else []):
+            with torch.random.fork_rng([self.device] * (kind != "cpu"), device_type=kind):
                 yield
         finally:
             torch.set_num_threads(threads)
@@ -166,7 +166,16 @@ def is_available(name: str) -> bool:
     device = torch.device(name)
     if device.type == "cuda":
         return (device.index or 0) < torch.cuda.device_count() and torch.cuda.is_available()
-    return device.type == "cpu" or torch.backends.mps.is_available()
+    return device.type == "cpu" or (torch.backends.mps.is_available() and _can_allocate(device))
+
+
+def _can_allocate(device: torch.device) -> bool:
+    """A Mac in a virtual machine reports a GPU that it cannot use."""
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError:
+        return False
+    return True
 
 
 def emulates_bf16(device: torch.device) -> bool:

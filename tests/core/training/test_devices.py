@@ -25,7 +25,7 @@ from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model import fast
 from gptlab.model.build import build_model
 from gptlab.storage import RunSource
-from gptlab.training import Machine, memory, signals
+from gptlab.training import Machine, machine, memory, signals
 from gptlab_variants import moe
 from helpers import InterruptAt
 from helpers.models import SHAPE, VOCABULARY, scrambled
@@ -212,6 +212,13 @@ def mac(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10**9)
+    monkeypatch.setattr(machine, "_can_allocate", lambda device: True)
+
+
+@pytest.mark.skipif(torch.backends.mps.is_built(), reason="this torch may well use it")
+def test_a_mac_whose_gpu_cannot_be_used_takes_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert Machine.choose(DeviceConfig()).device.type == "cpu"
 
 
 def test_a_mac_has_the_memory_that_metal_recommends_and_no_ranks_on_its_gpu(mac, monkeypatch):
@@ -349,6 +356,14 @@ def test_a_device_that_disagrees_is_refused_before_any_run(
     for command in ([], ["bench"], ["study", "baseline", "rope"]):
         cli(*command, **tiny, precision=precision).refused(told, "latest torch", "--device cpu")
     assert not Path("runs").exists()
+
+
+def test_a_full_device_is_not_called_a_wrong_one(accelerator, tiny, cli):
+    def full():
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    accelerator(full)
+    assert "latest torch" not in cli(**tiny).refused("has no room").err
 
 
 def test_nor_does_it_resume_or_score_at_the_precision_that_is_wrong(accelerator, tiny, cli):
