@@ -6,7 +6,7 @@ from helpers import ROOT
 
 
 def test_every_package_has_an_exhaustive_order():
-    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]
     ordered = {c["containers"][0] for c in contracts["contracts"] if c.get("exhaustive")}
     packages = {
         ".".join(file.parent.relative_to(ROOT / top).parts)

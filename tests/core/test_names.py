@@ -61,7 +61,9 @@ def test_a_study_goes_on_with_the_one_that_it_began_with(cli, tiny, trained):
     cli("study", "baseline", "attn=gated", **tiny, seeds=1, out="study").ok()
     cli("study", out="study", seeds=2, plugin=GATED).ok()
     assert trained[2:] == ["baseline, seed 1", "attn=gated, seed 1"]
-    records = [json.loads(path.read_text()) for path in Path("study").glob("runs/*/config.json")]
+    records = [
+        json.loads(path.read_text("utf-8")) for path in Path("study").glob("runs/*/config.json")
+    ]
     assert {plugin["name"] for record in records for plugin in record["plugins"]} == {"gptlab"}
 
 

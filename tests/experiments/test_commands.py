@@ -37,12 +37,12 @@ def test_the_run_folder_keeps_its_contract_and_stands_alone(tiny, cli, tmp_path,
     folder = Path(summary.pop("folder"))
     assert folder.parent == Path("runs")
     assert folder.name.startswith("rmsnorm+swiglu-")
-    assert summary == json.loads((folder / "summary.json").read_text())
+    assert summary == json.loads((folder / "summary.json").read_text("utf-8"))
     promised = """steps tokens params active_params flops_per_token val_loss val_bpb train_seconds
         tokens_per_second peak_memory_mb"""
     assert all(summary[key] > 0 for key in promised.split())
     assert all(
-        json.loads(path.read_text())["format_version"] == 1 for path in folder.glob("*.json")
+        json.loads(path.read_text("utf-8"))["format_version"] == 1 for path in folder.glob("*.json")
     )
 
     assert len({path.stat().st_mode for path in folder.glob("[!.]*")}) == 1

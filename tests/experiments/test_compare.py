@@ -125,7 +125,7 @@ def test_a_studys_folder_gives_the_studys_answer_unless_a_flag_asks_for_another(
 
 def test_so_does_one_that_the_first_release_stored(cli):
     folder = ROOT / "tests" / "format-1" / "extended-study"
-    own = json.loads((folder / "study.json").read_text())["comparisons"]
+    own = json.loads((folder / "study.json").read_text("utf-8"))["comparisons"]
     assert cli("compare", folder, json=True).json["comparisons"] == own
 
 

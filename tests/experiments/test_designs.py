@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -176,6 +177,7 @@ def test_one_vary_names_its_folder_as_the_first_release_did(tiny, cli, trained):
     assert stored["options"]["vary"] == "dropout=0,0.1"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a:b.py is a file on drive A there")
 def test_a_name_goes_before_any_kind_of_arm(registry):
     Path("a:b.py").write_text(
         "import gptlab\nexperiment = gptlab.Experiment('mine', pos='rope')", encoding="utf-8"

@@ -142,7 +142,7 @@ def test_figures_are_vectors(kind, mark, study, cli):
 
 def test_a_study_of_the_first_release_gives_its_table_and_its_rows(cli):
     folder = ROOT / "tests" / "format-1" / "extended-study"
-    own = json.loads((folder / "study.json").read_text())["comparisons"]
+    own = json.loads((folder / "study.json").read_text("utf-8"))["comparisons"]
     assert own[0]["verdict"] in cli("report", folder, figures="png", out="paper").ok().out
     assert [row["delta"] for row in load_study(folder)["comparisons"]] == [r["delta"] for r in own]
 

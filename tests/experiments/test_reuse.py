@@ -131,7 +131,7 @@ def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
 
 
 def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, trained):
-    source = (EXAMPLES / "gated.py").read_text()
+    source = (EXAMPLES / "gated.py").read_text("utf-8")
     Path("gated.py").write_text(f"{source}\nimport my_gate_helper\n", encoding="utf-8")
     Path("my_gate_helper.py").write_text("", encoding="utf-8")
     shutil.copy(tiny["data"], "text.txt")
@@ -190,7 +190,7 @@ def test_weights_replaced_during_a_study_fail_its_runs(tiny):
 
 def test_a_run_that_the_first_release_trained_on_other_text_is_not_used(old, cli, trained):
     (mislaid,) = Path("extended-study/runs").glob("baseline-s1-*/config.json")
-    edit(mislaid, json.loads(mislaid.read_text())["data"]["fingerprint"], "0" * 16)
+    edit(mislaid, json.loads(mislaid.read_text("utf-8"))["data"]["fingerprint"], "0" * 16)
     (row,) = cli("compare", "extended-study", json=True).json["comparisons"]
     assert (row["verdict"], "text changed" in row["sentence"]) == (None, True)
     cli("resume", "extended-study", plugin="mixed.py").ok()
@@ -200,7 +200,7 @@ def test_a_run_that_the_first_release_trained_on_other_text_is_not_used(old, cli
 READS = """
 import json, pathlib, gptlab
 def read():
-    return json.loads(pathlib.Path(__file__).with_suffix(".json").read_text())
+    return json.loads(pathlib.Path(__file__).with_suffix(".json").read_text("utf-8"))
 {at_import}
 class Scaled(gptlab.FeedForward):
     def __init__(self, spec):
@@ -304,7 +304,7 @@ def test_another_torch_retrains_the_first_releases_runs_too(old, cli, trained, m
 def test_a_variant_that_was_added_to_the_first_release_must_still_be_the_same(old, copy_of_gptlab):
     for path in Path("study").rglob("*.json"):
         path.write_text(
-            path.read_text()
+            path.read_text("utf-8")
             .replace('"rope"\n', '"mine"\n')
             .replace('"pos": "rope"', '"pos": "mine"')
         )

@@ -12,7 +12,7 @@ from gptlab_experiments.study.tuning import _Search
 from gptlab_experiments.study.verdict.statistics import interval, judge, verdicts
 
 STUDIES, MARGIN = 20_000, 0.02
-PLACEBOS = json.loads(Path(__file__).with_name("placebo-deltas.json").read_text())["deltas"]
+PLACEBOS = json.loads(Path(__file__).with_name("placebo-deltas.json").read_text("utf-8"))["deltas"]
 
 
 def noise(kind, rows, seeds):

@@ -270,7 +270,7 @@ def test_arm_names_keep_paths_from_wandb():
 
 
 def test_the_sweep_file_drives_run_exp(tiny, cli):
-    sweep = yaml.safe_load((ROOT / "docs" / "sweep.yaml").read_text())
+    sweep = yaml.safe_load((ROOT / "docs" / "sweep.yaml").read_text("utf-8"))
     assert sweep["command"] == ["${env}", "run-exp", "${args}"]
     chosen = {
         key: spec.get("values", [spec.get("max")])[-1] for key, spec in sweep["parameters"].items()
@@ -286,11 +286,10 @@ def under_way(count):
 
 
 @linux_only
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGKILL", marks=pytest.mark.slow)])
 @pytest.mark.long
-def test_a_stopped_study_leaves_no_process_and_resumes_its_runs(number, tiny, cli, trained):
+def test_a_stopped_study_leaves_no_process_and_resumes_its_runs(name, tiny, cli, trained):
+    number = signal.Signals[name]
     tiny |= {"steps": 250, "eval_every": 250}
     study = start("study", "baseline", "rope", **tiny, seeds=1, jobs=2, out="s")
     wait_for(lambda: under_way(2))

@@ -150,7 +150,9 @@ def _expand(given: Path) -> tuple[Path, list[Path]]:
 
 
 def _is_run(folder: Path) -> bool:
-    is_study = (folder / "plan.json").exists() and (folder / ".lock").exists()
+    # Windows removes a lock's file when it is released.
+    has_begun = (folder / ".lock").exists() or (folder / "runs").is_dir()
+    is_study = has_begun and (folder / "plan.json").exists()
     return is_study or (folder / "data-files.json").exists()
 
 

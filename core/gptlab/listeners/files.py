@@ -33,7 +33,7 @@ class FolderWriter:
                 save_weights(path, self._updater.model, progress.step)
             case Sampled(_, text):
                 with replacing(folder.sample) as partial:
-                    partial.write_text(text, encoding="utf-8")
+                    partial.write_text(text, encoding="utf-8", newline="")
             case Ended(summary):
                 write_record(folder.summary, summary)
                 if summary["status"] == "finished":

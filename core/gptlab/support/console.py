@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -81,4 +82,7 @@ def duration(seconds: float) -> str:
 
 def quoted(path: object) -> str:
     """For a command that the user will paste."""
-    return f'"{path}"' if os.name == "nt" else shlex.quote(str(path))
+    if sys.platform != "win32":
+        return shlex.quote(str(path))
+    # PowerShell takes a command whose name is in quotes for a string.
+    return str(path) if re.fullmatch(r"[\w\\/:.=+-]+", str(path)) else f'"{path}"'

@@ -332,7 +332,8 @@ def test_a_causal_convolution_by_fft_is_no_leak():
 def test_the_command_checks_outside_plugins_and_points_at_a_crash(cli):
     assert cli("check", plugin=EXAMPLES / "gated.py").ok().out == "gated: 15 of 15 checks passed\n"
     Path("bad.py").write_text(
-        (EXAMPLES / "gated.py").read_text().replace("gate * y", "gate @ y[0]"), encoding="utf-8"
+        (EXAMPLES / "gated.py").read_text("utf-8").replace("gate * y", "gate @ y[0]"),
+        encoding="utf-8",
     )
     outcome = cli("check", plugin="bad.py")
     assert outcome.code == 1

@@ -197,3 +197,9 @@ def test_a_run_that_read_its_files_as_the_first_release_did_still_finds_its_text
     )
     assert stored.val.bytes == pytest.approx(stored.train.bytes / 9, abs=4)
     assert run.load().evaluate()["loss"] == run.summary["val_loss"]
+
+
+def test_a_study_is_no_text_even_without_its_lock():
+    study = {"plan.json": "{}", "report.html": "<p>verdict</p>", "runs/a/log.txt": "loss"}
+    files = {"a.txt": "mine"} | {f"s/{name}": text for name, text in study.items()}
+    assert documents_of(load(write(files))) == ["mine"]

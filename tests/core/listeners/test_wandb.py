@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import pytest
 
 import gptlab
 from gptlab.listeners import wandb as listener
+from gptlab.support import quoted
 from helpers import EXAMPLES, RUN_EXP, InterruptAt, finish, process, rows, wait_for, words_of
 from helpers.servers import Wandb
 
@@ -69,9 +69,12 @@ def upload(told, server):
     """Paste the last command that was printed into a shell."""
     assert "wandb sync " in told
     words = told.rpartition("wandb sync ")[2].splitlines()[0]
-    command = f"{shlex.quote(sys.executable)} -m wandb sync {words}"
-    env = server.env | {"WANDB_SILENT": "false"}
-    assert "ERROR" not in process(command=["sh", "-c", command], env=env).ok().err
+    command = f"{quoted(sys.executable)} -m wandb sync {words}"
+    env = os.environ | server.env | {"WANDB_SILENT": "false"}
+    done = subprocess.run(
+        command, shell=True, env=env, capture_output=True, check=True, timeout=900
+    )
+    assert b"ERROR" not in done.stderr
 
 
 def steps_of(history):
@@ -87,7 +90,7 @@ def kill(words, flags, step, once):
     try:
         wait_for(lambda: Path("stalled").exists() and once())
         tasks = Path(f"/proc/{child.pid}/task").glob("*/children")
-        for pid in [int(pid) for task in tasks for pid in task.read_text().split()]:
+        for pid in [int(pid) for task in tasks for pid in task.read_text("utf-8").split()]:
             os.kill(pid, signal.SIGKILL)
     finally:
         child.kill()
@@ -100,7 +103,7 @@ def test_without_an_account_it_logs_offline_and_says_how_to_go_on(tiny, monkeypa
     del tiny["data"]
     outcome = process(**tiny, max_documents=3, eval_tokens=99, out="run", json=True).ok()
     assert "standard-library" in outcome.err
-    assert "wandb sync run/wandb\n" in outcome.err
+    assert f"wandb sync {Path('run/wandb')}\n" in outcome.err
     logged = leet("summary", "run/wandb")
     assert logged["summary"]["val/loss"] == outcome.json["val_loss"]
     assert logged["summary"]["sample"] == Path("run/sample.txt").read_bytes().decode()

@@ -179,7 +179,7 @@ def test_a_resume_on_an_older_card_chooses_again_what_gptlab_had_chosen(
     asked, major, flags, resumed, tiny, card, registry, capsys
 ):
     path = gptlab.train(**tiny).folder / "config.json"
-    record = json.loads(path.read_text()) | {"precision_asked": asked}
+    record = json.loads(path.read_text("utf-8")) | {"precision_asked": asked}
     record["options"] |= {"device": "cuda", "precision": "bf16"}
     path.write_text(json.dumps(record))
     card(major)

@@ -62,7 +62,7 @@ def test_validation_and_bits_per_byte_by_hand(tiny, cli):
     run = gptlab.train(
         **tiny | {"data": "a.txt", "tokenizer": "bpe"}, split="70/20/10", dropout=0.5
     )
-    counts = strict_json((run.folder / "config.json").read_text())["data"]
+    counts = strict_json((run.folder / "config.json").read_text("utf-8"))["data"]
     model, first = run.load(), counts["train"]["documents"]
     for split, held in (
         ("val", documents[first:][: counts["val"]["documents"]]),
