@@ -6,9 +6,9 @@ from gptlab.api.prepare import (
     corpus_for,
     inputs_of,
     prepare_run,
-    warn_of_drive,
     with_pinned_data,
 )
 from gptlab.api.settings import configure
+from gptlab.api.telling import warn_of_drive
 from gptlab.api.timing import seconds_per_step
 from gptlab.api.train import check_same_updates, resume_run, start_run

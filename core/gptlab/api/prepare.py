@@ -1,24 +1,24 @@
 """Everything that can be settled, or refused, before a run's folder exists."""
 
 import math
-from pathlib import Path
 
+from gptlab.api.telling import describe_data
 from gptlab.checks.device import require_agreement
 from gptlab.config.layers import Config
-from gptlab.config.schema import HUB, STDLIB
+from gptlab.config.schema import HUB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
-from gptlab.data.hub import pinned
+from gptlab.data.hub import pinned, unpinned
 from gptlab.data.store import load_corpus
 from gptlab.model.build import outline
-from gptlab.model.cost import Cost, cost_of
+from gptlab.model.cost import cost_of
 from gptlab.plugins.provenance import code_of
 from gptlab.storage.sources import RunSource, open_source
-from gptlab.support.console import count, excerpt, note, size
-from gptlab.support.errors import GptlabError, some
+from gptlab.support.console import note, size
+from gptlab.support.errors import GptlabError
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
-from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
+from gptlab.training.evaluate import SCORED_FOR_ONE_TRAINED, TRAIN_SAMPLE_TOKENS
 from gptlab.training.machine import DTYPES, Machine, emulates_bf16, target
 from gptlab.training.progress import Prepared
 
@@ -28,9 +28,6 @@ _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} |
 """Compiling takes up to a minute. On a CPU it saves a tenth in bf16, and less in fp32."""
 _LOADING_SHARE = 0.15
 """What a later seed spends on loading the compiled code, against the first on making it."""
-_DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
-_SMALL_CHECKPOINT = 20e6
-"""Twelve hours of these, at six an hour, are a tenth of a free Drive."""
 
 
 def with_pinned_data(config: Config, known: dict[str, str]) -> Config:
@@ -54,16 +51,18 @@ def corpus_for(config: Config, quietly: bool = False) -> Corpus:
             "Name its --tokenizer, or train on .bin files."
         )
     if not quietly:
-        _describe_data(config, corpus)
-        same_files = (
-            isinstance(start, RunSource) and start.config.data.data == config.data.data and start
-        )
-        if same_files and corpus.val.fingerprint != same_files.record.data.val.fingerprint:
+        describe_data(config, corpus)
+        if isinstance(start, RunSource) and _has_changed(start, config, corpus):
             note(
                 f"warning: The text or its split has changed since {source} was trained, so the "
                 "two runs' losses do not compare, and validation may hold text that it has learnt."
             )
     return corpus
+
+
+def _has_changed(start: RunSource, config: Config, corpus: Corpus) -> bool:
+    then, now = ([*map(unpinned, each.data.data or ())] for each in (start.config, config))
+    return then == now and corpus.val.fingerprint != start.record.data.val.fingerprint
 
 
 def choose_machine(config: Config) -> Machine:
@@ -75,18 +74,6 @@ def choose_machine(config: Config) -> Machine:
     smallest = cost_of(outline(config, vocab_size=2))
     memory.check_weights_fit(smallest.params, 16, machine.memory_limit())
     return machine
-
-
-def warn_of_drive(folder: Path, run: Prepared) -> None:
-    """Emptying the old file first would spare the Trash, but could leave no checkpoint at all."""
-    checkpoint = 12 * run.cost.params  # the weights, and AdamW's two moments
-    if _DRIVE_FOLDERS & {*folder.resolve().parts} and checkpoint > _SMALL_CHECKPOINT:
-        note(
-            f"warning: {folder} is on Google Drive, whose Trash may keep each checkpoint that is "
-            f"replaced and count it against your quota: about {size(checkpoint)} for each "
-            f"--checkpoint-every {run.config.training.checkpoint_every}. Empty the Trash as the "
-            "run goes, or save less often."
-        )
 
 
 def prepare_run(config: Config, corpus: Corpus) -> Prepared:
@@ -147,47 +134,10 @@ def validation_interval(prepared: Prepared) -> int:
     """Ten validations, or as few as four when they would cost over a twentieth of training."""
     if is_only_scored(prepared.config):
         return prepared.windows.steps
-    # Scoring a token costs a third of training on it.
-    affordable = 0.05 * 3 * prepared.tokens / (prepared.validation_tokens + TRAIN_SAMPLE_TOKENS)
+    scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
+    affordable = 0.05 * SCORED_FOR_ONE_TRAINED * prepared.tokens / scored
     times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
     return math.ceil(prepared.windows.steps / times)
-
-
-def _describe_data(config: Config, corpus: Corpus) -> None:
-    if config.data.data == (STDLIB,):
-        note("No --data: training on this Python's standard-library source.")
-    splits = [f"{count(len(s.tokens))} {name}" for name, s in corpus.splits.items() if s.tokens]
-    documents = f"{number:,} document{'s' * (number > 1)}, " if (number := corpus.documents) else ""
-    note(
-        f"Data {corpus.fingerprint}: {documents}{', '.join(splits)} tokens, "
-        f"vocabulary {corpus.vocab_size:,}."
-    )
-    # A study's run writes to its log, which is kept and passed on.
-    for opening in () if config.labels.study else corpus.openings("train", 1):
-        note(f"It begins: {excerpt(' '.join(opening.split()))}")
-    tell_findings(corpus)
-
-
-def tell_findings(corpus: Corpus) -> None:
-    if corpus.skipped:
-        note(f"Skipped {len(corpus.skipped)}: {some(corpus.skipped, 8)}.")
-    for text in [*corpus.notes, *(f"warning: {text}" for text in corpus.warnings)]:
-        note(text)
-
-
-def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> None:
-    used = corpus.train.distinct_tokens
-    if used is None or config.training.init_from or config.data.compact_vocab:
-        return
-    if vocabularies.tokenizer_name(config.data) in (*vocabularies.LEARNT, "byte"):
-        return
-    tables = 1 if config.model.tie_embeddings else 2
-    share = tables * (corpus.vocab_size - used) * config.model.width / cost.params
-    if share > 0.25:
-        note(
-            f"The text uses {used:,} of {corpus.vocab_size:,} tokens. --compact-vocab would "
-            f"remove about {share:.0%} of the parameters."
-        )
 
 
 def inputs_of(prepared: Prepared, init_from: str | None) -> dict[str, str | None]:

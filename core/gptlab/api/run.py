@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gptlab.api.prepare import tell_findings
+from gptlab.api.telling import tell_findings
 from gptlab.checks.device import require_agreement
 from gptlab.config.layers import parse_layer
 from gptlab.config.options import flag, keys_of, parse_into

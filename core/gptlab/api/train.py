@@ -16,12 +16,11 @@ from gptlab.api.prepare import (
     is_only_scored,
     prepare_run,
     settle,
-    suggest_compact_vocabulary,
-    warn_of_drive,
     with_pinned_data,
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
+from gptlab.api.telling import suggest_compact_vocabulary, warn_of_drive
 from gptlab.api.timing import with_steps
 from gptlab.checks.screening import leaks_of, require_fit
 from gptlab.config.layers import Config, Layer, parse_layer

@@ -40,10 +40,12 @@ def data_set(name: str) -> tuple[Commit, str]:
 
 def pinned(name: str) -> str:
     """A --data with its commit, so that it is the same text after the data set has moved on."""
-    if not name.startswith(HUB):
-        return name
     commit, part = data_set(name)
     return f"{HUB}{commit.repository}@{commit.sha}/{part}".rstrip("/")
+
+
+def unpinned(name: str) -> str:
+    return re.sub("@[^/]+", "", name, count=1) if name.startswith(HUB) else name
 
 
 def _commit(repository: str, revision: str) -> Commit:

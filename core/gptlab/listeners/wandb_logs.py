@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import exclusive, read_as, writing
 
@@ -56,3 +57,4 @@ def set_aside_killed(folder: Path) -> None:
             if logs.get(log.parent.name, 0) is None and not may_have_arrived(log):
                 with exclusive(folder):
                     set_aside(log)
+                note(f"A kill cut short W&B's log of {folder}, so the upload leaves it out.")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.api.prepare import corpus_for, suggest_compact_vocabulary
+from gptlab.api.prepare import corpus_for
+from gptlab.api.telling import suggest_compact_vocabulary
 from gptlab.checks.screening import require_fit
 from gptlab.config.layers import Config
 from gptlab.data import vocabularies

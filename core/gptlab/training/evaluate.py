@@ -19,6 +19,8 @@ from gptlab.training.machine import Machine
 
 TRAIN_SAMPLE_TOKENS = 8192
 """How much of the training split is scored, with dropout off, at each validation."""
+SCORED_FOR_ONE_TRAINED = 3
+"""Tokens, in the same time."""
 _PROBE_TOKENS = 512
 _MOST_LOGITS = 2**24
 

@@ -216,7 +216,7 @@ def test_a_run_and_a_study_keep_their_commit_and_ask_the_hub_no_more(hub, tiny, 
     runs = [gptlab.Run(path) for path in ["run", *Path("study/runs").iterdir()]]
     assert [run.settings["data"] for run in runs] == [[first]] * 5
     assert not hub.requests
-    assert gptlab.train(**given).record.data != runs[0].record.data
+    assert "The text or its split has changed" in cli(**given, init_from="run").ok().err
 
 
 def test_what_came_from_the_hub_is_read_offline(hub, tiny, cli, monkeypatch):
