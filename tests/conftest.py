@@ -27,7 +27,7 @@ os.environ.update(
 )
 
 pytest.register_assert_rewrite("helpers")
-from helpers import EXAMPLES, IDEAS, TINY, Outcome, prose  # noqa: E402
+from helpers import EXAMPLES, IDEAS, ROOT, TINY, Outcome, prose  # noqa: E402
 
 
 def pytest_unconfigure():
@@ -83,6 +83,12 @@ def tiny(corpus):
 
 
 @pytest.fixture
+def old():
+    """What the first release wrote. Its extended study is kept without its weights."""
+    shutil.copytree(ROOT / "tests" / "format-1", ".", dirs_exist_ok=True)
+
+
+@pytest.fixture
 def cli(capsys):
     """run-exp, in this process. Keyword arguments become flags."""
     from gptlab_experiments.cli.dispatch import main
@@ -98,9 +104,9 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def registry():
-    from gptlab.plugins.load import load_registry
+    from helpers.corpora import plain_registry
 
-    return load_registry()
+    return plain_registry()
 
 
 @pytest.fixture(scope="session")
@@ -127,6 +133,7 @@ def trained(monkeypatch):
     """The trials that were run. They run in this process, which saves importing torch for each."""
     from gptlab.support import read_as, write_record
     from gptlab_experiments.study.launch import job, pace, scheduler
+    from gptlab_experiments.study.plan import JOB
 
     labels = []
 
@@ -136,7 +143,7 @@ def trained(monkeypatch):
 
         def start(self, wanted):
             labels.append(f"{wanted.labels.arm}, seed {wanted.settings['seed']}")
-            write_record(path := wanted.folder.path / job.JOB, wanted)
+            write_record(path := wanted.folder.path / JOB, wanted)
             job.work(read_as(job.Job, path), self.plugins)
 
         is_running = ask_to_stop = close = lambda self: False

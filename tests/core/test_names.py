@@ -1,7 +1,6 @@
 """A user's plugin that has the name, or a flag, of a variant that gptlab ships later."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -67,14 +66,13 @@ def test_a_study_goes_on_with_the_one_that_it_began_with(cli, tiny, trained):
     assert {plugin["name"] for record in records for plugin in record["plugins"]} == {"gptlab"}
 
 
-def test_an_old_run_compares_as_if_it_had_the_new_slots_defaults(cli):
-    shutil.copytree(ROOT / "tests" / "format-1", ".", dirs_exist_ok=True)
-    (old,) = Path("study/runs").glob("baseline-*")
-    settings = gptlab.Run(old).settings | {"data": "corpus.txt", "wandb": "disabled"}
+def test_an_old_run_compares_as_if_it_had_the_new_slots_defaults(old, cli):
+    (run,) = Path("study/runs").glob("baseline-*")
+    settings = gptlab.Run(run).settings | {"data": "corpus.txt", "wandb": "disabled"}
     assert "lm_head" not in settings
     gptlab.train(**settings | {"out": "same", "seed": 1})
     gptlab.train(**settings | {"out": "capped", "lm_head": "softcap"})
-    answer = cli("compare", old, "same", "capped", json=True).ok().json
+    answer = cli("compare", run, "same", "capped", json=True).ok().json
     assert [len(arm["runs"]) for arm in answer["tables"][0]["arms"]] == [2, 1]
     expected = {"lm_head": ["linear", "softcap"], "softcap_cap": [None, 30]}
     assert answer["comparisons"][0]["differences"] == expected

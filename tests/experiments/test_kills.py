@@ -8,9 +8,9 @@ from pathlib import Path
 import filelock
 import pytest
 
-from helpers import ROOT, finish, start, words_of
+from helpers import ROOT, finish, linux_only, start, words_of
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and forks")
+pytestmark = linux_only
 JUDGED = "comparisons", "trends"
 
 

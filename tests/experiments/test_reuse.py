@@ -15,12 +15,6 @@ from gptlab_experiments.study.first_format import package_fingerprint
 from helpers import EXAMPLES, ROOT, process, prose
 
 
-@pytest.fixture
-def old():
-    """Studies that the first release wrote. The extended one is kept without its weights."""
-    shutil.copytree(ROOT / "tests" / "format-1", ".", dirs_exist_ok=True)
-
-
 def stored(folder):
     return json.loads(Path(folder, "study.json").read_text(encoding="utf-8"))
 

@@ -16,10 +16,8 @@ import gptlab_experiments
 from gptlab_experiments import run_study
 from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.report.dashboard import build_workspace
-from helpers import ROOT, finish, outcome_of, process, rows, start, wait_for
+from helpers import ROOT, finish, linux_only, outcome_of, process, rows, start, wait_for
 from helpers.servers import Wandb
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals")
 
 
 def runs_of(answer, table=0):

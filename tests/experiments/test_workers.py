@@ -20,9 +20,7 @@ from gptlab.training import machine
 from gptlab_experiments import run_study
 from gptlab_experiments.study.launch import scheduler, sharing, worker
 from gptlab_experiments.study.launch.job import Job
-from helpers import finish, start, wait_for
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's workers fork")
+from helpers import finish, linux_only, start, wait_for
 
 MISBEHAVES = """
 import ctypes, os, signal, torch, gptlab

@@ -9,12 +9,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "example-plugin" / "example_attention"
 IDEAS = sorted((ROOT / "docs" / "ideas").glob("*.py"))
 RUN_EXP = [sys.executable, "-m", "gptlab_experiments"]
 TINY = {"layers": 2, "heads": 4, "width": 32, "context": 16, "batch_size": 4, "steps": 6}
 TINY |= {"tokenizer": "byte", "device": "cpu", "eval_every": 3}
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals or forks")
 
 WORDS = "the a cat dog sat ran on under mat tree red old 猫 今日は café and then slept".split()  # noqa: SIM905
 

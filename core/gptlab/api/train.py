@@ -181,7 +181,7 @@ def _resumed_config(run: RunSource, changes: Layer) -> tuple[Config, str]:
     if fixed := [flag(key) for key in changes if not stored.registry.options[key].resumable]:
         raise GptlabError(f"A resumed run keeps its {', '.join(fixed)}. Try --init-from instead.")
     device, precision = stored.machine.device, stored.machine.precision
-    kind = device.partition(":")[0]
+    kind = run.record.device_type
     asked = run.record.precision_asked or ("auto" if kind == "cuda" else precision)
     stored = stored.but(device=changes.get("device", device if is_available(device) else "auto"))
     if target(stored.machine)[0] != kind:  # they were chosen for the other

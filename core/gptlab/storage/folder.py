@@ -47,6 +47,10 @@ class RunRecord(Labels):
     precision_asked: str | None = None
     """What --precision was before a device settled it. The first release did not say."""
 
+    @property
+    def device_type(self) -> str:
+        return str(self.options["device"]).partition(":")[0]
+
 
 def _check_setting(option: Option, value: Any) -> None:
     try:

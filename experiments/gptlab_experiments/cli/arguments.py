@@ -15,9 +15,7 @@ from typing import Any, get_origin
 from gptlab import GptlabError
 from gptlab.config import Option, flag, key_of
 from gptlab_experiments.catalog import built_in, is_file, sets_experiment
-from gptlab_experiments.study.plan import PLAN
-
-_REPEATABLE = ("data", "field", "plugin", "vary")
+from gptlab_experiments.study.plan import PLAN, REPEATABLE
 
 
 def read_words(
@@ -39,7 +37,7 @@ def read_words(
             continue
         name, attached, text = word.partition("=")
         key, value = _read_flag(key_of(name), text if attached else None, queue, options)
-        if key in _REPEATABLE:
+        if key in REPEATABLE:
             flags.setdefault(key, []).append(value)
             if key == "data":
                 wanted = len(others) + ("experiment" in flags) < experiments

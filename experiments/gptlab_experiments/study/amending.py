@@ -13,7 +13,7 @@ from gptlab.training import target
 from gptlab_experiments.catalog import built_in
 from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.design import configure_arms
-from gptlab_experiments.study.plan import ANSWER, PLAN, Plan, Recipe
+from gptlab_experiments.study.plan import ANSWER, PLAN, REPEATABLE, Plan, Recipe
 from gptlab_experiments.study.recipes import recipes
 from gptlab_experiments.study.trials import Ledger, Trial, is_keyed, keyed_settings, protocol_of
 from gptlab_experiments.study.verdict.answer import StudyAnswer
@@ -81,7 +81,7 @@ def refuse_other_inputs(trials: Iterable[Trial], ledger: Ledger) -> None:
     """For an arm that has finished runs, which a resume would then pass over."""
     runs = ledger.runs()
     finished = {run.record.arm for run in runs if run.files.has_ended()}
-    machines = {(r.settings["device"].partition(":")[0], r.settings["precision"]) for r in runs}
+    machines = {(run.record.device_type, run.settings["precision"]) for run in runs}
     weights = {run.record.inputs.get("weights") for run in runs}
     for trial in (t for t in trials if finished & {t.arm.label, public_name(t.arm.label)}):
         if not protocol_of(trial).items() <= ledger.memory.protocols.items():
@@ -113,7 +113,7 @@ def _command(plan: Plan, folder: Path, registry: Registry) -> str:
         return in_python(arms, settings, plugins)
     flags = [f"--plugin={file}" for file in plugins]
     for key, value in settings.items():
-        is_repeated = key in ("data", "field", "vary") and isinstance(value, tuple | list)
+        is_repeated = key in REPEATABLE and isinstance(value, tuple | list)
         flags += [f"{flag(key)}={_spelt(each)}" for each in (value if is_repeated else [value])]
     return in_a_shell(["study", *arms, *flags])
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from gptlab import GptlabError, Run
 from gptlab.storage import RunFolder, RunRecord
 from gptlab.support import read_as, write_record, writing
-from gptlab_experiments.study.plan import PLAN
+from gptlab_experiments.study.plan import JOB, PLAN
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def copy_run(run: Run, place: RunFolder, record: RunRecord) -> None:
         writing(place.path),
         tempfile.TemporaryDirectory(".partial", ".", place.path.parents[1]) as scratch,
     ):
-        left_out = shutil.ignore_patterns("wandb*", ".*", "job.json", "checkpoint*")
+        left_out = shutil.ignore_patterns("wandb*", ".*", JOB, "checkpoint*")
         copy = RunFolder(
             shutil.copytree(run.folder, Path(scratch, "run"), symlinks=True, ignore=left_out)
         )

@@ -2,8 +2,8 @@
 
 Its keys covered all of gptlab's source, so no later version would arrive at them. They are made
 again here from the fingerprints that the study recorded, since today's code trains the same bits.
-The exception is bf16 on a CPU, which rounds otherwise; such runs are kept, and pairs that mix the
-two sources say so.
+The exceptions are bf16 on a CPU, and CUDA, which round otherwise; such runs are kept, and pairs
+that mix the two sources say so.
 """
 
 from collections.abc import Mapping, Sequence

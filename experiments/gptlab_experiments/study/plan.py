@@ -18,7 +18,9 @@ FIRST_LOOK = 4
 _LIKELY_SEEDS = 8
 _A_COUNT = Option("seeds", "seeds", int, False, DEFAULT_SEEDS, above=0, at_most=MOST_SEEDS)
 PLACEBO = "placebo"
-PLAN, ANSWER, REPORT = "plan.json", "study.json", "report.html"
+PLAN, ANSWER, REPORT, JOB = "plan.json", "study.json", "report.html", "job.json"
+REPEATABLE = ("data", "field", "plugin", "vary")
+"""Flags that are typed once for each value."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,18 @@ import safetensors.torch
 import torch
 
 import gptlab
-from helpers import ROOT, finish, outcome_of, process, prose, rows, start, strict_json, wait_for
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
+from helpers import (
+    ROOT,
+    finish,
+    linux_only,
+    outcome_of,
+    process,
+    prose,
+    rows,
+    start,
+    strict_json,
+    wait_for,
+)
 
 
 @linux_only

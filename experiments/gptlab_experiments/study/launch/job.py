@@ -14,7 +14,7 @@ from gptlab.storage import RunFolder
 from gptlab.support import exclusive, note, writing
 from gptlab_experiments.study.trials import keyed_settings
 
-JOB, LOG = "job.json", "log.txt"
+LOG = "log.txt"
 NEW_ATTEMPT = "--- started ---"
 """In a log, what follows the last of these is the news."""
 

@@ -25,7 +25,8 @@ from pathlib import Path
 from gptlab.plugins import core_origin, library_versions
 from gptlab.support import read_as
 from gptlab_experiments.collector import quick_start_and_exit
-from gptlab_experiments.study.launch.job import JOB, LOG, Job, work
+from gptlab_experiments.study.launch.job import LOG, Job, work
+from gptlab_experiments.study.plan import JOB
 
 _IMPORTED_LATE = ("torch._dynamo", "einops._torch_specific")
 _PR_SET_PDEATHSIG = 1

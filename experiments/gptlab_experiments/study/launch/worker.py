@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from gptlab.support import duration, write_record, writing
-from gptlab_experiments.study.launch.job import JOB, LOG, NEW_ATTEMPT, Job
+from gptlab_experiments.study.launch.job import LOG, NEW_ATTEMPT, Job
+from gptlab_experiments.study.plan import JOB
 
 CAN_FORK = sys.platform == "linux"
 """Windows cannot, and on macOS it is unsafe. There each trial starts a process of its own."""

@@ -104,7 +104,7 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
 
 
 def _platform(run: Run) -> tuple[str, ...]:
-    return run.record.versions["torch"], run.record.source, run.settings["device"].partition(":")[0]
+    return run.record.versions["torch"], run.record.source, run.record.device_type
 
 
 def _budgets(control: Arm, arm: Arm) -> list[str]:
