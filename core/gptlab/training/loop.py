@@ -21,7 +21,7 @@ from gptlab.training.signals import Poll, stop_requests
 from gptlab.training.step import Batch, Updater
 
 _UPTURN = 0.02
-"""Nats above the best validation loss at which a rise is no longer noise."""
+"""Nats over the best validation loss that are no noise. At the end, a quarter of it is not."""
 
 
 @dataclass(frozen=True)
@@ -160,15 +160,16 @@ class Loop:
 
     def _keep_best(self, metrics: dict[str, float]) -> None:
         progress, best, loss = self.progress, self.progress.best_val_loss, metrics["val/loss"]
+        is_last = progress.step == self.steps
         if best is None or loss < best:
             progress.best_step, progress.best_val_loss = progress.step, loss
             progress.best_metrics = metrics
             self._emit(Keep("best", progress))
         elif self.training.keep == "best":
-            if progress.step == self.steps:
+            if is_last:
                 text = f"Validation was best at step {progress.best_step}, so those weights stand."
                 self._emit(Noted(text))
-        elif (loss > best + _UPTURN or progress.step == self.steps) and not self._told_of_upturn:
+        elif loss - best > _UPTURN / (4 if is_last else 1) and not self._told_of_upturn:
             self._told_of_upturn = True
             text = (
                 f"Validation loss has turned upward, to {loss:.4f} from its best of {best:.4f} at "

@@ -166,3 +166,7 @@ def test_a_compiled_runs_checkpoint_resumes_without_compiling(variants, tiny, ca
     assert "goes on without it" not in capsys.readouterr().err
     resumed, eager = gptlab.resume("a", compile=False), gptlab.train(**tiny | variants)
     assert resumed.summary["val_loss"] == pytest.approx(eager.summary["val_loss"], abs=1e-3)
+
+
+def test_a_last_step_that_changes_nothing_is_no_upturn(tiny, cli):
+    assert "upward" not in cli(**tiny | {"eval_every": 1}, min_lr=0).ok().err
