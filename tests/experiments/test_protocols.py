@@ -113,3 +113,21 @@ def test_a_study_is_not_resumed_under_an_edited_protocol(lab, cli, trained):
     Path("lab.py").write_text(LAB.replace("steps=3", "steps=4"), encoding="utf-8")
     cli("resume", "s", plugin="lab.py").refused("protocol lab has changed")
     assert len(trained) == 2
+
+
+def test_a_study_under_quick_says_what_departs_from_it_and_where_it_misleads(corpus, cli, trained):
+    flags = {"protocol": "quick", "data": corpus, "steps": 2, "batch_size": 2, "device": "cpu"}
+    flags |= {"folds": 2, "precision": "fp32", "json": True}
+    answer = cli("study", "rope", "pos=none", "norm=rmsnorm", **flags).ok().json
+    assert answer["protocol_changes"] == ["rope", "steps=2", "batch-size=2", "precision=fp32"]
+    warned = ["what positions do" in str(row["caveats"]) for row in answer["comparisons"]]
+    assert warned == [True, False]
+
+
+def test_compare_names_a_run_by_what_its_protocol_changed(tiny, cli, unscreened):
+    Path("own.py").write_text(
+        "import gptlab\nprotocol = gptlab.Experiment('own', optimizer='sgd')", encoding="utf-8"
+    )
+    for flags in ({}, {"protocol": "own.py"}):
+        cli(**tiny, **flags).ok()
+    assert cli("compare", "runs", json=True).json["comparisons"][0]["arm"] == "baseline sgd"

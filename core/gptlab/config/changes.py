@@ -20,7 +20,7 @@ def diff(before: Layer, after: Layer) -> dict[str, list[Any]]:
     }
 
 
-def other_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -> list[str]:
+def _other_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -> list[str]:
     """As key=value, but for variants, private settings, and those that both leave to be derived."""
 
     def is_derived(key: str, settings: Layer) -> bool:
@@ -37,6 +37,7 @@ def other_changes(before: Layer, after: Layer, options: Mapping[str, Option]) ->
         and not (key in CORE_OPTIONS and CORE_OPTIONS[key].slot and value)
         and not (key in CORE_OPTIONS and CORE_OPTIONS[key].private)
         and not (key in BUDGETS and value is None)
+        and not (key not in before and key in options and value == options[key].default)
         and not (is_derived(key, after) and is_derived(key, before))
     ]
 
@@ -52,6 +53,10 @@ def _variant_changes(before: Layer, after: Layer) -> tuple[str, ...]:
     )
 
 
+def all_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -> list[str]:
+    return [*_variant_changes(before, after), *_other_changes(before, after, options)]
+
+
 def labels_for(config: Config, experiment: str, own: Iterable[Layer]) -> Labels:
     """`own` are the experiment's layers, which need not be valid without the flags."""
     registry = config.registry
@@ -63,7 +68,7 @@ def labels_for(config: Config, experiment: str, own: Iterable[Layer]) -> Labels:
         # `rmsnorm+swiglu` for the baseline with two variants; `diary+rope` for another experiment.
         name="+".join(added if experiment == "baseline" and added else [experiment, *added]),
         variants=_variant_changes(defaults, config.settings),
-        changes=tuple(other_changes(plain, config.settings, registry.options)),
+        changes=tuple(_other_changes(plain, config.settings, registry.options)),
     )
 
 
@@ -77,5 +82,4 @@ def departures(config: Config) -> list[str]:
         return []
     registry = config.registry
     pure = Config(registry, laid_down(name, registry)).settings
-    others = other_changes(pure, config.settings, registry.options)
-    return [*_variant_changes(pure, config.settings), *others]
+    return all_changes(pure, config.settings, registry.options)

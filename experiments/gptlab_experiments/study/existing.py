@@ -1,11 +1,11 @@
 """`compare`: arms and verdicts from runs that already exist."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from gptlab import GptlabError, Run
-from gptlab.config import CORE_OPTIONS, Registry, other_changes
+from gptlab.config import Option, Registry, all_changes
 from gptlab.support import note, read_as, reading, some
 from gptlab_experiments.study.arms import Arm, ArmTables, paired
 from gptlab_experiments.study.plan import ANSWER, DEFAULT_MARGIN, PLAN, is_study
@@ -13,6 +13,7 @@ from gptlab_experiments.study.stored import ended, put_first, read_study, screen
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import Answer, StudyAnswer
 from gptlab_experiments.study.verdict.conclude import conclude, rules_for
+from gptlab_experiments.study.verdict.fairness import settings_of
 
 
 def compare_runs(
@@ -26,7 +27,9 @@ def compare_runs(
     from gptlab_experiments.study.report import run_plots, style  # matplotlib is slow to import
 
     folders = list({folder.resolve(): folder for folder in _folders(paths)}.values())
-    loose = _tables_of_runs([folder for folder in folders if not is_study(folder)])
+    loose = _tables_of_runs(
+        [folder for folder in folders if not is_study(folder)], registry.options
+    )
     studies = [*_studies(filter(is_study, folders))]
     tables = [*loose, *(table for _, own in studies for table in own)]
     if not tables:
@@ -104,7 +107,7 @@ def _answer_again(stored: StudyAnswer, tables: ArmTables, margin: float | None) 
     return answer
 
 
-def _tables_of_runs(folders: Sequence[Path]) -> list[list[Arm]]:
+def _tables_of_runs(folders: Sequence[Path], options: Mapping[str, Option]) -> list[list[Arm]]:
     """One for each corpus, with the arm nearest to the baseline as its control."""
     tables: dict[str, list[Arm]] = {}
     for run in ended(folders):
@@ -116,7 +119,7 @@ def _tables_of_runs(folders: Sequence[Path]) -> list[list[Arm]]:
             # Of runs with one name, the plainest keeps it, and the others say how they differ.
             namesakes = (other for other in table if other.example.record.name == arm.name)
             plainest = min(namesakes, key=_distance_from_baseline).example
-            changes = other_changes(plainest.settings, arm.example.settings, CORE_OPTIONS)
+            changes = all_changes(settings_of(plainest), settings_of(arm.example), options)
             names.append(name := " ".join([arm.name, *changes]))
             arm.name = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
             arm.title = f"{sources} ({text})"

@@ -79,7 +79,7 @@ def conduct(
             failed_runs=sum(len(arm.failed) for arm in {t.arm for f in families for t in f.trials}),
             report=str(folder / REPORT),
             protocol=control.training.protocol,
-            protocol_changes=departures(control),
+            protocol_changes=departures(control.but(fold=None) if options.folds else control),
             sequential=seeding.sequential,
             folds=options.folds,
             varied=[flag(key_of(text.partition("=")[0]))[2:] for text in options.vary or ()],

@@ -12,11 +12,14 @@ FLOPS_TOLERANCE = 0.02
 MANY_EPOCHS = 4
 
 
+def settings_of(run: Run) -> dict[str, Any]:
+    """A run from before a setting existed had its default."""
+    return {key: option.default for key, option in CORE_OPTIONS.items()} | run.record.options
+
+
 def facts(run: Run) -> dict[str, Any]:
     """All that can change a run's outcome. Text counts by its content, not its path."""
-    record = run.record
-    # A run from before a setting existed had its default.
-    settings = {key: option.default for key, option in CORE_OPTIONS.items()} | record.options
+    record, settings = run.record, settings_of(run)
     del settings["data"]
     sources = {f"plugin {p.name}": p.source for p in record.plugins if p.name != "gptlab"}
     return settings | sources | {"data": record.data.fingerprint}
@@ -98,6 +101,8 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
     if max(map(len, [*precisions, {run.settings["compile"] for run in runs}])) > 1:
         found.append("the runs differ in their precision or in being compiled")
     changed = differences(*pair)
+    if "pos" in changed and pair[0].settings.get("protocol") == "quick" and not arm.rung:
+        found.append("quick's short runs exaggerate what positions do (--ladder)")
     if arm.untuned_rate is None and set(changed) - {"lr", "min_lr", "init_salt"}:
         found.append("the learning rate is untuned (--tune-lr)")
     return found

@@ -106,6 +106,8 @@ def in_words(ratio: Ratio) -> str:
         return "…" if value is None else f"{value:.2f}"
 
     match ratio:
+        case Ratio(float(value), (None, None)):
+            return f"perhaps {value:.2f}×"
         case Ratio(float(value), ci):
             return f"{value:.2f}×" + (f" [{end(ci[0])}, {end(ci[1])}]" if ci else "")
         case Ratio(None, (float(low), None)):
