@@ -119,6 +119,11 @@ def test_the_guides_plugin_passes_its_checks_and_logs_what_the_guide_says(cli, t
     assert gptlab.train(**tiny, plugins=["watcher.py"]).metrics[0]["watcher/largest_gradient"] > 0
 
 
+def test_the_readmes_idea_is_checked_by_its_file(cli):
+    save_files("README.md")
+    assert cli("check", "idea.py").ok().out == "silu: 15 of 15 checks passed\n"
+
+
 def test_the_reference_names_the_api_the_sizes_and_what_a_run_writes(tiny):
     reference, run = TEXT["reference.md"], gptlab.train(**tiny)
     files = [path.name for path in run.folder.iterdir() if path.name != ".lock"]

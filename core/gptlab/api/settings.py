@@ -1,16 +1,18 @@
 """From an experiment's layers and the user's to a config with a name."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from gptlab.config.changes import labels_for
+from gptlab.config.choices import Choice, choices_in
 from gptlab.config.layers import Config, Layer, merge, parse_layer
 from gptlab.config.options import flag, keys_of, show
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, MachineConfig, OutputConfig
-from gptlab.config.variants import Registry, options_for
+from gptlab.config.variants import Registry, is_modifier, options_for
 from gptlab.plugins.load import resolve_all
 from gptlab.storage.sources import RunSource, open_source
+from gptlab.support.console import note_once
 from gptlab.support.errors import GptlabError
 
 
@@ -28,11 +30,27 @@ def configure(
     own = [*registry.protocol(named).layers, *own] if named else own
     config = resolve_all(*_with_inherited([*own, *overrides], registry), spare)
     config.labels = labels_for(config, experiment, own)
+    _tell_of_dropped_variants(config, merge(parse_layer(layer, registry) for layer in own))
     if experiment == "baseline" and config.training.init_from and not given.get("data"):
         source = open_source(config.training.init_from, registry)
         if isinstance(source, RunSource) and source.record.experiment != experiment:
             config.labels = labels_for(config, source.record.experiment, [source.config.settings])
     return config
+
+
+def _tell_of_dropped_variants(config: Config, own: Layer) -> None:
+    """A modifier by itself reads as an addition, but replaces the whole of the slot."""
+    for slot in (slot for slot in MODEL_SLOTS if slot in own):
+        before, now = (choices_in(settings[slot]) for settings in (own, config.settings))
+        lost = [str(c) for c in before if c not in now and c.name != CORE_OPTIONS[slot].default]
+        if lost and not {*now} <= {*before} and _are_modifiers(now, slot, config.registry):
+            value = config.settings[slot]
+            both = "+".join([*lost, value])
+            note_once(f"{flag(slot)} {value} replaces {own[slot]}. For both, write {both}.")
+
+
+def _are_modifiers(choices: Iterable[Choice], slot: str, registry: Registry) -> bool:
+    return all(is_modifier(registry.get(slot, choice.name)) for choice in choices)
 
 
 def _with_inherited(

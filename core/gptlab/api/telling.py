@@ -3,14 +3,17 @@
 from pathlib import Path
 
 from gptlab.config.layers import Config
+from gptlab.config.options import flag, show
 from gptlab.config.schema import STDLIB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
 from gptlab.model.cost import Cost
+from gptlab.storage.folder import RunRecord
 from gptlab.support.console import count, excerpt, note, size
 from gptlab.support.errors import some
 from gptlab.training.progress import Prepared
 
+_RECIPE = ("optimizer", "schedule", "lr", "batch_size")
 _DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
 _SMALL_CHECKPOINT = 20e6
 """Twelve hours of these, at six an hour, are a tenth of a free Drive."""
@@ -51,6 +54,23 @@ def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> No
             f"The text uses {used:,} of {corpus.vocab_size:,} tokens. --compact-vocab would "
             f"remove about {share:.0%} of the parameters."
         )
+
+
+def compare_with_start(run: Prepared, start: RunRecord) -> None:
+    """Where a run --init-from another is less of a continuation than it may seem."""
+    settings = run.config.settings
+    if run.corpus.fingerprint == start.data.fingerprint:
+        if 2 * run.windows.steps < start.steps:
+            note(
+                f"warning: The rate warms up again, and {run.windows.steps:,} steps may not win "
+                f"back what that costs a run of {start.steps:,}. Give it as many."
+            )
+    elif recipe := [key for key in _RECIPE if start.options.get(key) not in (None, settings[key])]:
+        then, now = (
+            " ".join(f"{flag(key)} {show(each[key])}" for key in recipe)
+            for each in (start.options, settings)
+        )
+        note(f"On other text only the model is inherited: this run has {now}, not {then}.")
 
 
 def warn_of_drive(folder: Path, run: Prepared) -> None:

@@ -20,7 +20,7 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
-from gptlab.api.telling import suggest_compact_vocabulary, warn_of_drive
+from gptlab.api.telling import compare_with_start, suggest_compact_vocabulary, warn_of_drive
 from gptlab.api.timing import with_steps
 from gptlab.checks.screening import leaks_of, require_fit
 from gptlab.config.layers import Config, Layer, parse_layer
@@ -225,7 +225,9 @@ def _initial_model(prepared: Prepared, machine: Machine, init_from: str | None) 
     with explaining_exhaustion(config, machine):
         model = build_model(config, prepared.corpus.vocab_size)
         if init_from:
-            copy_weights(load_model(open_source(init_from, config.registry)), model)
+            copy_weights(load_model(start := open_source(init_from, config.registry)), model)
+            if isinstance(start, RunSource):
+                compare_with_start(prepared, start.record)
         return model.to(machine.device)
 
 

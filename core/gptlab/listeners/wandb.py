@@ -1,6 +1,5 @@
 """Logging to Weights & Biases so that it never prompts, hangs or tells more than it is given."""
 
-import functools
 import html
 import os
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,7 @@ from gptlab.listeners.wandb_logs import (
     set_aside_killed,
 )
 from gptlab.storage.folder import RunFolder, RunRecord
-from gptlab.support.console import note, quoted
+from gptlab.support.console import note, note_once, quoted
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import write_record
 from gptlab.training.loop import Keep
@@ -47,9 +46,6 @@ _DISCREET: dict[str, Any] = {
 }
 
 
-_note_once = functools.cache(note)
-
-
 def choose_mode(requested: str) -> str:
     """online, offline or disabled. wandb is imported only if the answer depends on it."""
     mode = os.environ.get("WANDB_MODE", "auto") if requested == "auto" else requested
@@ -65,7 +61,7 @@ def choose_mode(requested: str) -> str:
         if wandb.login(prompt=False, verify=False):
             return "online"
     except Exception as error:
-        _note_once(f"W&B cannot use its key ({error}), so this logs offline.")
+        note_once(f"W&B cannot use its key ({error}), so this logs offline.")
         return "offline"
     if requested == "online":
         raise GptlabError(

@@ -38,6 +38,9 @@ def note(text: str, any_rank: bool = False) -> None:
     stderr(any_rank).print(printable(text), soft_wrap=True)
 
 
+note_once = functools.cache(note)
+
+
 def progress_bar() -> Progress:
     console = stderr(False)
     return Progress(

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 
 import gptlab
 from gptlab.checks import TINY_SHAPE
 from gptlab.config import Option, Registry
+from gptlab_experiments.catalog import is_file
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
 
@@ -24,7 +26,7 @@ def _options(registry: Registry) -> Iterator[Option]:
 @command(
     Argument(
         "VARIANT",
-        "NAME, SLOT=NAME or a stack, A+B. By default every outside one, or else all.",
+        "NAME, SLOT=NAME, A+B or a .py file. By default your plugins', or else gptlab's own.",
         "*",
     ),
     options=_options,
@@ -32,7 +34,8 @@ def _options(registry: Registry) -> Iterator[Option]:
 )
 def check(call: Call) -> int:
     """Look for the bugs that fake a gain or waste a night."""
-    findings = gptlab.check(*call.arguments, plugins=call.plugins, **call.settings())
+    names, files = [*filterfalse(is_file, call.arguments)], filter(is_file, call.arguments)
+    findings = gptlab.check(*names, plugins=[*call.plugins, *files], **call.settings())
     passed = all(finding.status != "failed" for finding in findings)
     call.show({"passed": passed, "findings": findings}, lambda _: _print(findings))
     return 0 if passed else 1
