@@ -85,6 +85,10 @@ def test_help_leads_with_a_few_flags_and_has_each_once(command, first, cli):
     assert shown.partition("to begin with:")[2].partition("\n\n")[0].count("\n  --") <= 10
 
 
+def test_an_experiments_help_has_its_own_settings(cli):
+    assert "--optimizer=muon" in cli("writer", "--help").ok().out
+
+
 def test_the_workflow_runs_the_readmes_commands_on_three_systems():
     workflow = yaml.safe_load((ROOT / ".github/workflows/readme.yml").read_text(encoding="utf-8"))
     (job,) = workflow["jobs"].values()

@@ -260,7 +260,7 @@ class DeviceConfig:
 @dataclass(frozen=True)
 class MachineConfig(DeviceConfig):
     compile: bool | None = setting(
-        None, "torch.compile; by default on for long runs on CUDA.", affects="run", resumable=True
+        None, "torch.compile; by default on for long runs.", affects="run", resumable=True
     )
     activation_checkpointing: bool = setting(
         False, "Recompute activations to save memory.", affects="run", resumable=True

@@ -33,7 +33,7 @@ from gptlab_experiments.study.recipes import plugins_among
 @dataclass(frozen=True)
 class _Common:
     json: bool = option(False, "Print one JSON object.")
-    plugin: str | None = option(None, "A .py file with variants.")
+    plugin: str | None = option(None, "A .py file with variants, readers, listeners or a protocol.")
     config: str | None = option(None, "A TOML file, keyed like the flags.")
 
 
@@ -87,6 +87,7 @@ class Command:
     own_options: Callable[[Registry], Iterable[Option]]
     first: Sequence[str]
     """The keys of the few flags that a newcomer needs."""
+    examples: Sequence[str]
 
     def options(self, registry: Registry) -> dict[str, Option]:
         return {each.key: each for each in (*self.own_options(registry), *options_of(_Common))}
@@ -129,13 +130,13 @@ class Command:
 
     def parser(self, name: str, registry: Registry) -> argparse.ArgumentParser:
         """For counting the arguments, and for --help."""
-        shapes = {None: "{}", "?": "[{}]", "*": "{}..."}
+        shapes = {None: "{}", "?": "[{}]", "*": "[{}...]"}
         usage = " ".join(
             [name, *(shapes[a.count].format(a.name) for a in self.arguments), "[FLAGS]"]
         )
-        parser = _Parser(
-            name, usage, self.run.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-        )
+        examples = "".join(f"\n  run-exp {words}" for words in self.examples)
+        about = f"{self.run.__doc__}\n{examples}"
+        parser = _Parser(name, usage, about, formatter_class=argparse.RawDescriptionHelpFormatter)
         for argument in self.arguments:
             parser.add_argument(argument.name, nargs=argument.count, help=argument.help)
         options = self.options(registry)
@@ -165,8 +166,9 @@ def command(
     *arguments: Argument,
     options: Callable[[Registry], Iterable[Option]] = lambda _: (),
     first: Sequence[str] = (),
+    examples: Sequence[str] = (),
 ) -> Callable[[Callable[[Call], int | None]], Command]:
-    return lambda run: Command(run, arguments, options, first)
+    return lambda run: Command(run, arguments, options, first, examples)
 
 
 def described(option: Option, registry: Registry) -> str:

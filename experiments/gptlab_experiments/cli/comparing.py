@@ -28,6 +28,7 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
     ),
     options=lambda registry: [*registry.options.values(), *options_of(StudyOptions)],
     first=("protocol", "data", "plugin", "seeds", "minutes", "ladder", "out"),
+    examples=("study baseline rope norm=rmsnorm idea.py --protocol quick",),
 )
 def study(call: Call) -> int:
     """Train arms over several seeds, and give a verdict on each."""

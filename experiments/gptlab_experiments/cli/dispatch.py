@@ -1,11 +1,13 @@
 """From arguments to a command, and from its outcome to an exit status."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 
 from gptlab import GptlabError
+from gptlab.config import flag, layers_of, merge, show
 from gptlab.plugins import library_versions
 from gptlab.support import note
-from gptlab_experiments.catalog import find_experiment, is_file
+from gptlab_experiments.catalog import built_in, find_experiment, is_file
 from gptlab_experiments.cli import checking, comparing, models, training
 
 COMMANDS = {
@@ -30,12 +32,17 @@ def parse(words: Sequence[str]) -> Callable[[], int | None]:
     if "--version" in words[: 1 + (first in COMMANDS)]:
         return lambda: print(library_versions()["gptlab"])
     command = COMMANDS.get(first, training.train)
+    settings = {}
     if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):
         # At once, or a mistyped command would only be told that its flags are unknown.
-        find_experiment(first, other_words=COMMANDS)
+        settings = merge(layers_of(find_experiment(first, other_words=COMMANDS)))
     call = command.read(words[1:] if first in COMMANDS else words, words)
     parser = command.parser(f"run-exp {first}" if first in COMMANDS else "run-exp", call.registry)
-    if first not in COMMANDS:
+    if settings:
+        own = " ".join(f"{flag(key)}={show(value)}" for key, value in settings.items())
+        about = f"{built_in()[first].__doc__}\n\nIn the place of the defaults below, it has:\n"
+        parser.description = about + textwrap.fill(own, 80, break_on_hyphens=False)
+    elif first not in COMMANDS:
         listed = (f"  {name:11}{each.run.__doc__}" for name, each in COMMANDS.items())
         parser.description = "\n".join([str(parser.description), "", "commands:", *listed])
     if {"--help", "-h"} & set(call.arguments):

@@ -42,6 +42,12 @@ def _as_it_would_train(call: Call) -> Config:
     _EXPERIMENT,
     options=lambda registry: [_AS_A_FLAG, *registry.options.values()],
     first=("data", "size", "steps", "minutes", "norm", "ffn", "pos", "attn", "plugin", "out"),
+    examples=(
+        "baseline",
+        "--pos rope --attn gqa+window --ffn moe@1%2    # + stacks, and @ picks layers",
+        "writer --data my-writing/",
+        "study baseline rope --protocol quick",
+    ),
 )
 def train(call: Call) -> int:
     """Does this change to GPT-2 help? With no command, trains EXPERIMENT, by default baseline."""
@@ -53,7 +59,10 @@ def _resuming(registry: Registry) -> list[Option]:
     """A budget is taken only to be answered with the way to train longer."""
     refused = "Refused, with the command that trains longer."
     budgets = [dataclasses.replace(registry.options[key], help=refused) for key in BUDGETS]
-    return [*(option for option in registry.options.values() if option.resumable), *budgets]
+    # Without training's defaults, for the run keeps its own.
+    own = [dataclasses.replace(o, default=None) for o in registry.options.values() if o.resumable]
+    moved = "Where the run's text has moved to."
+    return [*(dataclasses.replace(o, help=moved) if o.key == "data" else o for o in own), *budgets]
 
 
 @command(
