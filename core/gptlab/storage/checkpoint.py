@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gptlab.support.errors import DamagedError, GptlabError, some
 from gptlab.support.files import FORMAT_VERSION, check_version, reading, replacing
 from gptlab.training.progress import Progress
+from gptlab.training.signals import signals_held
 from gptlab.training.step import Updater
 
 _OPTIMIZER = "optimizer/"
@@ -60,7 +61,7 @@ def _checksum(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
-    with reading(path):
+    with signals_held(), reading(path):  # or a Ctrl-C could come out as a damaged file
         try:
             with safetensors.safe_open(path, "pt") as file:
                 yield file

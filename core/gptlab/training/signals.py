@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
@@ -29,11 +29,29 @@ def stop_requests() -> Iterator[threading.Event]:
         elif number == signal.SIGINT and time.monotonic() - first > _PATIENCE:
             raise KeyboardInterrupt
 
+    with _handled_by(handle):
+        yield requested
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Until the end, for code that would turn a KeyboardInterrupt into an error of its own."""
+    held: list[int] = []
+    try:
+        with _handled_by(lambda number, _: held.append(number)):
+            yield
+    finally:
+        for number in held[:1]:
+            signal.raise_signal(number)
+
+
+@contextmanager
+def _handled_by(handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     on_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield requested
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -131,6 +132,18 @@ def test_any_tensor_has_a_checksum():
         model.register_buffer(f"b{index}", tensor)
     checkpoint.save_weights(Path("weights"), model, step=0)
     torch.testing.assert_close(checkpoint.read_weights(Path("weights")), dict(model.state_dict()))
+
+
+def test_ctrl_c_while_weights_are_read_does_not_call_them_damaged(tiny, cli, monkeypatch):
+    def interrupted(storage, index, read=torch.UntypedStorage.__getitem__):
+        if isinstance(index, int):  # as torch asks from C++, where any error becomes a ValueError
+            signal.raise_signal(signal.SIGINT)
+        return read(storage, index)
+
+    broken(tiny)
+    monkeypatch.setattr(torch.UntypedStorage, "__getitem__", interrupted)
+    outcome = cli("resume", "run")
+    assert (outcome.code, "damaged" in outcome.err) == (130, False)
 
 
 def test_a_save_waits_for_a_file_that_windows_holds(monkeypatch):
