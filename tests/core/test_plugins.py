@@ -258,6 +258,7 @@ def test_a_variant_built_by_name_is_selected_like_any_other(tiny, cli):
     assert "moe_experts" not in mixed.run(**tiny, ffn="gelu").settings
 
 
+@pytest.mark.long
 def test_the_options_of_a_variant_built_by_name_key_a_studys_runs(tiny, cli, trained):
     Path("mixed.py").write_text(SECOND_IS_SPARSE, encoding="utf-8")
     for experts in (3, 4):

@@ -171,6 +171,7 @@ def test_a_capped_head_keeps_the_chunked_losss_saving_in_a_real_process():
     assert process("inspect", **given).json["memory_mb"] == pytest.approx(measured, rel=0.3)
 
 
+@pytest.mark.long
 def test_bench_reports_figures_that_agree_with_each_other(cli):
     given = {"vocab_size": 65, "layers": 1, "steps": 50, "device": "cpu", "json": True}
     found, model = cli("bench", **given).ok().json, cli("inspect", **given).json

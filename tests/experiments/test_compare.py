@@ -60,6 +60,7 @@ def test_each_corpus_has_its_own_table_and_one_seed_has_no_verdict(tiny, cli):
     assert "[red]$other^$.txt" in shown
 
 
+@pytest.mark.long
 def test_what_is_unfair_is_said_beside_the_verdict(tiny, cli):
     tiny |= {"tokenizer": "char"}
     control = losses(tiny, [0, 1], "val_bpb")

@@ -40,6 +40,7 @@ def first_runs(answer):
 
 
 @pytest.mark.draws
+@pytest.mark.long
 def test_a_ladder_keeps_the_head_size_and_the_tokens_for_each_parameter(tiny, cli, trained):
     Path("a.txt").write_text(prose(1500), encoding="utf-8")
     tiny |= {"data": "a.txt", "steps": 16, "eval_every": 99, "lr": 0.01, "seeds": 2, "json": True}
@@ -108,6 +109,7 @@ def test_the_control_with_half_as_many_steps_again_is_worth_that(tiny, cli, trai
     assert again == answer["comparisons"]
 
 
+@pytest.mark.long
 def test_a_factorial_study_gives_each_pairs_interaction(tiny, cli, trained):
     answer = cli("study", "baseline", "rope", "swiglu", factorial=True, seeds=3, json=True, **tiny)
     rope, swiglu, both = answer.ok().json["comparisons"]

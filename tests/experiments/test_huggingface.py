@@ -84,6 +84,7 @@ def test_published_and_compact_vocabularies_export_their_ids(gpt2_tokenizer):
         (MIXTRAL | {"moe_top_k": 1}, "--moe-top-k 1"),
     ],
 )
+@pytest.mark.long
 def test_any_other_combination_names_what_is_in_the_way(settings, obstacle, tiny, cli, unscreened):
     gptlab.train(**tiny | settings, out="run")
     cli("export", "run", "out").refused(obstacle)

@@ -75,6 +75,7 @@ def test_a_run_opens_without_its_protocols_file(lab, cli):
     cli("sample", folder, max_tokens=2).ok()
 
 
+@pytest.mark.long
 def test_wandb_is_told_the_protocol(lab):
     with Wandb() as server:
         process(**lab, device="cpu", env=server.env).ok()
@@ -115,6 +116,7 @@ def test_a_study_is_not_resumed_under_an_edited_protocol(lab, cli, trained):
     assert len(trained) == 2
 
 
+@pytest.mark.long
 def test_a_study_under_quick_says_what_departs_from_it_and_where_it_misleads(corpus, cli, trained):
     flags = {"protocol": "quick", "data": corpus, "steps": 2, "batch_size": 2, "device": "cpu"}
     flags |= {"folds": 2, "precision": "fp32", "json": True}

@@ -130,6 +130,7 @@ def test_latex_compiles(study, cli):
 
 @pytest.mark.parametrize(("kind", "mark"), [("pdf", b"%PDF"), ("svg", b"<svg")])
 @pytest.mark.draws
+@pytest.mark.long
 def test_figures_are_vectors(kind, mark, study, cli):
     Path("paper").mkdir()
     Path(f"paper/trends.{kind}").write_text("of another study", encoding="utf-8")

@@ -30,6 +30,7 @@ def test_a_finished_study_of_the_first_release_trains_nothing(folder, old, cli, 
     assert not trained
 
 
+@pytest.mark.long
 def test_a_study_of_the_first_release_trains_only_what_is_new_or_edited(old, cli, trained):
     flags = {"out": "extended-study", "plugin": "mixed.py", "seeds": 4, "json": True}
     (row,) = cli("study", **flags).ok().json["comparisons"]
@@ -124,6 +125,7 @@ def test_a_plugin_edited_during_a_study_fails_its_runs(tiny, cli):
     assert "attn=gated changed" in outcome.err
 
 
+@pytest.mark.long
 def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, trained):
     source = (EXAMPLES / "gated.py").read_text("utf-8")
     Path("gated.py").write_text(f"{source}\nimport my_gate_helper\n", encoding="utf-8")
@@ -145,6 +147,7 @@ def test_an_edited_plugin_or_corpus_is_never_served_from_the_cache(tiny, cli, tr
     assert run_again() == ["baseline", "attn=gated"]
 
 
+@pytest.mark.long
 def test_text_replaced_during_a_study_is_neither_pooled_nor_reused(tiny, cli, trained):
     shutil.copy(tiny["data"], "text.txt")
     words, flags = (
@@ -231,6 +234,7 @@ def test_an_edit_to_a_file_that_a_plugin_reads_retrains_its_arm(
     assert delta(1) == (first, 0)
 
 
+@pytest.mark.long
 def test_reuse_says_what_is_not_tracked_and_fresh_trains_again(tiny, cli, trained):
     words, flags = ("study", "baseline", "rope"), tiny | {"seeds": 1, "json": True}
     first = cli(*words, **flags).ok()
@@ -264,6 +268,7 @@ def test_a_resume_never_makes_a_study_another_one(tiny, cli, trained):
     assert (stored("s")["comparisons"], trained) == (answer["comparisons"], [])
 
 
+@pytest.mark.long
 def test_an_unfinished_study_takes_another_precision_only_at_no_loss(tiny, cli, trained):
     cli("study", "baseline", "rope", **tiny, seeds=1, out="s").ok()
     baseline, rope = sorted(Path("s/runs").iterdir())

@@ -164,6 +164,7 @@ def test_a_second_idea_costs_only_its_own_runs(tiny, cli, trained):
     assert len(trained) == 2
 
 
+@pytest.mark.long
 def test_runs_are_borrowed_only_under_runs_and_never_past_fresh(tiny, cli, trained):
     def study(**flags):
         trained.clear()

@@ -50,6 +50,7 @@ def simulate(arms, effect):
 
 
 @pytest.mark.parametrize("arms", [1, 5])
+@pytest.mark.long
 def test_few_studies_with_no_effect_name_a_winner_or_loser(arms):
     named = sum(
         any(row.verdict in ("better", "worse") for row in rows) for rows in simulate(arms, 0)

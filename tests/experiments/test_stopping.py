@@ -109,6 +109,7 @@ def tuned_study(random, curvature, offset, effect, sequential):
         (0.05, 0.4, MARGIN, True),
     ],
 )
+@pytest.mark.long
 def test_tuned_intervals_hold_the_difference_at_the_truly_best_rates(
     curvature, offset, effect, sequential
 ):

@@ -111,6 +111,7 @@ def test_vary_repeats_the_comparison_or_compares_the_values(tiny, cli, trained):
     assert (row["control"], row["arm"], row["verdict"]) == ("width=16", "width=32", None)
 
 
+@pytest.mark.long
 def test_match_sets_steps_so_that_each_schedule_finishes(tiny, trained):
     tiny |= {"steps": 40, "eval_every": 99, "seeds": 1}
     arms = "baseline", "batch-size=8", "layers=4"
@@ -311,6 +312,7 @@ def shown_command(answer):
     return command
 
 
+@pytest.mark.long
 def test_the_reports_command_repeats_an_amended_study(tiny, cli, trained):
     Path("my idea.py").write_text(
         "import gptlab\nexperiment = gptlab.Experiment('m', pos='rope')", encoding="utf-8"

@@ -103,6 +103,7 @@ def test_the_quick_draws_hold_every_variant(registry):
 @pytest.mark.parametrize(
     "seed", [*QUICK_DRAWS, *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 400))]
 )
+@pytest.mark.long
 def test_a_drawn_combination_is_causal_cached_counted_and_reloads(seed, registry):
     # Past a window's first band, and linear attention's first chunk.
     shape = {"layers": 4, "heads": 4, "width": 16, "context": (20, 72)[seed % 2]}

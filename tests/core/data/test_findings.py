@@ -56,6 +56,7 @@ def test_short_documents_in_another_order_are_copies_and_dedupe_drops_them():
     assert mended.notes == ["--dedupe dropped 101 repeated documents."]
 
 
+@pytest.mark.long
 def test_the_overlap_stands_beside_every_verdict(tiny, cli, trained):
     tiny["data"] = write({"a.txt": prose(900), "copy of a.txt": prose(900)})
     caveat = "100% of the validation text is in the training text too"

@@ -67,6 +67,7 @@ def test_probes_are_what_a_plain_computation_gives(tiny):
     ],
     ids=range(3),
 )
+@pytest.mark.long
 def test_probes_work_with_any_variant_and_change_nothing(settings, with_softmax, tiny):
     given = tiny | settings | {"plugins": [*IDEAS, EXAMPLES / "latent.py"]}
     probed, plain = gptlab.train(**given, probe=ALL), gptlab.train(**given)

@@ -179,6 +179,7 @@ def test_private_text_reaches_wandb_only_on_request(shared, tiny, tmp_path, monk
 
 
 @pytest.mark.parametrize("fault", [401, pytest.param(503, marks=slow), "silent"])
+@pytest.mark.long
 def test_training_outlives_a_failing_service_and_can_be_synced_later(
     fault, tiny, connect, cli, monkeypatch
 ):

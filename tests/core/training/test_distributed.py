@@ -36,6 +36,7 @@ def two_ranks(*words, **flags):
     return process(*words, command=torchrun, env={"GLOO_SOCKET_IFNAME": "lo"}, **flags).ok()
 
 
+@pytest.mark.long
 def test_one_batch_two_accumulated_and_two_ranks_give_the_same_gradients(tiny, cli):
     """17 windows: the third update has one, which leaves a rank with none."""
     Path("spy.py").write_text(SPY, encoding="utf-8")

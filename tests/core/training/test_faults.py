@@ -90,6 +90,7 @@ def gptlab_listeners():
 
 
 @linux_only
+@pytest.mark.long
 def test_a_full_disk_is_a_message_and_the_last_checkpoint_still_resumes(tiny):
     Path("fills_up.py").write_text(FILLS_UP, encoding="utf-8")
     given = tiny | {"checkpoint_every": 2}
