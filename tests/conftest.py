@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,7 @@ os.environ.update(
     WANDB_CONFIG_DIR=str(SCRATCH / "wandb"),
     WANDB_DATA_DIR=str(SCRATCH / "wandb"),
 )
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 pytest.register_assert_rewrite("helpers")
 from helpers import EXAMPLES, IDEAS, ROOT, TINY, Outcome, prose  # noqa: E402

@@ -134,6 +134,8 @@ class RunFolder:
             record = read_as(RunRecord, self.config)
             for key in (*(CORE_OPTIONS.keys() & record.options.keys()), *_ALWAYS_STORED):
                 _check_setting(CORE_OPTIONS[key], record.options[key])
+            if "torch" not in record.versions or record.data.vocab_size < 1:
+                raise ValueError("it lacks torch's version, or a vocabulary")
         return record
 
     def read_summary(self) -> Summary:

@@ -189,6 +189,9 @@ def check_version(path: Path, version: int) -> None:
         )
 
 
+_MISFITS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Name the stored file whose content turns out not to be what we wrote."""
@@ -196,7 +199,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise GptlabError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
+    except _MISFITS as error:
         raise DamagedError(
             f"{path} is damaged, or gptlab did not write it ({type(error).__name__}: {error})."
         ) from error

@@ -12,7 +12,7 @@ from gptlab.config import Config, Registry
 from gptlab.plugins import PluginRecord, plugins_needed
 from gptlab.storage import RunSource
 from gptlab.support import note, quoted, read_as, reading, unknown
-from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.arms import Arm, paired
 from gptlab_experiments.study.first_format import added_variants, package_fingerprint
 from gptlab_experiments.study.plan import ANSWER, PLAN, is_study
 from gptlab_experiments.study.verdict import fairness
@@ -42,7 +42,9 @@ def read_study(folder: Path) -> tuple[StudyAnswer, list[list[Arm]]]:
     with reading(folder / ANSWER):
         for arms, table in zip(tables, answer.tables, strict=True):
             arms[0].budgets = [arm(each, table) for each in table.budgets]
-        for row in answer.comparisons:
+        for row, _ in zip(answer.comparisons, paired(tables), strict=True):
+            if any(len(pair) != 2 for pair in row.differences.values()):
+                raise ValueError("a difference is not a pair")
             control, own = tables[row.table][0], {a.name: a for a in tables[row.table]}[row.arm]
             control.vary = own.vary = row.vary
             if answer.tuning:

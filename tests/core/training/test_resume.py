@@ -100,6 +100,7 @@ def cut(path):
         (lambda: cut("run/config.json"), ["config.json is damaged"]),
         (lambda: cut("run/vocabulary.json"), ["vocabulary.json is damaged"]),
         (lambda: edit("run/vocabulary.json", pattern="("), ["vocabulary.json is damaged"]),
+        (lambda: edit("run/vocabulary.json", end_of_text=-1), ["vocabulary.json is damaged"]),
         (lambda: edit("run/config.json", format_version=2), ["config.json", "Upgrade"]),
         (lambda: edit("run/config.json", options=[]), ["config.json is damaged"]),
         (lambda: edit("run/config.json", options={"width": -1}), ["config.json", "--width"]),
@@ -178,7 +179,9 @@ def test_a_file_that_was_edited_by_hand_is_named_by_compare_and_resume(cli):
         (f"runs/{run}/config.json", edit, {"options": {}}),
         (f"runs/{run}/metrics.jsonl", edit_row, {"train/loss": "low"}),
         (f"runs/{run}/metrics.jsonl", edit_row, {"step": None}),
+        (f"runs/{run}/config.json", edit, {"versions": {}}),
         ("study.json", edit, {"comparisons": [{}]}),
+        ("study.json", edit, {"comparisons": []}),
         ("plan.json", edit, {"options": {"seeds": "many"}}),
         ("plan.json", edit, {"flags": [{"width": "wide"}]}),
     ]:
