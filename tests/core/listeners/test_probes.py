@@ -18,7 +18,7 @@ def listening(listen):
     listen.before_clipping = listen
 
     class Plugin:
-        gptlab_listeners = gptlab.hookimpl(staticmethod(lambda: [listen]))
+        gptlab_listeners = staticmethod(gptlab.hookimpl(lambda: [listen]))
 
     return Plugin
 

@@ -4,7 +4,7 @@ from gptlab.support import console
 
 
 def test_a_note_clears_the_bar_before_it_prints(monkeypatch, capsys):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     console.stderr.cache_clear()
     try:

@@ -98,7 +98,7 @@ def test_schedule_free_is_scored_and_saved_on_its_averaged_weights(tiny):
             )
 
     class Spy:
-        gptlab_listeners = gptlab.hookimpl(staticmethod(lambda: [listen]))
+        gptlab_listeners = staticmethod(gptlab.hookimpl(lambda: [listen]))
 
     given = tiny | FREE | {"weight_decay": 0, "grad_clip": 0}
     run = gptlab.train(**given, plugins=[*PLUGINS, Spy])
