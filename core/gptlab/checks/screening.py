@@ -18,6 +18,7 @@ from gptlab.config.options import keys_of
 from gptlab.config.schema import SHAPE, WIDEST_AT_FULL_RATE, ModelConfig
 from gptlab.config.variants import Variant
 from gptlab.model.build import outline
+from gptlab.model.gpt import GPT
 from gptlab.plugins.provenance import code_of, core_origin
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
@@ -109,9 +110,10 @@ def _failures(name: str, subject: Subject, suspects: Sequence[Variant]) -> list[
 
 def require_fit(config: Config) -> None:
     """Before a run, in a small model. Ignored positions only warn, as a release trains them."""
-    for doubt in doubts(config):
+    shapes = outline(config, vocab_size=2)
+    for doubt in _doubts(config, shapes):
         note(f"Warning: {doubt}.")
-    if not needs_trying(outline(config, vocab_size=2)):
+    if not needs_trying(shapes):
         return
     subject = _subjects(config)[0]
     with CPU.active(), own_randomness():
@@ -123,7 +125,10 @@ def require_fit(config: Config) -> None:
 
 def doubts(config: Config) -> list[str]:
     """What a config does beyond what it says."""
-    shapes = outline(config, vocab_size=2)
+    return _doubts(config, outline(config, vocab_size=2))
+
+
+def _doubts(config: Config, shapes: GPT) -> list[str]:
     found = [*filter(None, [untied(shapes)])]
     has_fallen = config.given.get("lr") is None and config.model.width > WIDEST_AT_FULL_RATE
     if has_fallen and {*rates_of(shapes).values()} != {1}:
