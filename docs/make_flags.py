@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gptlab.config import flag, show
+from gptlab.config import flag, format_value
 from gptlab.plugins import load_registry
 from gptlab_experiments.cli.command import described
 from gptlab_experiments.cli.dispatch import COMMANDS
@@ -22,7 +22,7 @@ turned off with `--no-` before its name, or `=false` after it. Whole numbers may
 def table(options, registry):
     yield from ["| Flag | Default | Meaning |", "|---|---|---|"]
     for option in options:
-        default = "" if option.default is None else f"`{show(option.default)}`"
+        default = "" if option.default is None else f"`{format_value(option.default)}`"
         yield f"| `{flag(option.key)}` | {default} | {described(option, registry)} |"
     yield ""
 

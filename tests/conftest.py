@@ -68,7 +68,7 @@ def _on_a_cpu(request, monkeypatch):
 @pytest.fixture
 def unscreened(monkeypatch):
     """For many runs of a moment, whose check for leaks would take most of their time."""
-    monkeypatch.setattr(importlib.import_module("gptlab.api.train"), "leaks_of", lambda _: None)
+    monkeypatch.setattr(importlib.import_module("gptlab.api.train"), "find_leaks", lambda _: None)
 
 
 @pytest.fixture(scope="session")
@@ -133,7 +133,7 @@ def gpt2_tokenizer():
 @pytest.fixture
 def trained(monkeypatch):
     """The trials that were run. They run in this process, which saves importing torch for each."""
-    from gptlab.support import read_as, write_record
+    from gptlab.support import read_dataclass, write_record
     from gptlab_experiments.study.launch import job, pace, scheduler
     from gptlab_experiments.study.plan import JOB
 
@@ -146,7 +146,7 @@ def trained(monkeypatch):
         def start(self, wanted):
             labels.append(f"{wanted.labels.arm}, seed {wanted.settings['seed']}")
             write_record(path := wanted.folder.path / JOB, wanted)
-            job.work(read_as(job.Job, path), self.plugins)
+            job.work(read_dataclass(job.Job, path), self.plugins)
 
         is_running = ask_to_stop = close = lambda self: False
 

@@ -11,7 +11,7 @@ import yaml
 
 import gptlab
 from gptlab.config import flag
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.config.schema import SIZES
 from gptlab.plugins import load_registry
 from gptlab_experiments.cli.dispatch import COMMANDS, parse

@@ -10,8 +10,8 @@ from gptlab.api.train import Experiment, resume, train
 from gptlab.checks.runner import Finding, check
 from gptlab.config.formats import Format
 from gptlab.config.options import option
-from gptlab.config.variants import Variant
-from gptlab.data.decoding import DataFile
+from gptlab.config.registry import Variant
+from gptlab.ingest.decoding import DataFile
 from gptlab.model.attention import Attention
 from gptlab.model.context import Context, Position
 from gptlab.model.fast import gelu

@@ -28,9 +28,9 @@ def run_study(
     """`run-exp study`, with `settings` in the place of flags. Returns what --json prints."""
     from gptlab.plugins import as_plugins, load_registry
     from gptlab.support import as_dicts
-    from gptlab_experiments.study.amending import in_python
-    from gptlab_experiments.study.asking import ask
+    from gptlab_experiments.study.api import ask
     from gptlab_experiments.study.recipes import plugins_among
+    from gptlab_experiments.study.resume import in_python
 
     registry = load_registry([*as_plugins(plugins), *plugins_among(arms)])
     answer = ask(arms, [settings], registry, in_python(arms, settings, plugins))

@@ -10,7 +10,7 @@ from types import ModuleType
 from gptlab import Experiment, GptlabError
 from gptlab.config import Registry
 from gptlab.plugins import import_file
-from gptlab.support import reading, suggestion
+from gptlab.support import did_you_mean, read_errors
 from gptlab_experiments import scripts
 
 
@@ -30,7 +30,7 @@ def find_experiment(name: str, other_words: Iterable[str] = ()) -> Experiment:
     known = built_in()
     if name not in known:
         raise GptlabError(
-            f"Unknown experiment {name!r}.{suggestion(name, [*known, *other_words])}\n"
+            f"Unknown experiment {name!r}.{did_you_mean(name, [*known, *other_words])}\n"
             f"Choose from: {', '.join(known)}, or a .py file of your own."
         )
     experiment: Experiment = known[name].experiment
@@ -47,7 +47,7 @@ def protocol_in(file: str, registry: Registry) -> str:
 
 def sets_experiment(file: str | Path, plainly: bool = False) -> bool:
     """Whether it may, or plainly does, judging by its text. No file is run in order to find out."""
-    with reading(Path(file)):
+    with read_errors(Path(file)):
         source = Path(file).read_bytes()
     if plainly:
         return b"gptlab" in source and bool(re.search(rb"(?m)^experiment\s*[:=]", source))

@@ -18,10 +18,10 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.config.schema import MachineConfig
 from gptlab.model import Sampling
-from gptlab.model.build import build_model, outline
+from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import cost_of
 from gptlab.model.generate import generate
 from gptlab.plugins import load_registry
@@ -157,7 +157,7 @@ def peer_step(who, config, vocab, machine):
 
     def step():
         shape = config.training.batch_size, config.model.context + 1
-        windows = machine.upload(torch.randint(vocab, shape))
+        windows = machine.to_device(torch.randint(vocab, shape))
         optimizer.zero_grad()
         with machine.autocast():
             loss = forward(windows[:, :-1], windows[:, 1:])
@@ -187,8 +187,8 @@ def contender(who, name, pipe):
     )
     with machine.active():
         if who == "peak":
-            tokens = config.training.windows_per_update * config.model.context
-            flops = cost_of(outline(config, case.vocab)).flops_per_token * tokens
+            tokens = config.training.sequences_per_step * config.model.context
+            flops = cost_of(build_meta_model(config, case.vocab)).flops_per_token * tokens
             while pipe.recv():
                 pipe.send((flops / peak_flops(machine), 0))
             return

@@ -41,7 +41,7 @@ def prepare(file):
 
 def _prepare_once(folder):
     from gptlab.config.schema import DataConfig, MachineConfig
-    from gptlab.data.store import load_corpus
+    from gptlab.data.token_cache import load_corpus
     from gptlab.plugins.load import load_registry
     from gptlab.training.machine import Machine
 
@@ -63,10 +63,10 @@ def audit(file):
 
 def _audit_once(file, megabytes):
     from gptlab.config.schema import DataConfig, MachineConfig
-    from gptlab.data.choosing import choose
+    from gptlab.data.concat import RawCorpus
     from gptlab.data.findings import Findings
     from gptlab.data.formats import BUILT_IN
-    from gptlab.data.gathering import Gathered
+    from gptlab.ingest.select_files import select_files
     from gptlab.training.machine import Machine
 
     text = Path(file).read_text(encoding="utf-8")
@@ -77,10 +77,10 @@ def _audit_once(file, megabytes):
                 file=corpus,
             )
     config, machine = DataConfig(("corpus.jsonl",), "text"), Machine.choose(MachineConfig("cpu"))
-    sources, before = choose(config, {".jsonl": "json"}).sources, machine.peak_memory()
+    sources, before = select_files(config, {".jsonl": "json"}).sources, machine.peak_memory()
     with tempfile.TemporaryFile() as spool:
         start = time.perf_counter()
-        read = Gathered(spool, sources, config, {format.name: format for format in BUILT_IN})
+        read = RawCorpus(spool, sources, config, {format.name: format for format in BUILT_IN})
         gathered = time.perf_counter()
         Findings.of(read, read.text.split(None, {}))
     print(
@@ -109,7 +109,7 @@ def overhead():
     """Run it on a terminal, so that the progress bar is drawn."""
     import gptlab
     from gptlab.training.loop import Loop
-    from gptlab.training.step import Updater
+    from gptlab.training.step import Trainer
 
     spent = {"update": 0.0, "_validate": 0.0, "run": 0.0}
 
@@ -124,7 +124,7 @@ def overhead():
 
         setattr(owner, name, timed)
 
-    for owner, name in ((Updater, "update"), (Loop, "_validate"), (Loop, "run")):
+    for owner, name in ((Trainer, "update"), (Loop, "_validate"), (Loop, "run")):
         clock(owner, name)
     gptlab.train(wandb="offline")
     steps, validation, loop = spent.values()

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptlab.config import show
-from gptlab.config.layers import resolve
+from gptlab.config import format_value
+from gptlab.config.resolve import resolve
 from gptlab.plugins import load_registry
 from gptlab_experiments.cli.dispatch import COMMANDS
 
@@ -118,7 +118,9 @@ def test_swapping_a_variant_drops_the_options_of_the_layer_beneath():
 def test_a_config_survives_json_and_the_command_line(given):
     config = resolve([given], REGISTRY)
     assert resolve([json.loads(json.dumps(config.settings))], REGISTRY).settings == config.settings
-    typed = {key: show(value) for key, value in config.settings.items() if value is not None}
+    typed = {
+        key: format_value(value) for key, value in config.settings.items() if value is not None
+    }
     assert resolve([typed], REGISTRY).settings == config.settings
 
 

@@ -9,8 +9,8 @@ import pytest
 import gptlab
 import gptlab_experiments
 from gptlab.api import configure
-from gptlab.config import diff, layers_of
-from gptlab.config.layers import resolve
+from gptlab.config import diff, overrides_of
+from gptlab.config.resolve import resolve
 from helpers import process, prose
 
 
@@ -27,7 +27,7 @@ from helpers import process, prose
     ],
 )
 def test_an_experiment_is_the_baseline_plus_its_change(name, change, registry):
-    config = resolve(layers_of(gptlab_experiments.experiment(name)), registry)
+    config = resolve(overrides_of(gptlab_experiments.experiment(name)), registry)
     found = diff(resolve([], registry).settings, config.settings)
     assert {key: found[key][1] for key in found if key not in registry.owners} == change
 
@@ -193,7 +193,7 @@ def test_bench_reports_figures_that_agree_with_each_other(cli):
     ],
 )
 def test_a_name_says_what_was_changed_and_not_what_follows(name, flags, changes, registry):
-    own = layers_of(gptlab_experiments.experiment(name))
+    own = overrides_of(gptlab_experiments.experiment(name))
     assert list(configure(name, own, [flags], registry).labels.changes) == changes
 
 

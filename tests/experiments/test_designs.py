@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gptlab
-from gptlab.config import diff, parse_layer
+from gptlab.config import diff, parse_overrides
 from gptlab_experiments import run_study
 from gptlab_experiments.study.design import configure_arms
 from gptlab_experiments.study.plan import Plan
@@ -23,7 +23,7 @@ def changes(registry):
     """What each arm changes, without training any."""
 
     def of(*arms, flags=None, **options):
-        plan = Plan(recipes(arms, registry), [parse_layer(flags or {}, registry)], options, "")
+        plan = Plan(recipes(arms, registry), [parse_overrides(flags or {}, registry)], options, "")
         (table,) = configure_arms(plan, registry)
         (_, control), *others = table.items()
         found = {arm.name: diff(control.settings, config.settings) for arm, config in others}

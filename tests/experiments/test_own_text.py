@@ -12,7 +12,7 @@ from scipy.stats import t
 import gptlab
 import gptlab_experiments
 from gptlab.api import timing
-from gptlab.support import quoted
+from gptlab.support import shell_quote
 from gptlab_experiments.scripts import writer
 from gptlab_experiments.study.verdict.statistics import judge
 from helpers import InterruptAt, outcome_of, prose
@@ -75,7 +75,7 @@ def test_resume_points_to_the_way_to_train_longer_and_that_works(tiny, cli):
     tiny |= {"data": write({"a.json": records}), "field": "body", "split": "70/20/10"}
     first = gptlab.train(**tiny, optimizer="muon", muon_momentum=0.5, lr=0.01, out="my run")
     before = outcome_of("my run")
-    assert f"--init-from {quoted('my run')} --steps 6" in cli("resume", "my run").ok().err
+    assert f"--init-from {shell_quote('my run')} --steps 6" in cli("resume", "my run").ok().err
     command = cli("resume", "my run", steps=20).refused("--init-from").err.splitlines()[-1]
     longer = gptlab.Run(cli(*shlex.split(command)[1:], json=True).ok().json["folder"])
     assert longer.record.data == first.record.data
@@ -93,12 +93,12 @@ def test_resume_points_to_the_way_to_train_longer_and_that_works(tiny, cli):
 
 def chosen(text, **settings):
     from gptlab.api import configure
-    from gptlab.config import layers_of
+    from gptlab.config import overrides_of
     from gptlab.training import Machine
     from helpers.corpora import plain_registry
 
     settings["data"] = write({"a.txt": text})
-    config = configure("writer", layers_of(writer.experiment), [settings], plain_registry())
+    config = configure("writer", overrides_of(writer.experiment), [settings], plain_registry())
     return writer.fit(config, Machine.choose(config.machine)).settings
 
 

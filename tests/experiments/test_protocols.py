@@ -6,7 +6,7 @@ import pytest
 import gptlab
 from gptlab.api import configure
 from gptlab.config import diff
-from gptlab.model import outline
+from gptlab.model import build_meta_model
 from gptlab.model.cost import cost_of
 from helpers import EXAMPLES, process
 from helpers.servers import Wandb
@@ -99,7 +99,7 @@ def test_quick_is_what_it_was_and_its_control_is_gpt2(registry):
 def test_the_larger_protocols_have_the_budgets_that_they_name(registry):
     def budget(name, vocab_size):
         config = configure("baseline", [], [{"protocol": name}], registry)
-        cost = cost_of(outline(config, vocab_size))
+        cost = cost_of(build_meta_model(config, vocab_size))
         return cost.params, config.training.tokens, config.training.tokens * cost.flops_per_token
 
     assert budget("standard", 512)[2] / budget("quick", 512)[2] == pytest.approx(16, rel=0.01)

@@ -18,7 +18,7 @@ import gptlab
 from gptlab.api import prepare
 from gptlab.training import machine
 from gptlab_experiments import run_study
-from gptlab_experiments.study.launch import scheduler, sharing, worker
+from gptlab_experiments.study.launch import resources, scheduler, worker
 from gptlab_experiments.study.launch.job import Job
 from helpers import finish, linux_only, start, wait_for
 
@@ -114,7 +114,7 @@ def test_bf16_is_chosen_only_on_request_and_where_the_cpu_has_it(
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
     assert gptlab.train(**tiny, precision="fastest").settings["precision"] == chosen
-    assert machine.target(gptlab.config.DeviceConfig("cpu")) == ("cpu", "fp32")
+    assert machine.resolve_device(gptlab.config.DeviceConfig("cpu")) == ("cpu", "fp32")
 
 
 def test_if_one_arm_cannot_be_compiled_none_is(tiny, trained, monkeypatch, capsys):
@@ -140,7 +140,7 @@ def test_if_one_arm_cannot_be_compiled_none_is(tiny, trained, monkeypatch, capsy
 )
 def test_small_runs_share_a_gpu_as_far_as_they_fit(flops_per_token, needed, runs):
     card = SimpleNamespace(device=torch.device("cuda"), memory_limit=lambda: 16e9)
-    assert sharing.runs_on_one_card(flops_per_token * 4096, needed, card) == runs
+    assert resources.runs_on_one_card(flops_per_token * 4096, needed, card) == runs
 
 
 @pytest.mark.long

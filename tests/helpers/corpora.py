@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.store import load_corpus
+from gptlab.data.token_cache import load_corpus
 from gptlab.plugins.load import load_registry
 
 plain_registry = functools.cache(load_registry)

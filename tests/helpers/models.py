@@ -2,7 +2,7 @@
 
 import torch
 
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.model.build import build_model
 
 VOCABULARY = 50

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from gptlab.checks.runner import run_checks
-from gptlab.checks.subject import Subject
+from gptlab.checks.tiny_model import TinyModel
 from gptlab.config import CORE_OPTIONS
+from gptlab.config.registry import is_modifier
 from gptlab.config.schema import SLOTS
-from gptlab.config.variants import is_modifier
 from gptlab.model.cache import Cache
 from helpers.models import VOCABULARY, ids, scrambled
 
@@ -108,11 +108,11 @@ def test_a_drawn_combination_is_causal_cached_counted_and_reloads(seed, registry
     # Past a window's first band, and linear attention's first chunk.
     shape = {"layers": 4, "heads": 4, "width": 16, "context": (20, 72)[seed % 2]}
     settings = drawn(seed, registry)
-    subject = Subject(registry, shape, settings, registry.get("pos", settings["pos"]))
+    subject = TinyModel(registry, shape, settings, registry.get("pos", settings["pos"]))
     findings = run_checks(subject, ["combination", "cache", "flops", "reload"])
     assert [f for f in findings if f.status != "passed"] == [], settings
 
-    model, inputs = subject.scrambled().eval(), subject.ids("inputs")
+    model, inputs = subject.randomized().eval(), subject.ids("inputs")
     changed = torch.cat([inputs[:, :9], subject.ids("other")[:, 9:]], dim=1)
     full, other = model.logits(inputs), model.logits(changed)
     torch.testing.assert_close(other[:, :9], full[:, :9], atol=1e-5, rtol=0)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import gptlab
 from gptlab import Context
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.training.optim import build_optimizer, build_schedule
 from helpers.models import SHAPE, fresh, ids, scrambled
 

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 import transformers
 
 from gptlab import Extras
-from gptlab.checks.subject import CPU
-from gptlab.config.layers import resolve
+from gptlab.checks.tiny_model import CPU
+from gptlab.config.resolve import resolve
 from gptlab.model.build import build_model
 from gptlab.model.context import Context
 from gptlab.model.cost import cost_of
 from gptlab.storage import weights_of
 from gptlab.training.optim import build_optimizer
-from gptlab.training.step import Updater
+from gptlab.training.step import Trainer
 from gptlab_experiments.export.architectures import convert
 from helpers.models import LLAMA, SHAPE, VOCABULARY, fresh, ids, scrambled
 
@@ -252,7 +252,7 @@ def test_mup_passes_a_coordinate_check_that_gpt2_fails(registry):
     def changes(init, width):
         settings = SHAPE | {"init": init, "width": width, "heads": 2, "lr": 0.002, "batch_size": 3}
         config, windows, outputs = resolve([settings], registry), ids(length=17), []
-        updater = Updater(model := build_model(config, VOCABULARY), config, CPU)
+        trainer = Trainer(model := build_model(config, VOCABULARY), config, CPU)
         for step in (1, 2, 3):
             with ExitStack() as stack, torch.no_grad():
                 for part in (*model.blocks, model.head):
@@ -261,7 +261,7 @@ def test_mup_passes_a_coordinate_check_that_gpt2_fails(registry):
                     )
                     stack.enter_context(hook)
                 model.logits(windows[:, :-1])
-            updater.update(step, updater.batches(windows, 3), rate_share=1)
+            trainer.update(step, trainer.batches(windows, 3), lr_scale=1)
         return torch.stack([(b - a).std() for a, b in zip(outputs[:3], outputs[-3:], strict=True)])
 
     growth = {init: changes(init, 512) / changes(init, 64) for init in ("mup", "gpt2")}

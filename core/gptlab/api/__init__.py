@@ -2,13 +2,13 @@
 
 from gptlab.api.prepare import (
     choose_machine,
-    compiles,
-    corpus_for,
-    inputs_of,
+    input_fingerprints,
+    load_run_corpus,
+    pin_hub_datasets,
     prepare_run,
-    with_pinned_data,
+    should_compile,
 )
 from gptlab.api.settings import configure
-from gptlab.api.telling import warn_of_drive
+from gptlab.api.telling import warn_about_google_drive
 from gptlab.api.timing import seconds_per_step
-from gptlab.api.train import check_same_updates, resume_run, start_run
+from gptlab.api.train import check_same_global_batch, resume_run, start_run

@@ -2,25 +2,25 @@
 
 import math
 
-from gptlab.api.telling import describe_data
-from gptlab.checks.device import require_agreement
-from gptlab.config.layers import Config
+from gptlab.api.telling import print_corpus_summary
+from gptlab.checks.device import require_correct_device
+from gptlab.config.resolve import Config
 from gptlab.config.schema import HUB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
-from gptlab.data.hub import pinned, unpinned
-from gptlab.data.store import load_corpus
-from gptlab.model.build import outline
+from gptlab.data.token_cache import load_corpus
+from gptlab.ingest.hub import pinned, unpinned
+from gptlab.model.build import build_meta_model
 from gptlab.model.cost import cost_of
-from gptlab.plugins.provenance import code_of
+from gptlab.plugins.provenance import code_fingerprints
 from gptlab.storage.sources import RunSource, open_source
-from gptlab.support.console import note, size
+from gptlab.support.console import format_bytes, note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
-from gptlab.training.evaluate import SCORED_FOR_ONE_TRAINED, TRAIN_SAMPLE_TOKENS
-from gptlab.training.machine import DTYPES, Machine, emulates_bf16, target
-from gptlab.training.progress import Prepared
+from gptlab.training.evaluate import EVAL_SPEEDUP, TRAIN_SAMPLE_TOKENS
+from gptlab.training.machine import DTYPES, Machine, emulates_bf16, resolve_device
+from gptlab.training.progress import PreparedRun
 
 _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} | {
     ("cpu", "bf16"): 5e13
@@ -30,7 +30,7 @@ _LOADING_SHARE = 0.15
 """What a later seed spends on loading the compiled code, against the first on making it."""
 
 
-def with_pinned_data(config: Config, known: dict[str, str]) -> Config:
+def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
     """Data sets on the hub at one commit. `known` has those that are settled, and gains others."""
     names = config.data.data or ()
     known |= {name: pinned(name) for name in names if name.startswith(HUB) and name not in known}
@@ -38,7 +38,7 @@ def with_pinned_data(config: Config, known: dict[str, str]) -> Config:
     return config if data == names else config.but(data=data)
 
 
-def corpus_for(config: Config, quietly: bool = False) -> Corpus:
+def load_run_corpus(config: Config, quietly: bool = False) -> Corpus:
     """A new run's corpus, under the tokenizer of --init-from if there is one."""
     source = config.training.init_from
     start = open_source(source, config.registry) if source else None
@@ -51,7 +51,7 @@ def corpus_for(config: Config, quietly: bool = False) -> Corpus:
             "Name its --tokenizer, or train on .bin files."
         )
     if not quietly:
-        describe_data(config, corpus)
+        print_corpus_summary(config, corpus)
         if isinstance(start, RunSource) and _has_changed(start, config, corpus):
             note(
                 f"warning: The text or its split has changed since {source} was trained, so the "
@@ -68,20 +68,20 @@ def _has_changed(start: RunSource, config: Config, corpus: Corpus) -> bool:
 def choose_machine(config: Config) -> Machine:
     """Refuses a wrong device or a model that cannot fit, before any time goes into its corpus."""
     machine = Machine.choose(config.machine)
-    require_agreement(machine, config)
+    require_correct_device(machine, config)
     if machine.precision == "bf16" and emulates_bf16(machine.device):
         note("warning: This device only emulates bf16, slowly. --precision auto avoids that.")
-    smallest = cost_of(outline(config, vocab_size=2))
+    smallest = cost_of(build_meta_model(config, vocab_size=2))
     memory.check_weights_fit(smallest.params, 16, machine.memory_limit())
     return machine
 
 
-def prepare_run(config: Config, corpus: Corpus) -> Prepared:
+def prepare_run(config: Config, corpus: Corpus) -> PreparedRun:
     _check_enough_text(config, corpus)
-    return Prepared(config, corpus, cost_of(outline(config, corpus.vocab_size)))
+    return PreparedRun(config, corpus, cost_of(build_meta_model(config, corpus.vocab_size)))
 
 
-def settle(prepared: Prepared, machine: Machine) -> Prepared:
+def resolve_auto(prepared: PreparedRun, machine: Machine) -> PreparedRun:
     """With nothing left to choose: no `auto`, and no default that depends on the data."""
     config, corpus = prepared.config, prepared.corpus
     return prepared.but(
@@ -90,15 +90,15 @@ def settle(prepared: Prepared, machine: Machine) -> Prepared:
         device=machine.device.type if ":" not in config.machine.device else config.machine.device,
         precision=machine.precision,
         threads=machine.threads,
-        compile=compiles(config, prepared.flops),
+        compile=should_compile(config, prepared.flops),
     )
 
 
-def compiles(config: Config, flops: float, seeds: int = 1) -> bool:
+def should_compile(config: Config, flops: float, seeds: int = 1) -> bool:
     """Unless it is told, only where a run's `flops` at so many `seeds` repay the wait."""
     if config.machine.compile is not None:
         return config.machine.compile
-    least = _COMPILE_PAYS_FROM_FLOPS.get(target(config.machine), math.inf)
+    least = _COMPILE_PAYS_FROM_FLOPS.get(resolve_device(config.machine), math.inf)
     return flops * seeds > least * (1 + _LOADING_SHARE * (seeds - 1))
 
 
@@ -106,7 +106,9 @@ def _check_enough_text(config: Config, corpus: Corpus) -> None:
     have, need = len(corpus.train.tokens), config.model.context + 1
     if have < need:
         text_bytes = sum(split.bytes or 0 for split in corpus.splits.values())
-        in_all = f", or about {size(text_bytes * need / have)} of text in all" if have else ""
+        in_all = (
+            f", or about {format_bytes(text_bytes * need / have)} of text in all" if have else ""
+        )
         raise GptlabError(
             f"Too little text: the training split has {have} tokens, and one window of --context "
             f"{need - 1} needs at least {need}{in_all if corpus.train.bytes else ''}.\n"
@@ -115,7 +117,7 @@ def _check_enough_text(config: Config, corpus: Corpus) -> None:
     if corpus.train.documents is None:
         return  # token files bring their own split
     for (name, split), share in zip(
-        corpus.splits.items(), config.data.shares() or (), strict=False
+        corpus.splits.items(), config.data.split_fractions() or (), strict=False
     ):
         if share and not split.tokens:
             raise GptlabError(
@@ -130,20 +132,20 @@ def is_only_scored(config: Config) -> bool:
     return bool(labels.study and (config.training.protocol or labels.study_phase != "main"))
 
 
-def validation_interval(prepared: Prepared) -> int:
+def validation_interval(prepared: PreparedRun) -> int:
     """Ten validations, or as few as four when they would cost over a twentieth of training."""
     if is_only_scored(prepared.config):
-        return prepared.windows.steps
+        return prepared.sampler.steps
     scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
-    affordable = 0.05 * SCORED_FOR_ONE_TRAINED * prepared.tokens / scored
+    affordable = 0.05 * EVAL_SPEEDUP * prepared.tokens / scored
     times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
-    return math.ceil(prepared.windows.steps / times)
+    return math.ceil(prepared.sampler.steps / times)
 
 
-def inputs_of(prepared: Prepared, init_from: str | None) -> dict[str, str | None]:
+def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str, str | None]:
     """Fingerprints of all that a run depends on besides its settings and its machine."""
     config = prepared.config
-    inputs = {"text": fingerprint(prepared.corpus.describe()), **code_of(config)}
+    inputs = {"text": fingerprint(prepared.corpus.describe()), **code_fingerprints(config)}
     if init_from:
         files = open_source(init_from, config.registry).weight_files()
         inputs["weights"] = fingerprint([*map(file_hash, files)])

@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
-from gptlab.api.telling import tell_findings
-from gptlab.checks.device import require_agreement
-from gptlab.config.layers import parse_layer
+from gptlab.api.telling import print_corpus_warnings
+from gptlab.checks.device import require_correct_device
 from gptlab.config.options import flag, keys_of, parse_into
+from gptlab.config.registry import Registry
+from gptlab.config.resolve import parse_overrides
 from gptlab.config.schema import DataConfig, MachineConfig, ReadingConfig
-from gptlab.config.variants import Registry
 from gptlab.data.corpus import Corpus, Split, longest_copy
-from gptlab.data.store import load_corpus
+from gptlab.data.token_cache import load_corpus
 from gptlab.data.tokenizer import Tokenizer
-from gptlab.model.build import outline
+from gptlab.model.build import build_meta_model
 from gptlab.model.generate import Sampling, stream_text
 from gptlab.model.gpt import GPT
 from gptlab.plugins.load import Plugin, load_registry
 from gptlab.storage.checkpoint import mismatches, weights_of
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.sources import RunSource, load_model, open_source
-from gptlab.support.console import progress
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.support.console import show_progress
+from gptlab.support.errors import GptlabError, unknown_name_error
 from gptlab.support.files import read_record
 from gptlab.training import memory
 from gptlab.training.evaluate import Evaluator
@@ -105,11 +105,11 @@ class TrainedModel:
         self, source: str, registry: Registry, weights: str, machine: Mapping[str, Any]
     ) -> None:
         if weights not in ("last", "best"):
-            raise unknown("--weights", weights, ("last", "best"))
+            raise unknown_name_error("--weights", weights, ("last", "best"))
         self._machine = Machine.choose(parse_into(MachineConfig, machine))
         self._registry = registry
         self._source = open_source(source, registry, weights)
-        require_agreement(self._machine, self._source.config, trains=False)
+        require_correct_device(self._machine, self._source.config, trains=False)
         self._tokenizer = self._source.tokenizer()
         self._model = load_model(self._source).to(self._machine.device).eval()
 
@@ -146,7 +146,7 @@ class TrainedModel:
 
     def longest_copy(self, text: str, data: Any = None) -> str:
         """The longest stretch of `text` that stands verbatim in the run's training split."""
-        moved_to = parse_layer({"data": data}, self._registry)["data"]
+        moved_to = parse_overrides({"data": data}, self._registry)["data"]
         return longest_copy(text, self._own_corpus(moved_to).train.tokens, self._text_tokenizer())
 
     def evaluate(
@@ -162,12 +162,12 @@ class TrainedModel:
         With both `on` and `data`, the data is the run's own corpus in a new place.
         """
         config = self._source.config
-        given = parse_layer(
+        given = parse_overrides(
             reading | ({} if context is None else {"context": context}), self._registry
         )
         context = given.pop("context", config.model.context)
         if strange := set(given) - set(keys_of(ReadingConfig)):
-            raise unknown("setting", strange.pop(), keys_of(ReadingConfig))
+            raise unknown_name_error("setting", strange.pop(), keys_of(ReadingConfig))
         assert context is not None
         model = self._model if context <= config.model.context else self._stretched(context)
         is_own = on is not None or not given.get("data")
@@ -177,8 +177,8 @@ class TrainedModel:
         batch_size = max(1, config.training.batch_size * config.model.context // context)
         with (
             self._machine.active(),
-            memory.explaining_exhaustion(config, self._machine),
-            progress("Scoring", len(split.tokens)) as advance,
+            memory.explain_out_of_memory(config, self._machine),
+            show_progress("Scoring", len(split.tokens)) as advance,
         ):
             evaluator = Evaluator(model, self._machine, context, batch_size, after_batch=advance)
             limit = config.training.eval_tokens if is_own and on != "test" else None
@@ -201,7 +201,7 @@ class TrainedModel:
 
     def _stretched(self, context: int) -> GPT:
         config = self._source.config.but(context=context)
-        shapes = outline(config, self._source.vocab_size)
+        shapes = build_meta_model(config, self._source.vocab_size)
         if mismatches(shapes, weights_of(self._model)):
             raise GptlabError(
                 f"With --pos {config.model.pos}, this model has weights for only "
@@ -219,7 +219,7 @@ class TrainedModel:
 
     def _own_split(self, on: str, moved_to: Sequence[str] | None) -> Split:
         if on not in ("val", "test"):
-            raise unknown("--on", on, ("val", "test"))
+            raise unknown_name_error("--on", on, ("val", "test"))
         split = self._own_corpus(moved_to).splits[on]
         if not split.tokens:
             raise GptlabError(
@@ -233,7 +233,7 @@ class TrainedModel:
         corpus = load_corpus(config, self._registry, self._tokenizer)
         if corpus.tokenizer:
             self._text_tokenizer()  # or the text's ids would mean nothing to this model
-        tell_findings(corpus)
+        print_corpus_warnings(corpus)
         filled = [split for split in corpus.splits.values() if len(split.tokens)]
         if len(filled) != 1:
             raise GptlabError("Name the token files of one split, such as --data val.bin.")

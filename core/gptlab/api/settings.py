@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from gptlab.config.changes import labels_for
-from gptlab.config.choices import Choice, choices_in
-from gptlab.config.layers import Config, Layer, merge, parse_layer
-from gptlab.config.options import flag, keys_of, show
+from gptlab.config.choices import Choice, parse_choices
+from gptlab.config.options import flag, format_value, keys_of
+from gptlab.config.registry import Registry, is_modifier, options_for
+from gptlab.config.resolve import Config, Overrides, merge, parse_overrides
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, MachineConfig, OutputConfig
-from gptlab.config.variants import Registry, is_modifier, options_for
 from gptlab.plugins.load import resolve_all
 from gptlab.storage.sources import RunSource, open_source
 from gptlab.support.console import note_once
@@ -18,19 +18,19 @@ from gptlab.support.errors import GptlabError
 
 def configure(
     experiment: str,
-    own: Sequence[Layer],
-    overrides: Sequence[Layer],
+    own: Sequence[Overrides],
+    overrides: Sequence[Overrides],
     registry: Registry,
     spare: Collection[str] = (),
 ) -> Config:
     """`own` are the experiment's layers, and `overrides` those of a TOML file, flags or an arm."""
     registry.announce()
-    given = merge(parse_layer(layer, registry) for layer in [*own, *overrides])
+    given = merge(parse_overrides(layer, registry) for layer in [*own, *overrides])
     named = given.get("protocol")
     own = [*registry.protocol(named).layers, *own] if named else own
     config = resolve_all(*_with_inherited([*own, *overrides], registry), spare)
     config.labels = labels_for(config, experiment, own)
-    _tell_of_dropped_variants(config, merge(parse_layer(layer, registry) for layer in own))
+    _tell_of_dropped_variants(config, merge(parse_overrides(layer, registry) for layer in own))
     if experiment == "baseline" and config.training.init_from and not given.get("data"):
         source = open_source(config.training.init_from, registry)
         if isinstance(source, RunSource) and source.record.experiment != experiment:
@@ -38,10 +38,10 @@ def configure(
     return config
 
 
-def _tell_of_dropped_variants(config: Config, own: Layer) -> None:
+def _tell_of_dropped_variants(config: Config, own: Overrides) -> None:
     """A modifier by itself reads as an addition, but replaces the whole of the slot."""
     for slot in (slot for slot in MODEL_SLOTS if slot in own):
-        before, now = (choices_in(settings[slot]) for settings in (own, config.settings))
+        before, now = (parse_choices(settings[slot]) for settings in (own, config.settings))
         lost = [str(c) for c in before if c not in now and c.name != CORE_OPTIONS[slot].default]
         if lost and not {*now} <= {*before} and _are_modifiers(now, slot, config.registry):
             value = config.settings[slot]
@@ -54,10 +54,10 @@ def _are_modifiers(choices: Iterable[Choice], slot: str, registry: Registry) -> 
 
 
 def _with_inherited(
-    layers: Sequence[Layer], registry: Registry
-) -> tuple[Sequence[Layer], Registry]:
+    layers: Sequence[Overrides], registry: Registry
+) -> tuple[Sequence[Overrides], Registry]:
     """With the settings of --init-from among them, and its names meaning what they did there."""
-    parsed = [parse_layer(layer, registry) for layer in layers]
+    parsed = [parse_overrides(layer, registry) for layer in layers]
     index = max((i for i, layer in enumerate(parsed) if "init_from" in layer), default=None)
     if index is None or not parsed[index]["init_from"]:
         return layers, registry
@@ -71,8 +71,9 @@ def _with_inherited(
     for layer, (key, value) in itertools.product(parsed[index:], fixed.items()):
         if layer.get(key, value) != value:
             raise GptlabError(
-                f"{flag(key)} {show(layer[key])} conflicts with --init-from, which decides it "
-                f"({show(value)}). Drop {flag(key)}."
+                f"{flag(key)} {format_value(layer[key])} conflicts with --init-from, which decides "
+                "it "
+                f"({format_value(value)}). Drop {flag(key)}."
             )
     # An experiment may swap a variant or set the rate, but its shape gives way to the weights'.
     parts = [variant for variant in source.config.variants if variant.slot in MODEL_SLOTS]
@@ -101,6 +102,6 @@ def _to_train_longer(source: RunSource) -> dict[str, Any]:
     return kept | {"seed": config.training.seed + 1}
 
 
-def _without_data(layer: Layer) -> Layer:
+def _without_data(layer: Overrides) -> Overrides:
     """An experiment for the user's own text sets it to None."""
     return {key: value for key, value in layer.items() if key != "data"}

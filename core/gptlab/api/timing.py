@@ -3,14 +3,14 @@
 import math
 import time
 
-from gptlab.api.prepare import compiles, validation_interval
+from gptlab.api.prepare import should_compile, validation_interval
 from gptlab.model.build import build_model
-from gptlab.support.console import duration, note
+from gptlab.support.console import format_duration, note
 from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
 from gptlab.training.machine import Machine
-from gptlab.training.memory import explaining_exhaustion
-from gptlab.training.progress import Prepared
-from gptlab.training.step import Updater
+from gptlab.training.memory import explain_out_of_memory
+from gptlab.training.progress import PreparedRun
+from gptlab.training.step import Trainer
 
 _SECONDS_AROUND = 8
 """For starting Python, and at the end for the sample, the check for leaks and W&B."""
@@ -21,26 +21,26 @@ _LEAST_SHARE = 0.25
 """Of the budget, what is trained for even if reading the text took all of it."""
 
 
-def with_steps(prepared: Prepared, machine: Machine, began: float) -> Prepared:
+def minutes_to_steps(prepared: PreparedRun, machine: Machine, began: float) -> PreparedRun:
     """With its --minutes as steps, counted from the `time.monotonic` at which it `began`."""
     if not (minutes := prepared.config.training.minutes):
         return prepared
     budget = 60 * minutes
 
-    def fitted(compile: bool) -> Prepared:
+    def fitted(compile: bool) -> PreparedRun:
         trial = prepared.but(minutes=None, steps=1, compile=compile)
         step = seconds_per_step(trial, machine, min(30, max(0.2, budget / 30)))
         spent = machine.sum([_seconds_since(began)])[0] / machine.ranks + _SECONDS_AROUND
         return _filling(prepared, max(budget - spent, _LEAST_SHARE * budget), step)
 
     plan = fitted(bool(prepared.config.machine.compile))
-    if prepared.config.machine.compile is None and compiles(plan.config, plan.flops):
+    if prepared.config.machine.compile is None and should_compile(plan.config, plan.flops):
         plan = fitted(compile=True).but(compile=True)
     elif prepared.config.machine.compile is None:
         plan = plan.but(compile=False)
     late = _seconds_since(began) + _SECONDS_AROUND > (1 - _LEAST_SHARE) * budget
     why = " Getting ready took most of that, so it will run over." if late else ""
-    note(f"{plan.windows.steps:,} steps fit into {duration(budget)}.{why}")
+    note(f"{plan.sampler.steps:,} steps fit into {format_duration(budget)}.{why}")
     return plan
 
 
@@ -48,11 +48,11 @@ def _seconds_since(began: float) -> float:
     return time.monotonic() - began
 
 
-def _filling(prepared: Prepared, seconds: float, step: float) -> Prepared:
+def _filling(prepared: PreparedRun, seconds: float, step: float) -> PreparedRun:
     """Validations included. Scoring a token costs about two fifths of training on it."""
     training, context = prepared.config.training, prepared.config.model.context
     scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
-    validation = 0.4 * scored / (training.windows_per_update * context)
+    validation = 0.4 * scored / (training.sequences_per_step * context)
     most = max(1, int(seconds * (1 - _SPARE) / step))
     every = training.eval_every or validation_interval(prepared.but(minutes=None, steps=most))
     if training.eval_every:
@@ -62,7 +62,7 @@ def _filling(prepared: Prepared, seconds: float, step: float) -> Prepared:
     return prepared.but(minutes=None, steps=max(1, int(steps)))
 
 
-def seconds_per_step(prepared: Prepared, machine: Machine, seconds: float) -> float:
+def seconds_per_step(prepared: PreparedRun, machine: Machine, seconds: float) -> float:
     """Of a model that is then thrown away. Every rank arrives at the same figure."""
     config, step = prepared.config, 0
 
@@ -70,15 +70,15 @@ def seconds_per_step(prepared: Prepared, machine: Machine, seconds: float) -> fl
         nonlocal step
         start = time.perf_counter()
         for _ in range(updates):
-            batches = updater.batches(
+            batches = trainer.batches(
                 *prepared.share(step := step + 1, machine.rank, machine.ranks)
             )
-            updater.update(step, batches, rate_share=0.1)
+            trainer.update(step, batches, lr_scale=0.1)
         machine.synchronize()
         return machine.sum([time.perf_counter() - start])[0] / machine.ranks / updates
 
-    with machine.active(), explaining_exhaustion(config, machine):
-        updater = Updater(build_model(config, prepared.corpus.vocab_size), config, machine)
+    with machine.active(), explain_out_of_memory(config, machine):
+        trainer = Trainer(build_model(config, prepared.corpus.vocab_size), config, machine)
         timed(1)  # which also makes the optimizer's state
         first = timed(1)
         if not (updates := int(seconds / first / _SPELLS)):

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gptlab.checks.subject import CPU, VOCABULARY, Subject, own_randomness, reseed
-from gptlab.config.layers import Config
-from gptlab.config.variants import Registry
+from gptlab.checks.tiny_model import CPU, TINY_VOCAB_SIZE, TinyModel, fork_python_rng, reseed
+from gptlab.config.registry import Registry
+from gptlab.config.resolve import Config
 from gptlab.model.gpt import GPT
 from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine
-from gptlab.training.step import Updater
+from gptlab.training.step import Trainer
 
 _LEAST_ALLOWED = {"logits": 0.01, "gradients": 0.01, "updates": 0.05}
 """As shares of each. TF32 rounds by 0.001, and Muon updates in bf16 wherever a card has it."""
@@ -25,7 +25,7 @@ _TIMES_ROUNDING = 4
 _agreed: set[tuple[object, ...]] = set()
 
 
-def require_agreement(machine: Machine, config: Config, trains: bool = True) -> None:
+def require_correct_device(machine: Machine, config: Config, trains: bool = True) -> None:
     """In GPT-2, so that no plugin is to blame. The head size is the run's, as it picks kernels."""
     shape = config.model.width // config.model.heads, config.model.context
     if not machine.is_accelerator or (key := (machine, *shape, trains)) in _agreed:
@@ -41,7 +41,7 @@ def faulty_device(
     width = 2 * min(head_size, 128)
     shape = {"layers": 1, "heads": 2, "width": width, "context": max(8, min(context, 32))}
     # Larger weights would saturate the softmax, whose rounding would then excuse any error.
-    gpt2 = Subject(registry, shape, {}, registry.get("attn", "mha"), machine, noise=width**-0.5)
+    gpt2 = TinyModel(registry, shape, {}, registry.get("attn", "mha"), machine, noise=width**-0.5)
     try:
         problem = disagreement(gpt2, trains)
     except RuntimeError as error:  # as when this build has no kernels for the card
@@ -63,7 +63,7 @@ class _Outcome(NamedTuple):
     """What is wrong whatever the CPU computes."""
 
 
-def disagreement(subject: Subject, trains: bool = True) -> str | None:
+def disagreement(subject: TinyModel, trains: bool = True) -> str | None:
     """Between one step on the subject's machine and on the CPU."""
     machine = subject.machine
     found = _outcome(subject, machine, trains, seed=1)
@@ -83,9 +83,9 @@ def _distance(found: Tensor, exact: Tensor) -> float:
     return float((found - exact).norm() / exact.norm().clamp(min=1e-30))
 
 
-def _outcome(subject: Subject, machine: Machine, trains: bool, seed: int) -> _Outcome:
-    with machine.active(), own_randomness():
-        model, ids = subject.scrambled().to(machine.device), subject.ids("device")
+def _outcome(subject: TinyModel, machine: Machine, trains: bool, seed: int) -> _Outcome:
+    with machine.active(), fork_python_rng():
+        model, ids = subject.randomized().to(machine.device), subject.ids("device")
         # Validation runs without gradients, and may take other kernels for that.
         with torch.no_grad():
             results = {"logits": _logits(model.eval(), ids, machine)}
@@ -98,32 +98,32 @@ def _outcome(subject: Subject, machine: Machine, trains: bool, seed: int) -> _Ou
 def _logits(model: GPT, ids: Tensor, machine: Machine) -> Tensor:
     reseed(0, machine)
     with machine.autocast():
-        return model.logits(machine.upload(ids)).detach().float().cpu()
+        return model.logits(machine.to_device(ids)).detach().float().cpu()
 
 
 def _sees_the_future(model: GPT, ids: Tensor, machine: Machine) -> bool:
     cut, other = ids.shape[1] // 4 | 1, ids.clone()  # odd, so inside any block of queries
-    other[:, cut:] = (ids[:, cut:] + 1) % VOCABULARY
+    other[:, cut:] = (ids[:, cut:] + 1) % TINY_VOCAB_SIZE
     before, again, after = (_logits(model, each, machine)[:, cut - 1] for each in (ids, ids, other))
     return _distance(after, before) > max(_LEAST_ALLOWED["logits"], 2 * _distance(again, before))
 
 
-def _step(subject: Subject, machine: Machine, seed: int, results: dict[str, Tensor]) -> _Outcome:
-    updater = Updater(subject.scrambled(), subject.config(), machine)
-    batches = updater.batches(subject.ids("device"), in_update=4)
-    weights = [weight for weight in updater.model.parameters() if weight.requires_grad]
+def _step(subject: TinyModel, machine: Machine, seed: int, results: dict[str, Tensor]) -> _Outcome:
+    trainer = Trainer(subject.randomized(), subject.config(), machine)
+    batches = trainer.batches(subject.ids("device"), in_update=4)
+    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
     before = _joined(weights)
 
     def keep_gradients(_: Tensor) -> None:
         results["gradients"] = _joined([0 * w if w.grad is None else w.grad for w in weights])
 
     if machine.precision == "fp16":
-        updater.scaler = torch.amp.GradScaler(machine.device.type, init_scale=2.0**100)
-        updater.update(seed, batches, rate_share=1)
+        trainer.scaler = torch.amp.GradScaler(machine.device.type, init_scale=2.0**100)
+        trainer.update(seed, batches, lr_scale=1)
         if not torch.equal(_joined(weights), before):
             return _Outcome(results, "A step whose gradients overflow is not skipped.")
-        updater.scaler.update(new_scale=64.0)
-    updater.update(seed, batches, rate_share=1, before_clipping=keep_gradients)
+        trainer.scaler.update(new_scale=64.0)
+    trainer.update(seed, batches, lr_scale=1, before_clipping=keep_gradients)
     # Adam takes a whole step for a gradient that is mere rounding, so such steps count for little.
     updates = (_joined(weights) - before) * results["gradients"].abs()
     return _Outcome(results | {"updates": updates}, None)

@@ -7,34 +7,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptlab.checks.subject import VOCABULARY, Subject, differ, reseed, seeded_logits
+from gptlab.checks.tiny_model import TINY_VOCAB_SIZE, TinyModel, differ, reseed, seeded_logits
 from gptlab.model.gpt import GPT
 from gptlab.model.head import Prediction
+from gptlab.model.instrument import wrap_method
 from gptlab.model.modifier import modifiers_of
 from gptlab.model.slots import Extras
-from gptlab.model.watching import around_method
 
 Part = tuple[slice, slice]
 """Rows and times of a batch."""
 _ALL = slice(None)
 
 
-def _leak(subject: Subject, cuts: list[tuple[Part, Part]]) -> str | None:
+def _leak(subject: TinyModel, cuts: list[tuple[Part, Part]]) -> str | None:
     """The mode in which outputs in the first part of a cut depend on inputs in its second."""
     ids = subject.ids("leak")
     for mode in ("evaluation", "training"):
         training = mode == "training"
         for seen, hidden in cuts:
             other = ids.clone()
-            other[hidden] = (ids[hidden] + 1 + subject.ids("other")[hidden] // 2) % VOCABULARY
+            other[hidden] = (ids[hidden] + 1 + subject.ids("other")[hidden] // 2) % TINY_VOCAB_SIZE
             # Fresh models, so that state kept by one pass cannot pass for a leak.
             before, after = (
-                seeded_logits(subject.scrambled().train(training), x) for x in (ids, other)
+                seeded_logits(subject.randomized().train(training), x) for x in (ids, other)
             )
-            model = subject.scrambled(dropout=0.1).train(training)
+            model = subject.randomized(dropout=0.1).train(training)
             # Noise from a generator of the plugin's own changes the outputs for the same ids too.
             depends = differ(before[seen], after[seen]) and not differ(
-                before, seeded_logits(subject.scrambled().train(training), ids)
+                before, seeded_logits(subject.randomized().train(training), ids)
             )
             if depends or _gradient(model, ids, seen)[hidden].any():
                 return mode
@@ -51,7 +51,7 @@ def _gradient(model: GPT, ids: Tensor, outputs: Part) -> Tensor:
     return gradient.abs() > 1e-6 * gradient.abs().max()
 
 
-def future(subject: Subject) -> str | None:
+def future(subject: TinyModel) -> str | None:
     last = subject.context - 1
     cuts = [((_ALL, slice(cut)), (_ALL, slice(cut, None))) for cut in (1, last // 2, last)]
     mode = _leak(subject, cuts)
@@ -61,7 +61,7 @@ def future(subject: Subject) -> str | None:
     )
 
 
-def other_rows(subject: Subject) -> str | None:
+def other_rows(subject: TinyModel) -> str | None:
     first, rest = (slice(1), _ALL), (slice(1, None), _ALL)
     mode = _leak(subject, [(first, rest), (rest, first)])
     return mode and (
@@ -70,26 +70,28 @@ def other_rows(subject: Subject) -> str | None:
     )
 
 
-def target(subject: Subject) -> str | None:
+def target(subject: TinyModel) -> str | None:
     window = torch.cat([subject.ids("target"), subject.ids("end")[:, :1]], dim=1)
     ids, targets = window[:, :-1], window[:, 1:]
     first, again = (_given_targets(subject, ids, targets) for _ in range(2))
     if differ(first.logits_after, again.logits_after):
         return None  # noise of its own, which nothing can be told from
-    other = _given_targets(subject, ids, (targets + 1) % VOCABULARY)
+    other = _given_targets(subject, ids, (targets + 1) % TINY_VOCAB_SIZE)
     if differ(first.logits_after, other.logits_after) or differ(*first.reported_and_true):
         return (
             "The logits, or the loss that is reported, depend on the targets that were given. "
             "A loss must keep nothing that the head or the model reads."
         )
     changed, place = window.clone(), subject.context // 2 + 1
-    changed[:, place] = (window[:, place] + 1) % VOCABULARY
+    changed[:, place] = (window[:, place] + 1) % TINY_VOCAB_SIZE
     other = _given_targets(subject, changed[:, :-1], changed[:, 1:])
     calls = zip(first.predictions, again.predictions, other.predictions, strict=False)
     for (hidden, wanted), (repeated, _), (other_hidden, other_wanted) in calls:
         if wanted.shape != other_wanted.shape or differ(hidden, repeated):
             continue
-        rows = torch.isin(wanted, window[:, place]) & (other_wanted == (wanted + 1) % VOCABULARY)
+        rows = torch.isin(wanted, window[:, place]) & (
+            other_wanted == (wanted + 1) % TINY_VOCAB_SIZE
+        )
         if rows.sum() >= len(window) and differ(hidden[rows], other_hidden[rows]):
             return (
                 "A state that the loss sends through the head has seen the very token that it "
@@ -106,9 +108,9 @@ class _Trained(NamedTuple):
 
 
 @torch.no_grad()
-def _given_targets(subject: Subject, ids: Tensor, targets: Tensor) -> _Trained:
+def _given_targets(subject: TinyModel, ids: Tensor, targets: Tensor) -> _Trained:
     """A fresh model that is shown them in training, and then in validation."""
-    model, predictions = subject.scrambled().train(), []
+    model, predictions = subject.randomized().train(), []
 
     made: list[tuple[Tensor, Tensor]] = []
 
@@ -123,7 +125,7 @@ def _given_targets(subject: Subject, ids: Tensor, targets: Tensor) -> _Trained:
 
     with ExitStack() as stack, torch.enable_grad():
         for modifier in modifiers_of(model.loss):
-            spying = around_method(modifier, "on_prediction", lambda f, p: f(Spy(**vars(p))))
+            spying = wrap_method(modifier, "on_prediction", lambda f, p: f(Spy(**vars(p))))
             stack.enter_context(spying)
         reseed(0)
         terms = model(ids, targets).losses.values()

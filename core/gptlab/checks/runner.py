@@ -6,18 +6,18 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gptlab.checks.combining import misfit
+from gptlab.checks.compatibility import check_modifiers
 from gptlab.checks.device import disagreement, faulty_device
-from gptlab.checks.probes import CHECKS
-from gptlab.checks.subject import CPU, TINY_SHAPE, Subject, own_randomness
-from gptlab.config.choices import Choice, choices_in, spelt
-from gptlab.config.layers import parse_layer
+from gptlab.checks.suite import CHECKS
+from gptlab.checks.tiny_model import CPU, TINY_SHAPE, TinyModel, fork_python_rng
+from gptlab.config.choices import Choice, join_choices, parse_choices
 from gptlab.config.options import flag, key_of, keys_of, parse_into
+from gptlab.config.registry import Registry, Variant, is_modifier
+from gptlab.config.resolve import parse_overrides
 from gptlab.config.schema import SLOTS, DeviceConfig
-from gptlab.config.variants import Registry, Variant, is_modifier
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab.support.console import note
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.support.errors import GptlabError, unknown_name_error
 from gptlab.training.machine import Machine
 
 ONLY_WARN = ("positions", "initial-loss", "overfit")
@@ -41,7 +41,7 @@ def check(
     registry = load_registry(plugins)
     if unloaded := [variant for variant in given if variant not in list(registry)]:
         registry = load_registry([*as_plugins(plugins), *unloaded])
-    options = parse_layer(settings, registry)
+    options = parse_overrides(settings, registry)
     where = {key: options.pop(key) for key in keys_of(DeviceConfig) if key in options}
     machine = Machine.choose(parse_into(DeviceConfig, {"device": "cpu"} | where))
     subjects = [_subject(registry, options, variant) for variant in given]
@@ -60,7 +60,7 @@ def check(
     return findings + (_on_device(machine, subjects) if machine.is_accelerator else [])
 
 
-def _on_device(machine: Machine, subjects: Sequence[Subject]) -> list[Finding]:
+def _on_device(machine: Machine, subjects: Sequence[TinyModel]) -> list[Finding]:
     """No variant is blamed for what GPT-2 gets wrong there too."""
     name = str(machine.device)
     if problem := faulty_device(machine, subjects[0].registry, head_size=64, context=32):
@@ -69,36 +69,36 @@ def _on_device(machine: Machine, subjects: Sequence[Subject]) -> list[Finding]:
     return [Finding(name, "device", "passed"), *(_run("device", disagreement, s) for s in moved)]
 
 
-def _subject(registry: Registry, options: Mapping[str, Any], variant: Variant) -> Subject:
+def _subject(registry: Registry, options: Mapping[str, Any], variant: Variant) -> TinyModel:
     """It joins the stack that the flags give its slot, in the place of any rival."""
     slot = variant.slot
-    choices = [*choices_in(options[slot])] if slot in options else []
+    choices = [*parse_choices(options[slot])] if slot in options else []
     if variant.name not in (choice.name for choice in choices):
         if not is_modifier(variant):
             choices = [c for c in choices if c.layers or is_modifier(registry.get(slot, c.name))]
         choices.append(Choice(variant.name))
-    settings = {**options, slot: spelt(*choices)}
-    return Subject(registry, {**TINY_SHAPE, "layers": _depth(settings)}, settings, variant)
+    settings = {**options, slot: join_choices(*choices)}
+    return TinyModel(registry, {**TINY_SHAPE, "layers": _depth(settings)}, settings, variant)
 
 
 def _depth(settings: Mapping[str, Any]) -> int:
     """The least that has a layer for every choice. It is even, for stacks that pair layers."""
     choices = [
-        choice for slot in SLOTS if slot in settings for choice in choices_in(settings[slot])
+        choice for slot in SLOTS if slot in settings for choice in parse_choices(settings[slot])
     ]
     depths = range(TINY_SHAPE["layers"], 65, 2)
     fitting = (n for n in depths if all(any(map(each.covers, range(n))) for each in choices))
     return next(fitting, depths[0])
 
 
-def _find(text: str, registry: Registry, options: Mapping[str, Any]) -> list[Subject]:
+def _find(text: str, registry: Registry, options: Mapping[str, Any]) -> list[TinyModel]:
     slot, _, value = text.rpartition("=")
-    names = [choice.name for choice in choices_in(value)]
+    names = [choice.name for choice in parse_choices(value)]
     slots = [s for s in SLOTS if key_of(slot) in (s, "") and all((s, n) in registry for n in names)]
     if not slots:
         known = dict.fromkeys(variant.name for variant in registry)
         wrong = next((name for name in names if name not in known), text)
-        raise unknown("variant", wrong, known, "\n".join(registry.failures))
+        raise unknown_name_error("variant", wrong, known, "\n".join(registry.failures))
     return [
         _subject(registry, {**options, **_stack(slot, value)}, registry.get(slot, name))
         for slot in slots
@@ -111,30 +111,34 @@ def _stack(slot: str, value: str) -> dict[str, str]:
     return {slot: value} if "+" in value or "@" in value else {}
 
 
-def _by_default(registry: Registry, options: Mapping[str, Any]) -> list[Subject]:
+def _by_default(registry: Registry, options: Mapping[str, Any]) -> list[TinyModel]:
     """The outside variants and those that the flags stack, or else all that the flags allow."""
     stacked = [
         registry.get(slot, choice.name)
         for slot in SLOTS
         if _stack(slot, options.get(slot, ""))
-        for choice in choices_in(options[slot])
+        for choice in parse_choices(options[slot])
     ]
     outside = [variant for variant in registry if registry.origin(variant).name != "gptlab"]
     if chosen := [*dict.fromkeys([*outside, *stacked])]:
         return [_subject(registry, options, variant) for variant in chosen]
     subjects = [_subject(registry, options, variant) for variant in registry]
-    return [each for each in subjects if not (options and each.built() and misfit(each.fresh()))]
+    return [
+        each
+        for each in subjects
+        if not (options and each.built() and check_modifiers(each.fresh()))
+    ]
 
 
-def run_checks(subject: Subject, names: Collection[str] = CHECKS) -> list[Finding]:
+def run_checks(subject: TinyModel, names: Collection[str] = CHECKS) -> list[Finding]:
     # `effect` compares with the model less the variant, and a default or an inner one stays in it.
     less = subject.without(subject.variant)
     stays = "effect" in names and subject.variant in (less.built() or less.config().variants)
-    with CPU.active(), own_randomness():
+    with CPU.active(), fork_python_rng():
         return [_run(n, CHECKS[n], subject) for n in names if n != "effect" or not stays]
 
 
-def _run(name: str, problem_of: Callable[[Subject], str | None], subject: Subject) -> Finding:
+def _run(name: str, problem_of: Callable[[TinyModel], str | None], subject: TinyModel) -> Finding:
     variant = subject.variant
     try:
         message = problem_of(subject)

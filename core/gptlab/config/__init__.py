@@ -1,8 +1,17 @@
 """Settings: what each one is, the variants that they name, and how their layers become a Config."""
 
-from gptlab.config.changes import all_changes, departures, diff, laid_down
-from gptlab.config.layers import Config, Labels, Layer, merge, parse_layer, read_toml
-from gptlab.config.options import Option, flag, key_of, keys_of, options_of, parse_into, show
+from gptlab.config.changes import describe_changes, diff, protocol_diff, protocol_settings
+from gptlab.config.options import (
+    Option,
+    flag,
+    format_value,
+    key_of,
+    keys_of,
+    options_of,
+    parse_into,
+)
+from gptlab.config.registry import Registry, options_for, overrides_of
+from gptlab.config.resolve import Config, Labels, Overrides, merge, parse_overrides, read_toml
 from gptlab.config.schema import (
     BUDGETS,
     CORE_OPTIONS,
@@ -13,4 +22,3 @@ from gptlab.config.schema import (
     OutputConfig,
     ReadingConfig,
 )
-from gptlab.config.variants import Registry, layers_of, options_for

@@ -3,13 +3,20 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gptlab.config.layers import Config, Labels, Layer, merge, parse_layer, with_budget
-from gptlab.config.options import Option, flag, show, with_derived
+from gptlab.config.options import Option, flag, format_value, with_derived
+from gptlab.config.registry import Registry
+from gptlab.config.resolve import (
+    Config,
+    Labels,
+    Overrides,
+    merge,
+    parse_overrides,
+    with_default_budget,
+)
 from gptlab.config.schema import BUDGETS, CORE_OPTIONS, SLOTS
-from gptlab.config.variants import Registry
 
 
-def diff(before: Layer, after: Layer) -> dict[str, list[Any]]:
+def diff(before: Overrides, after: Overrides) -> dict[str, list[Any]]:
     """Each setting that makes `after` another experiment, as [its value before, and after]."""
     pairs = {key: [before.get(key), after.get(key)] for key in {**before, **after}}
     return {
@@ -20,10 +27,10 @@ def diff(before: Layer, after: Layer) -> dict[str, list[Any]]:
     }
 
 
-def _other_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -> list[str]:
+def _other_changes(before: Overrides, after: Overrides, options: Mapping[str, Option]) -> list[str]:
     """As key=value, but for variants, private settings, and those that both leave to be derived."""
 
-    def is_derived(key: str, settings: Layer) -> bool:
+    def is_derived(key: str, settings: Overrides) -> bool:
         if key not in options or not options[key].derive:
             return False
         left_open = with_derived({**settings, key: None}, [*CORE_OPTIONS.values(), options[key]])
@@ -31,7 +38,7 @@ def _other_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -
 
     changed = diff(before, after)
     return [
-        f"{flag(key)[2:]}={show(value)}"
+        f"{flag(key)[2:]}={format_value(value)}"
         for key, value in after.items()
         if key in changed
         and not (key in CORE_OPTIONS and CORE_OPTIONS[key].slot and value)
@@ -42,7 +49,7 @@ def _other_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -
     ]
 
 
-def _variant_changes(before: Layer, after: Layer) -> tuple[str, ...]:
+def _variant_changes(before: Overrides, after: Overrides) -> tuple[str, ...]:
     changed = diff(before, after)
     slots = [slot for slot in SLOTS if slot in changed]
     names = [f"no-{slot}" if after[slot] == "none" else after[slot] for slot in slots]
@@ -53,15 +60,17 @@ def _variant_changes(before: Layer, after: Layer) -> tuple[str, ...]:
     )
 
 
-def all_changes(before: Layer, after: Layer, options: Mapping[str, Option]) -> list[str]:
+def describe_changes(
+    before: Overrides, after: Overrides, options: Mapping[str, Option]
+) -> list[str]:
     return [*_variant_changes(before, after), *_other_changes(before, after, options)]
 
 
-def labels_for(config: Config, experiment: str, own: Iterable[Layer]) -> Labels:
+def labels_for(config: Config, experiment: str, own: Iterable[Overrides]) -> Labels:
     """`own` are the experiment's layers, which need not be valid without the flags."""
     registry = config.registry
     defaults = {key: option.default for key, option in registry.options.items()}
-    plain = with_budget(defaults | merge(parse_layer(layer, registry) for layer in own))
+    plain = with_default_budget(defaults | merge(parse_overrides(layer, registry) for layer in own))
     added = _variant_changes(plain, config.settings)
     return Labels(
         experiment=experiment,
@@ -72,14 +81,14 @@ def labels_for(config: Config, experiment: str, own: Iterable[Layer]) -> Labels:
     )
 
 
-def laid_down(protocol: str, registry: Registry) -> Layer:
-    return merge(parse_layer(layer, registry) for layer in registry.protocol(protocol).layers)
+def protocol_settings(protocol: str, registry: Registry) -> Overrides:
+    return merge(parse_overrides(layer, registry) for layer in registry.protocol(protocol).layers)
 
 
-def departures(config: Config) -> list[str]:
+def protocol_diff(config: Config) -> list[str]:
     """Where a config is not what its protocol lays down."""
     if not (name := config.training.protocol):
         return []
     registry = config.registry
-    pure = Config(registry, laid_down(name, registry)).settings
-    return all_changes(pure, config.settings, registry.options)
+    pure = Config(registry, protocol_settings(name, registry)).settings
+    return describe_changes(pure, config.settings, registry.options)

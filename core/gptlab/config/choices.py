@@ -34,10 +34,10 @@ class Choice:
 
 
 @functools.cache
-def choices_in(value: str) -> tuple[Choice, ...]:
+def parse_choices(value: str) -> tuple[Choice, ...]:
     parts = ("".join(part.split()).partition("@") for part in value.split("+"))
     return tuple(Choice(name, layers if at else None) for name, at, layers in parts)
 
 
-def spelt(*choices: Choice) -> str:
+def join_choices(*choices: Choice) -> str:
     return "+".join(map(str, choices))

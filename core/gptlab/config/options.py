@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.support.errors import GptlabError, unknown_name_error
 
 T = TypeVar("T")
 
@@ -61,10 +61,10 @@ def key_of(spelling: str) -> str:
     return spelling.strip().lstrip("-").replace("-", "_")
 
 
-def show(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as it is typed after a flag."""
     if isinstance(value, list | tuple):
-        return ",".join(show(item) for item in value)
+        return ",".join(format_value(item) for item in value)
     if isinstance(value, float):
         return f"{value:.12g}"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
@@ -130,7 +130,7 @@ class Option:
         if typing.get_origin(kind) is Literal:
             choices = {str(choice): choice for choice in typing.get_args(kind)}
             if str(value) not in choices:
-                raise unknown(flag(self.key), str(value), choices)
+                raise unknown_name_error(flag(self.key), str(value), choices)
             return choices[str(value)]
         try:
             parsed = _convert(value, kind)
@@ -138,11 +138,11 @@ class Option:
             raise self._refusal(value, _KINDS[kind]) from None
         for name, holds in _BOUNDS.items():
             if (limit := getattr(self, name)) is not None and not holds(parsed, limit):
-                raise self._refusal(value, f"{name.replace('_', ' ')} {show(limit)}")
+                raise self._refusal(value, f"{name.replace('_', ' ')} {format_value(limit)}")
         return parsed
 
     def _refusal(self, value: Any, wanted: str) -> GptlabError:
-        return GptlabError(f"{flag(self.key)} must be {wanted}, not {show(value)!r}.")
+        return GptlabError(f"{flag(self.key)} must be {wanted}, not {format_value(value)!r}.")
 
 
 def _convert(value: Any, kind: type) -> Any:
@@ -191,7 +191,7 @@ def keys_of(owner: type) -> list[str]:
 def parse_into(owner: type[T], given: Mapping[str, Any]) -> T:
     options = {option.key: option for option in options_of(cast(type, owner))}
     for key in given.keys() - options.keys():
-        raise unknown("setting", key, options)
+        raise unknown_name_error("setting", key, options)
     return owner(**{key: options[key].parse(value) for key, value in given.items()})
 
 

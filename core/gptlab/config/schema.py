@@ -16,7 +16,7 @@ HUB = "hf:"
 
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
 DEFAULT_STEPS = 500
-WIDEST_AT_FULL_RATE = 256
+FULL_LR_MAX_WIDTH = 256
 _DERIVED: Any = None
 """The default of a setting that is derived unless given, and cannot be given as None."""
 
@@ -33,12 +33,12 @@ SIZES = {
 }
 
 
-def _default_rate(width: int) -> float:
+def _default_lr(width: int) -> float:
     """At 0.003, one default run in six stalls, and that would swamp most variants' effects.
 
     Even this rate would wreck a wide model, so it falls as 1 / width.
     """
-    return float(f"{2e-3 * min(1, WIDEST_AT_FULL_RATE / width):.2g}")
+    return float(f"{2e-3 * min(1, FULL_LR_MAX_WIDTH / width):.2g}")
 
 
 @dataclass(frozen=True)
@@ -130,10 +130,10 @@ class DataConfig(ReadingConfig):
     )
 
     def __post_init__(self) -> None:
-        self.shares()
-        self.fold_of()
+        self.split_fractions()
+        self.fold_index()
 
-    def fold_of(self) -> tuple[int, int] | None:
+    def fold_index(self) -> tuple[int, int] | None:
         if self.fold is None:
             return None
         match = re.fullmatch(r"(\d{1,4})/(\d{1,4})", self.fold)
@@ -141,7 +141,7 @@ class DataConfig(ReadingConfig):
             raise GptlabError(f"--fold takes one of two or more, such as 2/5, not {self.fold!r}.")
         return int(match[1]), int(match[2])
 
-    def shares(self) -> tuple[float, ...] | None:
+    def split_fractions(self) -> tuple[float, ...] | None:
         """Training, validation and test, as fractions of the text."""
         if self.split is None:
             return None
@@ -174,10 +174,10 @@ class TrainConfig:
     grad_accum: int = setting(1, "Batches in one update.", above=0, at_most=2**16, resumable=True)
     lr: float = setting(
         _DERIVED,
-        f"Peak learning rate; 0.002, and less past width {WIDEST_AT_FULL_RATE}.",
+        f"Peak learning rate; 0.002, and less past width {FULL_LR_MAX_WIDTH}.",
         above=0,
         at_most=1e30,
-        derive=lambda s: _default_rate(s.width),
+        derive=lambda s: _default_lr(s.width),
     )
     min_lr: float | None = setting(
         None,
@@ -220,7 +220,7 @@ class TrainConfig:
             raise GptlabError(f"--min-lr {self.min_lr:g} is above --lr {self.lr:g}. Lower it.")
 
     @property
-    def windows_per_update(self) -> int:
+    def sequences_per_step(self) -> int:
         return self.batch_size * self.grad_accum
 
     def checkpoint_interval(self) -> tuple[float, Literal["steps", "seconds"]]:

@@ -2,5 +2,5 @@
 
 from gptlab.data.corpus import Corpus
 from gptlab.data.findings import MUCH_OVERLAP
-from gptlab.data.store import measure_text
+from gptlab.data.token_cache import measure_text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gptlab.config.layers import Config
+from gptlab.config.resolve import Config
 from gptlab.data.corpus import Tokens
 from gptlab.support.seeds import seed_for
 
@@ -17,22 +17,22 @@ _SHUFFLE_BLOCK = 4096
 
 
 @dataclass(frozen=True)
-class Windows:
+class BatchSampler:
     """A pure function of the step, so a resume at any world size needs only that."""
 
     count: int
     stride: int
     context: int
-    per_update: int
+    sequences_per_step: int
     seed: int
     whole_epochs: bool
     """Whether an epoch ends with a short update. Otherwise updates run on into the next epoch."""
     steps: int
 
     @classmethod
-    def plan(cls, config: Config, train_tokens: int) -> "Windows":
+    def plan(cls, config: Config, train_tokens: int) -> "BatchSampler":
         training, context = config.training, config.model.context
-        stride, per_update = config.data.stride or context, training.windows_per_update
+        stride, per_update = config.data.stride or context, training.sequences_per_step
         count = (train_tokens - context - 1) // stride + 1
         if training.epochs:
             steps = training.epochs * -(-count // per_update)
@@ -43,9 +43,9 @@ class Windows:
     def seen(self, step: int) -> int:
         """How many windows the first `step` updates train on."""
         if not self.whole_epochs:
-            return step * self.per_update
-        epochs, updates = divmod(step, -(-self.count // self.per_update))
-        return epochs * self.count + updates * self.per_update
+            return step * self.sequences_per_step
+        epochs, updates = divmod(step, -(-self.count // self.sequences_per_step))
+        return epochs * self.count + updates * self.sequences_per_step
 
     def tokens_seen(self, step: int) -> int:
         return self.seen(step) * self.context

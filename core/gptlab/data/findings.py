@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gptlab.data import audit
-from gptlab.data.gathering import Gathered
+from gptlab.data.concat import RawCorpus
 from gptlab.data.text import Span
-from gptlab.support.errors import some
+from gptlab.support.errors import short_list
 
 MUCH_OVERLAP = MUCH_JUNK = 0.1
 """The shares from which copies, and text that is no language, get a warning."""
@@ -26,7 +26,7 @@ class Findings:
     not_language_in_val: float
 
     @classmethod
-    def of(cls, read: Gathered, spans: Mapping[str, Span]) -> "Findings":
+    def of(cls, read: RawCorpus, spans: Mapping[str, Span]) -> "Findings":
         text, val = read.text, spans["val"]
         junk, in_val = audit.not_language(text, read.ends, val)
         starts = [0, *read.ends]
@@ -63,6 +63,6 @@ class Findings:
             yield (
                 f"{self.not_language_share:.0%} of the text, and {self.not_language_in_val:.0%} of "
                 "the validation split, is not language but base64 or bare numbers, as pasted "
-                f"pictures leave. It is in {some((names[i] for i in self.not_language), 3)}. "
+                f"pictures leave. It is in {short_list((names[i] for i in self.not_language), 3)}. "
                 "Take it out, or leave such files out of --data."
             )

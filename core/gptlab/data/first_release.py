@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.choosing import RECORD_SUFFIXES, Listing
-from gptlab.data.recognising import TOKENS, is_media
-from gptlab.data.sources import Source, find_files, is_hidden
+from gptlab.ingest.detect_format import TOKENS, is_media
+from gptlab.ingest.select_files import RECORD_SUFFIXES, FileSelection
+from gptlab.ingest.sources import Source, find_files, is_hidden
 
 _FORMATS = {".xml": "xml", ".parquet": "parquet", ".bin": TOKENS}
 _FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "json")
@@ -18,7 +18,7 @@ _FORMATS |= {".py": "text"}
 _BINARY = {".db", ".docx", ".epub", ".ini", ".odt", ".pdf", ".pkl", ".zip"}
 
 
-def choose_as_first_release(config: DataConfig) -> Listing:
+def choose_as_first_release(config: DataConfig) -> FileSelection:
     files = [file for file in find_files(config, _FORMATS) if file.compression in (None, ".gz")]
     has_records = any(file.suffix in RECORD_SUFFIXES for file in files)
 
@@ -37,4 +37,4 @@ def choose_as_first_release(config: DataConfig) -> Listing:
     tokens = [file for file in read if file.format == TOKENS]
     texts = [file for file in read if file.format != TOKENS]
     are_tokens = not texts or any("train" in file.name.lower() for file in tokens)
-    return Listing(tokens if are_tokens else texts, [])
+    return FileSelection(tokens if are_tokens else texts, [])

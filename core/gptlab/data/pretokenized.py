@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from gptlab.config.options import flag
 from gptlab.config.schema import DataConfig
 from gptlab.data import vocabularies
-from gptlab.data.choosing import Listing, split_in
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
-from gptlab.data.sources import Source
 from gptlab.data.text import SPLITS
 from gptlab.data.tokenizer import Tokenizer
-from gptlab.support.console import quoted
+from gptlab.ingest.select_files import FileSelection, split_in
+from gptlab.ingest.sources import Source
+from gptlab.support.console import shell_quote
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import fingerprint
 
@@ -26,11 +26,11 @@ _FAR_BELOW = 0.6
 
 
 def load_pretokenized(
-    listing: Listing, config: DataConfig, tokenizer: Tokenizer | None, is_16_bit: bool = False
+    listing: FileSelection, config: DataConfig, tokenizer: Tokenizer | None, is_16_bit: bool = False
 ) -> Corpus:
     """`is_16_bit` takes every bare file for that, as the first release did."""
     instead = "".join(
-        f"\nOr train on the text beside them: --data {quoted(file.path())} --tokenizer char"
+        f"\nOr train on the text beside them: --data {shell_quote(file.path())} --tokenizer char"
         for file in sorted(listing.spare, key=lambda file: file.size or 0)[-1:]
     )
     for key in ("compact_vocab", "max_documents", "field", "dedupe", "fold"):

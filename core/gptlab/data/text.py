@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from gptlab.data.tokenizer import END_OF_TEXT, PIECE, safe_cut
-from gptlab.data.unpacking import BLOCK
+from gptlab.ingest.unpacking import BLOCK
 
 SPLITS = ("train", "val", "test")
 EDGE = b"\xff"

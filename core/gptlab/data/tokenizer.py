@@ -12,7 +12,7 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
-from gptlab.support.files import fingerprint, read_record, reading, write_record
+from gptlab.support.files import fingerprint, read_errors, read_record, write_record
 
 END_OF_TEXT = "<|endoftext|>"
 PIECE = 100_000
@@ -107,7 +107,7 @@ class Tokenizer:
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
         record = read_record(path)
-        with reading(path):
+        with read_errors(path):
             tokens = [base64.b64decode(token) for token in record["tokens"]]
             ranks = {token: rank for rank, token in enumerate(tokens) if token}
             if any(byte not in ranks for byte in BYTES) or tokens[record["end_of_text"]]:

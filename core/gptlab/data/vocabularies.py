@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from gptlab.config.schema import DataConfig
-from gptlab.data import downloads, hub
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.ingest import downloads, hub
+from gptlab.support.errors import GptlabError, unknown_name_error
 
 DEFAULT_BPE_SIZE = 4096
 BPE_SAMPLE = 16 * 10**6
@@ -68,7 +68,7 @@ NAMES = (*LEARNT, "byte", *_PUBLISHED)
 def tokenizer_name(config: DataConfig) -> str:
     name = config.tokenizer or "bpe"
     if name not in NAMES:
-        raise unknown("--tokenizer", name, NAMES)
+        raise unknown_name_error("--tokenizer", name, NAMES)
     if (config.vocab_size or SMALLEST) < SMALLEST:
         raise GptlabError(
             f"--vocab-size counts the 256 bytes and end-of-text, so it must be at least {SMALLEST}."

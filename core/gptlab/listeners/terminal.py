@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from gptlab.events import Ended, Event, Logged, Noted, Sampled, Started, Stepped
-from gptlab.support.console import count, duration, note, progress_bar
+from gptlab.support.console import format_count, format_duration, note, progress_bar
 from gptlab.training.loop import Keep
 
 _PLAIN_LINE_EVERY = 15.0
@@ -42,7 +42,9 @@ class Terminal:
 
     def _show(self, row: Mapping[str, float]) -> None:
         step = int(row["step"])
-        detail = f"loss {row['train/loss']:.3f}  {count(row['perf/tokens_per_second'])} tokens/s"
+        detail = (
+            f"loss {row['train/loss']:.3f}  {format_count(row['perf/tokens_per_second'])} tokens/s"
+        )
         self._bar.update(self._task, detail=detail)
         is_overdue = self._bar.disable and time.monotonic() - self._last_line > _PLAIN_LINE_EVERY
         if "train/eval_loss" not in row and not is_overdue:
@@ -51,6 +53,6 @@ class Terminal:
         if "val/loss" in row:
             line += f"  val {row['val/loss']:.4f}"
         if step < self._steps:
-            line += f"  {duration(row['seconds'] / step * (self._steps - step))} left"
+            line += f"  {format_duration(row['seconds'] / step * (self._steps - step))} left"
         note(line)
         self._last_line = time.monotonic()

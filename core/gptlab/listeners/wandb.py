@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gptlab.config.layers import Config
+from gptlab.config.resolve import Config
 from gptlab.config.schema import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, OutputConfig
 from gptlab.events import Ended, Event, Logged, Sampled, Started
 from gptlab.listeners.wandb_logs import (
@@ -20,7 +20,7 @@ from gptlab.listeners.wandb_logs import (
     set_aside_killed,
 )
 from gptlab.storage.folder import RunFolder, RunRecord
-from gptlab.support.console import note, note_once, quoted
+from gptlab.support.console import note, note_once, shell_quote
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import write_record
 from gptlab.training.loop import Keep
@@ -181,15 +181,15 @@ class WandbRun:
             self._journal.logs[self._log] = self._step
             write_record(folder / JOURNAL, self._journal)
         if url:
-            log = quoted(folder / "wandb" / self._log)
+            log = shell_quote(folder / "wandb" / self._log)
             note(f"W&B: {url}\nIf any of it did not arrive: wandb sync --no-skip-online {log}")
         runs = list(folder.glob(members)) if members else []
         for run in runs:
             set_aside_killed(run)
-        logs = quoted(folder / "wandb")
+        logs = shell_quote(folder / "wandb")
         if any(is_waiting(log) for run in runs for log in logs_in(run)):
-            view = f"run-exp dashboard {quoted(folder)} --wandb offline"
-            logs += f" {quoted(folder)}/{members}/wandb"
+            view = f"run-exp dashboard {shell_quote(folder)} --wandb offline"
+            logs += f" {shell_quote(folder)}/{members}/wandb"
         elif self.online:
             return
         else:

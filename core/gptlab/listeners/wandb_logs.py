@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import exclusive, read_as, writing
+from gptlab.support.files import lock_folder, read_dataclass, write_errors
 
 JOURNAL = "wandb.json"
 
@@ -25,7 +25,7 @@ class Journal:
     @classmethod
     def read(cls, folder: Path) -> "Journal":
         path = folder / JOURNAL
-        journal = read_as(cls, path) if path.exists() else cls()
+        journal = read_dataclass(cls, path) if path.exists() else cls()
         if not re.fullmatch(r"[\w-]{1,64}", journal.id):  # it becomes part of a path
             raise GptlabError(f"{path} does not hold a W&B run id. Remove the file.")
         return journal
@@ -46,7 +46,7 @@ def may_have_arrived(log: Path) -> bool:
 
 def set_aside(log: Path) -> None:
     """From `wandb sync`, which repeats what two logs share, and gives up at a killed one."""
-    with writing(log):
+    with write_errors(log):
         log.replace(f"{log}.superseded")
 
 
@@ -55,6 +55,6 @@ def set_aside_killed(folder: Path) -> None:
         logs = Journal.read(folder).logs
         for log in logs_in(folder):
             if logs.get(log.parent.name, 0) is None and not may_have_arrived(log):
-                with exclusive(folder):
+                with lock_folder(folder):
                     set_aside(log)
                 note(f"A kill cut short W&B's log of {folder}, so the upload leaves it out.")

@@ -10,16 +10,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from gptlab.config.choices import choices_in
-from gptlab.config.layers import Config
+from gptlab.config.choices import parse_choices
 from gptlab.config.options import flag, key_of
+from gptlab.config.registry import Variant, as_flag, is_modifier
+from gptlab.config.resolve import Config
 from gptlab.config.schema import MODEL_SLOTS
-from gptlab.config.variants import Variant, as_flag, is_modifier
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
 from gptlab.model.modifier import Modifier
-from gptlab.model.roles import assign
+from gptlab.model.roles import set_role
 from gptlab.model.slots import Spec
 from gptlab.model.stacking import stack
 from gptlab.support.errors import GptlabError
@@ -35,10 +35,10 @@ def build_model(config: Config, vocab_size: int, only: Collection[int] | None = 
     return model
 
 
-def outline(config: Config, vocab_size: int) -> GPT:
+def build_meta_model(config: Config, vocab_size: int) -> GPT:
     """The model's shapes without its memory. An impossible shape fails here, before any work."""
     try:
-        with torch.device("meta"), _Undrawn():
+        with torch.device("meta"), _SkipMetaInit():
             return build_uninitialised(config, vocab_size)
     except (RuntimeError, NotImplementedError):
         # A plugin's constructor may read values, which tensors on the meta device do not have.
@@ -70,12 +70,12 @@ def build_uninitialised(
     return model
 
 
-def refuse_unbuilt(config: Config, model: GPT) -> None:
+def check_choices_built(config: Config, model: GPT) -> None:
     """What was asked for some layers, or on top of a part, must be there in the model."""
     firsts: dict[nn.Module, int] = {}
     pairs = [(firsts.setdefault(block, layer), layer) for layer, block in enumerate(model.blocks)]
     for slot in MODEL_SLOTS:
-        for choice in choices_in(config.settings[slot]):
+        for choice in parse_choices(config.settings[slot]):
             for first, layer in pairs:
                 if choice.covers(first) != choice.covers(layer):
                     raise GptlabError(
@@ -128,17 +128,17 @@ class _Builder:
                 "that the layers share."
             )
         self._init = module if slot == "init" and not is_inner else self._init
-        return assign(module, slot=slot, layer=spec.layer, variant=as_flag(base))
+        return set_role(module, slot=slot, layer=spec.layer, variant=as_flag(base))
 
     def _modify(
         self, module: nn.Module, slot: str, chosen: list[Variant], spec: Spec, is_inner: bool
     ) -> None:
         modifiers = {
-            v.name: assign(self._build(v, spec, slot, spec.layer, v.name), variant=as_flag(v))
+            v.name: set_role(self._build(v, spec, slot, spec.layer, v.name), variant=as_flag(v))
             for v in chosen
         }
         if self._init and not is_inner and (own := self._init.modifier(slot, spec)):
-            modifiers["init"] = assign(own, variant=f"--init {self.config.model.init}")
+            modifiers["init"] = set_role(own, variant=f"--init {self.config.model.init}")
         if modifiers:
             stack(module, slot, modifiers)
 
@@ -157,10 +157,10 @@ class _Builder:
 
 
 def _if_among(layers: Collection[int], build: Callable[[Spec], nn.Module], spec: Spec) -> nn.Module:
-    return build(spec) if spec.layer in layers else _Absent()
+    return build(spec) if spec.layer in layers else _EmptyBlock()
 
 
-class _Undrawn(TorchFunctionMode):
+class _SkipMetaInit(TorchFunctionMode):
     """A meta tensor has no values, yet drawing them takes milliseconds and imports the compiler."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -169,6 +169,6 @@ class _Undrawn(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Absent(nn.Module):
+class _EmptyBlock(nn.Module):
     def forward(self, x: Any, context: object) -> Any:
         return x

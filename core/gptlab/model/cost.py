@@ -9,9 +9,9 @@ from torch import nn
 from gptlab.model.cache import Cache
 from gptlab.model.gpt import GPT
 from gptlab.model.modifier import modifiers_of
-from gptlab.model.roles import WEIGHTED, role_of, walk
+from gptlab.model.roles import LINEAR_LAYERS, role_of, walk_modules
 from gptlab.model.slots import Spec
-from gptlab.model.weights import pieces
+from gptlab.model.weights import parameter_slices
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Cost:
 
 
 def cost_of(model: GPT) -> Cost:
-    sizes = [(piece.values.numel(), piece.role.usage) for piece in pieces(model)]
+    sizes = [(piece.values.numel(), piece.role.usage) for piece in parameter_slices(model)]
     head_passes = sum(modifier.head_passes for modifier in modifiers_of(model.loss))
     forward = _flops(model, model.spec) + head_passes * _flops(model.head, model.spec)
     return Cost(
@@ -35,13 +35,13 @@ def cost_of(model: GPT) -> Cost:
 
 
 def _flops(whole: nn.Module, spec: Spec) -> float:
-    return sum(role.usage * _own_flops(module, spec) for _, module, role in walk(whole))
+    return sum(role.usage * _own_flops(module, spec) for _, module, role in walk_modules(whole))
 
 
 def _own_flops(module: nn.Module, spec: Spec) -> float:
     if declared := getattr(module, "own_flops", None):
         return float(declared(spec.context))
-    if isinstance(module, WEIGHTED):
+    if isinstance(module, LINEAR_LAYERS):
         return 2 * module.weight.numel()
     if role_of(module).slot == "attn" and not any(
         hasattr(inner, "own_flops") or role_of(inner).slot == "attn"
@@ -51,7 +51,7 @@ def _own_flops(module: nn.Module, spec: Spec) -> float:
     return 0
 
 
-def kinds_of_layer(model: GPT) -> dict[int, int]:
+def representative_layers(model: GPT) -> dict[int, int]:
     """The first layer of each kind, with how many it stands for. An outline is enough."""
     layers: dict[object, list[int]] = {}
     for layer, block in enumerate(model.blocks):
@@ -65,10 +65,12 @@ def kinds_of_layer(model: GPT) -> dict[int, int]:
     return {alike[0]: len(alike) for alike in layers.values()}
 
 
-def params_with(model: GPT, layers: Collection[int] | None) -> int:
+def count_params(model: GPT, layers: Collection[int] | None) -> int:
     """If it had only those layers."""
     kept = {model.spec.layers, *(range(model.spec.layers) if layers is None else layers)}
-    return sum(piece.values.numel() for piece in pieces(model) if piece.role.layer in kept)
+    return sum(
+        piece.values.numel() for piece in parameter_slices(model) if piece.role.layer in kept
+    )
 
 
 @torch.no_grad()

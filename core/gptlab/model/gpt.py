@@ -19,7 +19,7 @@ from gptlab.model.layers import Dropout
 from gptlab.model.modifier import modifiers_of
 from gptlab.model.slots import Extras, Output, Spec
 
-Step = Callable[[Tensor], Tensor]
+TensorFunction = Callable[[Tensor], Tensor]
 
 
 class Block(nn.Module):
@@ -33,7 +33,7 @@ class Block(nn.Module):
         self.ffn = spec.build("ffn")
         self.dropout = Dropout(spec.dropout)
 
-    def join(self, x: Tensor, norm: Step, branch: Step) -> Tensor:
+    def join(self, x: Tensor, norm: TensorFunction, branch: TensorFunction) -> Tensor:
         """How a branch and its norm meet the residual stream."""
         return x + branch(norm(x))
 
@@ -62,7 +62,7 @@ class Stack(nn.Module):
         """For `spec.layer`."""
         return spec.build("block")
 
-    def forward(self, x: Tensor, context: Context, layers: Sequence[Step]) -> Any:
+    def forward(self, x: Tensor, context: Context, layers: Sequence[TensorFunction]) -> Any:
         for layer in layers:
             x = layer(x)
         return x

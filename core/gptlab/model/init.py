@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from gptlab.model.modifier import Modifier, modifiers_of
-from gptlab.model.roles import WEIGHTED
+from gptlab.model.roles import LINEAR_LAYERS
 from gptlab.model.slots import Spec
-from gptlab.model.weights import Piece, Weight, pieces
+from gptlab.model.weights import ParameterSlice, Weight, parameter_slices
 from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
 
-SPREAD = 0.02
+INIT_STD = 0.02
 
 
 class Init(nn.Module):
@@ -27,7 +27,7 @@ class Init(nn.Module):
         """Set a matrix in place. torch's own generator is keyed for it."""
         # Two branches a layer add to the stream, whose variance should not grow with depth.
         depth = math.sqrt(2 * self.spec.layers) if weight.role == "residual" else 1
-        weight.values.normal_(0, SPREAD / depth)
+        weight.values.normal_(0, INIT_STD / depth)
 
     def rate(self, weight: Weight) -> float:
         """Its learning rate, as a multiple of what the optimizer would give it."""
@@ -42,8 +42,8 @@ def initialise(model: nn.Module, init: Init, key: tuple[object, ...]) -> None:
     """Set linear layers and tables. Any other parameter keeps what its constructor gave it."""
     steps: list[Any] = [init.fill, *(modifier.on_weight for modifier in modifiers_of(init))]
     with torch.random.fork_rng(devices=[]):
-        for piece in pieces(model):
-            ordinary = isinstance(piece.module, (*WEIGHTED, nn.Embedding))
+        for piece in parameter_slices(model):
+            ordinary = isinstance(piece.module, (*LINEAR_LAYERS, nn.Embedding))
             if not ordinary or piece.role.keep_init or _was_filled(piece):
                 continue
             if piece.name == "bias":
@@ -58,7 +58,7 @@ def initialise(model: nn.Module, init: Init, key: tuple[object, ...]) -> None:
                         )
 
 
-def _was_filled(piece: Piece) -> bool:
+def _was_filled(piece: ParameterSlice) -> bool:
     """torch's own init is random, so one value throughout, such as zero, is the author's wish."""
     if piece.values.numel() > 1:
         return torch.equal(*piece.values.aminmax())

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gptlab.config.variants import Stacks
+from gptlab.config.registry import ModifierBase
 from gptlab.model.context import Context
 from gptlab.model.head import Prediction
 from gptlab.model.slots import Output, Spec
 from gptlab.model.weights import Weight
 
 
-class Modifier(nn.Module, Stacks):
+class Modifier(nn.Module, ModifierBase):
     """Each step does nothing until it is overridden. A stack's run in the order of their names."""
 
     reach: int | None = None

@@ -9,7 +9,7 @@ from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
 
-WEIGHTED = (nn.Linear, nn.Conv1d)
+LINEAR_LAYERS = (nn.Linear, nn.Conv1d)
 """Layers whose weight multiplies every token once."""
 
 _FIXED_PATHS = {"embed": ".embedding", "lm_head": ".head"}
@@ -42,10 +42,10 @@ def declare(
     usage: how often a token passes through it, such as 2/8 for one of 8 experts with 2 chosen.
     """
     given = {"writes_residual": writes_residual, "keep_init": keep_init, "usage": usage}
-    return assign(layer, **{name: value for name, value in given.items() if value is not None})
+    return set_role(layer, **{name: value for name, value in given.items() if value is not None})
 
 
-def assign(layer: M, /, **fields: Any) -> M:
+def set_role(layer: M, /, **fields: Any) -> M:
     vars(layer)["_gptlab_role"] = dataclasses.replace(role_of(layer), **fields)
     return layer
 
@@ -55,7 +55,7 @@ def role_of(layer: nn.Module) -> Role:
     return role
 
 
-def walk(
+def walk_modules(
     module: nn.Module, path: str = "", outer: Role = Role()
 ) -> Iterator[tuple[str, nn.Module, Role]]:
     """Every module with the role that it has or inherits, and its path within its slot.
@@ -79,4 +79,4 @@ def walk(
     if isinstance(module, nn.ModuleList) and any(role_of(c).slot for c in children.values()):
         children = {str(index): child for index, child in enumerate(module) if child is not None}
     for name, child in children.items():
-        yield from walk(child, f"{path}.{name}", role)
+        yield from walk_modules(child, f"{path}.{name}", role)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model.gpt import GPT
 from gptlab.model.roles import role_of
-from gptlab.model.weights import parts_of
+from gptlab.model.weights import split_fused
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 
@@ -80,7 +80,7 @@ def _tensors(model: GPT, names: Mapping[nn.Module, str]) -> list[_Held]:
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for name, tensor in (pair for pair in own if id(pair[1]) in left):
             left.remove(id(tensor))  # a tied one stands once
-            for part, values in parts_of(module, tensor).items():
+            for part, values in split_fused(module, tensor).items():
                 site = re.sub(
                     r"^blocks\.(\d+)\.(\w+)", r"\2.\1", f"{path}{name}.{part}".rstrip(".")
                 )

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 
 from gptlab.model.layers import FusedLinear
-from gptlab.model.roles import WEIGHTED, Role, walk
+from gptlab.model.roles import LINEAR_LAYERS, Role, walk_modules
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Weight:
     """Of a fused layer, such as q."""
 
 
-class Piece(NamedTuple):
+class ParameterSlice(NamedTuple):
     """A parameter, or one part of a fused one."""
 
     key: tuple[str, int]
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
     def as_weight(self, vocab_size: int) -> Weight:
         kind: Literal["table", "hidden", "residual", "head", "other"]
-        if self.name != "weight" or not isinstance(self.module, (*WEIGHTED, nn.Embedding)):
+        if self.name != "weight" or not isinstance(self.module, (*LINEAR_LAYERS, nn.Embedding)):
             kind = "other"
         elif self.role.writes_residual:
             kind = "residual"
@@ -52,21 +52,21 @@ def is_head(module: nn.Module, role: Role, vocab_size: int) -> bool:
     return role.slot in ("lm_head", "loss") and getattr(module, "out_features", 0) == vocab_size
 
 
-def parts_of(module: nn.Module, tensor: Tensor) -> dict[str, Tensor]:
+def split_fused(module: nn.Module, tensor: Tensor) -> dict[str, Tensor]:
     if not (isinstance(module, FusedLinear) and isinstance(tensor, nn.Parameter)):
         return {"": tensor.detach()}
     return dict(zip(module.parts, tensor.detach().split([*module.parts.values()]), strict=True))
 
 
-def pieces(model: nn.Module) -> Iterator[Piece]:
+def parameter_slices(model: nn.Module) -> Iterator[ParameterSlice]:
     seen: set[nn.Parameter] = set()
     uses: Counter[str] = Counter()
-    for path, module, role in walk(model):
+    for path, module, role in walk_modules(model):
         for name, parameter in module.named_parameters(recurse=False):
             if parameter in seen:
                 continue
             seen.add(parameter)
-            for part, values in parts_of(module, parameter).items():
+            for part, values in split_fused(module, parameter).items():
                 key = f"{path}.{name}.{part}"
                 uses[key] += 1
-                yield Piece((key, uses[key]), values, name, part, module, role)
+                yield ParameterSlice((key, uses[key]), values, name, part, module, role)

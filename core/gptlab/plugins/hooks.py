@@ -3,7 +3,7 @@
 import pluggy
 
 from gptlab.config.formats import Format
-from gptlab.config.variants import Variant
+from gptlab.config.registry import Variant
 from gptlab.data import formats
 from gptlab.events import Listener
 from gptlab.model.attention import Attention

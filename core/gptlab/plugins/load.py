@@ -14,21 +14,21 @@ from typing import Any
 import pluggy
 
 from gptlab.config.formats import Format
-from gptlab.config.layers import Config, Layer, resolve
-from gptlab.config.variants import (
-    NamedSettings,
+from gptlab.config.registry import (
+    ExperimentBase,
     Origin,
     Protocol,
     Registry,
     Variant,
-    layers_of,
+    overrides_of,
 )
-from gptlab.model.build import outline, refuse_unbuilt
+from gptlab.config.resolve import Config, Overrides, resolve
+from gptlab.model.build import build_meta_model, check_choices_built
 from gptlab.plugins import hooks
 from gptlab.plugins.provenance import core_origin, origin_of
-from gptlab.plugins.reads import forget_reads, noting_reads, reads_of
+from gptlab.plugins.reads import files_read_by, forget_reads, track_file_reads
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import file_hash, fingerprint, reading
+from gptlab.support.files import file_hash, fingerprint, read_errors
 
 Plugin = str | os.PathLike[str] | Variant | object
 """A file, one variant, or a module or other object with hooks."""
@@ -46,13 +46,15 @@ def load_registry(plugins: Iterable[Plugin] = ()) -> Registry:
     return registry
 
 
-def resolve_all(layers: Sequence[Layer], registry: Registry, spare: Collection[str] = ()) -> Config:
+def resolve_all(
+    layers: Sequence[Overrides], registry: Registry, spare: Collection[str] = ()
+) -> Config:
     """`resolve`, with the variants that others build by name, which only building shows."""
 
     def find_built(config: Config) -> list[Variant]:
-        with noting_reads():
-            model = outline(config, vocab_size=2)
-        refuse_unbuilt(config, model)
+        with track_file_reads():
+            model = build_meta_model(config, vocab_size=2)
+        check_choices_built(config, model)
         return [registry.get(*each) for each in model.variants]
 
     return resolve(layers, registry, spare, find_built)
@@ -70,7 +72,7 @@ def _register_installed(registry: Registry, entry: importlib.metadata.EntryPoint
 
     def imported(load: Callable[[], Any], called: str) -> Any:
         try:
-            with noting_reads():
+            with track_file_reads():
                 return load()
         except Exception as error:
             # One broken plugin should not stop the runs that do not need it.
@@ -138,11 +140,11 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
     except Exception as error:
         raise GptlabError(f"Plugin {origin} failed: {type(error).__name__}: {error}") from error
     hooks_given = manager.hook.gptlab_variants.get_hookimpls()
-    gives_way = origin.name == core_origin().name and any(hook.trylast for hook in hooks_given)
+    overridable = origin.name == core_origin().name and any(hook.trylast for hook in hooks_given)
     for variant in variants:
         if not isinstance(variant, Variant):
             raise GptlabError(f"Plugin {origin} must return a list of gptlab.Variant records.")
-        registry.add(variant, origin, gives_way)
+        registry.add(variant, origin, overridable)
     for format in formats:
         if not isinstance(format, Format):
             raise GptlabError(f"Plugin {origin} must return a list of gptlab.Format records.")
@@ -150,8 +152,10 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
     registry.is_in_memory |= bool(listeners or formats) and origin.kind == "memory"
-    if isinstance(named := getattr(plugin, "protocol", None), NamedSettings):
-        registry.add_protocol(Protocol(named.name, layers_of(named), plugin.__doc__ or "", origin))
+    if isinstance(named := getattr(plugin, "protocol", None), ExperimentBase):
+        registry.add_protocol(
+            Protocol(named.name, overrides_of(named), plugin.__doc__ or "", origin)
+        )
         return True
     return bool(manager.get_hookcallers(plugin))
 
@@ -161,12 +165,12 @@ _imported: dict[Path, tuple[ModuleType, Origin]] = {}
 
 def import_file(path: Path) -> tuple[ModuleType, Origin]:
     """Run a user's file, and again if it or what it read changes. It can import its neighbours."""
-    with reading(path):
+    with read_errors(path):
         if not path.is_file():
             raise GptlabError(f"{path} does not exist, or is not a file.")
         origin, source = origin_of("file", path.name, None, path), path.read_bytes()
     if path in _imported:
-        reads = reads_of(origin).items()
+        reads = files_read_by(origin).items()
         is_stale = any(not file.is_file() or file_hash(file) != was for file, was in reads)
         if _imported[path][1] == origin and not is_stale:
             return _imported[path]
@@ -181,7 +185,7 @@ def import_file(path: Path) -> tuple[ModuleType, Origin]:
     sys.path.append(str(path.parent))
     try:
         # Not importlib: its bytecode cache misses an edit made within the same second.
-        with noting_reads():
+        with track_file_reads():
             exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
     except (Exception, SystemExit) as error:
         del sys.modules[name]

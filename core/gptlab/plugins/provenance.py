@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from gptlab.config.layers import Config
 from gptlab.config.options import flag
-from gptlab.config.variants import Origin, Registry
-from gptlab.plugins.reads import reads_of
+from gptlab.config.registry import Origin, Registry
+from gptlab.config.resolve import Config
+from gptlab.plugins.reads import files_read_by
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import file_hash, fingerprint
 
@@ -78,7 +78,7 @@ def _imported_names(file: Path, package: str) -> list[str]:
     )
 
 
-def code_of(config: Config) -> dict[str, str | None]:
+def code_fingerprints(config: Config) -> dict[str, str | None]:
     """Fingerprints of the `core`, and of each plugin's SLOT=NAME and the files that it has read.
 
     None for code that has no file.
@@ -88,7 +88,7 @@ def code_of(config: Config) -> dict[str, str | None]:
         origin = config.registry.origin(variant)
         if origin != core_origin():
             found[f"{variant.slot}={variant.name}"] = origin.source
-        for file, content in reads_of(origin).items():
+        for file, content in files_read_by(origin).items():
             # Relative where it can be, so that a project can move.
             is_beside = origin.path and file.is_relative_to(origin.path.parent)
             name = file.relative_to(origin.path.parent) if origin.path and is_beside else file
@@ -130,17 +130,17 @@ def registry_for(folder: Path, plugins: Sequence[PluginRecord], registry: Regist
 
     A stored file only names its plugins. Running one always takes the user's own --plugin.
     """
-    ours = {(variant.slot, variant.name): variant for variant in registry.yielding}
+    ours = {(variant.slot, variant.name): variant for variant in registry.overridable}
 
     def was_ours(plugin: PluginRecord, name: tuple[str, str]) -> bool:
-        origin = registry.yielding[ours[name]]
+        origin = registry.overridable[ours[name]]
         now = registry.get(*name) if name in registry else ours[name]
         if now != ours[name] and registry.origin(now).name == origin.name:
             return plugin.source == origin.source  # a user's file that lies among gptlab's own
         return (plugin.kind, plugin.name) == (origin.kind, origin.name)
 
     used = [(plugin, name) for plugin in plugins for name in plugin.variants if name in ours]
-    registry = registry.restoring(ours[name] for plugin, name in used if was_ours(plugin, name))
+    registry = registry.with_builtins(ours[name] for plugin, name in used if was_ours(plugin, name))
     namesakes = [name for plugin, name in used if not was_ours(plugin, name)]
 
     def is_absent(name: tuple[str, str]) -> bool:

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gptlab.config.variants import Origin
+from gptlab.config.registry import Origin
 from gptlab.support.files import file_hash
 
 _LOADERS = ("<frozen importlib", linecache.__file__)
@@ -28,7 +28,7 @@ _read_by: dict[str, dict[Path, str]] = {}
 
 
 @contextmanager
-def noting_reads() -> Iterator[None]:
+def track_file_reads() -> Iterator[None]:
     _add_hook()
     _watching.append([])
     try:
@@ -43,7 +43,7 @@ def noting_reads() -> Iterator[None]:
                 _read_by.setdefault(caller, {})[path] = content
 
 
-def reads_of(origin: Origin) -> dict[Path, str]:
+def files_read_by(origin: Origin) -> dict[Path, str]:
     return {p: h for file in origin.files for p, h in _read_by.get(str(file), {}).items()}
 
 

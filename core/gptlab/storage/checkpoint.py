@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from gptlab.support.errors import DamagedError, GptlabError, some
-from gptlab.support.files import FORMAT_VERSION, check_version, reading, replacing
+from gptlab.support.errors import DamagedError, GptlabError, short_list
+from gptlab.support.files import FORMAT_VERSION, atomic_write, check_version, read_errors
 from gptlab.training.progress import Progress
-from gptlab.training.signals import signals_held
-from gptlab.training.step import Updater
+from gptlab.training.signals import defer_signals
+from gptlab.training.step import Trainer
 
 _OPTIMIZER = "optimizer/"
 
@@ -35,7 +35,7 @@ def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         try:
             safetensors.torch.save_file(_storable(tensors), partial, metadata)
         except safetensors.SafetensorError as error:
@@ -61,7 +61,7 @@ def _checksum(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
-    with signals_held(), reading(path):  # or a Ctrl-C could come out as a damaged file
+    with defer_signals(), read_errors(path):  # or a Ctrl-C could come out as a damaged file
         try:
             with safetensors.safe_open(path, "pt") as file:
                 yield file
@@ -102,16 +102,16 @@ def mismatches(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
     if wrong := mismatches(model, weights):
         raise GptlabError(
-            f"{source} does not fit the model that its config describes: {some(wrong)}. "
+            f"{source} does not fit the model that its config describes: {short_list(wrong)}. "
             "If a plugin has changed since, use the version that trained it."
         )
     for name, tensor in weights_of(model).items():
         tensor.copy_(weights[name])
 
 
-def save_checkpoint(path: Path, updater: Updater, progress: Progress) -> None:
+def save_checkpoint(path: Path, trainer: Trainer, progress: Progress) -> None:
     """One file, so that it is replaced whole or not at all. Its weights are those for scoring."""
-    tensors = weights_of(updater.model)
+    tensors = weights_of(trainer.model)
 
     def set_aside(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -122,16 +122,16 @@ def save_checkpoint(path: Path, updater: Updater, progress: Progress) -> None:
         tensors[name] = value.detach()
         return {"tensor": name}
 
-    with updater.modes.evaluating():
-        stored = updater.optimizer.state_dict()
+    with trainer.modes.evaluating():
+        stored = trainer.optimizer.state_dict()
         own = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
         groups = [
             {k: copy.deepcopy(v) for k, v in group.items() if k != "params" and _is_data(v, own)}
             for group in stored.get("param_groups", ())
         ]
-        parts = {"optimizer": stored["state"], "groups": groups, "trained": updater.modes.set_aside}
+        parts = {"optimizer": stored["state"], "groups": groups, "trained": trainer.modes.set_aside}
         record = {key: json.dumps(part, default=set_aside) for key, part in parts.items()}
-        _save(path, tensors, **record, scaler=updater.scaler.state_dict(), progress=vars(progress))
+        _save(path, tensors, **record, scaler=trainer.scaler.state_dict(), progress=vars(progress))
 
 
 def _is_data(value: Any, weights: set[int]) -> bool:
@@ -145,7 +145,7 @@ def _is_data(value: Any, weights: set[int]) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def load_checkpoint(path: Path, updater: Updater) -> Progress:
+def load_checkpoint(path: Path, trainer: Trainer) -> Progress:
     """Restore the updater, and return the loop's progress."""
     try:
         record, tensors = _read(path)
@@ -156,24 +156,24 @@ def load_checkpoint(path: Path, updater: Updater) -> Progress:
     def fetch(entry: dict[str, Any]) -> Any:
         return tensors[entry["tensor"]].clone() if set(entry) == {"tensor"} else entry
 
-    with reading(path):
+    with read_errors(path):
         # The first release stored the state alone, and never called an optimizer's eval().
         state, groups, trained = (
             json.loads(record.get(key, "[]"), object_hook=fetch)
             for key in ("optimizer", "groups", "trained")
         )
-        with updater.modes.evaluating() if trained else nullcontext():
-            load_weights(updater.model, _weights_among(tensors), path)
-            restored = updater.optimizer.state_dict()
+        with trainer.modes.evaluating() if trained else nullcontext():
+            load_weights(trainer.model, _weights_among(tensors), path)
+            restored = trainer.optimizer.state_dict()
             restored["state"] = {int(index): own for index, own in state.items()}
             for group, stored in zip(restored.get("param_groups", ()), groups, strict=False):
                 group.update({key: _like(group.get(key), value) for key, value in stored.items()})
-            updater.optimizer.load_state_dict(restored)
-            _check_state_shapes(updater.optimizer)
-            for own, values in zip(updater.modes.set_aside, trained, strict=False):
+            trainer.optimizer.load_state_dict(restored)
+            _check_state_shapes(trainer.optimizer)
+            for own, values in zip(trainer.modes.set_aside, trained, strict=False):
                 own.copy_(values)
         if record["scaler"]:
-            updater.scaler.load_state_dict(record["scaler"])
+            trainer.scaler.load_state_dict(record["scaler"])
         return Progress(**record["progress"])
 
 

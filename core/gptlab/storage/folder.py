@@ -7,15 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gptlab.config.layers import Labels, Layer
-from gptlab.config.options import Option, flag, keys_of, show
+from gptlab.config.options import Option, flag, format_value, keys_of
+from gptlab.config.resolve import Labels, Overrides
 from gptlab.config.schema import CORE_OPTIONS, SHAPE, MachineConfig
 from gptlab.data.corpus import CorpusRecord
 from gptlab.model.cost import Cost
 from gptlab.plugins.provenance import PluginRecord
-from gptlab.support.console import quoted
+from gptlab.support.console import shell_quote
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import from_json, read_as, reading, replacing, to_json, writing
+from gptlab.support.files import (
+    atomic_write,
+    from_json,
+    read_dataclass,
+    read_errors,
+    to_json,
+    write_errors,
+)
 from gptlab.training.progress import AXES, Summary
 
 _ALWAYS_STORED = (*SHAPE, *keys_of(MachineConfig), "data", "seed", "lr", "eval_tokens", "log_every")
@@ -69,7 +76,7 @@ def _checked_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_flags(plugin_files: Iterable[Path]) -> str:
-    return "".join(f" --plugin {quoted(file)}" for file in plugin_files)
+    return "".join(f" --plugin {shell_quote(file)}" for file in plugin_files)
 
 
 class RunFolder:
@@ -89,7 +96,7 @@ class RunFolder:
     def fresh(cls, name: str) -> "RunFolder":
         stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
         path, attempt = Path("runs", stem), 1
-        with writing(path):
+        with write_errors(path):
             path.parent.mkdir(exist_ok=True)
             while True:
                 try:
@@ -101,7 +108,7 @@ class RunFolder:
 
     def refuse_if_taken(self, plugin_files: Iterable[Path] = ()) -> None:
         results = [self.config, self.metrics, self.summary, self.last, self.best, self.checkpoint]
-        with writing(self.path):
+        with write_errors(self.path):
             if self.path.exists() and not self.path.is_dir():
                 raise GptlabError(f"--out {self.path} is a file. Name a folder.")
             # This file is written first. Without it, a file with one of our names is not ours.
@@ -117,21 +124,21 @@ class RunFolder:
         raise GptlabError(f"{message}\nFor a new run, choose another --out.")
 
     def resume_command(self, plugin_files: Iterable[Path]) -> str:
-        return f"run-exp resume {quoted(self.path)}{_as_flags(plugin_files)}"
+        return f"run-exp resume {shell_quote(self.path)}{_as_flags(plugin_files)}"
 
-    def how_to_train_longer(self, budget: Layer, plugin_files: Iterable[Path]) -> str:
-        flags = "".join(f" {flag(key)} {show(value)}" for key, value in budget.items())
+    def how_to_train_longer(self, budget: Overrides, plugin_files: Iterable[Path]) -> str:
+        flags = "".join(f" {flag(key)} {format_value(value)}" for key, value in budget.items())
         first = "" if self.has_ended() else "Resume it without that flag, to its end. "
         return (
             f"{first}To train on from its weights, with its text and settings, in a new run:\n"
-            f"  run-exp --init-from {quoted(self.path)}{flags}{_as_flags(plugin_files)}"
+            f"  run-exp --init-from {shell_quote(self.path)}{flags}{_as_flags(plugin_files)}"
         )
 
     def read_record(self) -> RunRecord:
-        with reading(self.config):
+        with read_errors(self.config):
             if not self.config.is_file():
                 raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
-            record = read_as(RunRecord, self.config)
+            record = read_dataclass(RunRecord, self.config)
             for key in (*(CORE_OPTIONS.keys() & record.options.keys()), *_ALWAYS_STORED):
                 _check_setting(CORE_OPTIONS[key], record.options[key])
             if "torch" not in record.versions or record.data.vocab_size < 1:
@@ -139,9 +146,9 @@ class RunFolder:
         return record
 
     def read_summary(self) -> Summary:
-        summary = read_as(Summary, self.summary)
+        summary = read_dataclass(Summary, self.summary)
         has_validated = summary.best_val_loss is not None
-        with reading(self.summary):
+        with read_errors(self.summary):
             if summary.status == "finished" and has_validated and summary.val_loss is None:
                 raise ValueError("a finished run has no val_loss")
         return summary
@@ -157,7 +164,7 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics.exists():
             return []
-        with reading(self.metrics):
+        with read_errors(self.metrics):
             *whole_lines, _ = self.metrics.read_bytes().split(b"\n")  # a kill can cut the last
             return [_checked_row(from_json(line)) for line in whole_lines if line.strip()]
 
@@ -176,7 +183,7 @@ class RunFolder:
     def rewind(self, step: float) -> None:
         """Forget what was logged after `step`, which a resumed run will log again."""
         rows = [row for row in self.read_metrics() if row["step"] <= step]
-        with replacing(self.metrics) as partial:
+        with atomic_write(self.metrics) as partial:
             partial.write_text(
                 "".join(to_json(row) + "\n" for row in rows), encoding="utf-8", newline=""
             )

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from gptlab.config.layers import Layer, resolve
+from gptlab.config.registry import Registry
+from gptlab.config.resolve import Overrides, resolve
 from gptlab.config.schema import HUB
-from gptlab.config.variants import Registry
-from gptlab.data import hub, vocabularies
+from gptlab.data import vocabularies
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
+from gptlab.ingest import hub
 from gptlab.storage.checkpoint import open_tensors
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import reading
+from gptlab.support.files import read_errors
 
 GPT2_BLOCK_NAMES = {
     "attn_norm": "ln_1",
@@ -56,13 +57,13 @@ def byte_alphabet() -> list[str]:
 
 
 class Gpt2Folder:
-    defaults: ClassVar[Layer] = {"lr": 1e-4, "batch_size": 2}
+    defaults: ClassVar[Overrides] = {"lr": 1e-4, "batch_size": 2}
     """gptlab's own suit a tiny model, and would wreck this one or exhaust memory."""
 
     def __init__(self, name: str, registry: Registry) -> None:
         self.name = name
         path = self._require("config.json")
-        with reading(path):
+        with read_errors(path):
             given = json.loads(path.read_bytes())
             self._check(given)
             self.vocab_size = int(given["vocab_size"])
@@ -103,7 +104,7 @@ class Gpt2Folder:
         if whole := self._find("model.safetensors"):
             return [whole]
         index = self._find("model.safetensors.index.json") or self._require("model.safetensors")
-        with reading(index):
+        with read_errors(index):
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         return [self._require(shard) for shard in shards]
 
@@ -125,7 +126,7 @@ class Gpt2Folder:
         path = self._find("tokenizer.json") or self._find("vocab.json")
         if path is None:
             return vocabularies.fixed("gpt2") if self.config.data.tokenizer else None
-        with reading(path):
+        with read_errors(path):
             return self._read_tokenizer(json.loads(path.read_bytes()), path.name == "vocab.json")
 
     def _read_tokenizer(self, given: Any, is_bare: bool) -> Tokenizer:

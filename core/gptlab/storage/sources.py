@@ -10,13 +10,13 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from gptlab.config.layers import Config, Layer
+from gptlab.config.registry import Registry
+from gptlab.config.resolve import Config, Overrides
 from gptlab.config.schema import HUB
-from gptlab.config.variants import Registry
 from gptlab.data.corpus import Corpus
-from gptlab.data.store import load_corpus
+from gptlab.data.token_cache import load_corpus
 from gptlab.data.tokenizer import Tokenizer
-from gptlab.model.build import build_uninitialised, outline
+from gptlab.model.build import build_meta_model, build_uninitialised
 from gptlab.model.cost import cost_of
 from gptlab.model.gpt import GPT
 from gptlab.plugins.load import resolve_all
@@ -24,8 +24,8 @@ from gptlab.plugins.provenance import registry_for
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
-from gptlab.support.errors import GptlabError, some
-from gptlab.support.files import read_record, reading
+from gptlab.support.errors import GptlabError, short_list
+from gptlab.support.files import read_errors, read_record
 from gptlab.training.machine import host_memory_limit
 from gptlab.training.memory import check_weights_fit
 
@@ -36,7 +36,7 @@ class ModelSource(Protocol):
     name: str
     config: Config
     vocab_size: int
-    defaults: ClassVar[Layer]
+    defaults: ClassVar[Overrides]
     """For fine-tuning it."""
 
     def tokenizer(self) -> Tokenizer | None: ...
@@ -45,7 +45,7 @@ class ModelSource(Protocol):
 
 
 class RunSource:
-    defaults: ClassVar[Layer] = {}
+    defaults: ClassVar[Overrides] = {}
 
     def __init__(self, name: str, registry: Registry, weights: str = "last") -> None:
         self.name, self.folder, self._weights = name, RunFolder(name), weights
@@ -73,7 +73,7 @@ class RunSource:
 
     def readers(self) -> list[str]:
         """The plugins that read its text."""
-        with reading(self.folder.data_files):
+        with read_errors(self.folder.data_files):
             return [*map(str, read_record(self.folder.data_files).get("readers", ()))]
 
     def corpus(self, moved_to: Sequence[str] | None = None) -> Corpus:
@@ -97,7 +97,7 @@ class RunSource:
         with suppress(GptlabError):
             if is_own(as_then := load(as_first_release=True)):
                 return as_then
-        with reading(self.folder.data_files):
+        with read_errors(self.folder.data_files):
             before = dict(read_record(self.folder.data_files)["files"])
         remedy = "If the run's text has moved, point to it with --data."
         for name in self.readers():
@@ -110,9 +110,11 @@ class RunSource:
             "missing": [name for name in before if name not in now],
             "new": [name for name in now if name not in before],
         }
-        details = "".join(f"\n  {kind}: {some(names)}" for kind, names in kinds.items() if names)
+        details = "".join(
+            f"\n  {kind}: {short_list(names)}" for kind, names in kinds.items() if names
+        )
         raise GptlabError(
-            f"The data at {some(config.data or ())} has changed since {self.folder.path} was "
+            f"The data at {short_list(config.data or ())} has changed since {self.folder.path} was "
             f"trained on it (fingerprint {corpus.fingerprint}, not {expected.fingerprint})."
             f"{details}\n{remedy}"
         )
@@ -120,7 +122,7 @@ class RunSource:
 
 def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSource:
     path = RunFolder(name).config
-    with reading(path):
+    with read_errors(path):
         is_ours = not (path.is_file() and "model_type" in json.loads(path.read_bytes()))
     if is_ours and not name.startswith(HUB):
         return RunSource(name, registry, weights)
@@ -131,7 +133,9 @@ def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSo
 
 def load_model(source: ModelSource, config: Config | None = None) -> GPT:
     config = config or source.config
-    check_weights_fit(cost_of(outline(config, source.vocab_size)).params, 4, host_memory_limit())
+    check_weights_fit(
+        cost_of(build_meta_model(config, source.vocab_size)).params, 4, host_memory_limit()
+    )
     model = build_uninitialised(config, source.vocab_size)
     load_weights(model, source.weights(), source.name)
     return model

@@ -1,28 +1,28 @@
 """What every layer needs: errors, files, the terminal and keyed randomness."""
 
 from gptlab.support.console import (
-    count,
-    duration,
-    is_leader,
+    format_bytes,
+    format_count,
+    format_duration,
+    is_main_process,
     note,
-    printable,
-    progress,
-    quoted,
-    size,
+    shell_quote,
+    show_progress,
+    strip_control_characters,
 )
-from gptlab.support.errors import Interrupted, some, suggestion, unknown
+from gptlab.support.errors import Interrupted, did_you_mean, short_list, unknown_name_error
 from gptlab.support.files import (
     ABSENT_IF_NONE,
     as_dicts,
+    atomic_write,
     cache_dir,
-    exclusive,
     file_hash,
-    file_name,
     fingerprint,
-    read_as,
-    reading,
-    replacing,
+    lock_folder,
+    read_dataclass,
+    read_errors,
+    safe_file_name,
     to_json,
+    write_errors,
     write_record,
-    writing,
 )

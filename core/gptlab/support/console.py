@@ -12,30 +12,30 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
-def is_leader() -> bool:
+def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 @functools.cache  # a note appears above a live bar only if they share a console
 def stderr(any_rank: bool) -> Console:
-    quiet = not (any_rank or is_leader())
+    quiet = not (any_rank or is_main_process())
     # A notebook gets plain lines, since a live bar there would need its widgets.
     return Console(
         stderr=True, markup=False, emoji=False, highlight=False, quiet=quiet, force_jupyter=False
     )
 
 
-def printable(text: str) -> str:
+def strip_control_characters(text: str) -> str:
     """Text from a corpus, a model or a file name must not drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
-def excerpt(line: str, length: int = 80) -> str:
+def truncate(line: str, length: int = 80) -> str:
     return line if len(line) <= length else f"{line[: length - 1]}…"
 
 
 def note(text: str, any_rank: bool = False) -> None:
-    stderr(any_rank).print(printable(text), soft_wrap=True)
+    stderr(any_rank).print(strip_control_characters(text), soft_wrap=True)
 
 
 note_once = functools.cache(note)
@@ -58,32 +58,32 @@ def progress_bar() -> Progress:
 
 
 @contextmanager
-def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+def show_progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Yields a function that advances the bar."""
     with progress_bar() as bar:
         task = bar.add_task(description, total=total, detail="")
         yield lambda amount: bar.advance(task, amount)
 
 
-def count(number: float) -> str:
+def format_count(number: float) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if number >= size * 0.9995:
             return f"{number / size:.3g}{suffix}"
     return f"{number:.3g}"
 
 
-def size(number_of_bytes: float) -> str:
-    return re.sub(r"([kMGT]?)$", r" \1B", count(number_of_bytes), count=1)
+def format_bytes(number_of_bytes: float) -> str:
+    return re.sub(r"([kMGT]?)$", r" \1B", format_count(number_of_bytes), count=1)
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     for unit, name in ((86400, "days"), (3600, "h"), (60, "min")):
         if seconds >= 2 * unit:
             return f"{seconds / unit:.1f} {name}"
     return f"{seconds:.0f} s"
 
 
-def quoted(path: object) -> str:
+def shell_quote(path: object) -> str:
     """For a command that the user will paste."""
     if sys.platform != "win32":
         return shlex.quote(str(path))

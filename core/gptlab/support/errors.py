@@ -16,18 +16,20 @@ class Interrupted(KeyboardInterrupt):
     """Work stopped on a signal, after saving what it needs to go on."""
 
 
-def suggestion(name: str, valid: Iterable[str]) -> str:
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.lower(), list(valid), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def unknown(kind: str, name: str, valid: Iterable[str], remedy: str = "") -> GptlabError:
+def unknown_name_error(kind: str, name: str, valid: Iterable[str], remedy: str = "") -> GptlabError:
     names = list(valid)
-    message = f"Unknown {kind} {name!r}.{suggestion(name, names)}\nChoose from: {', '.join(names)}."
+    message = (
+        f"Unknown {kind} {name!r}.{did_you_mean(name, names)}\nChoose from: {', '.join(names)}."
+    )
     return GptlabError(f"{message}\n{remedy}".strip())
 
 
-def some(names: Iterable[str], limit: int = 5) -> str:
+def short_list(names: Iterable[str], limit: int = 5) -> str:
     """A list short enough for a message."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""

@@ -34,7 +34,7 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def write_errors(path: Path) -> Iterator[None]:
     """Turn a full disk or a read-only folder into a message."""
     try:
         yield
@@ -46,11 +46,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once it is whole and on disk."""
     # A folder, because a library may put temporary files of its own beside the one it is given.
     scratch = path.with_name(f".{secrets.token_hex(8)}.partial")
-    with writing(path):
+    with write_errors(path):
         scratch.mkdir(parents=True)
         try:
             yield scratch / path.name
@@ -73,18 +73,18 @@ def _rename(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def remove_partials(folder: Path) -> None:
+def remove_partial_files(folder: Path) -> None:
     """What a killed writer left. Only for the holder of the folder's lock."""
     for leftover in folder.glob(".*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
 @contextmanager
-def exclusive(folder: Path, patience: float = 0) -> Iterator[None]:
+def lock_folder(folder: Path, patience: float = 0) -> Iterator[None]:
     """Hold a run's or a study's folder. The system frees the lock if this process is killed."""
     refuse_links(folder)
     lock = filelock.FileLock(folder / ".lock")
-    with writing(folder):
+    with write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=patience)
@@ -93,7 +93,7 @@ def exclusive(folder: Path, patience: float = 0) -> Iterator[None]:
                 f"{folder} is in use by another process. Wait for it to finish, or stop it."
             ) from None
     try:
-        remove_partials(folder)
+        remove_partial_files(folder)
         yield
     finally:
         lock.release()
@@ -113,7 +113,7 @@ def refuse_links(folder: Path) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Valid JSON: a dataclass becomes an object, and NaN and infinity become null."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+    return json.dumps(_jsonable(value), indent=indent, allow_nan=False)
 
 
 def from_json(text: str | bytes) -> Any:
@@ -138,30 +138,30 @@ def as_dicts(value: Any) -> Any:
     return {key: as_dicts(item) for key, item in items if item is not None or key not in optional}
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return _plain(as_dicts(value))
+        return _jsonable(as_dicts(value))
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_jsonable(item) for item in value]
     return value
 
 
-def as_stored(record: Any) -> dict[str, Any]:
+def versioned_dict(record: Any) -> dict[str, Any]:
     """A dataclass or a mapping, as it reads in its file."""
-    return {"format_version": FORMAT_VERSION, **_plain(record)}
+    return {"format_version": FORMAT_VERSION, **_jsonable(record)}
 
 
 def write_record(path: Path, record: Any) -> None:
-    with replacing(path) as partial:
-        partial.write_text(to_json(as_stored(record), indent=1) + "\n", encoding="utf-8")
+    with atomic_write(path) as partial:
+        partial.write_text(to_json(versioned_dict(record), indent=1) + "\n", encoding="utf-8")
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    with reading(path):
+    with read_errors(path):
         record: dict[str, Any] = from_json(path.read_bytes())
         check_version(path, record["format_version"])
     return record
@@ -170,10 +170,10 @@ def read_record(path: Path) -> dict[str, Any]:
 _adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def read_as(kind: type[T], path: Path) -> T:
+def read_dataclass(kind: type[T], path: Path) -> T:
     """A stored file as a dataclass. Keys that it has no field for are passed over."""
     record = read_record(path)
-    with reading(path):
+    with read_errors(path):
         try:
             return cast(T, _adapter(cast(Any, kind)).validate_python(record))
         except pydantic.ValidationError as error:
@@ -189,30 +189,30 @@ def check_version(path: Path, version: int) -> None:
         )
 
 
-_MISFITS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
+_PARSE_ERRORS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def read_errors(path: Path) -> Iterator[None]:
     """Name the stored file whose content turns out not to be what we wrote."""
     try:
         yield
     except OSError as error:
         raise GptlabError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except _MISFITS as error:
+    except _PARSE_ERRORS as error:
         raise DamagedError(
             f"{path} is damaged, or gptlab did not write it ({type(error).__name__}: {error})."
         ) from error
 
 
 def file_hash(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
+    with read_errors(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def fingerprint(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(_plain(values), sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(_jsonable(values), sort_keys=True).encode()).hexdigest()[:16]
 
 
-def file_name(name: str) -> str:
+def safe_file_name(name: str) -> str:
     return re.sub(r"[^\w+=,-]+", "_", name)[:60].strip("-_") or "run"

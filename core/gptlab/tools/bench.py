@@ -11,28 +11,28 @@ from typing import Any
 
 import torch
 
-from gptlab.api.prepare import choose_machine, compiles
-from gptlab.checks.screening import require_fit
-from gptlab.config.layers import Config
-from gptlab.model.build import build_model, outline
+from gptlab.api.prepare import choose_machine, should_compile
+from gptlab.checks.screening import require_compatible
+from gptlab.config.resolve import Config
+from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import cost_of
 from gptlab.support.seeds import generator_for
 from gptlab.tools.inspection import planned_steps, vocabulary_and_corpus
 from gptlab.training import memory
 from gptlab.training.machine import DTYPES, Machine
-from gptlab.training.progress import Prepared
-from gptlab.training.step import Updater
+from gptlab.training.progress import PreparedRun
+from gptlab.training.step import Trainer
 
 
 def make_step(config: Config, vocab_size: int, machine: Machine) -> Callable[[], None]:
     """The real update, on random tokens."""
-    updater = Updater(build_model(config, vocab_size), config, machine)
-    shape = config.training.windows_per_update, config.model.context + 1
+    trainer = Trainer(build_model(config, vocab_size), config, machine)
+    shape = config.training.sequences_per_step, config.model.context + 1
     generator = generator_for("bench")
 
     def step() -> None:
         windows = torch.randint(vocab_size, shape, generator=generator)
-        updater.update(1, updater.batches(windows, len(windows)), rate_share=0.1)
+        trainer.update(1, trainer.batches(windows, len(windows)), lr_scale=0.1)
 
     return step
 
@@ -72,13 +72,15 @@ def peak_flops(machine: Machine) -> float:
 def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     machine = choose_machine(config)
     vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
-    cost = cost_of(outline(config, vocab_size))
+    cost = cost_of(build_meta_model(config, vocab_size))
     memory.check_training_fits(config, cost.params, vocab_size, machine)
-    require_fit(config)
+    require_compatible(config)
     steps = planned_steps(config, corpus)
-    tokens = config.training.windows_per_update * config.model.context
-    config = config.but(compile=compiles(config, cost.flops_per_token * tokens * (steps or 0)))
-    with machine.active(), memory.explaining_exhaustion(config, machine):
+    tokens = config.training.sequences_per_step * config.model.context
+    config = config.but(
+        compile=should_compile(config, cost.flops_per_token * tokens * (steps or 0))
+    )
+    with machine.active(), memory.explain_out_of_memory(config, machine):
         step = median_seconds(make_step(config, vocab_size, machine), machine, budget=3)
         peak_memory = machine.peak_memory()
         peak = peak_flops(machine)
@@ -98,13 +100,13 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     }
 
 
-def step_seconds(runs: Sequence[Prepared], rounds: int) -> list[float | None]:
+def step_seconds(runs: Sequence[PreparedRun], rounds: int) -> list[float | None]:
     """Timed in turns, so that a machine's drift falls on all alike. None for one that fails."""
     times: list[list[float]] = [[] for _ in runs]
     for _, (run, own) in itertools.product(range(rounds), zip(runs, times, strict=True)):
         machine = Machine.choose(run.config.machine)
         # An estimate is not worth a minute of compiling; a matched budget is.
-        config = run.config.but(compile=rounds > 1 and compiles(run.config, run.flops))
+        config = run.config.but(compile=rounds > 1 and should_compile(run.config, run.flops))
         # If it fails, so will its run, in its own log.
         with suppress(Exception), machine.active():
             step = make_step(config, run.corpus.vocab_size, machine)
@@ -114,12 +116,12 @@ def step_seconds(runs: Sequence[Prepared], rounds: int) -> list[float | None]:
     return [statistics.median(own) if own else None for own in times]
 
 
-def warm_compiler(run: Prepared) -> bool:
+def precompile(run: PreparedRun) -> bool:
     """Fill torch's cache on disk, from which every seed then loads. Returns whether it compiles."""
     config, machine = run.config.but(compile=True), Machine.choose(run.config.machine)
     try:
         with machine.active():
-            return Updater(build_model(config, run.corpus.vocab_size), config, machine).is_compiled
+            return Trainer(build_model(config, run.corpus.vocab_size), config, machine).is_compiled
     except Exception:  # so will its run, in its own log
         return True
     finally:

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.api.prepare import corpus_for
+from gptlab.api.prepare import load_run_corpus
 from gptlab.api.telling import suggest_compact_vocabulary
-from gptlab.checks.screening import require_fit
-from gptlab.config.layers import Config
+from gptlab.checks.screening import require_compatible
+from gptlab.config.resolve import Config
 from gptlab.data import vocabularies
-from gptlab.data.batches import Windows
+from gptlab.data.batches import BatchSampler
 from gptlab.data.corpus import Corpus
-from gptlab.model.build import build_model, outline
-from gptlab.model.cost import cost_of, kinds_of_layer, kv_bytes_per_token, params_with
+from gptlab.model.build import build_meta_model, build_model
+from gptlab.model.cost import cost_of, count_params, kv_bytes_per_token, representative_layers
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.slots import Extras
-from gptlab.model.weights import pieces
-from gptlab.support.console import excerpt
+from gptlab.model.weights import parameter_slices
+from gptlab.support.console import truncate
 from gptlab.training import memory
 from gptlab.training.evaluate import initial_loss
-from gptlab.training.machine import host_memory_limit, target
+from gptlab.training.machine import host_memory_limit, resolve_device
 
 _PARTS = {
     "embed": "token table",
@@ -39,29 +39,29 @@ _PARTS = {
 def vocabulary_and_corpus(config: Config, wants_data: bool) -> tuple[int, Corpus | None]:
     """With --vocab-size, or a fixed vocabulary and no text, nothing needs to be read."""
     data = config.data
-    outline(config, vocab_size=2)
+    build_meta_model(config, vocab_size=2)
     if data.vocab_size and not wants_data:
         return data.vocab_size, None
     name = vocabularies.tokenizer_name(dataclasses.replace(data, vocab_size=None))
     if not data.data and name not in vocabularies.LEARNT and not data.compact_vocab:
         return vocabularies.fixed(name).size, None
-    corpus = corpus_for(config)
+    corpus = load_run_corpus(config)
     return corpus.vocab_size, corpus
 
 
 def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
     vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
-    shapes = outline(config, vocab_size)
+    shapes = build_meta_model(config, vocab_size)
     cost = cost_of(shapes)
     if corpus:
         suggest_compact_vocabulary(config, corpus, cost)
     # A model meant for a larger machine is still described, from one layer of each kind.
     fits = 4 * cost.params < host_memory_limit() / 2
-    counts = None if fits else kinds_of_layer(shapes)
-    memory.check_weights_fit(params_with(shapes, counts), 4, host_memory_limit())
+    counts = None if fits else representative_layers(shapes)
+    memory.check_weights_fit(count_params(shapes, counts), 4, host_memory_limit())
     model = build_model(config, vocab_size, only=counts).eval()
-    require_fit(config)
-    device, precision = target(config.machine)
+    require_compatible(config)
+    device, precision = resolve_device(config.machine)
     needed = memory.estimate(config, cost.params, vocab_size, device, precision)
     cache_bytes = kv_bytes_per_token(model, counts)
     return dataclasses.asdict(cost) | {
@@ -86,7 +86,7 @@ def _excerpts(corpus: Corpus) -> dict[str, list[list[str]]]:
     """By split, the first lines of a few documents."""
 
     def first_lines(text: str) -> list[str]:
-        return [excerpt(line, 100) for line in text.split("\n") if line.strip()][:3]
+        return [truncate(line, 100) for line in text.split("\n") if line.strip()][:3]
 
     found = {name: corpus.openings(name, 3) for name in corpus.splits}
     return {name: [*map(first_lines, openings)] for name, openings in found.items() if openings}
@@ -97,12 +97,12 @@ def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
     tokens = len(corpus.train.tokens) if corpus else 0
     if config.training.minutes or (config.training.epochs and tokens <= config.model.context):
         return None
-    return Windows.plan(config, tokens).steps
+    return BatchSampler.plan(config, tokens).steps
 
 
 def _parts(model: GPT) -> dict[str, int]:
     counts: Counter[str] = Counter()
-    for piece in pieces(model):
+    for piece in parameter_slices(model):
         slot = piece.role.slot or "block"
         counts[_PARTS.get(slot, slot)] += piece.values.numel()
     return dict(counts)

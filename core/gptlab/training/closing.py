@@ -3,10 +3,10 @@
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.generate import Sampling, stream_text
 from gptlab.model.gpt import GPT
-from gptlab.training.progress import Prepared
+from gptlab.training.progress import PreparedRun
 
 
-def closing_sample(model: GPT, tokenizer: Tokenizer, prepared: Prepared) -> str:
+def closing_sample(model: GPT, tokenizer: Tokenizer, prepared: PreparedRun) -> str:
     config, prompt, top_p = prepared.config, "", 1.0
     if config.output.tidy_sample:
         # From nothing, a small model begins in mid-word, and from a token or two it may loop.

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.training.blame import Witness
-from gptlab.training.progress import Prepared, Progress, has_exploded, training_row
-from gptlab.training.step import Update, Updater
+from gptlab.training.blame import NanTracer
+from gptlab.training.progress import PreparedRun, Progress, has_exploded, training_row
+from gptlab.training.step import StepResult, Trainer
 
 _ROWS_KEPT = 20
 
@@ -21,12 +21,12 @@ class DivergedError(Exception):
     pass
 
 
-class Guard:
+class DivergenceMonitor:
     """Its checks raise DivergedError, on every rank alike."""
 
-    def __init__(self, prepared: Prepared, updater: Updater, progress: Progress) -> None:
-        self._prepared, self._updater, self._progress = prepared, updater, progress
-        self._recent: deque[tuple[int, float, Update]] = deque(maxlen=_ROWS_KEPT)
+    def __init__(self, prepared: PreparedRun, trainer: Trainer, progress: Progress) -> None:
+        self._prepared, self._trainer, self._progress = prepared, trainer, progress
+        self._recent: deque[tuple[int, float, StepResult]] = deque(maxlen=_ROWS_KEPT)
         self._unread: list[Tensor] = []
         self._kept: dict[Tensor, Tensor] = {}
         self._broken_at: int | None = None
@@ -35,7 +35,7 @@ class Guard:
         """Whether an update was made from what had gone wrong."""
         self.summary: dict[str, Any] = {}
 
-    def record(self, step: int, rate: float, update: Update) -> None:
+    def record(self, step: int, rate: float, update: StepResult) -> None:
         kept, self._kept = self._kept, {}
         if kept and not self._has_finite_weights():  # unless the optimizer has skipped the step
             for weight, values in kept.items():
@@ -48,21 +48,21 @@ class Guard:
     def check_gradients(self, norm: Tensor) -> None:
         """Before an update that may ruin the weights, keep them to look at."""
         # In fp16 an overflow is usual, and its step is skipped.
-        if not (self._updater.scaler.is_enabled() or math.isfinite(norm.item())):
-            self._kept = {each: each.detach().clone() for each in self._updater.model.parameters()}
+        if not (self._trainer.scaler.is_enabled() or math.isfinite(norm.item())):
+            self._kept = {each: each.detach().clone() for each in self._trainer.model.parameters()}
 
     def read_losses(self) -> None:
         """Into the progress. It makes the host wait for a GPU, so it is not done at every step."""
         progress, vocab_size = self._progress, self._prepared.corpus.vocab_size
         losses = (
-            self._updater.machine.sum(torch.stack(self._unread).tolist()) if self._unread else []
+            self._trainer.machine.sum(torch.stack(self._unread).tolist()) if self._unread else []
         )
         self._unread.clear()
         progress.losses += losses
         for step, loss in enumerate(losses, start=progress.step + 1 - len(losses)):
             progress.first_loss = loss if step == 1 else progress.first_loss
             if not math.isfinite(loss):
-                is_scaled = self._updater.scaler.is_enabled()
+                is_scaled = self._trainer.scaler.is_enabled()
                 earlier = [s for s, _, u in self._recent if s == step - 1 and u.grad_norm.isnan()]
                 self._broken_at = step - 1 if earlier and not is_scaled else step
                 self._was_late = True
@@ -77,7 +77,7 @@ class Guard:
             raise DivergedError
 
     def _has_finite_weights(self) -> bool:
-        return all(weight.isfinite().all() for weight in self._updater.model.parameters())
+        return all(weight.isfinite().all() for weight in self._trainer.model.parameters())
 
     def check_last_loss(self) -> None:
         last, first = self._progress.logged["train/eval_loss"], self._progress.first_loss
@@ -88,7 +88,7 @@ class Guard:
         """One for each of the last steps before it diverged."""
         with suppress(DivergedError):
             self.read_losses()
-        progress, machine = self._progress, self._updater.machine
+        progress, machine = self._progress, self._trainer.machine
         losses = dict(enumerate(progress.losses, start=progress.step + 1 - len(progress.losses)))
         for step, rate, update in self._recent:
             if math.isfinite(losses.get(step, math.nan)) and step != self._broken_at:
@@ -105,7 +105,7 @@ class Guard:
                 f"The run diverged at step {step}. A GPU is checked only at logged steps, so "
                 "the weights have moved on; --log-every 1 would name the module."
             )
-        witness = Witness(self._updater.model)
+        witness = NanTracer(self._trainer.model)
         with suppress(Exception):  # broken weights may break a plugin in any way
             self._replay(step, witness)
         if not (blame := witness.broken or (None if self._broken_at else witness.loudest)):
@@ -114,15 +114,15 @@ class Guard:
         how = "" if self._broken_at else ", and ended worse than untrained"
         return f"The run diverged at step {step}{how}. First, {blame.module} {blame.symptom}."
 
-    def _replay(self, step: int, witness: Witness) -> None:
+    def _replay(self, step: int, witness: NanTracer) -> None:
         """Every rank's batches, with the dropout that they had."""
-        updater, model = self._updater, self._updater.model.train()
+        trainer, model = self._trainer, self._trainer.model.train()
         model.recompute_activations = False
-        for rank in range(updater.machine.ranks):
-            windows, _ = self._prepared.share(step, rank, updater.machine.ranks)
-            for index, (batch, _) in enumerate(updater.batches(windows, len(windows))):
-                updater.reseed(step, index, rank)
-                with witness.watching(), updater.machine.autocast():
+        for rank in range(trainer.machine.ranks):
+            windows, _ = self._prepared.share(step, rank, trainer.machine.ranks)
+            for index, (batch, _) in enumerate(trainer.batches(windows, len(windows))):
+                trainer.reseed(step, index, rank)
+                with witness.watching(), trainer.machine.autocast():
                     output = model(batch[:, :-1], batch[:, 1:])
                 witness.see_loss(sum(output.losses.values(), output.value))
                 if witness.broken or not self._broken_at:

@@ -19,7 +19,7 @@ from gptlab.training.machine import Machine
 
 TRAIN_SAMPLE_TOKENS = 8192
 """How much of the training split is scored, with dropout off, at each validation."""
-SCORED_FOR_ONE_TRAINED = 3
+EVAL_SPEEDUP = 3
 """Tokens, in the same time."""
 _PROBE_TOKENS = 512
 _MOST_LOGITS = 2**24
@@ -93,7 +93,7 @@ class Evaluator:
         """Their sum, and how many windows reach that far."""
         model, rows = self.model.eval(), max(1, _MOST_LOGITS // self.model.spec.vocab_size)
         nats, counts = torch.zeros(2, self.context, dtype=torch.float64)
-        for windows in map(self.machine.upload, batches):
+        for windows in map(self.machine.to_device, batches):
             targets = windows[:, 1:]
             with self.machine.autocast():
                 hidden = model.features(windows[:, :-1]).value.flatten(0, 1)
@@ -112,7 +112,7 @@ class Evaluator:
         self.model.eval()
         losses, sizes = [], []
         for batch in itertools.islice(batches, self.machine.rank, None, self.machine.ranks):
-            windows = self.machine.upload(batch)
+            windows = self.machine.to_device(batch)
             with self.machine.autocast():
                 losses.append(self.model(windows[:, :-1], windows[:, 1:]).value)
             sizes.append(windows[:, 1:].numel())

@@ -13,12 +13,12 @@ from torch import Tensor
 from gptlab.events import Backpropagated, Ended, Event, Logged, Noted, Sampled, Started, Stepped
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.training.closing import closing_sample
-from gptlab.training.divergence import DivergedError, Guard
+from gptlab.training.divergence import DivergedError, DivergenceMonitor
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
-from gptlab.training.progress import Prepared, Progress, summarise, training_row
-from gptlab.training.signals import Poll, stop_requests
-from gptlab.training.step import Batch, Updater
+from gptlab.training.progress import PreparedRun, Progress, summarise, training_row
+from gptlab.training.signals import RankVote, stop_requests
+from gptlab.training.step import Batch, Trainer
 
 _UPTURN = 0.02
 """Nats over the best validation loss that are no noise. At the end, a quarter of it is not."""
@@ -34,15 +34,15 @@ class Keep:
 
 
 class Loop:
-    def __init__(self, prepared: Prepared, updater: Updater, progress: Progress) -> None:
-        self.prepared, self.updater, self.progress = prepared, updater, progress
-        self.machine, self.training = updater.machine, prepared.config.training
-        self.steps = prepared.windows.steps
+    def __init__(self, prepared: PreparedRun, trainer: Trainer, progress: Progress) -> None:
+        self.prepared, self.trainer, self.progress = prepared, trainer, progress
+        self.machine, self.training = trainer.machine, prepared.config.training
+        self.steps = prepared.sampler.steps
         self.schedule = build_schedule(prepared.config, self.steps)
         self.listeners: list[Callable[[Event | Keep], None]] = []
         self.samples = True
-        self.guard = Guard(prepared, updater, progress)
-        self._poll, self._told_of_upturn = Poll(self.machine), False
+        self.guard = DivergenceMonitor(prepared, trainer, progress)
+        self._poll, self._told_of_upturn = RankVote(self.machine), False
         self._lap_start = self._saved_at = time.perf_counter()
 
     def run(self, started: Started) -> str:
@@ -52,7 +52,7 @@ class Loop:
             try:
                 self._emit(started)
                 self._train()
-                stack.enter_context(self.updater.modes.evaluating())
+                stack.enter_context(self.trainer.modes.evaluating())
                 goes_back = self.progress.goes_back(self.training.keep)
                 self._emit(Keep("earlier" if goes_back else "last", self.progress))
                 self.guard.check_last_loss()
@@ -78,7 +78,7 @@ class Loop:
             rate = self.schedule(step)
             logs = step == 1 or self._is_due(step, self.training.log_every) or self._validates(step)
             event = Backpropagated(step, batches[0].windows[:, :-1], {}) if logs else None
-            update = self.updater.update(step, batches, rate, partial(self._before_clipping, event))
+            update = self.trainer.update(step, batches, rate, partial(self._before_clipping, event))
             batches = self._load(step + 1)  # while a GPU is still busy with this one
             self.guard.record(step, rate, update)
             progress.step = step
@@ -95,7 +95,7 @@ class Loop:
         self.guard.check_finite()
 
     def _before_clipping(self, event: Backpropagated | None, norm: Tensor) -> None:
-        if event or self.machine.is_cheap_to_read:
+        if event or self.machine.reads_without_stalling:
             self.guard.check_gradients(norm)
         if event:
             with self._clock_stopped():
@@ -113,7 +113,7 @@ class Loop:
 
     def _load(self, step: int) -> list[Batch]:
         machine = self.machine
-        return self.updater.batches(*self.prepared.share(step, machine.rank, machine.ranks))
+        return self.trainer.batches(*self.prepared.share(step, machine.rank, machine.ranks))
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:
@@ -137,7 +137,7 @@ class Loop:
         if progress.row is None:
             return
         if self._validates(progress.step):
-            with self._clock_stopped(), self.updater.modes.evaluating():
+            with self._clock_stopped(), self.trainer.modes.evaluating():
                 progress.row |= self._validate()
         row, progress.row = progress.row, None
         progress.logged |= row
@@ -149,8 +149,8 @@ class Loop:
                 self._lap_start = time.perf_counter()
                 self._save(then_stop=True)
 
-        shape = self.prepared.windows.context, self.training.batch_size
-        evaluator = Evaluator(self.updater.model, self.machine, *shape, stop_if_asked)
+        shape = self.prepared.sampler.context, self.training.batch_size
+        evaluator = Evaluator(self.trainer.model, self.machine, *shape, stop_if_asked)
         metrics = evaluator.validate(self.prepared.corpus, self.training.eval_tokens)
         if not math.isfinite(loss := metrics["train/eval_loss"] + metrics.get("val/loss", 0)):
             self.guard.check_finite(loss)
@@ -200,7 +200,7 @@ class Loop:
             return
         try:
             with self.machine.autocast():
-                text = closing_sample(self.updater.model, tokenizer, self.prepared)
+                text = closing_sample(self.trainer.model, tokenizer, self.prepared)
             self._emit(Sampled(self.progress.step, text))
         except Exception as error:  # the losses stand without it
             reason = f"{type(error).__name__}: {error}"

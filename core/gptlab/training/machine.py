@@ -67,7 +67,7 @@ class Machine:
             torch.set_num_threads(threads)
 
     @contextmanager
-    def joined(self) -> Iterator["Machine"]:
+    def distributed(self) -> Iterator["Machine"]:
         """This machine as one of the processes that torchrun started, if it did."""
         if world_size() == 1:
             yield self
@@ -108,7 +108,7 @@ class Machine:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def upload(self, batch: torch.Tensor) -> torch.Tensor:
+    def to_device(self, batch: torch.Tensor) -> torch.Tensor:
         if self.device.type == "cuda":
             return batch.contiguous().pin_memory().to(self.device, non_blocking=True)
         return batch.to(self.device)
@@ -118,7 +118,7 @@ class Machine:
         return self.device.type != "cpu"
 
     @property
-    def is_cheap_to_read(self) -> bool:
+    def reads_without_stalling(self) -> bool:
         """Reading a value from CUDA leaves it idle until the host has queued more work."""
         return self.device.type != "cuda"
 
@@ -150,7 +150,7 @@ class Machine:
         return host_memory_limit()
 
 
-def target(config: DeviceConfig) -> tuple[str, str]:
+def resolve_device(config: DeviceConfig) -> tuple[str, str]:
     """The device type and precision that a run would have, even on a GPU that is not here."""
     if is_available(config.device):
         machine = Machine.choose(config)
@@ -216,6 +216,6 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def largest_batch(training: TrainConfig) -> int:
+def micro_batch_size(training: TrainConfig) -> int:
     """Ranks share an update's windows, so one may get fewer than --batch-size."""
-    return min(training.batch_size, -(-training.windows_per_update // world_size()))
+    return min(training.batch_size, -(-training.sequences_per_step // world_size()))

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gptlab.config.layers import Config
-from gptlab.model.build import build_model, outline
-from gptlab.model.cost import kinds_of_layer
+from gptlab.config.resolve import Config
+from gptlab.model.build import build_meta_model, build_model
+from gptlab.model.cost import representative_layers
 from gptlab.model.fast import LONGEST_BY_HAND, chunk_rows
-from gptlab.model.gpt import GPT, Step
+from gptlab.model.gpt import GPT, TensorFunction
 from gptlab.model.head import copies_of_logits, is_fused, rows_at_once
+from gptlab.model.instrument import wrap_layers
 from gptlab.model.modifier import modifiers_of
-from gptlab.model.watching import around_layers
-from gptlab.support.console import count, size
+from gptlab.support.console import format_bytes, format_count
 from gptlab.support.errors import GptlabError
-from gptlab.training.machine import Machine, host_memory_limit, largest_batch
+from gptlab.training.machine import Machine, host_memory_limit, micro_batch_size
 
 _RUNTIME = psutil.Process().memory_info().rss + 150e6
 """Python and torch, whose builds differ in size, and the libraries that a run loads later."""
@@ -33,7 +33,7 @@ def estimate(
 ) -> dict[str, int]:
     """Peak bytes by purpose. It needs no GPU, whatever `device` is."""
     model = config.model
-    tokens = largest_batch(config.training) * model.context
+    tokens = micro_batch_size(config.training) * model.context
     is_chunked = device == "cpu" and precision != "fp16"
     stream = 4 * tokens * model.width
     try:
@@ -49,7 +49,7 @@ def estimate(
     else:
         activations = sum(blocks) + max(blocks)
     activations += outside + 2 * stream
-    shapes = outline(config, vocab_size=2)
+    shapes = build_meta_model(config, vocab_size=2)
     passes = 1 + sum(modifier.head_passes for modifier in modifiers_of(shapes.loss))
     with_copy = 4 if precision == "fp32" else 6  # bytes, with those of a copy in half precision
     if is_chunked and is_fused(shapes.head, shapes.loss):
@@ -77,7 +77,7 @@ def _saved_per_token(config: Config, device: str, precision: str) -> Tensor:
     # The plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
     dropout = config.model.dropout if device == "cpu" and not half else 0.0
     probe = config.but(context=16 if context <= 64 else 128, dropout=dropout)
-    counts = kinds_of_layer(outline(probe, vocab_size=2))
+    counts = representative_layers(build_meta_model(probe, vocab_size=2))
     model = build_model(probe, vocab_size=2, only=counts)
 
     def per_token(length: int) -> Tensor:
@@ -106,14 +106,14 @@ def _saved(model: GPT, rows: int, length: int, half: bool) -> Tensor:
     def keep(tensor: Tensor) -> None:
         storages.setdefault(tensor.untyped_storage().data_ptr(), (places[-1], tensor))
 
-    def in_layer(index: int, layer: Step, x: Tensor) -> Tensor:
+    def in_layer(index: int, layer: TensorFunction, x: Tensor) -> Tensor:
         places.append(1 + index)
         x = layer(x)
         places.append(0)
         return x
 
     with (
-        around_layers(model, in_layer),
+        wrap_layers(model, in_layer),
         torch.random.fork_rng(devices=[]),
         # Not bf16, which would take the CPU's own paths.
         torch.autocast("cpu", torch.float16, enabled=half),
@@ -134,8 +134,9 @@ def check_weights_fit(params: int, bytes_each: int, limit: int) -> None:
     )
     if needed > limit:
         raise GptlabError(
-            f"A model of {count(params)} parameters needs {size(needed)} of memory before any "
-            f"batch, and the limit here is {size(limit)}.\n"
+            f"A model of {format_count(params)} parameters needs {format_bytes(needed)} of memory "
+            "before any "
+            f"batch, and the limit here is {format_bytes(limit)}.\n"
             "Lower --width, --layers or the vocabulary (--compact-vocab)."
         )
 
@@ -154,8 +155,8 @@ def check_training_fits(config: Config, params: int, vocab_size: int, machine: M
     if needed > limit * (2 if machine.device.type == "cuda" else 1):
         room = (0.8 * limit - (needed - per_batch)) / per_batch
         raise GptlabError(
-            f"Training needs about {size(needed)} of memory, and the limit here is {size(limit)}.\n"
-            + _remedy(config, room)
+            f"Training needs about {format_bytes(needed)} of memory, and the limit here is "
+            f"{format_bytes(limit)}.\n" + _remedy(config, room)
         )
     return needed
 
@@ -163,7 +164,7 @@ def check_training_fits(config: Config, params: int, vocab_size: int, machine: M
 def _remedy(config: Config, room: float) -> str:
     """`room` is the share of the batch that should fit."""
     training = config.training
-    total, largest = training.windows_per_update, min(int(largest_batch(training) * room), 2**16)
+    total, largest = training.sequences_per_step, min(int(micro_batch_size(training) * room), 2**16)
     if largest < 1:
         return "Try --activation-checkpointing, a shorter --context or a smaller model."
     batch = next(rows for rows in range(largest, 0, -1) if total % rows == 0)
@@ -171,7 +172,7 @@ def _remedy(config: Config, room: float) -> str:
 
 
 @contextmanager
-def explaining_exhaustion(config: Config, machine: Machine) -> Iterator[None]:
+def explain_out_of_memory(config: Config, machine: Machine) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -179,6 +180,6 @@ def explaining_exhaustion(config: Config, machine: Machine) -> Iterator[None]:
         if not isinstance(error, MemoryError) and not any(text in str(error) for text in phrases):
             raise
         raise GptlabError(
-            f"Out of memory on {machine.device}, whose limit is {size(machine.memory_limit())}.\n"
-            + _remedy(config, room=0.5)
+            f"Out of memory on {machine.device}, whose limit is "
+            f"{format_bytes(machine.memory_limit())}.\n" + _remedy(config, room=0.5)
         ) from error

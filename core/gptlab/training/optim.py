@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from gptlab.config.layers import Config
+from gptlab.config.resolve import Config
 from gptlab.model.gpt import GPT
 from gptlab.model.layers import FusedLinear
-from gptlab.model.roles import role_of, walk
-from gptlab.model.weights import is_head, pieces
+from gptlab.model.roles import role_of, walk_modules
+from gptlab.model.weights import is_head, parameter_slices
 from gptlab.support.errors import GptlabError
 
 
@@ -48,7 +48,7 @@ def build_optimizer(
     tables: list[nn.Parameter] = []
     vectors: list[nn.Parameter] = []
     seen: set[nn.Parameter] = set()
-    for _, module, role in walk(model):
+    for _, module, role in walk_modules(model):
         for parameter in module.parameters(recurse=False):
             if parameter in seen or not parameter.requires_grad:
                 continue
@@ -73,14 +73,14 @@ def build_optimizer(
         dtype=dtype,
     )
     built: torch.optim.Optimizer = config.build("optimizer", spec)
-    _scale_rates(built, rates_of(model))
+    _apply_lr_multipliers(built, lr_multipliers(model))
     return built
 
 
-def rates_of(model: GPT) -> dict[nn.Parameter, float]:
+def lr_multipliers(model: GPT) -> dict[nn.Parameter, float]:
     """What the init multiplies each parameter's rate by."""
     rates: dict[nn.Parameter, float] = {}
-    for piece in pieces(model):
+    for piece in parameter_slices(model):
         rate = model.init.rate(piece.as_weight(model.spec.vocab_size))
         if rates.setdefault(getattr(piece.module, piece.name), rate) != rate:
             raise GptlabError(
@@ -90,7 +90,9 @@ def rates_of(model: GPT) -> dict[nn.Parameter, float]:
     return rates
 
 
-def _scale_rates(optimizer: torch.optim.Optimizer, rates: Mapping[nn.Parameter, float]) -> None:
+def _apply_lr_multipliers(
+    optimizer: torch.optim.Optimizer, rates: Mapping[nn.Parameter, float]
+) -> None:
     """A group whose rates differ is split."""
     if set(rates.values()) <= {1}:
         return

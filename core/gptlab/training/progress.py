@@ -8,13 +8,13 @@ from typing import Any, Literal, cast
 
 from torch import Tensor
 
-from gptlab.config.layers import Config
-from gptlab.data.batches import Windows, gather, share_of
+from gptlab.config.resolve import Config
+from gptlab.data.batches import BatchSampler, gather, share_of
 from gptlab.data.corpus import Corpus
 from gptlab.model.cost import Cost
 from gptlab.training.evaluate import Score
 from gptlab.training.machine import Machine
-from gptlab.training.step import Update
+from gptlab.training.step import StepResult
 
 AXES = ("step", "tokens", "flops", "seconds", "epoch")
 """What every logged row has."""
@@ -23,7 +23,7 @@ _CLEARLY_WORSE = 0.5
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRun:
     """A config with its text read and its model counted."""
 
     config: Config
@@ -31,12 +31,12 @@ class Prepared:
     cost: Cost
 
     @functools.cached_property
-    def windows(self) -> Windows:
-        return Windows.plan(self.config, len(self.corpus.train.tokens))
+    def sampler(self) -> BatchSampler:
+        return BatchSampler.plan(self.config, len(self.corpus.train.tokens))
 
     @property
     def tokens(self) -> int:
-        return self.windows.tokens_seen(self.windows.steps)
+        return self.sampler.tokens_seen(self.sampler.steps)
 
     @property
     def flops(self) -> int:
@@ -48,13 +48,13 @@ class Prepared:
 
     def share(self, step: int, rank: int, ranks: int) -> tuple[Tensor, int]:
         """A rank's windows, and how many the update has in all, or 0 if they only stand in."""
-        starts = self.windows.starts(step)
+        starts = self.sampler.starts(step)
         own = share_of(starts, rank, ranks)
         # A rank with no window must still join the others' backward pass, with no weight.
-        windows = gather(self.corpus.train.tokens, own or starts[:1], self.windows.context)
+        windows = gather(self.corpus.train.tokens, own or starts[:1], self.sampler.context)
         return windows, len(starts) if own else 0
 
-    def but(self, **changes: Any) -> "Prepared":
+    def but(self, **changes: Any) -> "PreparedRun":
         """With settings that change neither the text nor the model."""
         return dataclasses.replace(self, config=self.config.but(**changes))
 
@@ -90,9 +90,9 @@ def has_exploded(loss: float, first_loss: float | None, vocab_size: int) -> bool
 
 
 def training_row(
-    prepared: Prepared, progress: Progress, update: Update, rate_share: float, machine: Machine
+    prepared: PreparedRun, progress: Progress, update: StepResult, lr_scale: float, machine: Machine
 ) -> dict[str, float]:
-    windows, train = prepared.windows, prepared.corpus.train
+    windows, train = prepared.sampler, prepared.corpus.train
     loss = sum(progress.losses) / len(progress.losses)
     tokens = windows.tokens_seen(progress.step)
     lap_tokens = tokens - progress.logged.get("tokens", 0)
@@ -104,7 +104,7 @@ def training_row(
         "seconds": progress.seconds,
         "epoch": windows.seen(progress.step) / windows.count,
         **Score(loss, len(train.tokens), train.bytes).metrics("train/"),
-        "train/lr": prepared.config.training.lr * rate_share,
+        "train/lr": prepared.config.training.lr * lr_scale,
         "train/grad_norm": update.grad_norm.item(),
         "perf/tokens_per_second": lap_tokens / lap_seconds,
         "perf/peak_memory_mb": machine.peak_memory() / 1e6,
@@ -139,8 +139,8 @@ class Summary:
     diverged_module: str | None = None
 
 
-def summarise(prepared: Prepared, progress: Progress, status: str, machine: Machine) -> Summary:
-    tokens = prepared.windows.tokens_seen(progress.step)
+def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: Machine) -> Summary:
+    tokens = prepared.sampler.tokens_seen(progress.step)
     goes_back = progress.goes_back(prepared.config.training.keep)
     final = {} if status != "finished" else progress.best_metrics if goes_back else progress.logged
     return Summary(

@@ -34,7 +34,7 @@ def stop_requests() -> Iterator[threading.Event]:
 
 
 @contextmanager
-def signals_held() -> Iterator[None]:
+def defer_signals() -> Iterator[None]:
     """Until the end, for code that would turn a KeyboardInterrupt into an error of its own."""
     held: list[int] = []
     try:
@@ -57,7 +57,7 @@ def _handled_by(handle: Callable[[int, FrameType | None], None]) -> Iterator[Non
             signal.signal(number, handler)
 
 
-class Poll:
+class RankVote:
     """Clocks and signals differ between ranks, so they decide together. It is called at each step.
 
     Asking makes a GPU wait, so most calls pass. The ranks agree beforehand on which do not.

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gptlab.config.layers import Config
+from gptlab.config.resolve import Config
 from gptlab.model.gpt import GPT
 from gptlab.model.slots import Extras, Output
 from gptlab.support.console import note
 from gptlab.support.seeds import seed_for
-from gptlab.training.machine import DTYPES, Machine, largest_batch
+from gptlab.training.machine import DTYPES, Machine, micro_batch_size
 from gptlab.training.modes import Modes
 from gptlab.training.optim import build_optimizer
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     """Its share of the update's windows, over all ranks."""
 
 
-class Update(NamedTuple):
+class StepResult(NamedTuple):
     """Left on the device: reading a value would make the host wait."""
 
     loss: Tensor
@@ -34,7 +34,7 @@ class Update(NamedTuple):
     extras: Extras
 
 
-class Updater:
+class Trainer:
     def __init__(self, model: GPT, config: Config, machine: Machine) -> None:
         self.model = model.to(machine.device)
         self.config, self.machine = config, machine
@@ -58,7 +58,7 @@ class Updater:
 
     def _compiled(self) -> Any:
         """Compiling is lazy, so one pass is run here, where a failure can still be survived."""
-        shape = largest_batch(self.config.training), self.config.model.context + 1
+        shape = micro_batch_size(self.config.training), self.config.model.context + 1
         windows = torch.zeros(shape, dtype=torch.long, device=self.machine.device)
         try:
             compiled = torch.compile(self._shared.train())
@@ -78,7 +78,7 @@ class Updater:
 
     def batches(self, windows: Tensor, in_update: int) -> list[Batch]:
         """This rank's `windows` in batches. An update has `in_update` windows over all ranks."""
-        parts = self.machine.upload(windows).split(self.config.training.batch_size)
+        parts = self.machine.to_device(windows).split(self.config.training.batch_size)
         return [Batch(part, len(part) / in_update if in_update else 0.0) for part in parts]
 
     def reseed(self, step: int, batch: int, rank: int) -> None:
@@ -107,12 +107,12 @@ class Updater:
         self,
         step: int,
         batches: Sequence[Batch],
-        rate_share: float,
+        lr_scale: float,
         before_clipping: Callable[[Tensor], None] = lambda norm: None,
-    ) -> Update:
+    ) -> StepResult:
         loss, extras = self.accumulate(step, batches)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * rate_share
+            group["lr"] = peak * lr_scale
         self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
@@ -123,4 +123,4 @@ class Updater:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, clip, norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return Update(loss, norm, extras)
+        return StepResult(loss, norm, extras)

@@ -14,15 +14,15 @@ from gptlab.config import (
     Option,
     Registry,
     flag,
+    format_value,
     key_of,
     keys_of,
     options_of,
-    parse_layer,
+    parse_overrides,
     read_toml,
-    show,
 )
 from gptlab.plugins import load_registry
-from gptlab.support import note, suggestion
+from gptlab.support import did_you_mean, note
 from gptlab_experiments.catalog import is_file, protocol_in
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.arguments import read_words
@@ -66,7 +66,7 @@ class Call:
         """For a command that takes only some options. A file may also hold those of training."""
         from_file = {key_of(key): value for key, value in self.from_file.items()}
         others = from_file.keys() - self.options.keys() - set(keys_of(StudyOptions))
-        parse_layer({key: from_file[key] for key in others}, self.registry)
+        parse_overrides({key: from_file[key] for key in others}, self.registry)
         own = (from_file.keys() & self.options.keys()) - set(only_typed)
         return {key: from_file[key] for key in own} | self.typed
 
@@ -113,7 +113,7 @@ class Command:
         options = self.options(registry)
         others, flags = read_words(words, options, self.experiments)
         for key in flags.keys() - options.keys():
-            hint = suggestion(flag(key), map(flag, options))
+            hint = did_you_mean(flag(key), map(flag, options))
             raise GptlabError(f"This command has no option {flag(key)}.{hint} --help lists them.")
         if is_file(recipe):  # what is stored is its name, since a stored path is never run
             (flags if "protocol" in flags else from_file)["protocol"] = protocol_in(
@@ -147,7 +147,7 @@ class Command:
             group = parser.add_argument_group(title)
             for each in listed:
                 text = described(each, registry)
-                text += "" if each.default is None else f" [default: {show(each.default)}]"
+                text += "" if each.default is None else f" [default: {format_value(each.default)}]"
                 group.add_argument(flag(each.key), help=text.replace("%", "%%"), **_shape(each))
         return parser
 

@@ -8,16 +8,16 @@ from typing import Literal
 from gptlab import GptlabError, option
 from gptlab.config import OutputConfig, options_of, parse_into
 from gptlab.listeners import choose_mode, project_name
-from gptlab.support import note, quoted
+from gptlab.support import note, shell_quote
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
-from gptlab_experiments.study.amending import in_a_shell
-from gptlab_experiments.study.asking import ask
+from gptlab_experiments.study.api import ask
 from gptlab_experiments.study.existing import compare_runs
 from gptlab_experiments.study.plan import DEFAULT_MARGIN, StudyOptions
 from gptlab_experiments.study.report.dashboard import gather_offline, open_viewer, save_workspace
 from gptlab_experiments.study.report.figures import write_figures
 from gptlab_experiments.study.report.formats import FORMATS
+from gptlab_experiments.study.resume import in_a_shell
 from gptlab_experiments.study.stored import read_study
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
@@ -112,6 +112,6 @@ def dashboard(call: Call) -> int:
     view, runs = gather_offline(Path(*call.arguments or ["runs"]))
     if sys.stdout.isatty() and not call.json:
         return open_viewer(view)
-    text = f"{runs} offline runs. View them in a terminal with: wandb leet {quoted(view)}"
+    text = f"{runs} offline runs. View them in a terminal with: wandb leet {shell_quote(view)}"
     call.show({"url": None, "folder": str(view), "runs": runs}, lambda _: printing.print_text(text))
     return 0

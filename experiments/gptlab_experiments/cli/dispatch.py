@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 
 from gptlab import GptlabError
-from gptlab.config import flag, layers_of, merge, show
+from gptlab.config import flag, format_value, merge, overrides_of
 from gptlab.plugins import library_versions
 from gptlab.support import note
 from gptlab_experiments.catalog import built_in, find_experiment, is_file
@@ -35,11 +35,11 @@ def parse(words: Sequence[str]) -> Callable[[], int | None]:
     settings = {}
     if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):
         # At once, or a mistyped command would only be told that its flags are unknown.
-        settings = merge(layers_of(find_experiment(first, other_words=COMMANDS)))
+        settings = merge(overrides_of(find_experiment(first, other_words=COMMANDS)))
     call = command.read(words[1:] if first in COMMANDS else words, words)
     parser = command.parser(f"run-exp {first}" if first in COMMANDS else "run-exp", call.registry)
     if settings:
-        own = " ".join(f"{flag(key)}={show(value)}" for key, value in settings.items())
+        own = " ".join(f"{flag(key)}={format_value(value)}" for key, value in settings.items())
         about = f"{built_in()[first].__doc__}\n\nIn the place of the defaults below, it has:\n"
         parser.description = about + textwrap.fill(own, 80, break_on_hyphens=False)
     elif first not in COMMANDS:

@@ -11,7 +11,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gptlab.support import count, duration, is_leader, printable, size, to_json
+from gptlab.support import (
+    format_bytes,
+    format_count,
+    format_duration,
+    is_main_process,
+    strip_control_characters,
+    to_json,
+)
 from gptlab_experiments.study.report.tables import (
     COST_HEADER,
     HEADER,
@@ -23,14 +30,18 @@ from gptlab_experiments.study.verdict.answer import Answer, Rescored
 
 
 def print_json(result: object) -> None:
-    if is_leader():
+    if is_main_process():
         print(to_json(result))
 
 
 def print_text(text: str = "", end: str = "\n", exactly: bool = False) -> None:
     """A pipe often ends in a terminal too, so it gets control characters only if `exactly`."""
-    if is_leader():
-        print(text if exactly and not sys.stdout.isatty() else printable(text), end=end, flush=True)
+    if is_main_process():
+        print(
+            text if exactly and not sys.stdout.isatty() else strip_control_characters(text),
+            end=end,
+            flush=True,
+        )
 
 
 def _console() -> Console:
@@ -49,13 +60,13 @@ def print_table(
     )
     for index, name in enumerate(header):
         side: Literal["left", "right"] = "right" if index in right else "left"
-        table.add_column(Text(printable(name)), justify=side, overflow="fold")
+        table.add_column(Text(strip_control_characters(name)), justify=side, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    if is_leader():
+        table.add_row(*(Text(strip_control_characters(str(cell))) for cell in row))
+    if is_main_process():
         console = _console()
         if title:
-            console.print(Text(printable(title), style="bold"))
+            console.print(Text(strip_control_characters(title), style="bold"))
         console.print(table)
         console.print()
 
@@ -71,15 +82,15 @@ def number(value: float | None, format: str = ".4f") -> str | None:
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
-    speed = count(summary["tokens_per_second"] or 0)
+    speed = format_count(summary["tokens_per_second"] or 0)
     pairs = {
         "validation loss": number(summary["val_loss"]),
         "bits per byte": number(summary["val_bpb"]),
         "training loss": number(summary["train_loss"]),
         "parameters": f"{summary['params']:,} ({summary['active_params']:,} active)",
-        "trained on": f"{count(summary['tokens'])} tokens in {summary['steps']:,} steps",
-        "time": f"{duration(summary['train_seconds'])} at {speed} tokens/s",
-        "peak memory": size(summary["peak_memory_mb"] * 1e6),
+        "trained on": f"{format_count(summary['tokens'])} tokens in {summary['steps']:,} steps",
+        "time": f"{format_duration(summary['train_seconds'])} at {speed} tokens/s",
+        "peak memory": format_bytes(summary["peak_memory_mb"] * 1e6),
     }
     print_pairs(f"{summary['folder']}: {summary['status']}", pairs)
 
@@ -123,14 +134,16 @@ def print_inspection(found: Mapping[str, Any]) -> None:
     loss = number(found["initial_loss"]) or "too large to build here"
     pairs = {
         "untrained loss": f"{loss} (ln {found['vocab_size']:,} = {found['uniform_loss']:.4f})",
-        "FLOPs per token": f"{count(found['flops_per_token'])} to train",
+        "FLOPs per token": f"{format_count(found['flops_per_token'])} to train",
         "KV cache per token": f"{found['kv_bytes_per_token']:,} bytes",
         "steps": found["steps"],
     }
     print_pairs("Costs", pairs)
     memory = [*found["memory_parts_mb"].items(), ("total", found["memory_mb"])]
     title = f"Memory to train on {found['device']} in {found['precision']}, estimated"
-    print_table(title, ("", ""), [(name, size(mb * 1e6)) for name, mb in memory], right=(1,))
+    print_table(
+        title, ("", ""), [(name, format_bytes(mb * 1e6)) for name, mb in memory], right=(1,)
+    )
     if corpus := found["corpus"]:
         keys = ("documents", "bytes", "tokens", "distinct_tokens")
         splits = [
@@ -154,13 +167,13 @@ def print_bench(found: Mapping[str, Any]) -> None:
     expected = found["expected_seconds"]
     pairs = {
         "step": f"{found['step_ms']:.1f} ms",
-        "speed": f"{count(found['tokens_per_second'])} tokens/s",
-        "MFU": f"{found['mfu']:.0%} of the {count(found['peak_flops'])}FLOP/s measured here",
-        "peak memory": size(found["peak_memory_mb"] * 1e6),
-        "whole run": expected and f"{duration(expected)} for {found['steps']:,} steps",
+        "speed": f"{format_count(found['tokens_per_second'])} tokens/s",
+        "MFU": f"{found['mfu']:.0%} of the {format_count(found['peak_flops'])}FLOP/s measured here",
+        "peak memory": format_bytes(found["peak_memory_mb"] * 1e6),
+        "whole run": expected and f"{format_duration(expected)} for {found['steps']:,} steps",
     }
     where = f"{found['device']} in {found['precision']}, {found['threads']} threads"
-    print_pairs(f"{count(found['params'])} parameters on {where}", pairs)
+    print_pairs(f"{format_count(found['params'])} parameters on {where}", pairs)
 
 
 def print_answer(answer: Answer) -> None:

@@ -5,7 +5,16 @@ from typing import Any
 
 from gptlab import Experiment, GptlabError, Run
 from gptlab.api import configure, resume_run, start_run
-from gptlab.config import BUDGETS, Config, Option, Registry, flag, layers_of, options_for, show
+from gptlab.config import (
+    BUDGETS,
+    Config,
+    Option,
+    Registry,
+    flag,
+    format_value,
+    options_for,
+    overrides_of,
+)
 from gptlab.storage import RunFolder
 from gptlab.tools import inspect_model, time_training
 from gptlab.training import Machine
@@ -13,7 +22,7 @@ from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.cli.comparing import report_study
-from gptlab_experiments.study.asking import resume_study
+from gptlab_experiments.study.api import resume_study
 from gptlab_experiments.study.plan import is_study
 
 _EXPERIMENT = Argument("EXPERIMENT", "A name from `run-exp list`, or a .py file.", "?", True)
@@ -27,7 +36,7 @@ def _config(call: Call) -> tuple[Config, Experiment]:
     if len(names) > 1:
         raise GptlabError(f"{' and '.join(names)} both name the experiment. Keep one.")
     experiment = find_experiment(names[0] if names else "baseline")
-    layers = layers_of(experiment), [call.from_file, typed]
+    layers = overrides_of(experiment), [call.from_file, typed]
     return configure(experiment.name, *layers, call.registry), experiment
 
 
@@ -128,7 +137,8 @@ def list_all(call: Call) -> None:
         (
             f"{flag(variant['slot'])} {variant['name']}",
             "\n".join(
-                f"{k} {'auto' if v is None else show(v)}" for k, v in variant["options"].items()
+                f"{k} {'auto' if v is None else format_value(v)}"
+                for k, v in variant["options"].items()
             ),
             variant["origin"],
             variant["help"],

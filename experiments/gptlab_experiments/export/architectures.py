@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptlab import GptlabError
-from gptlab.config import CORE_OPTIONS, MODEL_SLOTS, flag, show
+from gptlab.config import CORE_OPTIONS, MODEL_SLOTS, flag, format_value
 from gptlab.model import modifiers_of, role_of
 from gptlab.storage import GPT2_FIXED, gpt2_names, transposed_if_conv1d
 
@@ -53,7 +53,8 @@ def refuse_multipliers(model: nn.Module) -> None:
 
 def _obstacles(name: str, settings: Settings) -> list[str]:
     found = [
-        f"{flag(key)} {show(settings[key])} would have to be {' or '.join(map(show, allowed))}"
+        f"{flag(key)} {format_value(settings[key])} would have to be "
+        f"{' or '.join(map(format_value, allowed))}"
         for key, allowed in (_GPT2 | ARCHITECTURES[name]).items()
         if key in settings and settings[key] not in allowed
     ]

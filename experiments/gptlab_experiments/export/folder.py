@@ -9,7 +9,7 @@ from gptlab import GptlabError
 from gptlab.config import Registry
 from gptlab.data import END_OF_TEXT
 from gptlab.storage import load_model, open_source, weights_of, write_tensors
-from gptlab.support import replacing, to_json, writing
+from gptlab.support import atomic_write, to_json, write_errors
 from gptlab_experiments.export.architectures import architecture_of, convert, refuse_multipliers
 from gptlab_experiments.export.tokenizer import tokenizer_json
 
@@ -39,14 +39,14 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
         }
         files["generation_config.json"] = ends | {"suppress_tokens": tokenizer.textless_ids or None}
     files["config.json"] = config | ends
-    with writing(folder):
+    with write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _UNFINISHED).mkdir(exist_ok=True)
         for path in leftovers:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
     for name, content in files.items():
-        with replacing(folder / name) as partial:
+        with atomic_write(folder / name) as partial:
             partial.write_text(to_json(content, indent=1), encoding="utf-8")
     (folder / _UNFINISHED).rmdir()
     return {"folder": str(folder), "architecture": config["architectures"][0]}
@@ -54,7 +54,7 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
 
 def _left_by_a_killed_export(folder: Path) -> list[Path]:
     """Anything else in it is refused."""
-    with writing(folder):
+    with write_errors(folder):
         found = [path for path in folder.glob("*") if path.name != _UNFINISHED]
         is_ours = all(re.fullmatch(_OURS, path.name) for path in found)
         if folder.is_file() or (found and not (is_ours and (folder / _UNFINISHED).exists())):

@@ -4,11 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from gptlab import Experiment
-from gptlab.api import corpus_for, prepare_run, seconds_per_step
+from gptlab.api import load_run_corpus, prepare_run, seconds_per_step
 from gptlab.config import Config
 from gptlab.data import measure_text
 from gptlab.support import note
-from gptlab.training import Machine, Prepared
+from gptlab.training import Machine, PreparedRun
 
 experiment = Experiment(
     "writer",
@@ -76,7 +76,7 @@ def fit(config: Config, machine: Machine) -> Config:
     text_bytes, cjk_bytes = measure_text(config.data, config.registry) or (0, 0)
     if text_bytes and not given.keys() & {"tokenizer", "vocab_size"}:
         chosen |= _vocabulary(text_bytes, cjk_bytes)
-    corpus = corpus_for(with_open(), quietly=True)
+    corpus = load_run_corpus(with_open(), quietly=True)
     text_tokens, tokens = len(corpus.train.tokens), 0.0
     chosen["context"] = max(1, min(_CONTEXT, text_tokens // 4))
     windows = max(1, _CONTEXT // with_open().model.context)
@@ -103,7 +103,7 @@ def _vocabulary(text_bytes: int, cjk_bytes: int) -> dict[str, Any]:
     return {"vocab_size": min(4096, max(512, size))}
 
 
-def _tokens_for(prepared: Prepared, machine: Machine) -> float:
+def _tokens_for(prepared: PreparedRun, machine: Machine) -> float:
     """That the budget buys."""
     if not (minutes := prepared.config.training.minutes):
         return prepared.tokens
@@ -114,7 +114,7 @@ def _tokens_for(prepared: Prepared, machine: Machine) -> float:
 
 def _against_overfitting(config: Config, text_tokens: int, epochs: float) -> dict[str, Any]:
     training = config.training
-    steps_per_epoch = text_tokens / (training.windows_per_update * config.model.context)
+    steps_per_epoch = text_tokens / (training.sequences_per_step * config.model.context)
     decay = min(0.1, 1 / (_EPOCHS_REMEMBERED * steps_per_epoch)) / training.lr
     # Each doubling of the passes needs as much more, and a wider model in proportion.
     doublings = math.log2(max(1, epochs / _EPOCHS_WITHOUT_DROPOUT))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gptlab import Run
-from gptlab.config import CORE_OPTIONS, Layer, show
+from gptlab.config import CORE_OPTIONS, Overrides, format_value
 from gptlab.support import fingerprint
 
 
@@ -105,12 +105,12 @@ def paired(tables: ArmTables) -> list[tuple[Arm, Arm]]:
     return [(control, arm) for control, *arms in tables for arm in arms]
 
 
-def labelled(name: str, vary: Layer | None) -> str:
+def labelled(name: str, vary: Overrides | None) -> str:
     return f"{name} at {pairs(vary)}" if vary else name
 
 
-def pairs(settings: Layer | None, between: str = ", ") -> str:
-    return between.join(f"{key}={show(value)}" for key, value in (settings or {}).items())
+def pairs(settings: Overrides | None, between: str = ", ") -> str:
+    return between.join(f"{key}={format_value(value)}" for key, value in (settings or {}).items())
 
 
 def public_name(name: str) -> str:

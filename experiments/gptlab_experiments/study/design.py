@@ -6,9 +6,9 @@ from functools import partial
 
 from gptlab import GptlabError
 from gptlab.api import configure
-from gptlab.config import BUDGETS, Config, Layer, Registry, diff, flag, key_of, parse_layer
+from gptlab.config import BUDGETS, Config, Overrides, Registry, diff, flag, key_of, parse_overrides
 from gptlab.support import fingerprint, note
-from gptlab_experiments.study import crossing
+from gptlab_experiments.study import factorial
 from gptlab_experiments.study.arms import Arm, pairs
 from gptlab_experiments.study.plan import Plan, Recipe
 from gptlab_experiments.study.recipes import comparable
@@ -24,7 +24,7 @@ def configure_arms(plan: Plan, registry: Registry) -> list[Configs]:
     arms = plan.arms
     if len(arms) == 1 and varied and not options.ablate:  # the first key's values are the arms
         key = next(iter(varied))
-        layers = {text: parse_layer({key: text}, registry) for text in varied.pop(key)}
+        layers = {text: parse_overrides({key: text}, registry) for text in varied.pop(key)}
         arms = [arms[0].changed(f"{flag(key)[2:]}={text}", layers[text]) for text in layers]
     if len(arms) < (1 if options.ablate else 2):
         raise GptlabError(
@@ -32,7 +32,7 @@ def configure_arms(plan: Plan, registry: Registry) -> list[Configs]:
             "or one arm and --vary or --ablate."
         )
 
-    def configured(recipe: Recipe, at: Layer) -> Config:
+    def configured(recipe: Recipe, at: Overrides) -> Config:
         spare = shared.difference(*recipe.changes)
         overrides = [*plan.flags, *recipe.changes, at]
         config = configure(recipe.experiment, recipe.own, overrides, registry, spare)
@@ -42,7 +42,7 @@ def configure_arms(plan: Plan, registry: Registry) -> list[Configs]:
 
     def table_at(values: Sequence[str]) -> Configs:
         at = dict(zip(varied, values, strict=True))
-        config_of = partial(configured, at=parse_layer(at, registry))
+        config_of = partial(configured, at=parse_overrides(at, registry))
         table = {Arm(each.name, is_placebo=each.is_placebo): config_of(each) for each in arms}
         if options.ablate:
             table |= _ablated(arms[0], table, config_of)
@@ -69,7 +69,7 @@ def _varied(plan: Plan, registry: Registry) -> dict[str, list[str]]:
     for text in plan.settings.vary or ():
         key, equals, listed = text.partition("=")
         key, values = key_of(key), [value.strip() for value in listed.strip(", ").split(",")]
-        layers = [comparable(parse_layer({key: value}, registry)) for value in values if equals]
+        layers = [comparable(parse_overrides({key: value}, registry)) for value in values if equals]
         if len({*map(fingerprint, layers)}) < max(2, len(values)):
             raise GptlabError("--vary takes a key and two or more different values: width=64,128.")
         touched = BUDGETS if key in BUDGETS else layers[0]
@@ -87,7 +87,7 @@ def _varied(plan: Plan, registry: Registry) -> dict[str, list[str]]:
 def _ablated(control: Recipe, table: Configs, config_of: Callable[[Recipe], Config]) -> Configs:
     whole, added = next(iter(table.values())), {}
     plain = config_of(Recipe("", "baseline", [{"protocol": whole.training.protocol}], []))
-    for name, change in crossing.ablations(plain, whole):
+    for name, change in factorial.ablations(plain, whole):
         try:
             config = config_of(control.changed(name, change))
         except GptlabError as error:
@@ -107,7 +107,7 @@ def _ablated(control: Recipe, table: Configs, config_of: Callable[[Recipe], Conf
 def _crossed(control: Recipe, table: Configs, config_of: Callable[[Recipe], Config]) -> Configs:
     (_, base), *others = table.items()
     singles, added = {arm.name: config for arm, config in others if not arm.is_placebo}, {}
-    for parts, change in crossing.combinations(base, singles).items():
+    for parts, change in factorial.combinations(base, singles).items():
         arm = Arm(" + ".join(parts), parts=parts)
         try:
             added[arm] = config_of(control.changed(arm.name, change))

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from gptlab import GptlabError, Run
-from gptlab.config import Option, Registry, all_changes
-from gptlab.support import note, read_as, reading, some
+from gptlab.config import Option, Registry, describe_changes
+from gptlab.support import note, read_dataclass, read_errors, short_list
 from gptlab_experiments.study.arms import Arm, ArmTables, paired
 from gptlab_experiments.study.plan import ANSWER, DEFAULT_MARGIN, PLAN, is_study
 from gptlab_experiments.study.stored import ended, put_first, read_study, screen_late
@@ -33,7 +33,9 @@ def compare_runs(
     studies = [*_studies(filter(is_study, folders))]
     tables = [*loose, *(table for _, own in studies for table in own)]
     if not tables:
-        raise GptlabError(f"There is no finished run in {some(map(str, paths)) or 'no folder'}.")
+        raise GptlabError(
+            f"There is no finished run in {short_list(map(str, paths)) or 'no folder'}."
+        )
     for arm in itertools.chain(*tables):
         screen_late(arm, registry)
     if control:
@@ -59,13 +61,13 @@ def compare_runs(
 def _stopped_by_itself(study: Path) -> bool:
     """Such a study's runs need its wider intervals, even when they are named one by one."""
     has_answer = is_study(study) and (study / ANSWER).is_file()
-    return has_answer and read_as(StudyAnswer, study / ANSWER).sequential
+    return has_answer and read_dataclass(StudyAnswer, study / ANSWER).sequential
 
 
 def _folders(paths: Sequence[Path]) -> Iterator[Path]:
     """Runs and studies. `runs/*` also matches stray files, which are named and passed over."""
     for path in paths:
-        with reading(path):
+        with read_errors(path):
             if not path.exists():
                 matches = [] if path.is_absolute() else sorted(Path().glob(str(path)))
                 if not matches:  # Windows' shells leave a glob to the program
@@ -113,13 +115,13 @@ def _tables_of_runs(folders: Sequence[Path], options: Mapping[str, Option]) -> l
     for run in ended(folders):
         _add(run, tables.setdefault(run.record.data.fingerprint, []))
     for text, table in tables.items():
-        sources = some((Path(path).name for path in table[0].example.settings["data"]), 2)
+        sources = short_list((Path(path).name for path in table[0].example.settings["data"]), 2)
         names: list[str] = []
         for arm in table:
             # Of runs with one name, the plainest keeps it, and the others say how they differ.
             namesakes = (other for other in table if other.example.record.name == arm.name)
             plainest = min(namesakes, key=_distance_from_baseline).example
-            changes = all_changes(settings_of(plainest), settings_of(arm.example), options)
+            changes = describe_changes(settings_of(plainest), settings_of(arm.example), options)
             names.append(name := " ".join([arm.name, *changes]))
             arm.name = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
             arm.title = f"{sources} ({text})"

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab import Variant
-from gptlab.config import CORE_OPTIONS, Layer, Registry, options_for
+from gptlab.config import CORE_OPTIONS, Overrides, Registry, options_for
 from gptlab.plugins import PluginRecord, library_versions
 from gptlab.storage import RunRecord
 from gptlab.support import file_hash, fingerprint
-from gptlab.training import Prepared, target
+from gptlab.training import PreparedRun, resolve_device
 
 _SHIPPED = {
     *("layernorm", "gelu", "learned", "mha", "prenorm", "adamw", "cosine", "rmsnorm", "swiglu"),
@@ -40,7 +40,7 @@ def package_fingerprint(variant: Variant, registry: Registry) -> str:
     """What it would record today for one of those."""
     folder = Path(registry.origin(variant).path or "").parent
     hashes = {folder / name: old for name, old in _EDITED_SINCE.items()}
-    shipped_since = {origin.path for origin in registry.yielding.values()}
+    shipped_since = {origin.path for origin in registry.overridable.values()}
     files = sorted(set(folder.rglob("*.py")) - shipped_since)
     return fingerprint([hashes.get(file) or file_hash(file) for file in files])
 
@@ -64,7 +64,7 @@ class FirstFormat:
         sources |= {"core": runs[-1].source, "torch": runs[-1].versions["torch"]}
         return cls(sources, [key for key in runs[-1].options if key in CORE_OPTIONS], {})
 
-    def key(self, prepared: Prepared, settings: Layer, inputs: Mapping[str, str]) -> str:
+    def key(self, prepared: PreparedRun, settings: Overrides, inputs: Mapping[str, str]) -> str:
         """Empty if the code has been edited."""
         config = prepared.config
         for variant in config.variants:
@@ -90,4 +90,6 @@ class FirstFormat:
         sources = [*filter(None, (self.sources.get(name) or inputs.get(name) for name in names))]
         then = sources, self.sources["torch"]
         text = prepared.corpus.describe()
-        return fingerprint(settings, text, inputs.get("weights"), then, target(config.machine))
+        return fingerprint(
+            settings, text, inputs.get("weights"), then, resolve_device(config.machine)
+        )

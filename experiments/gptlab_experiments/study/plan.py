@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gptlab import GptlabError, option
-from gptlab.config import Layer, Option, OutputConfig, keys_of, parse_into
-from gptlab.support import file_name, fingerprint, reading
+from gptlab.config import Option, OutputConfig, Overrides, keys_of, parse_into
+from gptlab.support import fingerprint, read_errors, safe_file_name
 
 DEFAULT_MARGIN = 0.02
 """Nats for each of the control's tokens, within which two arms count as equivalent."""
@@ -104,8 +104,8 @@ class Recipe:
 
     name: str
     experiment: str
-    own: list[Layer]
-    changes: list[Layer]
+    own: list[Overrides]
+    changes: list[Overrides]
     file: str | None = None
     """The experiment's, if it has one."""
     typed: str | None = None
@@ -115,14 +115,14 @@ class Recipe:
     def is_placebo(self) -> bool:
         return (self.typed or self.name) == PLACEBO
 
-    def changed(self, name: str, change: Layer) -> "Recipe":
+    def changed(self, name: str, change: Overrides) -> "Recipe":
         return Recipe(name, self.experiment, self.own, [*self.changes, change])
 
 
 @dataclass(frozen=True)
 class Plan:
     arms: list[Recipe]
-    flags: list[Layer]
+    flags: list[Overrides]
     options: dict[str, Any]
     """The StudyOptions that were given."""
     command: str
@@ -138,7 +138,7 @@ class Plan:
         asked = {key: self.options.get(key) for key in ("vary", "tune_lr", "match")}
         later = ("ladder", "factorial", "ablate", "folds")
         asked |= {key: value for key in later if (value := getattr(self.settings, key))}
-        names = file_name("-vs-".join(shown(arm.name) for arm in self.arms[:2]))
+        names = safe_file_name("-vs-".join(shown(arm.name) for arm in self.arms[:2]))
         arms = [
             {k: v for k, v in vars(arm).items() if k not in ("file", "typed")} for arm in self.arms
         ]
@@ -146,5 +146,5 @@ class Plan:
 
 
 def is_study(folder: Path) -> bool:
-    with reading(folder / PLAN):
+    with read_errors(folder / PLAN):
         return (folder / PLAN).exists()

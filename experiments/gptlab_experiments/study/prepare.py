@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from gptlab import GptlabError
-from gptlab.checks import FAULTS, LEAKS, doubts, screen
+from gptlab.checks import FAULTS, LEAKS, config_warnings, screen
 from gptlab.support import fingerprint
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.design import refuse_twins
-from gptlab_experiments.study.trials import Ledger, Trial
+from gptlab_experiments.study.trials import StudyStore, Trial
 
 
 def screen_arms(trials: Iterable[Trial], again: bool) -> None:
     """A leak stops the study, and so does an arm that is not what it says. The rest are caveats."""
     for trial in trials:
-        trial.arm.caveats += doubts(trial.config)
+        trial.arm.caveats += config_warnings(trial.config)
         for finding in (f for each in (LEAKS, FAULTS) for f in screen(trial.config, each, again)):
             if finding.check in LEAKS and not finding.raised:
                 raise GptlabError(
@@ -26,12 +26,12 @@ def screen_arms(trials: Iterable[Trial], again: bool) -> None:
             trial.arm.caveats.append(caveat)
 
 
-def match(table: Sequence[Trial], budget: str, ledger: Ledger) -> list[Trial]:
+def match(table: Sequence[Trial], budget: str, store: StudyStore) -> list[Trial]:
     """Hold one budget equal by setting steps beforehand, so that every schedule still finishes."""
-    key = ledger.recall(ledger.memory.steps, table, lambda keys: fingerprint(budget, keys))
-    if key not in ledger.memory.steps:
-        ledger.memory.steps[key] = _matched_steps(table, budget)
-    matched = [t.for_steps(steps) for t, steps in zip(table, ledger.memory.steps[key], strict=True)]
+    key = store.recall(store.state.steps, table, lambda keys: fingerprint(budget, keys))
+    if key not in store.state.steps:
+        store.state.steps[key] = _matched_steps(table, budget)
+    matched = [t.for_steps(steps) for t, steps in zip(table, store.state.steps[key], strict=True)]
     for trial in matched:
         trial.arm.is_matched = True
     refuse_twins({trial.arm: trial.config for trial in matched})
@@ -40,7 +40,7 @@ def match(table: Sequence[Trial], budget: str, ledger: Ledger) -> list[Trial]:
 
 def _matched_steps(table: Sequence[Trial], budget: str) -> list[int]:
     runs = [trial.prepared for trial in table]
-    per_update = [run.windows.per_update * run.windows.context for run in runs]
+    per_update = [run.sampler.sequences_per_step * run.sampler.context for run in runs]
     prices: list[float] = [run.cost.flops_per_token if budget == "flops" else 1 for run in runs]
     for index, seconds in enumerate(step_seconds(runs, rounds=5) if budget == "time" else ()):
         if seconds is None:
@@ -52,5 +52,5 @@ def _matched_steps(table: Sequence[Trial], budget: str) -> list[int]:
     for trial, run, price, update in zip(table, runs, prices, per_update, strict=True):
         tokens = runs[0].tokens * (1 if trial.arm.is_placebo else prices[0] / price)
         # An arm that already has the budget keeps its own, short updates at an epoch's end and all.
-        steps.append(run.windows.steps if tokens == run.tokens else max(1, round(tokens / update)))
+        steps.append(run.sampler.steps if tokens == run.tokens else max(1, round(tokens / update)))
     return steps

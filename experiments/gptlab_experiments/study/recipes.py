@@ -8,14 +8,14 @@ from typing import Any
 
 from gptlab import Experiment, GptlabError
 from gptlab.config import (
-    Layer,
     OutputConfig,
+    Overrides,
     Registry,
     flag,
     key_of,
     keys_of,
-    layers_of,
-    parse_layer,
+    overrides_of,
+    parse_overrides,
 )
 from gptlab.plugins import Plugin
 from gptlab_experiments.catalog import find_experiment, is_file
@@ -61,7 +61,9 @@ def _experiment(spec: ArmSpec) -> Experiment | None:
 
 def _recipe(spec: ArmSpec, control: Recipe | None, registry: Registry) -> Recipe:
     if experiment := _experiment(spec):
-        own: list[Layer] = [parse_layer(layer, registry) for layer in layers_of(experiment)]
+        own: list[Overrides] = [
+            parse_overrides(layer, registry) for layer in overrides_of(experiment)
+        ]
         file = str(experiment.plugins[0]) if isinstance(spec, str) and is_file(spec) else None
         return Recipe(experiment.name, experiment.name, own, [], file)
     if spec == PLACEBO and not control:
@@ -71,7 +73,7 @@ def _recipe(spec: ArmSpec, control: Recipe | None, registry: Registry) -> Recipe
     else:
         name, given = str(spec), parse_pairs("init_salt=1" if spec == PLACEBO else str(spec))
     control = control or Recipe("", "baseline", [], [])
-    return control.changed(name, comparable(parse_layer(given, registry)))
+    return control.changed(name, comparable(parse_overrides(given, registry)))
 
 
 def parse_pairs(text: str) -> dict[str, str]:
@@ -85,7 +87,7 @@ def parse_pairs(text: str) -> dict[str, str]:
     return found
 
 
-def comparable(layer: Layer) -> Layer:
+def comparable(layer: Overrides) -> Overrides:
     for key in layer.keys() & {"seed", *keys_of(OutputConfig)}:
         raise GptlabError(f"A study gives all its arms the same {flag(key)}. Pass it as a flag.")
     return layer

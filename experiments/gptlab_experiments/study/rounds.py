@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gptlab.support import note
 from gptlab_experiments.study.arms import Arm, labelled, pairs
-from gptlab_experiments.study.launch.announcing import announce_runs
+from gptlab_experiments.study.launch.progress import announce_runs
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.plan import FIRST_LOOK, Seeding
 from gptlab_experiments.study.scaling import at_other_budgets
@@ -22,7 +22,7 @@ _CLUSTER_SLOTS = 32
 
 
 @dataclass
-class Family:
+class StoppingGroup:
     """Rows that take their seeds together: one alone, an arm's rungs, or a factorial table."""
 
     tables: Tables
@@ -36,7 +36,7 @@ class Family:
         return [*itertools.chain(*self.tables), *self.budgets]
 
 
-def families_of(tables: Tables, multiplier: bool) -> list[Family]:
+def families_of(tables: Tables, multiplier: bool) -> list[StoppingGroup]:
     found: dict[tuple[str, str], dict[Arm, list[Trial]]] = {}
     for control, *others in tables:
         is_crossed = any(trial.arm.parts for trial in others)
@@ -45,7 +45,7 @@ def families_of(tables: Tables, multiplier: bool) -> list[Family]:
             found.setdefault(key, {}).setdefault(control.arm, [control]).append(trial)
     budgets = {table[0].arm: at_other_budgets(table[0]) if multiplier else [] for table in tables}
     return [
-        Family([*own.values()], [trial for control in own for trial in budgets[control]])
+        StoppingGroup([*own.values()], [trial for control in own for trial in budgets[control]])
         for own in found.values()
     ]
 
@@ -54,7 +54,7 @@ class Rounds:
     """A family takes in its seeds in order, so the order in which runs end changes nothing."""
 
     def __init__(
-        self, families: list[Family], seeding: Seeding, rules: Rules, scheduler: Scheduler
+        self, families: list[StoppingGroup], seeding: Seeding, rules: Rules, scheduler: Scheduler
     ) -> None:
         self._families, self._rules, self._scheduler = families, rules, scheduler
         self._most, self._first = seeding.most, families[0].trials[0].seed
@@ -77,7 +77,7 @@ class Rounds:
             ahead = max(1, (scheduler.launcher.at_once or _CLUSTER_SLOTS) // max(1, width))
         return self._up_to(lambda family: max(FIRST_LOOK, family.seeds + ahead))
 
-    def _up_to(self, end: Callable[[Family], int]) -> Iterator[Trial]:
+    def _up_to(self, end: Callable[[StoppingGroup], int]) -> Iterator[Trial]:
         """Seed by seed, so that a study that is cut short has whole pairs."""
         for index in range(self._most):
             wanting = [f for f in self._families if f.is_open and f.seeds <= index < end(f)]
@@ -95,7 +95,7 @@ class Rounds:
                 is_settled = self._rules.sequential and not self._needs_more(family)
                 family.is_open = family.seeds < self._most and not is_settled
 
-    def _take_next_seed(self, family: Family) -> bool:
+    def _take_next_seed(self, family: StoppingGroup) -> bool:
         sides = [self._at(trial, family.seeds) for trial in family.trials]
         if not all(map(self._scheduler.has_ended, itertools.chain(*sides))):
             return False
@@ -104,7 +104,7 @@ class Rounds:
         family.seeds += 1
         return True
 
-    def _needs_more(self, family: Family) -> bool:
+    def _needs_more(self, family: StoppingGroup) -> bool:
         """It shows each interval too."""
 
         def is_open(

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from gptlab import GptlabError
 from gptlab.api import prepare_run
 from gptlab.config import Config
-from gptlab.model import outline, params_with
-from gptlab.support import count, note
-from gptlab.training import rates_of
+from gptlab.model import build_meta_model, count_params
+from gptlab.support import format_count, note
+from gptlab.training import lr_multipliers
 from gptlab_experiments.study.arms import Arm, pairs
 from gptlab_experiments.study.trials import Tables, Trial
 
 _BUDGETS = 0.25, 0.5, 2, 4
 
 
-def climb(tables: Tables, ladder: Sequence[int]) -> Tables:
+def expand_widths(tables: Tables, ladder: Sequence[int]) -> Tables:
     """Each table at each width. At the control's own width it is unchanged, and so is reused."""
     widths = sorted(set(ladder))
     if len(widths) < max(2, len(ladder)):
@@ -33,7 +33,7 @@ def climb(tables: Tables, ladder: Sequence[int]) -> Tables:
 
 def at_other_budgets(control: Trial) -> list[Trial]:
     """Each a whole run, with its own warm-up and its own fall."""
-    arm, own = control.arm, control.prepared.windows.steps
+    arm, own = control.arm, control.prepared.sampler.steps
     trials = []
     for steps in sorted({max(1, round(own * share)) for share in _BUDGETS} - {own}):
         name = f"{arm.name} for {steps} steps"
@@ -74,8 +74,8 @@ def _widened(trial: Trial, width: int) -> Config:
 
 
 def _block_params(trial: Trial, width: int) -> int:
-    model = outline(_widened(trial, width), trial.prepared.corpus.vocab_size)
-    return params_with(model, None) - params_with(model, ())
+    model = build_meta_model(_widened(trial, width), trial.prepared.corpus.vocab_size)
+    return count_params(model, None) - count_params(model, ())
 
 
 def _at_width(trial: Trial, width: int, growth: float) -> Trial:
@@ -86,10 +86,13 @@ def _at_width(trial: Trial, width: int, growth: float) -> Trial:
     config, corpus = _widened(trial, width), trial.prepared.corpus
     wide = dataclasses.replace(trial, arm=arm, prepared=prepare_run(config, corpus))
     # The best rate falls about as 1 / width. An init such as μP sees to that by itself.
-    rates = [{*rates_of(outline(c, corpus.vocab_size)).values()} for c in (trial.config, config)]
+    rates = [
+        {*lr_multipliers(build_meta_model(c, corpus.vocab_size)).values()}
+        for c in (trial.config, config)
+    ]
     fall = _width(trial) / width if rates[0] == rates[1] else 1
     rate = float(f"{trial.config.training.lr * fall:.4g}")
-    return wide.at_rate(rate).for_steps(max(1, round(trial.prepared.windows.steps * growth)))
+    return wide.at_rate(rate).for_steps(max(1, round(trial.prepared.sampler.steps * growth)))
 
 
 def _warn_of_short_text(table: Sequence[Trial]) -> None:
@@ -97,7 +100,8 @@ def _warn_of_short_text(table: Sequence[Trial]) -> None:
     if (have := len(run.corpus.train.tokens)) < run.tokens:
         short = f"the text is too short for {title}, which reads it {run.tokens / have:.1f} times"
         note(
-            f"Warning: {short} ({count(run.tokens)} tokens of {count(have)}), so the trend mixes "
+            f"Warning: {short} ({format_count(run.tokens)} tokens of {format_count(have)}), so the "
+            "trend mixes "
             "size with repetition. Add text, or lower --tokens or the ladder."
         )
         table[0].arm.caveats.append(short)

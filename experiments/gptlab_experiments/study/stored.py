@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from gptlab import GptlabError, Run
-from gptlab.checks import leaks_of
+from gptlab.checks import find_leaks
 from gptlab.config import Config, Registry
 from gptlab.plugins import PluginRecord, plugins_needed
 from gptlab.storage import RunSource
-from gptlab.support import note, quoted, read_as, reading, unknown
+from gptlab.support import note, read_dataclass, read_errors, shell_quote, unknown_name_error
 from gptlab_experiments.study.arms import Arm, paired
 from gptlab_experiments.study.first_format import added_variants, package_fingerprint
 from gptlab_experiments.study.plan import ANSWER, PLAN, is_study
@@ -25,9 +25,9 @@ def read_study(folder: Path) -> tuple[StudyAnswer, list[list[Arm]]]:
         raise GptlabError(f"{folder} is not a study's folder: there is no {folder / PLAN}.")
     if not (folder / ANSWER).exists():
         raise GptlabError(
-            f"The study has not finished. Go on with `run-exp resume {quoted(folder)}`."
+            f"The study has not finished. Go on with `run-exp resume {shell_quote(folder)}`."
         )
-    answer = read_as(StudyAnswer, folder / ANSWER)
+    answer = read_dataclass(StudyAnswer, folder / ANSWER)
 
     def arm(summary: ArmSummary, table: Table) -> Arm:
         # By name alone, since the folder may have moved, even from Windows.
@@ -39,7 +39,7 @@ def read_study(folder: Path) -> tuple[StudyAnswer, list[list[Arm]]]:
         return found
 
     tables = [[arm(each, table) for each in table.arms] for table in answer.tables]
-    with reading(folder / ANSWER):
+    with read_errors(folder / ANSWER):
         for arms, table in zip(tables, answer.tables, strict=True):
             arms[0].budgets = [arm(each, table) for each in table.budgets]
         for row, _ in zip(answer.comparisons, paired(tables), strict=True):
@@ -80,7 +80,7 @@ def screen_late(arm: Arm, registry: Registry) -> None:
         with suppress(GptlabError):
             config = RunSource(str(run.folder), registry).config
             if all(is_as_trained(plugin, config) for plugin in run.record.plugins):
-                run.record = dataclasses.replace(run.record, leaks=leaks_of(config))
+                run.record = dataclasses.replace(run.record, leaks=find_leaks(config))
         # A study screens its own, but the first release passed over those among gptlab's.
         was_screened = run.record.study and not any(map(added_variants, run.record.plugins))
         if run.record.leaks is None and not was_screened:
@@ -96,7 +96,9 @@ def put_first(name: str, tables: Sequence[list[Arm]]) -> None:
         )
 
     if not any(map(answers, itertools.chain(*tables))):
-        raise unknown("--control", name, dict.fromkeys(a.name for a in itertools.chain(*tables)))
+        raise unknown_name_error(
+            "--control", name, dict.fromkeys(a.name for a in itertools.chain(*tables))
+        )
     for table in tables:
         if asked := list(filter(answers, table)):
             control = min(asked, key=lambda arm: (arm.name != name, len(arm.name)))

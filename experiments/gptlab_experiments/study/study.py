@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 
-from gptlab.config import Registry, departures, flag, key_of
+from gptlab.config import Registry, flag, key_of, protocol_diff
 from gptlab.listeners import choose_mode
 from gptlab.support import fingerprint, write_record
 from gptlab_experiments.study.design import configure_arms
-from gptlab_experiments.study.launch.announcing import announce_arms, announce_reuse
 from gptlab_experiments.study.launch.pace import Pace
+from gptlab_experiments.study.launch.progress import announce_arms, announce_reuse
+from gptlab_experiments.study.launch.resources import share_compilation, share_machine
 from gptlab_experiments.study.launch.scheduler import Scheduler
-from gptlab_experiments.study.launch.sharing import share_compilation, share_machine
 from gptlab_experiments.study.plan import ANSWER, REPORT, Plan
 from gptlab_experiments.study.prepare import match, screen_arms
 from gptlab_experiments.study.report.page import write_report
 from gptlab_experiments.study.report.wandb import publish
-from gptlab_experiments.study.rounds import Family, Rounds, families_of
-from gptlab_experiments.study.scaling import climb
-from gptlab_experiments.study.trials import Ledger, Trial, arms_of, first_trials
+from gptlab_experiments.study.rounds import Rounds, StoppingGroup, families_of
+from gptlab_experiments.study.scaling import expand_widths
+from gptlab_experiments.study.trials import StudyStore, Trial, arms_of, first_trials
 from gptlab_experiments.study.tuning import confirmed, tune
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.conclude import conclude, rules_for
@@ -34,33 +34,33 @@ def conduct(
     plan: Plan,
     folder: Path,
     registry: Registry,
-    accept: Callable[[Iterable[Trial], Ledger], None] = lambda trials, ledger: None,
+    accept: Callable[[Iterable[Trial], StudyStore], None] = lambda trials, store: None,
 ) -> StudyAnswer:
     """`accept` may refuse the trials."""
-    options, ledger = plan.settings, Ledger(folder)
+    options, store = plan.settings, StudyStore(folder)
     deadline = _deadline(options.minutes)
 
     # Plan and screen. Whatever can be refused is refused here, before the folder is made.
     if options.fresh:
-        ledger.memory.commits.clear()
-    tables = first_trials(configure_arms(plan, registry), options.folds, ledger.memory.commits)
+        store.state.commits.clear()
+    tables = first_trials(configure_arms(plan, registry), options.folds, store.state.commits)
     control = tables[0][0].config
     if options.ladder is not None:
-        tables = climb(tables, options.ladder)
+        tables = expand_widths(tables, options.ladder)
     seeding = options.seeding(has_protocol=bool(control.training.protocol))
-    accept(itertools.chain(*tables), ledger)
+    accept(itertools.chain(*tables), store)
     choose_mode(control.output.wandb)
     screen_arms(itertools.chain(*tables), again=options.fresh)
-    launcher, tables = share_machine(tables, options, seeding, ledger)
-    tables = share_compilation(tables, seeding.likely, not options.slurm, ledger, deadline)
+    launcher, tables = share_machine(tables, options, seeding, store)
+    tables = share_compilation(tables, seeding.likely, not options.slurm, store, deadline)
     if options.match:
-        tables = [match(table, options.match, ledger) for table in tables]
+        tables = [match(table, options.match, store) for table in tables]
 
-    with ledger.held(plan, tables):
+    with store.held(plan, tables):
         # Run.
-        announce_arms(tables, seeding, ledger)
+        announce_arms(tables, seeding, store)
         with closing(launcher):
-            scheduler = Scheduler(launcher, ledger, Pace(not options.slurm).seconds, deadline)
+            scheduler = Scheduler(launcher, store, Pace(not options.slurm).seconds, deadline)
             tables, searches = tune(tables, scheduler) if options.tune_lr else (tables, {})
             arms, families = arms_of(tables), families_of(tables, options.multiplier)
             rules = rules_for(arms, options.margin, seeding.sequential, options.folds)
@@ -70,7 +70,7 @@ def conduct(
 
         # Judge.
         for family in families:
-            _note_how_it_stopped(family, seeding.sequential, ledger)
+            _note_how_it_stopped(family, seeding.sequential, store)
         answer = StudyAnswer(
             **vars(conclude(arms, rules)),
             folder=str(folder),
@@ -79,7 +79,7 @@ def conduct(
             failed_runs=sum(len(arm.failed) for arm in {t.arm for f in families for t in f.trials}),
             report=str(folder / REPORT),
             protocol=control.training.protocol,
-            protocol_changes=departures(control.but(fold=None) if options.folds else control),
+            protocol_changes=protocol_diff(control.but(fold=None) if options.folds else control),
             sequential=seeding.sequential,
             folds=options.folds,
             varied=[flag(key_of(text.partition("=")[0]))[2:] for text in options.vary or ()],
@@ -88,7 +88,7 @@ def conduct(
         # Report.
         write_report(folder, answer, arms)
         write_record(folder / ANSWER, answer)
-        publish(answer, arms, ledger, control.output)
+        publish(answer, arms, store, control.output)
     return answer
 
 
@@ -98,15 +98,15 @@ def _deadline(minutes: float | None) -> float:
     return time.monotonic() + 60 * minutes - min(_SECONDS_AROUND_RUNS, 15 * minutes)
 
 
-def _note_how_it_stopped(family: Family, sequential: bool, ledger: Ledger) -> None:
-    looks, seeds = ledger.memory.looks, family.seeds
+def _note_how_it_stopped(family: StoppingGroup, sequential: bool, store: StudyStore) -> None:
+    looks, seeds = store.state.looks, family.seeds
     for pair in ([table[0], trial] for table in family.tables for trial in table[1:]):
         caveats = pair[1].arm.caveats
         if family.is_open:
             caveats.append(f"--minutes ended it at {seeds} seeds; `run-exp resume` goes on")
         if not seeds:
             continue
-        key = ledger.recall(looks, pair, lambda keys: fingerprint(*keys))
+        key = store.recall(looks, pair, lambda keys: fingerprint(*keys))
         now = 0 if sequential else seeds
         first = looks.setdefault(key, now)
         if bool(first) != bool(now):

@@ -12,17 +12,24 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from gptlab import GptlabError, Run
-from gptlab.api import corpus_for, inputs_of, prepare_run, with_pinned_data
-from gptlab.config import Config, Labels, Option, laid_down
+from gptlab.api import input_fingerprints, load_run_corpus, pin_hub_datasets, prepare_run
+from gptlab.config import Config, Labels, Option, protocol_settings
 from gptlab.data import Corpus
 from gptlab.plugins import PluginRecord, library_versions, plugins_needed
 from gptlab.storage import RunFolder
-from gptlab.support import Interrupted, exclusive, file_name, fingerprint, read_as, write_record
-from gptlab.training import Prepared, target
+from gptlab.support import (
+    Interrupted,
+    fingerprint,
+    lock_folder,
+    read_dataclass,
+    safe_file_name,
+    write_record,
+)
+from gptlab.training import PreparedRun, resolve_device
 from gptlab_experiments.study.arms import Arm, public_name
-from gptlab_experiments.study.borrowing import OtherStudies, copy_run
 from gptlab_experiments.study.first_format import FirstFormat
 from gptlab_experiments.study.plan import PLAN, Plan, is_study
+from gptlab_experiments.study.run_cache import OtherStudies, copy_run
 
 T = TypeVar("T")
 
@@ -30,7 +37,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Trial:
     arm: Arm
-    prepared: Prepared
+    prepared: PreparedRun
     inputs: Mapping[str, str]
     """Fingerprints of what it depends on besides its settings."""
     phase: Literal["main", "budget", "tuning", "other-rate"] = "main"
@@ -55,7 +62,7 @@ class Trial:
 
     def for_steps(self, steps: int) -> "Trial":
         """Itself if it has as many, so that its runs are reused."""
-        is_same = steps == self.prepared.windows.steps
+        is_same = steps == self.prepared.sampler.steps
         return self if is_same else self.but(steps=steps, tokens=None, epochs=None)
 
     def at_rate(self, rate: float) -> "Trial":
@@ -83,7 +90,7 @@ class Trial:
     @functools.cached_property
     def key(self) -> str:
         """Over everything that affects its numbers."""
-        machine = target(self.config.machine), library_versions()["torch"]
+        machine = resolve_device(self.config.machine), library_versions()["torch"]
         return fingerprint(keyed_settings(self.config), self.inputs, machine)
 
 
@@ -101,9 +108,9 @@ def first_trials(
     corpora: dict[object, Corpus] = {}
     attempt = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
 
-    def prepare(arm: Arm, config: Config, is_first: bool) -> Prepared:
+    def prepare(arm: Arm, config: Config, is_first: bool) -> PreparedRun:
         key = dataclasses.replace(config.data, stride=None), config.training.init_from
-        corpora[key] = corpus = corpora.get(key) or corpus_for(config, quietly=not is_first)
+        corpora[key] = corpus = corpora.get(key) or load_run_corpus(config, quietly=not is_first)
         if not corpus.val.tokens:
             raise GptlabError(f"{arm.label} has no validation split to be judged on. See --split.")
         return prepare_run(config, corpus)
@@ -118,20 +125,20 @@ def first_trials(
             raise GptlabError("--folds takes every fold, and --fold one. Keep one.")
         configs = [config.but(fold=f"{i + 1}/{folds}") for i in range(folds or 0)] or [config]
         prepared, *others = (prepare(arm, each, each is configs[0]) for each in configs)
-        found = inputs_of(prepared, config.training.init_from)
+        found = input_fingerprints(prepared, config.training.init_from)
         inputs = {name: value or attempt for name, value in found.items()}
         by_fold = [each.corpus for each in (prepared, *others)] if folds else ()
         return Trial(arm, prepared, inputs, folds=by_fold)
 
     return [
-        [trial(arm, with_pinned_data(config, commits)) for arm, config in table.items()]
+        [trial(arm, pin_hub_datasets(config, commits)) for arm, config in table.items()]
         for table in tables
     ]
 
 
 def protocol_of(trial: Trial) -> dict[str, str]:
     name = trial.config.training.protocol
-    return {name: fingerprint(laid_down(name, trial.config.registry))} if name else {}
+    return {name: fingerprint(protocol_settings(name, trial.config.registry))} if name else {}
 
 
 def is_keyed(option: Option) -> bool:
@@ -143,7 +150,7 @@ def keyed_settings(config: Config) -> dict[str, Any]:
 
 
 @dataclass
-class Memory:
+class StudyState:
     """What a study has settled, and must settle the same way when it goes on."""
 
     name: str = ""
@@ -168,14 +175,14 @@ class Memory:
     first_format: FirstFormat | None = None
 
 
-class Ledger:
+class StudyStore:
     """A study's folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.borrowed = folder, 0
-        self.memory = read_as(Memory, folder / PLAN) if is_study(folder) else Memory()
-        if not self.memory.release and (records := [run.record for run in self.runs()]):
-            self.memory.first_format = FirstFormat.of(records, self.memory.plugins)
+        self.state = read_dataclass(StudyState, folder / PLAN) if is_study(folder) else StudyState()
+        if not self.state.release and (records := [run.record for run in self.runs()]):
+            self.state.first_format = FirstFormat.of(records, self.state.plugins)
 
     @functools.cached_property
     def _others(self) -> OtherStudies:
@@ -189,14 +196,14 @@ class Ledger:
     @contextmanager
     def held(self, plan: Plan, tables: Tables) -> Iterator[None]:
         """Lock the folder. The plan is stored first, so that an interrupted study can go on."""
-        memory, trials = self.memory, list(itertools.chain(*tables))
-        memory.plugins = [*dict.fromkeys(p for t in trials for p in plugins_needed(t.config))]
-        memory.protocols = {k: v for trial in trials for k, v in protocol_of(trial).items()}
-        memory.name = memory.name or plan.name(shown=public_name)
-        memory.salt = secrets.token_hex(4) if plan.settings.fresh else memory.salt
-        memory.release = library_versions()["gptlab"]
-        with exclusive(self.folder):
-            write_record(self.folder / PLAN, vars(plan) | vars(memory))
+        state, trials = self.state, list(itertools.chain(*tables))
+        state.plugins = [*dict.fromkeys(p for t in trials for p in plugins_needed(t.config))]
+        state.protocols = {k: v for trial in trials for k, v in protocol_of(trial).items()}
+        state.name = state.name or plan.name(shown=public_name)
+        state.salt = secrets.token_hex(4) if plan.settings.fresh else state.salt
+        state.release = library_versions()["gptlab"]
+        with lock_folder(self.folder):
+            write_record(self.folder / PLAN, vars(plan) | vars(state))
             try:
                 yield
             except KeyboardInterrupt:
@@ -205,10 +212,10 @@ class Ledger:
                     "Continue with" if plan.settings.fresh else "Run the same command again, or"
                 )
                 raise Interrupted(f"{advice}:\n  {go_on}") from None
-            write_record(self.folder / PLAN, vars(plan) | vars(memory))
+            write_record(self.folder / PLAN, vars(plan) | vars(state))
 
     def _first_key(self, trial: Trial) -> str:
-        if first := self.memory.first_format:
+        if first := self.state.first_format:
             return first.key(trial.prepared, keyed_settings(trial.config), trial.inputs)
         return ""
 
@@ -223,26 +230,26 @@ class Ledger:
 
     def place(self, trial: Trial) -> RunFolder:
         # By its key alone, since a control can be the same run at every varied value.
-        key, runs = trial.key + self.memory.salt, self.folder / "runs"
+        key, runs = trial.key + self.state.salt, self.folder / "runs"
         for path in runs.glob(f"*-{key}"):
             return RunFolder(path)
-        if not self.memory.salt and (first_key := self._first_key(trial)):
+        if not self.state.salt and (first_key := self._first_key(trial)):
             for run in (Run(path.parent) for path in runs.glob(f"*-{first_key}/config.json")):
                 # The first release could file a run under the key of another text.
                 if run.record.data == trial.prepared.corpus.describe():
                     return run.files
-        return RunFolder(runs / f"{file_name(trial.arm.name)}-s{trial.seed}-{key}")
+        return RunFolder(runs / f"{safe_file_name(trial.arm.name)}-s{trial.seed}-{key}")
 
     def labels(self, trial: Trial) -> Labels:
         config = trial.config
         shown = trial.arm.label if config.output.wandb_text else public_name(trial.arm.label)
         arm = shown + trial.label.removeprefix(trial.arm.label)
         return dataclasses.replace(
-            config.labels, study=self.memory.name, study_phase=trial.phase, arm=arm
+            config.labels, study=self.state.name, study_phase=trial.phase, arm=arm
         )
 
     def _elsewhere(self, trial: Trial) -> Run | None:
-        is_wanted = not (self.memory.salt or self.place(trial).config.exists())
+        is_wanted = not (self.state.salt or self.place(trial).config.exists())
         return self._others.find(trial.key) if is_wanted else None
 
     def has(self, trial: Trial) -> bool:

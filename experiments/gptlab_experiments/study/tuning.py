@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gptlab_experiments.study.arms import Arm, ArmTables
-from gptlab_experiments.study.launch.announcing import announce_runs
+from gptlab_experiments.study.launch.progress import announce_runs
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.trials import Tables, Trial
 from gptlab_experiments.study.verdict.answer import Tuning

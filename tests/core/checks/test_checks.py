@@ -9,7 +9,7 @@ from torch import nn
 
 import gptlab
 from gptlab import Attention, FeedForward, Variant
-from gptlab.checks.probes import CHECKS
+from gptlab.checks.suite import CHECKS
 from gptlab.plugins import load_registry
 from gptlab_experiments import run_study
 from helpers import EXAMPLES, IDEAS

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptlab.config.layers import resolve
-from gptlab.data.batches import Windows, scoring_batches, share_of
+from gptlab.config.resolve import resolve
+from gptlab.data.batches import BatchSampler, scoring_batches, share_of
 from gptlab.data.corpus import Tokens
 from gptlab.plugins import load_registry
 
@@ -16,7 +16,7 @@ small = st.integers(1, 9)
 
 
 def plan(tokens, /, **settings):
-    return Windows.plan(resolve([settings], REGISTRY), tokens)
+    return BatchSampler.plan(resolve([settings], REGISTRY), tokens)
 
 
 @seeded

@@ -16,9 +16,9 @@ import pytest
 
 import gptlab
 from gptlab import GptlabError
-from gptlab.data import unpacking
 from gptlab.data.formats import json as json_format
-from gptlab.data.unpacking import zstd
+from gptlab.ingest import unpacking
+from gptlab.ingest.unpacking import zstd
 from helpers.corpora import documents_of, load, write
 
 POSTS = ['Zoë said "no", twice;\nthen she left.', "雨の日、本を読んだ。", "3, 4\tand five"]

@@ -13,7 +13,7 @@ import pytest
 
 import gptlab
 from gptlab import GptlabError
-from gptlab.data import downloads, unpacking
+from gptlab.ingest import downloads, unpacking
 from helpers import InterruptAt, prose
 from helpers.corpora import load, text_of, write
 from helpers.servers import Files, Hub

@@ -13,8 +13,8 @@ from gptlab.config.schema import DataConfig
 from gptlab.data import text as text_module
 from gptlab.data import vocabularies
 from gptlab.data.corpus import longest_copy
-from gptlab.data.store import load_corpus
 from gptlab.data.text import Text
+from gptlab.data.token_cache import load_corpus
 from helpers import prose, zero_a_stretch
 from helpers.corpora import plain_registry
 from helpers.servers import Files

@@ -187,7 +187,7 @@ def test_an_optimizer_that_skips_a_broken_step_goes_on(tiny):
 
 @pytest.mark.parametrize("fault", ["forward", "backward"])
 def test_a_device_that_is_read_late_still_names_the_step(fault, tiny, capsys, monkeypatch):
-    monkeypatch.setattr(Machine, "is_cheap_to_read", False)
+    monkeypatch.setattr(Machine, "reads_without_stalling", False)
     run = breaking(fault, tiny)
     assert (run.summary["diverged_step"], run.summary["diverged_module"]) == (17, None)
     assert [row["step"] for row in run.metrics] == [1, *range(10, 17)]

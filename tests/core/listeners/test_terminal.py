@@ -8,7 +8,7 @@ def test_a_note_clears_the_bar_before_it_prints(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     console.stderr.cache_clear()
     try:
-        with console.progress("Working", 2):
+        with console.show_progress("Working", 2):
             console.note("[bold]plain\x1b[31m")
     finally:
         console.stderr.cache_clear()
@@ -19,4 +19,4 @@ def test_a_note_clears_the_bar_before_it_prints(monkeypatch, capsys):
 def test_windows_gets_quotes_only_where_it_needs_them(monkeypatch):
     monkeypatch.setattr(console, "sys", SimpleNamespace(platform="win32"))
     words = "run-exp", r"C:\runs\日記", "my run", "a&b"
-    assert " ".join(map(console.quoted, words)) == r'run-exp C:\runs\日記 "my run" "a&b"'
+    assert " ".join(map(console.shell_quote, words)) == r'run-exp C:\runs\日記 "my run" "a&b"'

@@ -13,7 +13,7 @@ import pytest
 
 import gptlab
 from gptlab.listeners import wandb as listener
-from gptlab.support import quoted
+from gptlab.support import shell_quote
 from helpers import EXAMPLES, RUN_EXP, InterruptAt, finish, process, rows, wait_for, words_of
 from helpers.servers import Wandb
 
@@ -69,7 +69,7 @@ def upload(told, server):
     """Paste the last command that was printed into a shell."""
     assert "wandb sync " in told
     words = told.rpartition("wandb sync ")[2].splitlines()[0]
-    command = f"{quoted(sys.executable)} -m wandb sync {words}"
+    command = f"{shell_quote(sys.executable)} -m wandb sync {words}"
     env = os.environ | server.env | {"WANDB_SILENT": "false"}
     done = subprocess.run(
         command, shell=True, env=env, capture_output=True, check=True, timeout=900

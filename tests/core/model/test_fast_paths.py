@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.model import fast
 from gptlab.model.build import build_model
 from gptlab.model.fast import head_loss

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from gptlab import Variant, declare
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.model.cost import cost_of
 from gptlab.plugins import load_registry
 from gptlab.training.optim import build_optimizer

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gptlab
 from gptlab import Attention, Modifier, Variant
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.model import modifiers_of
 from gptlab.model.cache import Cache
 from gptlab.model.cost import cost_of

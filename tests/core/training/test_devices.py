@@ -20,7 +20,7 @@ import gptlab
 from gptlab.api import telling, train
 from gptlab.checks import device as device_check
 from gptlab.config import DeviceConfig
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model import fast
 from gptlab.model.build import build_model
@@ -264,7 +264,7 @@ def test_ranks_hear_of_a_signal_within_seconds_but_seldom_ask(
         asked.append(clock[0])
         return [2 * value for value in values]
 
-    poll = signals.Poll(SimpleNamespace(ranks=2, sum=over_two_ranks))
+    poll = signals.RankVote(SimpleNamespace(ranks=2, sum=over_two_ranks))
     for _ in range(1000):
         clock[0] += step_seconds
         assert poll(True, False) == [asked[-1] == clock[0], False]

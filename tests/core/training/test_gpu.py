@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gptlab
-from gptlab.config.layers import resolve
+from gptlab.config.resolve import resolve
 from gptlab.plugins import load_registry
 from gptlab.tools.bench import make_step
 from gptlab.training import Machine

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gptlab.data.decoding import DataFile
-from gptlab.data.unpacking import check_record, opened_zip
+from gptlab.ingest.decoding import DataFile
+from gptlab.ingest.unpacking import check_record, opened_zip
 
 _ODT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
 

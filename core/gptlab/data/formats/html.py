@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from html.parser import HTMLParser
 
-from gptlab.data.decoding import DataFile
+from gptlab.ingest.decoding import DataFile
 
 _PARAGRAPH, _LINE = "\u2029", "\u2028"
 _BLOCKS = "p div h1 h2 h3 h4 h5 h6 ul ol dl table pre blockquote hr section article header footer"

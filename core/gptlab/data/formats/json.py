@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from gptlab.data.decoding import DataFile
-from gptlab.data.unpacking import check_record
+from gptlab.ingest.decoding import DataFile
+from gptlab.ingest.unpacking import check_record
 from gptlab.support.errors import GptlabError
 
 _WHOLE = 8 * 10**6

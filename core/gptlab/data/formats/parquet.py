@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gptlab.data.decoding import DataFile
-from gptlab.data.unpacking import RECORD_LIMIT, check_expansion, check_record
+from gptlab.ingest.decoding import DataFile
+from gptlab.ingest.unpacking import RECORD_LIMIT, check_expansion, check_record
 from gptlab.support.errors import GptlabError
 
 

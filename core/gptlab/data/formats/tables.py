@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gptlab.data.decoding import DataFile
-from gptlab.data.unpacking import RECORD_LIMIT
+from gptlab.ingest.decoding import DataFile
+from gptlab.ingest.unpacking import RECORD_LIMIT
 from gptlab.support.errors import GptlabError
 
 _ONE_COLUMN = "\x1f"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gptlab.data.decoding import DataFile
-from gptlab.data.unpacking import blocks, check_record
+from gptlab.ingest.decoding import DataFile
+from gptlab.ingest.unpacking import blocks, check_record
 from gptlab.support.errors import GptlabError
 
 

@@ -11,7 +11,7 @@ from gptlab.api import resume_run, start_run
 from gptlab.config import Labels, Registry
 from gptlab.plugins import load_registry, resolve_all
 from gptlab.storage import RunFolder
-from gptlab.support import exclusive, note, writing
+from gptlab.support import lock_folder, note, write_errors
 from gptlab_experiments.study.trials import keyed_settings
 
 LOG = "log.txt"
@@ -46,7 +46,7 @@ class Job:
         return dataclasses.replace(self, settings=self.settings | changes)
 
     def log(self, line: str) -> None:
-        with writing(path := self.folder.path / LOG):
+        with write_errors(path := self.folder.path / LOG):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a", encoding="utf-8") as log:
                 log.write(f"{line}\n")
@@ -54,15 +54,15 @@ class Job:
 
 def run_job(job: Job, registry: Registry) -> None:
     # A stored study may use one of gptlab's variants whose name a plugin has taken since.
-    registry = registry.restoring(
+    registry = registry.with_builtins(
         variant
-        for variant, origin in registry.yielding.items()
+        for variant, origin in registry.overridable.items()
         if job.inputs.get(f"{variant.slot}={variant.name}") == origin.source
     )
     config = resolve_all([job.settings], registry)
     config.labels = job.labels
     if job.folder.config.exists():
-        with exclusive(job.folder.path, patience=job.seconds_to_save):
+        with lock_folder(job.folder.path, patience=job.seconds_to_save):
             pass  # the worker of a study that was killed a moment ago may still be saving
         # What is not in its key may have changed since the run began.
         free = config.settings.keys() - keyed_settings(config)

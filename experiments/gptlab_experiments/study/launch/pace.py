@@ -1,7 +1,7 @@
 """How long trials should take here."""
 
 from gptlab.tools import step_seconds
-from gptlab.training import SCORED_FOR_ONE_TRAINED
+from gptlab.training import EVAL_SPEEDUP
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.launch.worker import CAN_FORK
 from gptlab_experiments.study.trials import Trial
@@ -21,5 +21,5 @@ class Pace:
             (self._steps[trial.arm],) = step_seconds([run], rounds=1)
         if (step := self._steps.get(trial.arm)) is None:
             return None
-        with_validation = 1 + run.validation_tokens / SCORED_FOR_ONE_TRAINED / run.tokens
-        return _START_SECONDS + step * run.windows.steps * with_validation
+        with_validation = 1 + run.validation_tokens / EVAL_SPEEDUP / run.tokens
+        return _START_SECONDS + step * run.sampler.steps * with_validation

@@ -14,11 +14,11 @@ import torch
 
 from gptlab import Run
 from gptlab.config import DeviceConfig, Registry
-from gptlab.support import note, progress
-from gptlab.training import target
+from gptlab.support import note, show_progress
+from gptlab.training import resolve_device
 from gptlab_experiments.study.launch.job import LOG, NEW_ATTEMPT, Job, run_job
 from gptlab_experiments.study.launch.worker import Worker
-from gptlab_experiments.study.trials import Ledger, Trial
+from gptlab_experiments.study.trials import StudyStore, Trial
 
 
 class Running(Protocol):
@@ -47,7 +47,9 @@ class LocalLauncher:
         devices = gpus(job.settings["device"])
         worker = self._workers.setdefault(slot, Worker(self.registry.files))
         # The first card's, or each would choose its own.
-        _, precision = target(DeviceConfig(job.settings["device"], job.settings["precision"]))
+        _, precision = resolve_device(
+            DeviceConfig(job.settings["device"], job.settings["precision"])
+        )
         worker.start(job.but(device=devices[slot % len(devices)], precision=precision))
         return worker
 
@@ -67,7 +69,7 @@ def gpus(device: str) -> list[str]:
 @dataclass
 class Scheduler:
     launcher: Launcher
-    ledger: Ledger
+    store: StudyStore
     seconds_for: Callable[[Trial], float | None]
     deadline: float = math.inf
     """On the monotonic clock."""
@@ -85,7 +87,7 @@ class Scheduler:
 
     def has_ended(self, trial: Trial) -> bool:
         is_news = trial.key not in self._ended and not self._is_running(trial)
-        if is_news and (run := self.ledger.fetch(trial)):
+        if is_news and (run := self.store.fetch(trial)):
             self._ended[trial.key] = run
             self.reused.add(trial.key)
         return trial.key in self._ended
@@ -99,7 +101,7 @@ class Scheduler:
 
     def run(self, wanted: Callable[[], Iterable[Trial]]) -> None:
         """Until all that is `wanted` has ended, or the deadline. It is asked again as runs end."""
-        with progress("Runs", self.planned) as advance:
+        with show_progress("Runs", self.planned) as advance:
             seen = self.trained
             while self._fill(wanted) and not self.is_late:
                 while self.trained == seen and not self.is_late:
@@ -136,16 +138,16 @@ class Scheduler:
         self._report(trial)
 
     def _job(self, trial: Trial) -> Job:
-        settings = trial.config.settings | {"out": str(self.ledger.place(trial).path)}
-        if not self.ledger.memory.first_format:  # which left it to each run
+        settings = trial.config.settings | {"out": str(self.store.place(trial).path)}
+        if not self.store.state.first_format:  # which left it to each run
             settings["compile"] = bool(settings["compile"])
-        return Job(settings, self.ledger.labels(trial), {**trial.inputs}, self.seconds_for(trial))
+        return Job(settings, self.store.labels(trial), {**trial.inputs}, self.seconds_for(trial))
 
     def _report(self, trial: Trial) -> None:
-        self._ended[trial.key] = run = self.ledger.fetch(trial)
+        self._ended[trial.key] = run = self.store.fetch(trial)
         self.trained += 1
         number = f"{self.trained}/{self.planned}" if self.planned else self.trained
-        outcome = _outcome(run, self.ledger.place(trial).path / LOG)
+        outcome = _outcome(run, self.store.place(trial).path / LOG)
         note(f"[{number}] {trial.label}, seed {trial.seed}: {outcome}")
 
 

@@ -23,7 +23,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gptlab.plugins import core_origin, library_versions
-from gptlab.support import read_as
+from gptlab.support import read_dataclass
 from gptlab_experiments.collector import quick_start_and_exit
 from gptlab_experiments.study.launch.job import LOG, Job, work
 from gptlab_experiments.study.plan import JOB
@@ -43,7 +43,7 @@ def serve(replies: int | None, plugins: Sequence[Path]) -> int:
     requests = _take_input()
     # Unbuffered, so that the end of the input is all that is ever left to read.
     for line in open(requests, "rb", buffering=0, closefd=False):  # noqa: SIM115
-        job = read_as(Job, Path(json.loads(line), JOB))
+        job = read_dataclass(Job, Path(json.loads(line), JOB))
         if replies is None:
             return _run(job, plugins, requests)
         _warm_up(job)

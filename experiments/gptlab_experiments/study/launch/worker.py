@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from gptlab.support import duration, write_record, writing
+from gptlab.support import format_duration, write_errors, write_record
 from gptlab_experiments.study.launch.job import LOG, NEW_ATTEMPT, Job
 from gptlab_experiments.study.plan import JOB
 
@@ -56,7 +56,7 @@ class Worker:
         env = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS}
         env |= {"PYTHONUTF8": "1", "OMP_NUM_THREADS": str(self._job.settings["threads"])}
         env.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in _MALLOC))
-        with writing(folder), (folder / LOG).open("ab") as log:
+        with write_errors(folder), (folder / LOG).open("ab") as log:
             process = subprocess.Popen(
                 [*command, *map(str, self._plugins)],
                 bufsize=0,
@@ -81,7 +81,8 @@ class Worker:
             _kill(self._process)
             self._process.wait()
             self._explain(
-                f"It hung, and was killed after {duration(self._silence.seconds)} of silence."
+                f"It hung, and was killed after {format_duration(self._silence.seconds)} of "
+                "silence."
             )
             return False
         if status is not None and status < 0:

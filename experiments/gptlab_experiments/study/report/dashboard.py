@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.support import cache_dir, fingerprint, writing
+from gptlab.support import cache_dir, fingerprint, write_errors
 from gptlab_experiments.study.report.wandb import CHARTS, TABLES
 
 VIEW = "gptlab"
@@ -110,7 +110,7 @@ def gather_offline(root: Path) -> tuple[Path, int]:
         raise GptlabError(f"There are no W&B runs under {root}. Train one, or name their folder.")
     view = cache_dir() / "dashboard" / fingerprint(str(root.resolve()))
     shutil.rmtree(view, ignore_errors=True)
-    with writing(view):
+    with write_errors(view):
         for log in logs:
             (view / log.parent.name).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(log, view / log.parent.name / log.name)

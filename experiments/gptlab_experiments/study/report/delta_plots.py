@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gptlab.config import show
-from gptlab.support import count
+from gptlab.config import format_value
+from gptlab.support import format_count
 from gptlab_experiments.study.arms import labelled
 from gptlab_experiments.study.report.style import (
     MARGIN,
@@ -162,7 +162,7 @@ def against_compute(trends: Sequence[Trend], colours: Colours) -> Figure | None:
         if trend.slope is not None:  # the fit stops at the last rung, and so does what it says
             centre = np.mean([rung.delta or 0 for rung in rungs])
             axes.plot(xs, centre + trend.slope * (xs - xs.mean()), color=colour)
-        axes.set_xticks(xs, [f"{count(r.flops or 0)}\nwidth {r.width}" for r in rungs])
+        axes.set_xticks(xs, [f"{format_count(r.flops or 0)}\nwidth {r.width}" for r in rungs])
         state = f"flips, {trend.trend}" if trend.flips else trend.trend
         axes.set_title(f"{short(trend.label, 34)}: {state}")
         axes.set(xlabel="the control's FLOPs, on a log scale", ylabel=f"Δ in {UNITS[trend.metric]}")
@@ -198,7 +198,11 @@ def by_value(comparisons: Sequence[Comparison], key: str, colours: Colours) -> F
     """Against one key of --vary, with a panel for each setting of the others."""
 
     def value(row: Comparison) -> str:
-        return show(row.vary[key]) if row.vary and key in row.vary else row.arm.partition("=")[2]
+        return (
+            format_value(row.vary[key])
+            if row.vary and key in row.vary
+            else row.arm.partition("=")[2]
+        )
 
     values = list(dict.fromkeys(map(value, comparisons)))
     series: dict[tuple[str, str], dict[str, list[Comparison]]] = {}

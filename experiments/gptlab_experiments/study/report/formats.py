@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gptlab.support import count, printable
+from gptlab.support import format_count, strip_control_characters
 from gptlab_experiments.study.arms import ArmTables
 from gptlab_experiments.study.report.rows import Row, arm_rows
 from gptlab_experiments.study.report.tables import headlines, protocol_line
@@ -78,7 +78,7 @@ FORMATS: dict[str, Callable[[Answer, ArmTables], str]] = {
 
 
 def _one_line(text: str) -> str:
-    return printable(" ".join(text.split()))
+    return strip_control_characters(" ".join(text.split()))
 
 
 def _paper(answer: Answer, tables: ArmTables) -> _Paper:
@@ -110,7 +110,7 @@ def _cells(row: Row, judged: Comparison | None) -> dict[str, str]:
         "Δ ± sd": with_deviation("delta", signed) + unit,
         "95% interval": f"[{', '.join(map(signed, judged.ci))}]" if judged and judged.ci else "",
         "Seeds": str(row["seeds"]),
-        "Params": count(row["params"]) if row["params"] else "",
+        "Params": format_count(row["params"]) if row["params"] else "",
         "Token multiplier": in_words(worth.tokens) if worth else "",
     }
 

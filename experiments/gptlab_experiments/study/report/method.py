@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import PureWindowsPath
 
 from gptlab import Run
-from gptlab.config import MODEL_SLOTS, show
-from gptlab.support import count, some
+from gptlab.config import MODEL_SLOTS, format_value
+from gptlab.support import format_count, short_list
 from gptlab_experiments.study.arms import ArmTables
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
@@ -70,19 +70,22 @@ def _model(run: Run) -> str:
     start = " It starts from trained weights." if s["init_from"] else ""
     return (
         f"The control has {s['layers']} layers, {s['heads']} heads, width {s['width']} and a "
-        f"context of {s['context']}, with {count(cost.params)} parameters. Its parts are: "
+        f"context of {s['context']}, with {format_count(cost.params)} parameters. Its parts are: "
         f"{', '.join(parts).replace('_', '-')}.{start}"
     )
 
 
 def _text(run: Run) -> str:
     s, data = run.settings, run.record.data
-    names = some((PureWindowsPath(path).name for path in s["data"]), 3)  # a report gets passed on
+    names = short_list(
+        (PureWindowsPath(path).name for path in s["data"]), 3
+    )  # a report gets passed on
     scored = min(data.val.tokens, s["eval_tokens"] or data.val.tokens)
     return (
         f"The text is {names} (fingerprint {data.fingerprint}), in a vocabulary of "
-        f"{data.vocab_size:,} ({s['tokenizer'] or 'token files'}): {count(data.train.tokens)} "
-        f"tokens to train on, and {count(scored)} to validate."
+        f"{data.vocab_size:,} ({s['tokenizer'] or 'token files'}): "
+        f"{format_count(data.train.tokens)} "
+        f"tokens to train on, and {format_count(scored)} to validate."
     )
 
 
@@ -90,9 +93,11 @@ def _training(run: Run) -> str:
     s, done, versions = run.settings, run.outcome, run.record.versions
     return (
         f"It trains for {run.record.steps:,} steps of {s['batch_size'] * s['grad_accum']} windows "
-        f"({count(done.tokens)} tokens, {done.epochs:.2g} epochs) with {s['optimizer']}, at a peak "
-        f"rate of {show(s['lr'])} under the {s['schedule']} schedule, with a warm-up of "
-        f"{s['warmup']}, weight decay {show(s['weight_decay'])} and dropout {show(s['dropout'])}. "
+        f"({format_count(done.tokens)} tokens, {done.epochs:.2g} epochs) with {s['optimizer']}, at "
+        "a peak "
+        f"rate of {format_value(s['lr'])} under the {s['schedule']} schedule, with a warm-up of "
+        f"{s['warmup']}, weight decay {format_value(s['weight_decay'])} and dropout "
+        f"{format_value(s['dropout'])}. "
         f"It ran on {s['device'].partition(':')[0]} in {s['precision']}, with gptlab "
         f"{versions['gptlab']} and torch {versions['torch']}."
     )

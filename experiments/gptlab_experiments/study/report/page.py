@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from gptlab.support import replacing
+from gptlab.support import atomic_write
 from gptlab_experiments.study.arms import ArmTables
 from gptlab_experiments.study.plan import REPORT
 from gptlab_experiments.study.report import tables as text
@@ -29,5 +29,5 @@ def write_report(folder: Path, answer: StudyAnswer, tables: ArmTables) -> None:
         pictures=pictures,
         method=method(answer, tables),
     )
-    with replacing(folder / REPORT) as partial:
+    with atomic_write(folder / REPORT) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")

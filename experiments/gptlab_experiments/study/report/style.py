@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from gptlab.support import printable, replacing
+from gptlab.support import atomic_write, strip_control_characters
 
 Colours = Mapping[str, Any]
 """By an arm's name."""
@@ -59,7 +59,7 @@ def panels(
 
 
 def short(name: str, most: int = 48) -> str:
-    name = printable(" ".join(name.split()))
+    name = strip_control_characters(" ".join(name.split()))
     return name if len(name) <= most else f"{name[: most - 18]}…{name[-17:]}"
 
 
@@ -79,6 +79,6 @@ def in_thousands(axes: Axes) -> None:
 
 @styled
 def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as partial, warnings.catch_warnings():
+    with atomic_write(path) as partial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)

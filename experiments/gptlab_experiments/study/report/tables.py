@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gptlab.config import show
-from gptlab.support import count, size
+from gptlab.config import format_value
+from gptlab.support import format_bytes, format_count
 from gptlab_experiments.study.verdict.answer import Answer, ArmSummary, Comparison, StudyAnswer
 
 HEADER = ("arm", "loss", "bits/byte", "Δ", "95% interval", "verdict", "seeds")
@@ -50,7 +50,8 @@ def _remarks(row: Comparison) -> Iterator[str]:
         yield row.multiplier.sentence
     if row.differences:
         shown = (
-            f"{key.replace('_', '-')} {'' if before is None else show(before) + ' → '}{show(after)}"
+            f"{key.replace('_', '-')} "
+            f"{'' if before is None else format_value(before) + ' → '}{format_value(after)}"
             for key, (before, after) in row.differences.items()
         )
         yield f"Differs in: {', '.join(shown)}."
@@ -76,7 +77,7 @@ def _row(arm: ArmSummary, row: Comparison | None) -> list[str]:
         arm.name,
         *(cell(loss, "{:.4f}".format) for loss in (arm.val_loss, arm.val_bpb)),
         *judged,
-        *(cell(value, count) for value in counts),
-        cell(arm.peak_memory_mb, lambda mb: size(mb * 1e6)),
-        cell(arm.kv_bytes_per_token, size),
+        *(cell(value, format_count) for value in counts),
+        cell(arm.peak_memory_mb, lambda mb: format_bytes(mb * 1e6)),
+        cell(arm.kv_bytes_per_token, format_bytes),
     ]

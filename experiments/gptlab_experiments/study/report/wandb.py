@@ -8,7 +8,7 @@ from gptlab.listeners import WandbRun, choose_mode
 from gptlab.support import fingerprint, note
 from gptlab_experiments.study.arms import ArmTables, public_name
 from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
-from gptlab_experiments.study.trials import Ledger
+from gptlab_experiments.study.trials import StudyStore
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.curves import delta_curves
 from gptlab_experiments.study.verdict.multiplier import in_words
@@ -36,14 +36,14 @@ TABLES = "verdicts", "trends", "interactions"
 _Table = tuple[Sequence[str], list[list[Any]]]
 
 
-def publish(answer: StudyAnswer, arms: ArmTables, ledger: Ledger, output: OutputConfig) -> None:
+def publish(answer: StudyAnswer, arms: ArmTables, store: StudyStore, output: OutputConfig) -> None:
     """Unless W&B already has it."""
     verdicts = fingerprint(answer.comparisons, output.wandb, output.wandb_project)
-    if verdicts == ledger.memory.published or choose_mode(output.wandb) == "disabled":
+    if verdicts == store.state.published or choose_mode(output.wandb) == "disabled":
         return
     import wandb
 
-    shown, group = str if output.wandb_text else public_name, ledger.memory.name
+    shown, group = str if output.wandb_text else public_name, store.state.name
     config: dict[str, Any] = {"study": group, "study_phase": "summary", "margin": answer.margin}
     config |= {"protocol": answer.protocol, "curve": f"verdicts ({group[-6:]})"}
     try:
@@ -55,7 +55,7 @@ def publish(answer: StudyAnswer, arms: ArmTables, ledger: Ledger, output: Output
                 chart = CHARTS.get(key)
                 logged[key] = wandb.plot_table(chart.spec, table, *chart[1:]) if chart else table
         summary = WandbRun(
-            ledger.folder,
+            store.folder,
             output,
             name="verdicts",
             group=group,
@@ -67,7 +67,7 @@ def publish(answer: StudyAnswer, arms: ArmTables, ledger: Ledger, output: Output
             summary.run.log(logged)
         finally:
             summary.finish(members="runs/*")
-        ledger.memory.published = verdicts
+        store.state.published = verdicts
     except Exception as error:  # the report has the same
         note(f"W&B did not take the verdicts ({type(error).__name__}: {error}).")
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from gptlab import Run
-from gptlab.config import CORE_OPTIONS, diff, key_of, show
+from gptlab.config import CORE_OPTIONS, diff, format_value, key_of
 from gptlab.data import MUCH_OVERLAP
-from gptlab.support import count
+from gptlab.support import format_count
 from gptlab_experiments.study.arms import Arm
 
 FLOPS_TOLERANCE = 0.02
@@ -69,12 +69,12 @@ def caveats(control: Arm, arm: Arm) -> list[str]:
     found = []
     for side in (control, arm):
         if side.diverged:
-            found.append(f"{side.name} diverged at seed {show(side.diverged)}")
+            found.append(f"{side.name} diverged at seed {format_value(side.diverged)}")
         for other in side.at_each_rate()[1:]:
             if other.diverged:
                 found.append(f"{side.name} diverged at the rate {other.example.settings['lr']:g}")
         if side.failed:
-            found.append(f"{side.name} failed at seed {show(side.failed)}")
+            found.append(f"{side.name} failed at seed {format_value(side.failed)}")
     if not (control.runs and arm.runs):
         return found
     if shared := control.runs.keys() & arm.runs.keys():  # each fold has a vocabulary of its own
@@ -118,7 +118,9 @@ def _budgets(control: Arm, arm: Arm) -> list[str]:
         return []
     found = []
     if ours != theirs:
-        found.append(f"unequal tokens, {count(theirs)} against {count(ours)} (--match tokens)")
+        found.append(
+            f"unequal tokens, {format_count(theirs)} against {format_count(ours)} (--match tokens)"
+        )
     per_token = [side.example.record.cost.flops_per_token for side in (control, arm)]
     excess = theirs * per_token[1] / (ours * per_token[0]) - 1
     if abs(excess) > FLOPS_TOLERANCE:

@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gptlab.model.gpt import GPT, Step
+from gptlab.model.gpt import GPT, TensorFunction
 
 
 @contextmanager
-def around_layers(model: GPT, wrapper: Callable[[int, Step, Tensor], Tensor]) -> Iterator[None]:
+def wrap_layers(
+    model: GPT, wrapper: Callable[[int, TensorFunction, Tensor], Tensor]
+) -> Iterator[None]:
     """Each layer is run by `wrapper(index, layer, x)`. A hook could not tell shared ones apart."""
 
     def wrap(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -23,7 +25,7 @@ def around_layers(model: GPT, wrapper: Callable[[int, Step, Tensor], Tensor]) ->
 
 
 @contextmanager
-def around_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Each call of it goes to `wrapper(method, *arguments)`."""
     own = vars(module).get(name)
     vars(module)[name] = partial(wrapper, getattr(module, name))

@@ -10,9 +10,9 @@ from typing import IO, Any
 
 import webencodings
 
-from gptlab.data.fields import Fields
-from gptlab.data.sources import Source
-from gptlab.data.unpacking import blocks, check_record
+from gptlab.ingest.fields import Fields
+from gptlab.ingest.sources import Source
+from gptlab.ingest.unpacking import blocks, check_record
 from gptlab.support.errors import GptlabError
 
 

@@ -10,7 +10,7 @@ from gptlab.support.console import note
 from gptlab.training.loop import Keep
 
 
-class Outsider:
+class PluginListener:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._refused: set[str] = set()

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from gptlab.data.sources import Source, reading_order
-from gptlab.support.console import size
+from gptlab.ingest.sources import Source, reading_order
+from gptlab.support.console import format_bytes
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import fingerprint
 
@@ -43,7 +43,8 @@ _DAMAGE = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile
 def check_expansion(source: Source, produced: int, stored: int) -> None:
     if produced > (source.allowance or _allowance(stored)):
         raise GptlabError(
-            f"{source.name} expands past the limit of {EXPANSION_LIMIT} times its {size(stored)}, "
+            f"{source.name} expands past the limit of {EXPANSION_LIMIT} times its "
+            f"{format_bytes(stored)}, "
             "as a decompression bomb does. If it is real text, unpack it first."
         )
 
@@ -55,7 +56,7 @@ def _allowance(stored: int) -> int:
 def check_record(place: str, length: int) -> None:
     if length > RECORD_LIMIT:
         raise GptlabError(
-            f"{place} holds a record past the limit of {size(RECORD_LIMIT)}. "
+            f"{place} holds a record past the limit of {format_bytes(RECORD_LIMIT)}. "
             "Split it, or save it as a plain text file, which may have any length."
         )
 

@@ -12,25 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.config.choices import choices_in, spelt
-from gptlab.config.layers import Config, resolve
-from gptlab.config.variants import Registry, Variant
+from gptlab.config.choices import join_choices, parse_choices
+from gptlab.config.registry import Registry, Variant
+from gptlab.config.resolve import Config, resolve
 from gptlab.model.build import build_model
 from gptlab.model.gpt import GPT
-from gptlab.model.weights import pieces
+from gptlab.model.weights import parameter_slices
 from gptlab.plugins.load import resolve_all
 from gptlab.support.seeds import generator_for
 from gptlab.training.machine import Machine
 from gptlab.training.optim import build_schedule
-from gptlab.training.step import Updater
+from gptlab.training.step import Trainer
 
-VOCABULARY = 61
+TINY_VOCAB_SIZE = 61
 TINY_SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}
 CPU = Machine(torch.device("cpu"), "fp32", threads=1)
 
 
 @dataclass(frozen=True)
-class Subject:
+class TinyModel:
     registry: Registry
     shape: Mapping[str, Any]
     choices: Mapping[str, Any]
@@ -47,12 +47,14 @@ class Subject:
             [training, {**self.shape, **self.choices}, changes], self.registry, self.registry.owners
         )
 
-    def without(self, variant: Variant) -> "Subject":
+    def without(self, variant: Variant) -> "TinyModel":
         """With the default, or the rest of its stack, wherever `variant` was chosen."""
         choices = dict(self.choices)
         for key, value in self.choices.items():
             if value and self.registry.options[key].slot == variant.slot:
-                choices[key] = spelt(*(c for c in choices_in(value) if c.name != variant.name))
+                choices[key] = join_choices(
+                    *(c for c in parse_choices(value) if c.name != variant.name)
+                )
         choices = {key: value for key, value in choices.items() if value != ""}
         return dataclasses.replace(self, choices=choices)
 
@@ -69,33 +71,33 @@ class Subject:
 
     def ids(self, key: str, rows: int = 4) -> Tensor:
         return torch.randint(
-            VOCABULARY, (rows, self.context), generator=generator_for("check", key)
+            TINY_VOCAB_SIZE, (rows, self.context), generator=generator_for("check", key)
         )
 
     def fresh(self, **changes: Any) -> GPT:
-        return build_model(self.config(**changes), VOCABULARY)
+        return build_model(self.config(**changes), TINY_VOCAB_SIZE)
 
-    def scrambled(self, **changes: Any) -> GPT:
+    def randomized(self, **changes: Any) -> GPT:
         """Initial weights make attention uniform and keep zeroed gates shut, which hides bugs."""
         model = self.fresh(**changes)
-        for piece in pieces(model):
+        for piece in parameter_slices(model):
             noise = torch.randn(piece.values.shape, generator=generator_for("check", *piece.key))
             piece.values.add_(noise, alpha=self.noise)
         return model
 
-    def updater(self, model: GPT) -> Updater:
-        return Updater(model, self.config(), CPU)
+    def trainer(self, model: GPT) -> Trainer:
+        return Trainer(model, self.config(), CPU)
 
-    def train(self, updater: Updater, steps: int) -> float:
+    def train(self, trainer: Trainer, steps: int) -> float:
         """On one batch, again and again. Returns the last loss."""
         schedule = build_schedule(self.config(), steps)
-        batches = updater.batches(self.ids("train"), in_update=4)
-        updates = [updater.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
+        batches = trainer.batches(self.ids("train"), in_update=4)
+        updates = [trainer.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
         return float(updates[-1].loss)
 
 
 @contextmanager
-def own_randomness() -> Iterator[None]:
+def fork_python_rng() -> Iterator[None]:
     """torch's is restored by `Machine.active`."""
     pythons, numpys = random.getstate(), np.random.get_state()
     try:

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from gptlab.checks.combining import ignored_position, misfit, misrated
+from gptlab.checks.compatibility import check_lr_multipliers, check_modifiers, check_position_used
 from gptlab.checks.leaks import future, other_rows, target
-from gptlab.checks.subject import VOCABULARY, Subject, differ, reseed, seeded_logits
+from gptlab.checks.tiny_model import TINY_VOCAB_SIZE, TinyModel, differ, reseed, seeded_logits
 from gptlab.model.cache import Cache
 from gptlab.model.cost import cost_of
 from gptlab.model.gpt import GPT
 from gptlab.model.slots import Extras
 from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint
-from gptlab.support.errors import some
+from gptlab.support.errors import short_list
 from gptlab.support.seeds import generator_for
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.progress import Progress
@@ -27,19 +27,23 @@ from gptlab.training.progress import Progress
 _NOT_FINITE = "Look for a root, a logarithm or a division at zero, or a query that sees no key."
 
 
-def combination(subject: Subject) -> str | None:
-    return misfit(subject.scrambled()) or misrated(subject) or ignored_position(subject.scrambled())
+def combination(subject: TinyModel) -> str | None:
+    return (
+        check_modifiers(subject.randomized())
+        or check_lr_multipliers(subject)
+        or check_position_used(subject.randomized())
+    )
 
 
-def positions(subject: Subject) -> str | None:
-    if ignored_position(subject.scrambled()):
+def positions(subject: TinyModel) -> str | None:
+    if check_position_used(subject.randomized()):
         return None  # `combination` has failed on it
-    return ignored_position(subject.scrambled(), ("transform", "bias"))
+    return check_position_used(subject.randomized(), ("transform", "bias"))
 
 
 @torch.no_grad()
-def cache(subject: Subject) -> str | None:
-    model, ids, store = subject.scrambled().eval(), subject.ids("cache"), Cache(subject.context)
+def cache(subject: TinyModel) -> str | None:
+    model, ids, store = subject.randomized().eval(), subject.ids("cache"), Cache(subject.context)
     chunks = [chunk for chunk in ids.tensor_split([5, 6, 9, 10], dim=1) if chunk.numel()]
     if differ(torch.cat([model.logits(chunk, store) for chunk in chunks], 1), model.logits(ids)):
         return (
@@ -51,14 +55,14 @@ def cache(subject: Subject) -> str | None:
 
 
 @torch.no_grad()
-def loss_rows(subject: Subject) -> str | None:
+def loss_rows(subject: TinyModel) -> str | None:
     targets = subject.ids("targets").flatten()
-    logits = torch.randn(len(targets), VOCABULARY, generator=generator_for("check", "logits"))
+    logits = torch.randn(len(targets), TINY_VOCAB_SIZE, generator=generator_for("check", "logits"))
     logits[: len(logits) // 2] *= 3
 
     def mean(rows: slice) -> Tensor:
         reseed(0)
-        output = Extras().attach(subject.scrambled().loss(logits[rows].clone(), targets[rows]))
+        output = Extras().attach(subject.randomized().loss(logits[rows].clone(), targets[rows]))
         total: Tensor = sum(output.losses.values(), output.value.mean())
         return total
 
@@ -71,15 +75,15 @@ def loss_rows(subject: Subject) -> str | None:
     return None
 
 
-def _backward(model: GPT, subject: Subject) -> Tensor:
+def _backward(model: GPT, subject: TinyModel) -> Tensor:
     output = model.train()(subject.ids("inputs", rows=16), subject.ids("targets", rows=16))
     total: Tensor = sum(output.losses.values(), output.value)
     total.backward()
     return total
 
 
-def gradients(subject: Subject) -> str | None:
-    model = subject.scrambled()
+def gradients(subject: TinyModel) -> str | None:
+    model = subject.randomized()
     for seed in range(16):  # one pass may leave a layer out by chance
         reseed(seed)
         _backward(model, subject)
@@ -88,11 +92,13 @@ def gradients(subject: Subject) -> str | None:
             return f"A gradient is not finite. {_NOT_FINITE}"
         if not (dead := [name for name, grad in found.items() if grad is None or not grad.any()]):
             return None
-    return f"No gradient reaches {some(dead, 3)}. Look for an unused layer, a detach or argmax."
+    return (
+        f"No gradient reaches {short_list(dead, 3)}. Look for an unused layer, a detach or argmax."
+    )
 
 
-def randomness(subject: Subject) -> str | None:
-    model, ids = subject.scrambled(dropout=0.1).eval(), subject.ids("randomness")
+def randomness(subject: TinyModel) -> str | None:
+    model, ids = subject.randomized(dropout=0.1).eval(), subject.ids("randomness")
     first, *others = (seeded_logits(model, ids, seed) for seed in range(4))
     if any(not torch.allclose(first, other, rtol=0, atol=0, equal_nan=True) for other in others):
         return (
@@ -102,8 +108,8 @@ def randomness(subject: Subject) -> str | None:
     return None
 
 
-def start(subject: Subject) -> str | None:
-    loss, uniform = initial_loss(subject.fresh()), math.log(VOCABULARY)
+def start(subject: TinyModel) -> str | None:
+    loss, uniform = initial_loss(subject.fresh()), math.log(TINY_VOCAB_SIZE)
     if not abs(loss - uniform) < 0.3:
         return (
             f"The untrained loss is {loss:.2f}, not near ln(vocabulary) = {uniform:.2f}. "
@@ -112,8 +118,8 @@ def start(subject: Subject) -> str | None:
     return None
 
 
-def bf16(subject: Subject) -> str | None:
-    model = subject.scrambled()
+def bf16(subject: TinyModel) -> str | None:
+    model = subject.randomized()
     with torch.autocast("cpu", torch.bfloat16):
         total = _backward(model, subject)
     values = [total, *(p.grad for p in model.parameters() if p.grad is not None)]
@@ -125,18 +131,18 @@ def bf16(subject: Subject) -> str | None:
     return None
 
 
-def reload(subject: Subject) -> str | None:
+def reload(subject: TinyModel) -> str | None:
     ids = subject.ids("reload")
-    saved, loaded = (subject.updater(subject.scrambled(seed=seed)) for seed in (0, 1))
+    saved, loaded = (subject.trainer(subject.randomized(seed=seed)) for seed in (0, 1))
     subject.train(saved, steps=2)
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(Path(folder, "checkpoint"), saved, Progress())
         load_checkpoint(Path(folder, "checkpoint"), loaded)
-    if differ(*(seeded_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
+    if differ(*(seeded_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
         return "Saving and loading changes the outputs. Keep all state in parameters or buffers."
-    for updater in (saved, loaded):
-        subject.train(updater, steps=2)
-    if differ(*(seeded_logits(updater.model.eval(), ids) for updater in (saved, loaded))):
+    for trainer in (saved, loaded):
+        subject.train(trainer, steps=2)
+    if differ(*(seeded_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
         return (
             "Training goes on differently after loading. Keep state in buffers or optimizer.state."
         )
@@ -147,8 +153,8 @@ def _grouped_flops(rows: Any, weights: Any, *_: Any, **__: Any) -> int:
     return 2 * math.prod(rows) * int(weights[-1])
 
 
-def flops(subject: Subject) -> str | None:
-    model, ids = subject.scrambled().train(), subject.ids("flops")
+def flops(subject: TinyModel) -> str | None:
+    model, ids = subject.randomized().train(), subject.ids("flops")
     unknown_to_torch = {torch.ops.aten._grouped_mm: _grouped_flops}
     # The CPU's fused attention would count as nothing.
     with (
@@ -167,11 +173,11 @@ def flops(subject: Subject) -> str | None:
     return None
 
 
-def overfit(subject: Subject) -> str | None:
-    loss = subject.train(subject.updater(subject.fresh()), steps=40)
+def overfit(subject: TinyModel) -> str | None:
+    loss = subject.train(subject.trainer(subject.fresh()), steps=40)
     if not math.isfinite(loss):
         return f"The loss on one batch is not finite within 40 steps. {_NOT_FINITE}"
-    if loss >= math.log(VOCABULARY) / 2:
+    if loss >= math.log(TINY_VOCAB_SIZE) / 2:
         return (
             f"40 steps on one batch only reach a loss of {loss:.2f}. Look for a path that blocks "
             "or shrinks the gradient."
@@ -179,12 +185,12 @@ def overfit(subject: Subject) -> str | None:
     return None
 
 
-def effect(subject: Subject) -> str | None:
+def effect(subject: TinyModel) -> str | None:
     outputs = []
     for each in (subject, subject.without(subject.variant)):
-        updater = each.updater(each.scrambled())
-        each.train(updater, steps=6)
-        outputs.append(seeded_logits(updater.model.eval(), subject.ids("effect")))
+        trainer = each.trainer(each.randomized())
+        each.train(trainer, steps=6)
+        outputs.append(seeded_logits(trainer.model.eval(), subject.ids("effect")))
     # A loss acts only through the gradient, and a light one would need many steps to show.
     tolerance = 1e-5 if subject.variant.slot == "loss" else 1e-3
     if torch.allclose(outputs[0], outputs[1], rtol=0, atol=tolerance):
@@ -196,7 +202,7 @@ def effect(subject: Subject) -> str | None:
     return None
 
 
-CHECKS: dict[str, Callable[[Subject], str | None]] = {
+CHECKS: dict[str, Callable[[TinyModel], str | None]] = {
     "future": future,
     "other-rows": other_rows,
     "target": target,

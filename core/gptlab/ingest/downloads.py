@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import cache_dir, file_hash, replacing
+from gptlab.support.files import atomic_write, cache_dir, file_hash
 
 TIMEOUT = 10
 """Seconds of silence after which a server counts as unreachable."""
@@ -45,7 +45,7 @@ def download(urls: Sequence[str], sha256: str, path: Path, remedy: str) -> None:
         elif hashlib.sha256(response.content).hexdigest() != sha256:
             failures.append(f"{url} gave a file with the wrong SHA-256 hash.")
         else:
-            with replacing(path) as partial:
+            with atomic_write(path) as partial:
                 partial.write_bytes(response.content)
             return
     raise GptlabError("\n".join([*failures, remedy]))

@@ -9,7 +9,7 @@ from gptlab.config import (
     CORE_OPTIONS,
     Config,
     DataConfig,
-    Layer,
+    Overrides,
     diff,
     flag,
     keys_of,
@@ -22,7 +22,7 @@ _NOT_ABLATED = {*BUDGETS, *keys_of(DataConfig), "eval_tokens", "init_from", "pre
 """Without these it would be another task, rather than a plainer way to do this one."""
 
 
-def ablations(plain: Config, control: Config) -> Iterator[tuple[str, Layer]]:
+def ablations(plain: Config, control: Config) -> Iterator[tuple[str, Overrides]]:
     """For each departure of `control` from `plain`, a name and the change that undoes it."""
     for key, value in changes_between(control, plain, of=control).items():
         if key in _NOT_ABLATED:
@@ -40,7 +40,7 @@ def ablations(plain: Config, control: Config) -> Iterator[tuple[str, Layer]]:
             yield f"without {name}", {key: rest or value}
 
 
-def combinations(control: Config, arms: Mapping[str, Config]) -> dict[tuple[str, ...], Layer]:
+def combinations(control: Config, arms: Mapping[str, Config]) -> dict[tuple[str, ...], Overrides]:
     """By their names, each set of two or more arms, as one change to the control."""
     if not 2 <= len(arms) <= MOST_CROSSED:
         raise GptlabError(
@@ -50,7 +50,7 @@ def combinations(control: Config, arms: Mapping[str, Config]) -> dict[tuple[str,
     changes = {name: changes_between(control, arm, of=arm) for name, arm in arms.items()}
     for one, other in itertools.combinations(arms, 2):
         _refuse_conflict(one, other, changes)
-    found: dict[tuple[str, ...], Layer] = {}
+    found: dict[tuple[str, ...], Overrides] = {}
     for size in range(2, len(arms) + 1):
         for names in itertools.combinations(arms, size):
             together = merge(changes[name] for name in names)
@@ -88,7 +88,7 @@ def _stacked(slot: str, control: Config, arms: list[Config]) -> str:
     return "+".join(dict.fromkeys(kept + added)) or CORE_OPTIONS[slot].default
 
 
-def _refuse_conflict(one: str, other: str, changes: Mapping[str, Layer]) -> None:
+def _refuse_conflict(one: str, other: str, changes: Mapping[str, Overrides]) -> None:
     ours, theirs = changes[one], changes[other]
     keys = [k for k in ours if k in theirs and ours[k] != theirs[k] and not _is_stack(k)]
     clashes = [*map(flag, keys)] or ["the budget"] * all(c.keys() & BUDGETS for c in (ours, theirs))

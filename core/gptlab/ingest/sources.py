@@ -13,9 +13,9 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Literal
 
 from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
-from gptlab.data import downloads, hub
-from gptlab.support.errors import GptlabError, some, suggestion
-from gptlab.support.files import file_hash, fingerprint, reading
+from gptlab.ingest import downloads, hub
+from gptlab.support.errors import GptlabError, did_you_mean, short_list
+from gptlab.support.files import file_hash, fingerprint, read_errors
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd")
 TOKEN_SUFFIXES = (".bin", ".npy")
@@ -71,7 +71,7 @@ def find_files(config: DataConfig, suffixes: Collection[str]) -> list[Source]:
         elif given.startswith(HUB):
             files += _data_set(given, suffixes)
         else:
-            with reading(Path(given)):
+            with read_errors(Path(given)):
                 files += _local_files(Path(given), is_alone=len(config.data) == 1)
     return files
 
@@ -143,7 +143,7 @@ def _expand(given: Path) -> tuple[Path, list[Path]]:
     pattern = str(given.relative_to(root))
     matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden)
     if not matches:
-        hint = suggestion(pattern, [TINY_SHAKESPEARE, *(path.name for path in root.iterdir())])
+        hint = did_you_mean(pattern, [TINY_SHAKESPEARE, *(path.name for path in root.iterdir())])
         raise GptlabError(f"--data {given} does not exist, and matches no file.{hint}")
     in_no_run = (m for m in matches if not any(_is_run(root / up) for up in Path(m).parents[:-1]))
     return root, [root / match for match in in_no_run]
@@ -167,7 +167,7 @@ def _data_set(given: str, suffixes: Collection[str]) -> list[Source]:
     chosen = _data_files(commit.files, part, suffixes)
     if not chosen:
         raise GptlabError(
-            f"{given} has no data files that gptlab reads among: {some(commit.files)}."
+            f"{given} has no data files that gptlab reads among: {short_list(commit.files)}."
         )
 
     def source(file: str, size: int | None) -> Source:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab.config.schema import HUB
-from gptlab.data.downloads import TIMEOUT
+from gptlab.ingest.downloads import TIMEOUT
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import cache_dir, fingerprint, read_as, write_record
+from gptlab.support.files import cache_dir, fingerprint, read_dataclass, write_record
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _commit(repository: str, revision: str) -> Commit:
 
     known = None
     with suppress(GptlabError):  # absent, or damaged since
-        known = read_as(Commit, note_of(revision))
+        known = read_dataclass(Commit, note_of(revision))
     if known and known.sha == revision:
         return known
     import huggingface_hub

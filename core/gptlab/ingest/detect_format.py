@@ -8,10 +8,10 @@ from contextlib import closing
 import webencodings
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.decoding import find_encoding
 from gptlab.data.formats.tables import find_header
-from gptlab.data.sources import TOKEN_SUFFIXES, Source
-from gptlab.data.unpacking import blocks
+from gptlab.ingest.decoding import find_encoding
+from gptlab.ingest.sources import TOKEN_SUFFIXES, Source
+from gptlab.ingest.unpacking import blocks
 
 TOKENS = "token ids"
 """Stands in the place of a format's name."""

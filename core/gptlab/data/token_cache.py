@@ -16,32 +16,32 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gptlab.config.registry import Registry
 from gptlab.config.schema import DataConfig
-from gptlab.config.variants import Registry
 from gptlab.data import vocabularies
-from gptlab.data.choosing import Listing, choose
+from gptlab.data.concat import RawCorpus
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
-from gptlab.data.decoding import find_encoding
 from gptlab.data.findings import Findings
 from gptlab.data.first_release import choose_as_first_release
-from gptlab.data.gathering import Gathered
 from gptlab.data.pretokenized import load_pretokenized
-from gptlab.data.recognising import TOKENS
 from gptlab.data.text import SPLITS, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
-from gptlab.support.console import progress
-from gptlab.support.errors import GptlabError, some, unknown
+from gptlab.ingest.decoding import find_encoding
+from gptlab.ingest.detect_format import TOKENS
+from gptlab.ingest.select_files import FileSelection, select_files
+from gptlab.support.console import show_progress
+from gptlab.support.errors import GptlabError, short_list, unknown_name_error
 from gptlab.support.files import (
-    as_stored,
+    atomic_write,
     cache_dir,
     file_hash,
     fingerprint,
-    read_as,
+    read_dataclass,
     read_record,
-    remove_partials,
-    replacing,
+    remove_partial_files,
+    versioned_dict,
+    write_errors,
     write_record,
-    writing,
 )
 
 _NOT_CJK = re.compile("[^\u2e80-\ud7ff]+")
@@ -71,17 +71,19 @@ def measure_text(config: DataConfig, registry: Registry) -> tuple[int, int] | No
         return _Store(listing, config, registry, stack).measure() if is_text else None
 
 
-def _listing(config: DataConfig, registry: Registry, as_first_release: bool = False) -> Listing:
+def _listing(
+    config: DataConfig, registry: Registry, as_first_release: bool = False
+) -> FileSelection:
     find_encoding(config.encoding)
     if config.format and config.format not in registry.formats:
         remedy = "A format of your own needs --plugin FILE.py."
-        raise unknown("--format", config.format, registry.formats, remedy)
+        raise unknown_name_error("--format", config.format, registry.formats, remedy)
     if as_first_release:
         listing = choose_as_first_release(config)
     else:
-        listing = choose(config, registry.format_by_suffix)
+        listing = select_files(config, registry.format_by_suffix)
     if not listing.sources:
-        raise GptlabError(f"No text in {some(config.data or ())}.")
+        raise GptlabError(f"No text in {short_list(config.data or ())}.")
     formats = {source.format for source in listing.sources}
     if config.fields and formats <= {"text", "html", "docx", "odt", "notebook"}:
         raise GptlabError(
@@ -102,25 +104,25 @@ class _Store:
     """Every file appears whole or not at all, and corpus.json comes last."""
 
     def __init__(
-        self, listing: Listing, config: DataConfig, registry: Registry, stack: ExitStack
+        self, listing: FileSelection, config: DataConfig, registry: Registry, stack: ExitStack
     ) -> None:
         self._listing, self._config, self._stack = listing, config, stack
         self._formats = {name: format for name, (format, _) in registry.formats.items()}
         self._hashes = [source.identity() for source in listing.sources]
         self._root = cache_dir() / "corpora"
-        stack.enter_context(writing(self._root))
+        stack.enter_context(write_errors(self._root))
         self._root.mkdir(parents=True, exist_ok=True)
         self._readers = {s.format: registry.formats[s.format][1] for s in listing.sources}
         self._folder = self._root / self._key()
         self._folder.mkdir(mode=0o700, exist_ok=True)  # tokens are the text itself
         stack.enter_context(filelock.FileLock(self._folder / ".lock"))
-        remove_partials(self._folder)
+        remove_partial_files(self._folder)
 
     def _key(self) -> str:
         config, code = self._config, [origin.source for origin in self._readers.values()]
         files = [(s.format, s.compression, s.split) for s in self._listing.sources]
         reading = config.fields, config.encoding, config.max_documents, config.dedupe
-        cuts = config.shares(), config.fold_of()
+        cuts = config.split_fractions(), config.fold_index()
         # A reader with no file cannot be known to be unchanged, so it reads every time.
         text = None if all(code) else (self._text.statistics(self._text.whole), self._read.ends)
         return fingerprint(_RECIPE, self._hashes, files, reading, cuts, code, text)
@@ -138,16 +140,16 @@ class _Store:
     def measure(self) -> tuple[int, int]:
         path = self._folder / "size.json"
         with suppress(GptlabError):  # absent, or damaged since
-            return (known := read_as(_Size, path)).bytes, known.cjk
+            return (known := read_dataclass(_Size, path)).bytes, known.cjk
         pieces = (piece for _, piece in self._text.pieces(self._spans["train"]))
         size = len(self._spans["train"]), sum(3 * len(_NOT_CJK.sub("", p)) for p in pieces)
         write_record(path, _Size(*size))
         return size
 
     @functools.cached_property
-    def _read(self) -> Gathered:
+    def _read(self) -> RawCorpus:
         spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self._root))  # noqa: SIM115
-        read = Gathered(spool, self._listing.sources, self._config, self._formats)
+        read = RawCorpus(spool, self._listing.sources, self._config, self._formats)
         for source, before in zip(self._listing.sources, self._hashes, strict=True):
             if source.identity() != before:
                 raise GptlabError(f"{source.name} changed while it was being read. Run again.")
@@ -159,8 +161,8 @@ class _Store:
 
     @functools.cached_property
     def _spans(self) -> dict[str, Span]:
-        spans = self._text.split(self._config.shares(), self._read.named)
-        return self._text.fold(spans, *fold) if (fold := self._config.fold_of()) else spans
+        spans = self._text.split(self._config.split_fractions(), self._read.named)
+        return self._text.fold(spans, *fold) if (fold := self._config.fold_index()) else spans
 
     def _tokenizer(self) -> Tokenizer:
         config = self._config
@@ -179,7 +181,7 @@ class _Store:
     def _learn(self, name: str, size: int | None) -> Tokenizer:
         train = self._spans["train"]
         if name == "bpe" and size:
-            with progress("Learning a vocabulary", 1):
+            with show_progress("Learning a vocabulary", 1):
                 tokenizer = vocabularies.train_bpe(
                     self._text.sample(train, vocabularies.BPE_SAMPLE), size
                 )
@@ -191,7 +193,7 @@ class _Store:
         if not self._config.compact_vocab:
             return tokenizer
         used = np.zeros(tokenizer.size, bool)
-        with progress("Finding the tokens in use", len(train)) as advance:
+        with show_progress("Finding the tokens in use", len(train)) as advance:
             for ids in self._encode(train, tokenizer, advance):
                 used[ids] = True
         return vocabularies.compact(tokenizer, np.flatnonzero(used).tolist())
@@ -212,21 +214,21 @@ class _Store:
 
     def _write_tokens(self, folder: Path, tokenizer: Tokenizer) -> None:
         text = self._text
-        remove_partials(folder)
+        remove_partial_files(folder)
         splits: dict[str, dict[str, Any]] = {}
-        with progress("Tokenizing", len(text.whole)) as advance:
+        with show_progress("Tokenizing", len(text.whole)) as advance:
             for name, span in self._spans.items():
                 used = np.zeros(tokenizer.size, bool)
-                with replacing(folder / f"{name}.bin") as partial, partial.open("wb") as file:
+                with atomic_write(folder / f"{name}.bin") as partial, partial.open("wb") as file:
                     for ids in self._encode(span, tokenizer, advance):
                         file.write(ids.astype(_dtype(tokenizer)).tobytes())
                         used[ids] = True
                 counts = {"distinct_tokens": int(used.sum())}
                 splits[name] = dataclasses.asdict(text.statistics(span)) | counts
-        with progress("Checking the text", None):
+        with show_progress("Checking the text", None):
             findings = Findings.of(self._read, self._spans)
         record = {"whole": text.statistics(text.whole), "splits": splits, "findings": findings}
-        checksum = _checksum(folder, as_stored(record))
+        checksum = _checksum(folder, versioned_dict(record))
         write_record(folder / "corpus.json", record | {"checksum": checksum})
 
     def _open(self, folder: Path, tokenizer: Tokenizer) -> Corpus:
@@ -260,19 +262,19 @@ def _checksum(folder: Path, record: dict[str, Any]) -> str:
     return fingerprint(record, [file_hash(folder / f"{name}.bin") for name in SPLITS])
 
 
-def _mostly_empty(listing: Listing, findings: Findings) -> Iterator[str]:
+def _mostly_empty(listing: FileSelection, findings: Findings) -> Iterator[str]:
     empty = [listing.sources[index] for index in findings.empty]
     if 2 * sum(s.size or 0 for s in empty) > sum(s.size or 0 for s in listing.sources):
-        yield f"Most of --data gave no text: {some(source.name for source in empty)}."
+        yield f"Most of --data gave no text: {short_list(source.name for source in empty)}."
 
 
-def _named_splits(listing: Listing, config: DataConfig) -> Iterator[str]:
+def _named_splits(listing: FileSelection, config: DataConfig) -> Iterator[str]:
     held_out = {
-        split: some((source.name for source in listing.sources if source.split == split), 3)
+        split: short_list((source.name for source in listing.sources if source.split == split), 3)
         for split in SPLITS[1:]
     }
     held_out |= {"val": ""} if config.fold else {}  # which joins the training text
-    if any(held_out.values()) and (config.shares() or (0,))[0] != 1:
+    if any(held_out.values()) and (config.split_fractions() or (0,))[0] != 1:
         listed = "; ".join(f"{split} is {names}" for split, names in held_out.items() if names)
         instead = f", not by --split {config.split}" if config.split else ""
         yield f"Split by the files' names{instead}: {listed}."

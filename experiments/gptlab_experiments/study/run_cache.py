@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gptlab import GptlabError, Run
 from gptlab.storage import RunFolder, RunRecord
-from gptlab.support import read_as, write_record, writing
+from gptlab.support import read_dataclass, write_errors, write_record
 from gptlab_experiments.study.plan import JOB, PLAN
 
 
@@ -31,7 +31,7 @@ class OtherStudies:
         self._salts: dict[Path, str] = {}
         for plan in plans:
             with suppress(GptlabError):  # a damaged study is no concern of this one
-                self._salts[plan.parent] = read_as(_Lender, plan).salt
+                self._salts[plan.parent] = read_dataclass(_Lender, plan).salt
         self._salts.pop(own, None)
 
     def find(self, key: str) -> Run | None:
@@ -48,7 +48,7 @@ def copy_run(run: Run, place: RunFolder, record: RunRecord) -> None:
     """So that each study stands alone. Its W&B log stays with the study that trained it."""
     shutil.rmtree(place.path, ignore_errors=True)  # at most the log of a start that failed
     with (
-        writing(place.path),
+        write_errors(place.path),
         tempfile.TemporaryDirectory(".partial", ".", place.path.parents[1]) as scratch,
     ):
         left_out = shutil.ignore_patterns("wandb*", ".*", JOB, "checkpoint*")

@@ -6,34 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import Experiment, GptlabError
-from gptlab.api import check_same_updates
-from gptlab.config import CORE_OPTIONS, Config, Layer, Registry, flag, merge, parse_layer
-from gptlab.support import note, quoted, read_as, to_json
-from gptlab.training import target
+from gptlab.api import check_same_global_batch
+from gptlab.config import CORE_OPTIONS, Config, Overrides, Registry, flag, merge, parse_overrides
+from gptlab.support import note, read_dataclass, shell_quote, to_json
+from gptlab.training import resolve_device
 from gptlab_experiments.catalog import built_in
 from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.design import configure_arms
 from gptlab_experiments.study.plan import ANSWER, PLAN, REPEATABLE, Plan, Recipe
 from gptlab_experiments.study.recipes import recipes
-from gptlab_experiments.study.trials import Ledger, Trial, is_keyed, keyed_settings, protocol_of
+from gptlab_experiments.study.trials import StudyStore, Trial, is_keyed, keyed_settings, protocol_of
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
 _IN_PYTHON = "gptlab_experiments.run_study("
 
 
-def amend(folder: Path, flags: Sequence[Layer], options: Layer, registry: Registry) -> Plan:
-    plan = read_as(Plan, folder / PLAN)
-    memory = Ledger(folder).memory
+def amend(folder: Path, flags: Sequence[Overrides], options: Overrides, registry: Registry) -> Plan:
+    plan = read_dataclass(Plan, folder / PLAN)
+    state = StudyStore(folder).state
     if plan.options.get("slurm") and "slurm" not in options:
         # Such settings can hold shell commands, so a stored file's are never used.
         raise GptlabError(
-            f"This study ran on a cluster. Go on with `run-exp study --out {quoted(folder)}` "
+            f"This study ran on a cluster. Go on with `run-exp study --out {shell_quote(folder)}` "
             "and its --slurm settings, or --slurm None to run the rest here."
         )
     try:
-        stored = [parse_layer(layer, registry) for layer in plan.flags]
+        stored = [parse_overrides(layer, registry) for layer in plan.flags]
         for layer in (layer for arm in plan.arms for layer in [*arm.own, *arm.changes]):
-            parse_layer(layer, registry)
+            parse_overrides(layer, registry)
         plan.settings.seeding(has_protocol=False)
     except GptlabError as error:
         raise GptlabError(f"{folder / PLAN}: {error}") from error
@@ -49,58 +49,59 @@ def amend(folder: Path, flags: Sequence[Layer], options: Layer, registry: Regist
     )
     # The first release left its command as it was, whatever had been amended.
     command = _command(amended, folder, registry)
-    if memory.release and command == _command(plan, folder, registry):
+    if state.release and command == _command(plan, folder, registry):
         return amended
     return dataclasses.replace(amended, command=command)
 
 
-def harmless_changes(folder: Path, changes: Layer, registry: Registry) -> Layer:
+def harmless_changes(folder: Path, changes: Overrides, registry: Registry) -> Overrides:
     """Of a resume's `changes`, those that cost no finished run. Others are refused."""
 
-    def configs(layer: Layer) -> list[Config]:
+    def configs(layer: Overrides) -> list[Config]:
         tables = configure_arms(amend(folder, [layer], {}, registry), registry)
         return [config for table in tables for config in table.values()]
 
     is_same = True
     for old, new in zip(configs({}), configs(changes), strict=True):
-        check_same_updates(old, new)
+        check_same_global_batch(old, new)
         is_same &= keyed_settings(old) == keyed_settings(new)
-        is_same &= target(old.machine) == target(new.machine)
-    if is_same or not any(run.files.has_ended() for run in Ledger(folder).runs()):
+        is_same &= resolve_device(old.machine) == resolve_device(new.machine)
+    if is_same or not any(run.files.has_ended() for run in StudyStore(folder).runs()):
         return changes
     costly = [key for key in changes if key == "device" or is_keyed(CORE_OPTIONS[key])]
-    flags, command = ", ".join(map(flag, costly)), read_as(Plan, folder / PLAN).command
-    answer = read_as(StudyAnswer, folder / ANSWER) if (folder / ANSWER).exists() else None
+    flags, command = ", ".join(map(flag, costly)), read_dataclass(Plan, folder / PLAN).command
+    answer = read_dataclass(StudyAnswer, folder / ANSWER) if (folder / ANSWER).exists() else None
     if not answer or answer.failed_runs or answer.command != command:
         raise _would_retrain(folder, f"With another {flags}")
     note(f"{folder} has already finished, so {flags} changes nothing.")
     return {key: value for key, value in changes.items() if key not in costly}
 
 
-def refuse_other_inputs(trials: Iterable[Trial], ledger: Ledger) -> None:
+def refuse_other_inputs(trials: Iterable[Trial], store: StudyStore) -> None:
     """For an arm that has finished runs, which a resume would then pass over."""
-    runs = ledger.runs()
+    runs = store.runs()
     finished = {run.record.arm for run in runs if run.files.has_ended()}
     machines = {(run.record.device_type, run.settings["precision"]) for run in runs}
     weights = {run.record.inputs.get("weights") for run in runs}
     for trial in (t for t in trials if finished & {t.arm.label, public_name(t.arm.label)}):
-        if not protocol_of(trial).items() <= ledger.memory.protocols.items():
+        if not protocol_of(trial).items() <= store.state.protocols.items():
             cause = f"The protocol {trial.config.training.protocol} has changed. Under it"
         elif trial.prepared.corpus.describe() not in (run.record.data for run in runs):
             cause = "The text has changed. If it has only moved, pass --data. On this text"
         elif not weights & {None, trial.inputs.get("weights")}:
             cause = "The weights of --init-from have changed. With these"
-        elif (machine := target(trial.config.machine)) not in machines:
+        elif (machine := resolve_device(trial.config.machine)) not in machines:
             cause = "On {} in {}".format(*machine)
         else:
             continue
-        raise _would_retrain(ledger.folder, cause)
+        raise _would_retrain(store.folder, cause)
 
 
 def _would_retrain(folder: Path, cause: str) -> GptlabError:
     return GptlabError(
         f"{cause}, this study's finished runs would be trained again, and its answer replaced.\n"
-        f"If that is what you want, use `run-exp study --out {quoted(folder)}` with the same flags."
+        f"If that is what you want, use `run-exp study --out {shell_quote(folder)}` with the same "
+        "flags."
     )
 
 
@@ -118,13 +119,13 @@ def _command(plan: Plan, folder: Path, registry: Registry) -> str:
     return in_a_shell(["study", *arms, *flags])
 
 
-def in_python(arms: Sequence[object], settings: Layer, plugins: object) -> str:
+def in_python(arms: Sequence[object], settings: Overrides, plugins: object) -> str:
     listed = [*map(repr, arms), *(f"{key}={value!r}" for key, value in settings.items())]
     return f"{_IN_PYTHON}{', '.join(listed + ([f'plugins={plugins!r}'] if plugins else []))})"
 
 
 def in_a_shell(words: Sequence[object]) -> str:
-    return " ".join(map(quoted, ["run-exp", *words]))
+    return " ".join(map(shell_quote, ["run-exp", *words]))
 
 
 def _spec(recipe: Recipe, registry: Registry) -> str | Experiment:

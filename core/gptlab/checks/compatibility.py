@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.checks.subject import CPU, Subject
+from gptlab.checks.tiny_model import CPU, TinyModel
 from gptlab.config.options import flag
 from gptlab.config.schema import CORE_OPTIONS
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT
 from gptlab.model.init import Init
+from gptlab.model.instrument import wrap_method
 from gptlab.model.modifier import Modifier, modifiers_of
 from gptlab.model.roles import role_of
 from gptlab.model.slots import Extras
-from gptlab.model.watching import around_method
 from gptlab.support.errors import GptlabError
-from gptlab.training.optim import rates_of
-from gptlab.training.step import Updater
+from gptlab.training.optim import lr_multipliers
+from gptlab.training.step import Trainer
 
 _NEEDS = {
     "on_mask": "A mask needs an attention that adds context.position.bias to its scores.",
@@ -39,14 +39,14 @@ def _is_stacked(model: GPT) -> bool:
     )
 
 
-def needs_trying(model: GPT) -> bool:
+def needs_compatibility_check(model: GPT) -> bool:
     """An outline is enough to tell."""
     steps = _overridden_steps(model.position)
     is_custom = type(model.init) is not Init or any(_users_of(model, step) for step in steps)
     return is_custom or _is_stacked(model)
 
 
-def untied(model: GPT) -> str | None:
+def check_tied_embeddings(model: GPT) -> str | None:
     """Then a study would credit that variant with what untying does."""
     parts = model.embedding, model.head
     if not model.spec.tie_embeddings or set.intersection(*({*p.parameters()} for p in parts)):
@@ -55,7 +55,7 @@ def untied(model: GPT) -> str | None:
     return f"{' with '.join(sorted(names))} unties the head from the token table"
 
 
-def misfit(model: GPT) -> str | None:
+def check_modifiers(model: GPT) -> str | None:
     """Why it cannot run with all its modifiers at work, if it cannot."""
     ran: set[tuple[Modifier, str]] = set()
 
@@ -74,7 +74,7 @@ def misfit(model: GPT) -> str | None:
     with ExitStack() as stack:
         for modifier in modifiers_of(model):
             for step in modifier._steps:
-                stack.enter_context(around_method(modifier, step, noting(modifier, step)))
+                stack.enter_context(wrap_method(modifier, step, noting(modifier, step)))
         try:
             _logits(model)
             with torch.no_grad():  # for the loss, and whatever else runs only in training
@@ -87,7 +87,9 @@ def misfit(model: GPT) -> str | None:
             masks = "on_mask" in modifier._steps and base in set(_attentions(model.blocks))
             if base is model.init:
                 ran.add((modifier, "on_weight"))  # when the weights were drawn
-            elif masks and not _heeds(model, "bias", [base]):  # it may ask for a mask, and drop it
+            elif masks and not _propagates_nan(
+                model, "bias", [base]
+            ):  # it may ask for a mask, and drop it
                 ran.discard((modifier, "on_mask"))
             if missed := [step for step in modifier._steps if (modifier, step) not in ran]:
                 return (
@@ -97,16 +99,16 @@ def misfit(model: GPT) -> str | None:
     return None
 
 
-def misrated(subject: Subject) -> str | None:
+def check_lr_multipliers(subject: TinyModel) -> str | None:
     """An init's rates split an optimizer's groups, and not every optimizer heeds a new group."""
-    if set((rates := rates_of(subject.fresh())).values()) <= {1}:
+    if set((rates := lr_multipliers(subject.fresh())).values()) <= {1}:
         return None
 
     def step_sizes(has_rates: bool) -> Tensor:
-        model = subject.scrambled()
+        model = subject.randomized()
         vars(model.init).update({} if has_rates else {"rate": lambda weight: 1})
-        before = {weight: weight.detach().clone() for weight in rates_of(model)}
-        subject.train(Updater(model, subject.config(weight_decay=0), CPU), steps=1)
+        before = {weight: weight.detach().clone() for weight in lr_multipliers(model)}
+        subject.train(Trainer(model, subject.config(weight_decay=0), CPU), steps=1)
         return torch.stack([(weight.detach() - was).norm() for weight, was in before.items()])
 
     expected = step_sizes(False) * torch.tensor([*rates.values()])
@@ -131,12 +133,12 @@ def _failure(model: GPT, error: Exception) -> str:
     return f"{' with '.join(names)} cannot run. {cause}"
 
 
-def ignored_position(model: GPT, steps: Sequence[str] = ()) -> str | None:
+def check_position_used(model: GPT, steps: Sequence[str] = ()) -> str | None:
     """Which part drops what the position scheme gives it. By default, of what it really gives."""
     scheme = "rotations and biases of --pos" if steps else role_of(model.position).variant
     for step in steps or sorted(_acting_steps(model)):
         for name, modules in _users_of(model, step).items():
-            if not _heeds(model, step, modules):
+            if not _propagates_nan(model, step, modules):
                 return (
                     f"{name} ignores {scheme}, and would train without. It must use the result "
                     f"of context.position.{step}."
@@ -191,7 +193,7 @@ def _attentions(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if role_of(child).slot == "attn" else _attentions(child)
 
 
-def _heeds(model: GPT, step: str, modules: Sequence[nn.Module]) -> bool:
+def _propagates_nan(model: GPT, step: str, modules: Sequence[nn.Module]) -> bool:
     """Whether NaN from that step, inside those modules, reaches the logits: even through zeros."""
     inside: list[None] = []
 
@@ -207,7 +209,7 @@ def _heeds(model: GPT, step: str, modules: Sequence[nn.Module]) -> bool:
 
     def notices(side: int) -> bool:
         with ExitStack() as stack:
-            stack.enter_context(around_method(model.position, step, partial(poisoned, side)))
+            stack.enter_context(wrap_method(model.position, step, partial(poisoned, side)))
             for module in modules:
                 enter = module.register_forward_pre_hook(lambda *_: inside.append(None))
                 stack.enter_context(enter)

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from gptlab.config.choices import Choice, choices_in, spelt
+from gptlab.config.choices import Choice, join_choices, parse_choices
 from gptlab.config.formats import Format
 from gptlab.config.options import Option, flag, key_of, options_of
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, SIZE, SLOTS
 from gptlab.events import Listener
 from gptlab.support.console import note
-from gptlab.support.errors import GptlabError, unknown
+from gptlab.support.errors import GptlabError, unknown_name_error
 
 
-class Stacks:
+class ModifierBase:
     """What a `Modifier` is, less torch: it goes on top of another variant of its slot."""
 
 
@@ -37,7 +37,7 @@ class Variant:
     def __post_init__(self) -> None:
         object.__setattr__(self, "slot", key_of(self.slot))  # lm-head, as its flag has it
         if self.slot not in SLOTS:
-            raise unknown("slot", self.slot, SLOTS)
+            raise unknown_name_error("slot", self.slot, SLOTS)
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", self.name):
             raise GptlabError(
                 f"A variant's name becomes a flag, so {self.name!r} must start with a letter and "
@@ -50,7 +50,7 @@ class Variant:
 
 
 def is_modifier(variant: Variant) -> bool:
-    return isinstance(variant.build, type) and issubclass(variant.build, Stacks)
+    return isinstance(variant.build, type) and issubclass(variant.build, ModifierBase)
 
 
 def as_flag(variant: Variant) -> str:
@@ -77,15 +77,15 @@ class Origin:
         return f"{self.name} {self.version}" if self.version else self.name
 
 
-class NamedSettings:
+class ExperimentBase:
     """What an `Experiment` is, less the means to train."""
 
     name: str
-    _layers: tuple[Mapping[str, Any], ...]
+    _overrides: tuple[Mapping[str, Any], ...]
 
 
-def layers_of(named: NamedSettings) -> tuple[Mapping[str, Any], ...]:
-    return named._layers
+def overrides_of(named: ExperimentBase) -> tuple[Mapping[str, Any], ...]:
+    return named._overrides
 
 
 @dataclass(frozen=True)
@@ -118,22 +118,22 @@ class Registry:
         """The plugin files that the user named."""
         self.failures: list[str] = []
         """Installed plugins that could not be imported, each with its error."""
-        self.yielding: dict[Variant, Origin] = {}
+        self.overridable: dict[Variant, Origin] = {}
         """Those that give way, whether or not they have had to."""
         self.notices: list[str] = []
 
-    def add(self, variant: Variant, origin: Origin, gives_way: bool = False) -> None:
-        """One that `gives_way` is set aside for any other that has its name or one of its flags."""
-        if gives_way:
-            self.yielding[variant] = origin
+    def add(self, variant: Variant, origin: Origin, overridable: bool = False) -> None:
+        """Register a variant. An `overridable` one yields to another with its name or a flag."""
+        if overridable:
+            self.overridable[variant] = origin
         for other, its_origin in [*self._entries.values()]:
-            if _clash(variant, other) and gives_way != (other in self.yielding):
-                loser, winner = (variant, its_origin) if gives_way else (other, origin)
+            if _clash(variant, other) and overridable != (other in self.overridable):
+                loser, winner = (variant, its_origin) if overridable else (other, origin)
                 self.notices.append(
                     f"{winner} takes the place of gptlab's own {as_flag(loser)}. A stored run "
                     "keeps the one that trained it."
                 )
-                if gives_way:
+                if overridable:
                     return
                 self._remove(other)
         if taken := self._entries.get((variant.slot, variant.name)):
@@ -158,7 +158,7 @@ class Registry:
         for option in options_for(variant):
             del self.options[option.key], self.owners[option.key]
 
-    def restoring(self, variants: Iterable[Variant]) -> "Registry":
+    def with_builtins(self, variants: Iterable[Variant]) -> "Registry":
         """A copy with some that were set aside, and without those that took their places."""
         restored = copy.copy(self)
         restored._entries, restored.options = dict(self._entries), dict(self.options)
@@ -166,7 +166,7 @@ class Registry:
         for variant in variants:
             for other in [other for other in restored if _clash(variant, other)]:
                 restored._remove(other)
-            restored.add(variant, self.yielding[variant], gives_way=True)
+            restored.add(variant, self.overridable[variant], overridable=True)
         return restored
 
     def announce(self) -> None:
@@ -196,12 +196,12 @@ class Registry:
     def protocol(self, name: str) -> Protocol:
         if name not in self.protocols:
             remedy = ["A protocol of your own needs --plugin FILE.py.", *self.failures]
-            raise unknown("--protocol", name, self.protocols, "\n".join(remedy))
+            raise unknown_name_error("--protocol", name, self.protocols, "\n".join(remedy))
         return self.protocols[name]
 
     def __iter__(self) -> Iterator[Variant]:
         variants = (variant for variant, _ in self._entries.values())
-        return iter(sorted(variants, key=lambda v: (SLOTS.index(v.slot), v in self.yielding)))
+        return iter(sorted(variants, key=lambda v: (SLOTS.index(v.slot), v in self.overridable)))
 
     def __contains__(self, slot_and_name: tuple[str, str]) -> bool:
         return slot_and_name in self._entries
@@ -212,7 +212,7 @@ class Registry:
     def get(self, slot: str, name: str) -> Variant:
         if (slot, name) not in self:
             remedy = ["A variant of your own needs --plugin FILE.py.", *self.failures]
-            raise unknown(flag(slot), name, self.names(slot), "\n".join(remedy))
+            raise unknown_name_error(flag(slot), name, self.names(slot), "\n".join(remedy))
         return self._entries[slot, name][0]
 
     def origin(self, variant: Variant) -> Origin:
@@ -220,7 +220,7 @@ class Registry:
 
     def stack(self, slot: str, value: str, layer: int | None = None) -> list[Variant]:
         """What `value` means in a layer, or outside them: one variant, and then its modifiers."""
-        chosen = {c: self.get(slot, c.name) for c in choices_in(value) if c.covers(layer)}
+        chosen = {c: self.get(slot, c.name) for c in parse_choices(value) if c.covers(layer)}
         whole = [choice for choice, variant in chosen.items() if not is_modifier(variant)]
         # One that is meant for this layer comes before one that is meant for all.
         rivals = [choice for choice in whole if choice.layers] or whole
@@ -234,9 +234,9 @@ class Registry:
         base = self.get(slot, names[0] if names else CORE_OPTIONS[slot].default)
         return [base, *{v.name: v for v in chosen.values() if is_modifier(v)}.values()]
 
-    def tidied(self, slot: str, value: str) -> str:
+    def canonical(self, slot: str, value: str) -> str:
         """One spelling for one stack, so that its runs have one name and are compared as one."""
-        choices = [*dict.fromkeys(choices_in(value))]
+        choices = [*dict.fromkeys(parse_choices(value))]
         if any((slot, choice.name) not in self for choice in choices):
             return value  # a higher layer of settings may yet replace it
 
@@ -244,7 +244,9 @@ class Registry:
             return 2 if is_modifier(self.get(slot, choice.name)) else int(bool(choice.layers))
 
         others = [choice for choice in choices if choice != Choice(CORE_OPTIONS[slot].default)]
-        return spelt(*sorted(others if others and all(map(rank, others)) else choices, key=rank))
+        return join_choices(
+            *sorted(others if others and all(map(rank, others)) else choices, key=rank)
+        )
 
     def selected(self, settings: Mapping[str, Any]) -> list[Variant]:
         """The variants that `settings` name: in a slot, or through another variant's option."""
@@ -271,7 +273,7 @@ class Registry:
 
     def _named_by(self, option: Option, value: str, layers: int) -> list[Variant]:
         assert option.slot
-        limited = [choice for choice in choices_in(value) if choice.layers is not None]
+        limited = [choice for choice in parse_choices(value) if choice.layers is not None]
         if limited and not option.by_layer:
             able = ", ".join(flag(key) for key, each in CORE_OPTIONS.items() if each.by_layer)
             raise GptlabError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gptlab.support.errors import GptlabError, some, suggestion
+from gptlab.support.errors import GptlabError, did_you_mean, short_list
 
 _TEXT_KEYS = ("text", "content", "parts", "value")
 """Where chat formats keep the text of a value that is an object."""
@@ -35,9 +35,9 @@ class Fields:
     def refusal(self, can_be_raw: bool = True) -> GptlabError:
         assert self._first
         (file, kind), names = self._first, [name[:60] for name in self._candidates]
-        listed = f"Candidates: {some(names, 20) or 'none'}."
+        listed = f"Candidates: {short_list(names, 20) or 'none'}."
         for field in (field for field in self.wanted if field not in self.seen):
-            hint = suggestion(field, names)
+            hint = did_you_mean(field, names)
             return GptlabError(f"{file} has no text {kind} {field!r} (--field).{hint} {listed}")
         raw = ", or pass --format text to train on its syntax too" if can_be_raw else ""
         return GptlabError(

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gptlab.events import Backpropagated, Event, Stepped
-from gptlab.model.gpt import GPT, Step
-from gptlab.model.watching import around_layers
+from gptlab.model.gpt import GPT, TensorFunction
+from gptlab.model.instrument import wrap_layers
 from gptlab.training.loop import Keep
 
 _MOST_TOKENS = 4096
@@ -45,7 +45,7 @@ class Probes:
     def _watch_a_pass(self, ids: Tensor) -> None:
         found: dict[str, list[float]] = {}
 
-        def watch(index: int, layer: Step, x: Tensor) -> Tensor:
+        def watch(index: int, layer: TensorFunction, x: Tensor) -> Tensor:
             with _Entropies(wanted="attention" in self._wanted) as entropies:
                 y = layer(x)
             if entropies.rows:
@@ -57,7 +57,7 @@ class Probes:
             return y
 
         # In evaluation mode, so that no buffer moves. The next update switches it back.
-        with around_layers(self._model, watch):
+        with wrap_layers(self._model, watch):
             self._model.eval().features(ids)
         self._metrics |= {name: statistics.fmean(values) for name, values in found.items()}
 

@@ -9,18 +9,18 @@ from typing import IO, TypeVar
 
 from gptlab.config.formats import Document, Format
 from gptlab.config.schema import DataConfig
-from gptlab.data.decoding import DataFile
-from gptlab.data.fields import Fields
-from gptlab.data.sources import Source
 from gptlab.data.text import EDGE, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT
-from gptlab.support.console import progress
-from gptlab.support.errors import GptlabError, some
+from gptlab.ingest.decoding import DataFile
+from gptlab.ingest.fields import Fields
+from gptlab.ingest.sources import Source
+from gptlab.support.console import show_progress
+from gptlab.support.errors import GptlabError, short_list
 
 T = TypeVar("T")
 
 
-class Gathered:
+class RawCorpus:
     def __init__(
         self,
         spool: IO[bytes],
@@ -35,7 +35,10 @@ class Gathered:
         self.records_without_text = self.repeats = 0
         search = Fields(config.fields)
         # A nameless database spills to disk, so memory stays flat however many documents come.
-        with closing(sqlite3.connect("")) as self._seen, progress("Reading", len(sources)) as done:
+        with (
+            closing(sqlite3.connect("")) as self._seen,
+            show_progress("Reading", len(sources)) as done,
+        ):
             self._seen.execute("create table seen (hash integer primary key)")
             for source in sources:
                 if self._counts[source.split] != config.max_documents:
@@ -47,7 +50,9 @@ class Gathered:
         if search.was_searched and not (search.seen.issuperset(config.fields) or is_cut_short):
             raise search.refusal()
         if not spool.tell():
-            raise GptlabError(f"There is no text in {some(source.name for source in sources)}.")
+            raise GptlabError(
+                f"There is no text in {short_list(source.name for source in sources)}."
+            )
         self.text = Text(spool, spool.tell() - len(EDGE))
         self.named = self._named_spans(sources)
         """The splits that the files' names give."""
@@ -61,7 +66,7 @@ class Gathered:
             if split and end > start
         }
         if None not in ends and "train" not in spans:
-            empty = some(source.name for source in sources if source.split == "train")
+            empty = short_list(source.name for source in sources if source.split == "train")
             raise GptlabError(f"There is no text to train on in {empty}.")
         return spans
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.recognising import TOKENS, UnreadableError, is_media, recognise
-from gptlab.data.sources import TOKEN_SUFFIXES, Source, find_files, is_hidden
-from gptlab.data.unpacking import members
-from gptlab.support.console import size
-from gptlab.support.errors import GptlabError, some
+from gptlab.ingest.detect_format import TOKENS, UnreadableError, is_media, recognise
+from gptlab.ingest.sources import TOKEN_SUFFIXES, Source, find_files, is_hidden
+from gptlab.ingest.unpacking import members
+from gptlab.support.console import format_bytes
+from gptlab.support.errors import GptlabError, short_list
 
 RECORD_SUFFIXES = (".xml", ".jsonl", ".ndjson", ".parquet")
 """Unlike .json and .csv, these seldom hold a folder's settings or its index."""
@@ -22,7 +22,7 @@ _SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|dev|test)(id|idation|ing)?(?![a-
 
 
 @dataclass
-class Listing:
+class FileSelection:
     sources: list[Source]
     skipped: list[str]
     warnings: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Listing:
     """Text that lies beside token files."""
 
 
-def choose(config: DataConfig, by_suffix: Mapping[str, str]) -> Listing:
+def select_files(config: DataConfig, by_suffix: Mapping[str, str]) -> FileSelection:
     """`by_suffix` has the name of the format for each extension."""
     files = [*_unzipped(find_files(config, [*by_suffix, *TOKEN_SUFFIXES]), by_suffix)]
     readable, causes = [], {}
@@ -44,11 +44,11 @@ def choose(config: DataConfig, by_suffix: Mapping[str, str]) -> Listing:
     tokens = [file for file in readable if file.format == TOKENS]
     texts = _wanted([file for file in readable if file.format != TOKENS], config)
     if _are_the_corpus(tokens, texts, config):
-        listing = Listing(tokens, [], spare=[file for file in texts if _is_prose(file)])
+        listing = FileSelection(tokens, [], spare=[file for file in texts if _is_prose(file)])
     else:
         causes |= dict.fromkeys(tokens, "may hold token ids: name it alone with --data")
         warnings = _weigh_skipped(texts, causes, files, config)
-        listing = Listing(_with_splits(texts), [], warnings)
+        listing = FileSelection(_with_splits(texts), [], warnings)
     chosen = {file.name for file in listing.sources}
     listing.skipped = [file.name for file in files if file.name not in chosen]
     return listing
@@ -129,9 +129,9 @@ def _weigh_skipped(
     """A refusal if what is left is no corpus, and a warning if it is the lesser part."""
     heaviest = sorted(causes, key=lambda file: (_is_readme(file), -(file.size or 0)))
     why = "".join(f"\n  {file.name} {causes[file]}." for file in heaviest[:3])
-    have, lost, where = _weight(texts), _weight(causes), some(config.data or ())
+    have, lost, where = _weight(texts), _weight(causes), short_list(config.data or ())
     if not texts:
-        skipped = f" Skipped: {some(file.name for file in files)}." if files else ""
+        skipped = f" Skipped: {short_list(file.name for file in files)}." if files else ""
         raise GptlabError(f"No text in {where}.{skipped}{why}")
     is_outweighed = lost > have
     has_more = any(not (_is_readme(f) or is_hidden(PurePosixPath(f.name).name)) for f in files)
@@ -139,11 +139,15 @@ def _weigh_skipped(
         linked = [file for file in files if _is_link(file)]
         why += "".join(f"\n  {file.name} is a link: name it with --data." for file in linked[:3])
         raise GptlabError(
-            f"The only text found in {where} is {some(file.name for file in texts)}, beside more "
+            f"The only text found in {where} is {short_list(file.name for file in texts)}, beside "
+            "more "
             f"that is skipped.{why}\nIf that text is what you meant, name it alone with --data."
         )
     if is_outweighed:
-        return [f"Most of --data is skipped: {size(lost)}, against {size(have)} that is read.{why}"]
+        return [
+            f"Most of --data is skipped: {format_bytes(lost)}, against {format_bytes(have)} that "
+            f"is read.{why}"
+        ]
     named = [file for file in heaviest if file.found == "by name"]
     return [f"{file.name} is skipped. It {causes[file]}." for file in named[:3]]
 

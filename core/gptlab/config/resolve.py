@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import webencodings
 
 from gptlab.config.options import flag, key_of, keys_of, with_derived
+from gptlab.config.registry import Registry, Variant, as_flag, options_for
 from gptlab.config.schema import (
     BUDGETS,
     CORE_OPTIONS,
@@ -26,11 +27,10 @@ from gptlab.config.schema import (
     OutputConfig,
     TrainConfig,
 )
-from gptlab.config.variants import Registry, Variant, as_flag, options_for
-from gptlab.support.errors import GptlabError, suggestion
+from gptlab.support.errors import GptlabError, did_you_mean
 
 T = TypeVar("T")
-Layer = Mapping[str, Any]
+Overrides = Mapping[str, Any]
 """Some settings, from one source."""
 
 
@@ -56,13 +56,13 @@ class Config:
     def __init__(
         self,
         registry: Registry,
-        given: Layer,
+        given: Overrides,
         labels: Labels = Labels(),
         built: Sequence[Variant] = (),
     ) -> None:
         self.registry, self.given, self.labels, self._built = registry, given, labels, built
         core = {key: given.get(key, option.default) for key, option in CORE_OPTIONS.items()}
-        self.settings = with_derived(with_budget(core), CORE_OPTIONS.values())
+        self.settings = with_derived(with_default_budget(core), CORE_OPTIONS.values())
         """One flat mapping, keyed like the flags."""
         self.model = self._group(ModelConfig)
         self.data = self._group(DataConfig)
@@ -97,22 +97,22 @@ class Config:
         return variant.build(spec, options)
 
 
-def with_budget(values: Layer) -> dict[str, Any]:
+def with_default_budget(values: Overrides) -> dict[str, Any]:
     return {**values} if any(map(values.get, BUDGETS)) else {**values, "steps": DEFAULT_STEPS}
 
 
 def resolve(
-    layers: Sequence[Layer],
+    layers: Sequence[Overrides],
     registry: Registry,
     spare: Collection[str] = (),
     find_built: Callable[[Config], Sequence[Variant]] = lambda config: (),
 ) -> Config:
     """Later layers win. The options in `spare` are dropped if their variant is not selected."""
-    parsed = [parse_layer(layer, registry) for layer in layers]
+    parsed = [parse_overrides(layer, registry) for layer in layers]
     given = merge(parsed)
     config = Config(registry, given, built=find_built(Config(registry, given)))
 
-    def is_used(key: str, values: Layer) -> bool:
+    def is_used(key: str, values: Overrides) -> bool:
         with suppress(GptlabError):  # lower layers need not be valid by themselves
             if registry.owners[key] in registry.selected(values):
                 return True
@@ -131,7 +131,7 @@ def resolve(
     return config
 
 
-def merge(layers: Iterable[Layer]) -> dict[str, Any]:
+def merge(layers: Iterable[Overrides]) -> dict[str, Any]:
     """Parsed layers as one. A budget replaces any other, and a tokenizer drops another's size."""
     values: dict[str, Any] = {}
     for layer in layers:
@@ -142,18 +142,18 @@ def merge(layers: Iterable[Layer]) -> dict[str, Any]:
     return values
 
 
-def parse_layer(given: Layer, registry: Registry) -> dict[str, Any]:
+def parse_overrides(given: Overrides, registry: Registry) -> dict[str, Any]:
     layer: dict[str, Any] = {}
     for spelling, value in given.items():
         key = key_of(spelling)
         if key not in registry.options:
-            hint = suggestion(flag(key), map(flag, registry.options))
+            hint = did_you_mean(flag(key), map(flag, registry.options))
             raise GptlabError(f"Unknown option {flag(key)}.{hint} `run-exp --help` lists them.")
         if key in layer:
             raise GptlabError(f"{flag(key)} is given twice. Keep one.")
         layer[key] = registry.options[key].parse(value)
         if (slot := registry.options[key].slot) and layer[key]:
-            layer[key] = registry.tidied(slot, layer[key])
+            layer[key] = registry.canonical(slot, layer[key])
     if len(budgets := [flag(key) for key in BUDGETS if layer.get(key)]) > 1:
         raise GptlabError(f"{' and '.join(budgets)} both set the length of the run. Keep one.")
     if size := layer.pop("size", None):

@@ -6,14 +6,14 @@ import time
 from collections.abc import Sequence
 
 from gptlab import GptlabError
-from gptlab.api import choose_machine, compiles
+from gptlab.api import choose_machine, should_compile
 from gptlab.support import note
-from gptlab.tools import warm_compiler
-from gptlab.training import Machine, Prepared, check_training_fits, target, usable_cores
+from gptlab.tools import precompile
+from gptlab.training import Machine, PreparedRun, check_training_fits, resolve_device, usable_cores
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, gpus
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import Seeding, StudyOptions
-from gptlab_experiments.study.trials import Ledger, Tables, Trial
+from gptlab_experiments.study.trials import StudyStore, Tables, Trial
 
 _THREAD_SCALING = 0.65
 """n threads make a small model's step about n to this power times as fast."""
@@ -25,23 +25,23 @@ _CONTEXT_BYTES = 1e9
 
 
 def share_machine(
-    tables: Tables, options: StudyOptions, seeding: Seeding, ledger: Ledger
+    tables: Tables, options: StudyOptions, seeding: Seeding, store: StudyStore
 ) -> tuple[Launcher, Tables]:
     """The launcher, and the trials with their threads and their device."""
-    trials, memory = list(itertools.chain(*tables)), ledger.memory
+    trials, state = list(itertools.chain(*tables)), store.state
     registry, device = trials[0].config.registry, "auto"
     launcher: Launcher
     if options.slurm:
         if options.match == "time":
             raise GptlabError("--match time would time this machine, not the cluster's nodes.")
-        launcher = SlurmLauncher(ledger.folder, options.slurm, registry, options.jobs)
-        memory.threads = memory.threads or launcher.threads
+        launcher = SlurmLauncher(store.folder, options.slurm, registry, options.jobs)
+        state.threads = state.threads or launcher.threads
         device = "cuda" if launcher.wants_gpu else "cpu"
     else:
         at_once, threads = _divide(trials, len(trials) * seeding.most, options.jobs)
-        memory.threads = memory.threads or threads
+        state.threads = state.threads or threads
         if not options.jobs:  # the stored threads may fill more cores each
-            at_once = max(1, at_once * threads // max(threads, memory.threads))
+            at_once = max(1, at_once * threads // max(threads, state.threads))
         launcher = LocalLauncher(registry, at_once)
 
     def placed(trial: Trial) -> Trial:
@@ -49,29 +49,29 @@ def share_machine(
         chosen = device if own.device == "auto" else own.device
         if options.slurm and (chosen, own.precision) == ("cpu", "fastest"):
             trial = trial.but(precision="fp32")  # the nodes need not have what this CPU has
-        return trial.but(threads=own.threads or memory.threads, device=chosen)
+        return trial.but(threads=own.threads or state.threads, device=chosen)
 
     return launcher, [[placed(trial) for trial in table] for table in tables]
 
 
 def share_compilation(
-    tables: Tables, seeds: int, is_here: bool, ledger: Ledger, deadline: float
+    tables: Tables, seeds: int, is_here: bool, store: StudyStore, deadline: float
 ) -> Tables:
     """Every arm is compiled, or none, since compiling changes a run's rounding and its speed."""
     trials = list(itertools.chain(*tables))
     asked = {trial.config.machine.compile for trial in trials}
 
     def has_runs(compile: bool | None) -> bool:
-        return any(ledger.has(trial.but(compile=compile)) for trial in trials)
+        return any(store.has(trial.but(compile=compile)) for trial in trials)
 
-    def pays(run: Prepared) -> bool:
-        return compiles(run.config, run.flops, seeds)
+    def pays(run: PreparedRun) -> bool:
+        return should_compile(run.config, run.flops, seeds)
 
     def compiles_in_time(trial: Trial) -> bool:
-        if not is_here or ledger.has(trial.but(compile=True)):
+        if not is_here or store.has(trial.but(compile=True)):
             return True
         note(f"Compiling {trial.label}.")
-        return time.monotonic() < deadline and warm_compiler(trial.prepared)
+        return time.monotonic() < deadline and precompile(trial.prepared)
 
     if asked == {None}:  # runs that exist save more than compiling does
         wanted = not has_runs(None) and (has_runs(True) or any(pays(t.prepared) for t in trials))
@@ -111,6 +111,6 @@ def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, 
         return math.ceil(runs / at_once) / math.pow(cores // at_once, _THREAD_SCALING)
 
     if jobs is None:
-        on_cpu = target(trials[0].config.machine)[0] == "cpu"
+        on_cpu = resolve_device(trials[0].config.machine)[0] == "cpu"
         jobs = min(range(1, max(1, most) + 1), key=duration) if on_cpu else max(1, most)
     return jobs, max(1, cores // min(jobs, runs))

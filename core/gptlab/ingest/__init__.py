@@ -1,0 +1,1 @@
+"""Finding, downloading, unpacking and decoding the files that --data names."""
