@@ -91,6 +91,18 @@ def old():
 
 
 @pytest.fixture
+def second_release(monkeypatch):
+    """What 586c66b wrote. Another torch would rightly retrain it, so this one takes its name."""
+    from gptlab.plugins import provenance
+
+    shutil.copytree(ROOT / "tests" / "release-586c66b", ".", dirs_exist_ok=True)
+    version = provenance._version
+    monkeypatch.setattr(
+        provenance, "_version", lambda name: "2.13.0+cpu" if name == "torch" else version(name)
+    )
+
+
+@pytest.fixture
 def cli(capsys):
     """run-exp, in this process. Keyword arguments become flags."""
     from gptlab_experiments.cli.dispatch import main

@@ -69,7 +69,7 @@ def test_a_study_goes_on_with_the_one_that_it_began_with(cli, tiny, trained):
 def test_an_old_run_compares_as_if_it_had_the_new_slots_defaults(old, cli):
     (run,) = Path("study/runs").glob("baseline-*")
     settings = gptlab.Run(run).settings | {"data": "corpus.txt", "wandb": "disabled"}
-    assert "lm_head" not in settings
+    assert "lm_head" not in (run / "config.json").read_text(encoding="utf-8")
     gptlab.train(**settings | {"out": "same", "seed": 1})
     gptlab.train(**settings | {"out": "capped", "lm_head": "softcap"})
     answer = cli("compare", run, "same", "capped", json=True).ok().json

@@ -210,17 +210,3 @@ def test_words_after_data_and_a_training_file_do_not_change_what_is_read(tiny, c
     cli("eval", "a/run", config="a.toml", max_documents=1).refused("--max-documents")
     Path("a.toml").write_text("temprature = 1", encoding="utf-8")
     cli("sample", "a/run", config="a.toml").refused("--temprature")
-
-
-def test_what_a_flag_quietly_leaves_behind_is_told(tiny, cli, unscreened):
-    def told(*words, **flags):
-        return cli(*words, **tiny | flags).ok().err
-
-    assert "For both, write gqa+window." in told("inspect", "modern", attn="window")
-    assert "replaces" not in told("inspect", "modern", attn="gqa+gated", ffn="moe")
-    told(optimizer="muon", out="first")
-    assert "may not win back" in told(init_from="first", steps=2)
-    assert "may not win back" not in told(init_from="first")
-    Path("other.txt").write_text(prose(200, seed=3), encoding="utf-8")
-    inherited = told(init_from="first", data="other.txt")
-    assert "has --optimizer adamw, not --optimizer muon." in inherited

@@ -141,6 +141,7 @@ def test_a_run_that_ends_worse_than_untrained_has_diverged(tiny, cli):
     assert row["verdict"] == "diverged"
 
     stored = outcome.json | {"status": "finished", "train_loss": loss, "val_loss": loss}
+    del stored["diverged_step"], stored["diverged_module"]
     Path("wild/summary.json").write_text(
         json.dumps(stored), encoding="utf-8"
     )  # as the first release wrote it

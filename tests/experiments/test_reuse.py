@@ -11,7 +11,6 @@ import pytest
 import gptlab
 from gptlab.plugins import provenance
 from gptlab_experiments import run_study
-from gptlab_experiments.study.first_format import package_fingerprint
 from helpers import EXAMPLES, ROOT, process, prose
 
 
@@ -21,12 +20,12 @@ def stored(folder):
 
 @pytest.mark.parametrize("folder", ["study", "extended-study"])
 def test_a_finished_study_of_the_first_release_trains_nothing(folder, old, cli, trained):
-    before = stored(folder)["comparisons"]
+    before = numbers(stored(folder)["comparisons"])
     for _ in range(2):
-        assert (
-            cli("resume", folder, plugin="mixed.py", json=True).ok().json["comparisons"] == before
-        )
-    assert cli(*shlex.split(stored(folder)["command"])[1:], json=True).json["comparisons"] == before
+        resumed = cli("resume", folder, plugin="mixed.py", json=True).ok()
+        assert numbers(resumed.json["comparisons"]) == before
+    repeated = cli(*shlex.split(stored(folder)["command"])[1:], json=True)
+    assert numbers(repeated.json["comparisons"]) == before
     assert not trained
 
 
@@ -59,48 +58,128 @@ def edit(path, old, new):
     Path(path).write_text(text.replace(old, new), encoding="utf-8")
 
 
-@pytest.mark.long
-def test_only_code_that_affects_an_arms_numbers_retrains_it(tiny, cli, trained, copy_of_gptlab):
-    cli("study", "baseline", "rope", **tiny, seeds=1, out="s").ok()
+@pytest.fixture
+def retrained(copy_of_gptlab):
+    """Resume the study in s/ with the copy, and return the arms that it trained again."""
 
-    def retrained():
+    def resume(*flags):
         before = set(Path("s/runs").iterdir())
-        process("resume", "s", env=copy_of_gptlab).ok()
-        return sorted(
-            path.name.partition("-")[0] for path in set(Path("s/runs").iterdir()) - before
-        )
+        process("resume", "s", *flags, env=copy_of_gptlab).ok()
+        new = set(Path("s/runs").iterdir()) - before
+        return sorted(path.name.partition("-")[0] for path in new)
 
+    return resume
+
+
+def refactor_the_copy():
+    """Reword messages and comments, and add flags to the core, derived or not."""
     edit("core/gptlab/listeners/terminal.py", "15.0", "16.0")
-    edit("core/gptlab/config/schema.py", "Attention heads.", "Heads.")
-    edit("core/gptlab/model/gpt.py", "The whole model", "All of the model")
-    edit("variants/gptlab_variants/muon.py", "3.4445", "3.4")
+    edit("core/gptlab/training/loop.py", "Saved at step", "Wrote a checkpoint at step")
+    edit("core/gptlab/model/gpt.py", '"""The whole model', '"""All of the model')
     edit("variants/gptlab_variants/rope.py", "# bf16 cannot", "# Half precision cannot")
+    edit("variants/gptlab_variants/rope.py", "GptlabError(", 'GptlabError("Sorry. "')
+    flags = """
+    unused: float = setting(0.5, "Unused.")
+    derived: int | None = setting(None, "Derived.", derive=lambda s: 2 * s.width)
+    init_salt:"""
+    edit("core/gptlab/config/schema.py", "\n    init_salt:", flags)
+
+
+@pytest.mark.long
+def test_only_code_that_affects_an_arms_numbers_retrains_it(tiny, cli, trained, retrained):
+    cli("study", "baseline", "rope", **tiny, seeds=1, out="s").ok()
+    refactor_the_copy()
+    edit("variants/gptlab_variants/muon.py", "3.4445", "3.4")
     assert retrained() == []
     edit("variants/gptlab_variants/rope.py", "-torch.arange", "-0.5 * torch.arange")
     assert retrained() == ["rope"]
     assert "pos=rope" in cli("compare", *Path("s/runs").iterdir(), control="rope").out
+    edit("core/gptlab/model/fast.py", 'approximate="tanh"', 'approximate="none"')
+    assert retrained() == ["baseline", "rope"]
 
 
-@pytest.mark.parametrize(
-    "file",
-    [
-        "model/build",
-        "model/fast",
-        "training/optim",
-        "training/loop",
-        "data/batches",
-        "support/seeds",
-    ],
-)
-def test_an_edit_to_code_that_affects_numbers_changes_the_cores_fingerprint(file, monkeypatch):
-    shutil.copytree(ROOT / "core", "core")
-    real = provenance.core_origin().source
-    monkeypatch.setattr(provenance, "__file__", "core/gptlab/plugins/provenance.py")
-    uncached = provenance.core_origin.__wrapped__
-    before = uncached().source
-    with Path(f"core/gptlab/{file}.py").open("a", encoding="utf-8") as source:
-        source.write("EDITED = True")
-    assert real == before != uncached().source
+@pytest.mark.long
+def test_a_default_that_is_edited_in_a_clone_retrains(tiny, cli, trained, retrained):
+    cli("study", "baseline", "rope", **tiny, seeds=1, out="s").ok()
+    edit(
+        "core/gptlab/config/schema.py",
+        "weight_decay: float = setting(0.1",
+        "weight_decay: float = setting(0.2",
+    )
+    assert retrained() == ["baseline", "rope"]
+
+
+@pytest.mark.long
+def test_a_new_flag_keeps_timed_steps_and_the_runs_of_other_studies(tiny, cli, copy_of_gptlab):
+    words = "study", "baseline", "rope", "--match=time", "--seeds=1"
+    first = cli(*words, **tiny, out="runs/first", json=True).ok().json
+    refactor_the_copy()
+    again = process(*words, **tiny, out="runs/first", json=True, env=copy_of_gptlab).ok()
+    assert again.json["tables"] == first["tables"]
+    other = process("study", "baseline", "gqa", **tiny, seeds=1, env=copy_of_gptlab).ok()
+    assert "Trained 1 runs and reused 1" in other.err
+
+
+def test_a_finished_study_of_the_second_release_trains_nothing(second_release, cli, trained):
+    before = stored("study")
+    for _ in range(2):
+        after = cli("resume", "study", plugin="silu.py", json=True).ok().json
+        for key in ("comparisons", "trends"):
+            assert numbers(after[key]) == numbers(before[key])
+        assert after["tables"] == before["tables"]
+    assert not trained
+
+
+def numbers(rows):
+    """Each row without its wording, though with as many caveats."""
+    return [row | {"sentence": None, "caveats": len(row["caveats"])} for row in rows]
+
+
+def test_a_study_of_the_second_release_lends_its_runs_and_takes_new_ones(
+    second_release, cli, trained
+):
+    command = shlex.split(stored("study")["command"])[1:-2]
+    Path("runs").mkdir()
+    shutil.move("study", "runs/study")
+    cli(*command, out="runs/other").ok()
+    assert not trained
+    rows = cli("study", out="runs/study", plugin="silu.py", seeds=6, json=True).json["comparisons"]
+    assert {label.rpartition(" ")[2] for label in trained} == {"5"}
+    caveats = "\n".join(rows[0]["caveats"])
+    assert "--seeds auto" in caveats  # it remembers how the question was first answered
+    assert "source" not in caveats
+
+
+@pytest.mark.long
+def test_editing_gelu_retrains_a_study_of_the_first_release(old, retrained):
+    shutil.move("study", "s")
+    refactor_the_copy()
+    assert retrained() == []
+    edit("core/gptlab/model/fast.py", 'approximate="tanh"', 'approximate="none"')
+    assert retrained() == ["baseline", "rope"]
+
+
+def test_a_file_that_a_plugin_of_the_first_release_reads_counts_from_its_first_resume(
+    old, cli, trained
+):
+    flags = {"out": "extended-study", "plugin": "mixed.py", "seeds": 1}
+    cli("study", **flags).ok()
+    Path("mixed.json").write_text("[0, 1]", encoding="utf-8")
+    cli("study", **flags).ok()
+    assert trained == ["ffn=mixed, seed 0"]
+
+
+def test_the_interval_of_validation_counts_only_where_it_is_given_or_picks_the_weights(
+    tiny, cli, trained
+):
+    def trains(**flags):
+        trained.clear()
+        settings = {key: value for key, value in tiny.items() if key != "eval_every"}
+        cli("study", "baseline", "rope", **settings, **flags, seeds=1, out="s").ok()
+        return bool(trained)
+
+    assert [trains(eval_every=6), trains(), trains(eval_every=2)] == [True, False, True]
+    assert [trains(keep="best", eval_every=6), trains(keep="best")] == [True, True]
 
 
 EDITS = """
@@ -319,9 +398,3 @@ def test_a_study_says_which_input_made_it_train_again(tiny, cli, trained):
     assert "Changed since" not in cli("study", "baseline", "rope", **flags).ok().err
     edit("text.txt", "end.", "The end.")
     assert "rope was last trained: text." in cli("study", "baseline", "rope", **flags).ok().err
-
-
-def test_the_first_releases_fingerprint_of_its_variants_can_still_be_made(old, registry):
-    plugins = json.loads(Path("study/plan.json").read_text(encoding="utf-8"))["plugins"]
-    (stored_source,) = (each["source"] for each in plugins if ["pos", "rope"] in each["variants"])
-    assert package_fingerprint(registry.get("pos", "rope"), registry) == stored_source

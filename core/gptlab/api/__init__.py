@@ -7,8 +7,10 @@ from gptlab.api.prepare import (
     pin_hub_datasets,
     prepare_run,
     should_compile,
+    validation_interval,
+    warn_about_google_drive,
+    weights_fingerprint,
 )
 from gptlab.api.settings import configure
-from gptlab.api.telling import warn_about_google_drive
 from gptlab.api.timing import seconds_per_step
-from gptlab.api.train import check_same_global_batch, resume_run, start_run
+from gptlab.api.train import RunOptions, check_same_global_batch, resume_run, start_run

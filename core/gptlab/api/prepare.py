@@ -1,21 +1,22 @@
 """Everything that can be settled, or refused, before a run's folder exists."""
 
 import math
+from pathlib import Path
 
-from gptlab.api.telling import print_corpus_summary
 from gptlab.checks.device import require_correct_device
+from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
-from gptlab.config.schema import HUB
+from gptlab.config.schema import HUB, STDLIB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
 from gptlab.data.token_cache import load_corpus
 from gptlab.ingest.hub import pinned, unpinned
 from gptlab.model.build import build_meta_model
-from gptlab.model.cost import cost_of
+from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_fingerprints
 from gptlab.storage.sources import RunSource, open_source
-from gptlab.support.console import format_bytes, note
-from gptlab.support.errors import GptlabError
+from gptlab.support.console import format_bytes, format_count, note, truncate
+from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
 from gptlab.training.evaluate import EVAL_SPEEDUP, TRAIN_SAMPLE_TOKENS
@@ -28,6 +29,9 @@ _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} |
 """Compiling takes up to a minute. On a CPU it saves a tenth in bf16, and less in fp32."""
 _LOADING_SHARE = 0.15
 """What a later seed spends on loading the compiled code, against the first on making it."""
+_DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
+_SMALL_CHECKPOINT = 20e6
+"""Twelve hours of these, at six an hour, are a tenth of a free Drive."""
 
 
 def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
@@ -38,7 +42,7 @@ def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
     return config if data == names else config.but(data=data)
 
 
-def load_run_corpus(config: Config, quietly: bool = False) -> Corpus:
+def load_run_corpus(config: Config, quietly: bool = False, show_text: bool = True) -> Corpus:
     """A new run's corpus, under the tokenizer of --init-from if there is one."""
     source = config.training.init_from
     start = open_source(source, config.registry) if source else None
@@ -51,7 +55,7 @@ def load_run_corpus(config: Config, quietly: bool = False) -> Corpus:
             "Name its --tokenizer, or train on .bin files."
         )
     if not quietly:
-        print_corpus_summary(config, corpus)
+        print_corpus_summary(config, corpus, show_text)
         if isinstance(start, RunSource) and _has_changed(start, config, corpus):
             note(
                 f"warning: The text or its split has changed since {source} was trained, so the "
@@ -126,16 +130,8 @@ def _check_enough_text(config: Config, corpus: Corpus) -> None:
             )
 
 
-def is_only_scored(config: Config) -> bool:
-    """Whether it is one of a study's many short runs, of which only the end is ever read."""
-    labels = config.labels
-    return bool(labels.study and (config.training.protocol or labels.study_phase != "main"))
-
-
 def validation_interval(prepared: PreparedRun) -> int:
     """Ten validations, or as few as four when they would cost over a twentieth of training."""
-    if is_only_scored(prepared.config):
-        return prepared.sampler.steps
     scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
     affordable = 0.05 * EVAL_SPEEDUP * prepared.tokens / scored
     times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
@@ -147,6 +143,61 @@ def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str
     config = prepared.config
     inputs = {"text": fingerprint(prepared.corpus.describe()), **code_fingerprints(config)}
     if init_from:
-        files = open_source(init_from, config.registry).weight_files()
-        inputs["weights"] = fingerprint([*map(file_hash, files)])
+        inputs["weights"] = weights_fingerprint(init_from, config.registry)
     return inputs
+
+
+def weights_fingerprint(source: str, registry: Registry) -> str:
+    """Hash the weights of the run or Hugging Face model named by `source`."""
+    return fingerprint([file_hash(file) for file in open_source(source, registry).weight_files()])
+
+
+def print_corpus_summary(config: Config, corpus: Corpus, show_text: bool) -> None:
+    if config.data.data == (STDLIB,):
+        note("No --data: training on this Python's standard-library source.")
+    splits = [
+        f"{format_count(len(s.tokens))} {name}" for name, s in corpus.splits.items() if s.tokens
+    ]
+    documents = f"{number:,} document{'s' * (number > 1)}, " if (number := corpus.documents) else ""
+    note(
+        f"Data {corpus.fingerprint}: {documents}{', '.join(splits)} tokens, "
+        f"vocabulary {corpus.vocab_size:,}."
+    )
+    if show_text:
+        for opening in corpus.openings("train", 1):
+            note(f"It begins: {truncate(' '.join(opening.split()))}")
+    print_corpus_warnings(corpus)
+
+
+def print_corpus_warnings(corpus: Corpus) -> None:
+    if corpus.skipped:
+        note(f"Skipped {len(corpus.skipped)}: {short_list(corpus.skipped, 8)}.")
+    for text in [*corpus.notes, *(f"warning: {text}" for text in corpus.warnings)]:
+        note(text)
+
+
+def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> None:
+    used = corpus.train.distinct_tokens
+    if used is None or config.training.init_from or config.data.compact_vocab:
+        return
+    if vocabularies.tokenizer_name(config.data) in (*vocabularies.LEARNT, "byte"):
+        return
+    tables = 1 if config.model.tie_embeddings else 2
+    share = tables * (corpus.vocab_size - used) * config.model.width / cost.params
+    if share > 0.25:
+        note(
+            f"The text uses {used:,} of {corpus.vocab_size:,} tokens. --compact-vocab would "
+            f"remove about {share:.0%} of the parameters."
+        )
+
+
+def warn_about_google_drive(folder: Path, run: PreparedRun) -> None:
+    """Emptying the old file first would spare the Trash, but could leave no checkpoint at all."""
+    checkpoint = 12 * run.cost.params  # the weights, and AdamW's two moments
+    if _DRIVE_FOLDERS & {*folder.resolve().parts} and checkpoint > _SMALL_CHECKPOINT:
+        note(
+            f"warning: {folder} is on Google Drive, whose Trash may keep each checkpoint that is "
+            f"replaced and count it against your quota: about {format_bytes(checkpoint)} for each "
+            f"--checkpoint-every {run.config.training.checkpoint_every}. Empty the Trash as the "
+            "run goes, or save less often."
+        )

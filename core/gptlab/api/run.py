@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gptlab.api.telling import print_corpus_warnings
+from gptlab.api.prepare import print_corpus_warnings
 from gptlab.checks.device import require_correct_device
 from gptlab.config.options import flag, keys_of, parse_into
 from gptlab.config.registry import Registry
@@ -29,7 +29,7 @@ from gptlab.support.files import read_record
 from gptlab.training import memory
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.machine import Machine
-from gptlab.training.progress import Summary, has_exploded
+from gptlab.training.progress import Summary
 
 
 class Run:
@@ -55,20 +55,18 @@ class Run:
         """A run that is going on, or was killed, has only the status `unfinished`."""
         path = self.files.summary
         status = self.files.status()  # which checks the file
-        return read_record(path) if path.exists() else {"status": status}
+        return (
+            self.files.migrate_summary(read_record(path)) if path.exists() else {"status": status}
+        )
 
     @functools.cached_property
     def outcome(self) -> Summary:
         """The summary of a run that has ended."""
         return self.files.read_summary()
 
-    @functools.cached_property
+    @property
     def has_diverged(self) -> bool:
-        """The first release called a run finished however high its loss, if that was finite."""
-        loss, vocab_size = self.outcome.train_loss, self.record.data.vocab_size
-        if loss is None or not has_exploded(loss, None, vocab_size):
-            return self.outcome.status == "diverged"
-        return has_exploded(loss, next(iter(self.metrics), {}).get("train/loss"), vocab_size)
+        return self.outcome.status == "diverged"
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

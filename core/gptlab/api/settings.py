@@ -1,18 +1,16 @@
 """From an experiment's layers and the user's to a config with a name."""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from gptlab.config.changes import labels_for
-from gptlab.config.choices import Choice, parse_choices
 from gptlab.config.options import flag, format_value, keys_of
-from gptlab.config.registry import Registry, is_modifier, options_for
+from gptlab.config.registry import Registry, options_for
 from gptlab.config.resolve import Config, Overrides, merge, parse_overrides
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, MachineConfig, OutputConfig
 from gptlab.plugins.load import resolve_all
 from gptlab.storage.sources import RunSource, open_source
-from gptlab.support.console import note_once
 from gptlab.support.errors import GptlabError
 
 
@@ -30,27 +28,11 @@ def configure(
     own = [*registry.protocol(named).layers, *own] if named else own
     config = resolve_all(*_with_inherited([*own, *overrides], registry), spare)
     config.labels = labels_for(config, experiment, own)
-    _tell_of_dropped_variants(config, merge(parse_overrides(layer, registry) for layer in own))
     if experiment == "baseline" and config.training.init_from and not given.get("data"):
         source = open_source(config.training.init_from, registry)
         if isinstance(source, RunSource) and source.record.experiment != experiment:
             config.labels = labels_for(config, source.record.experiment, [source.config.settings])
     return config
-
-
-def _tell_of_dropped_variants(config: Config, own: Overrides) -> None:
-    """A modifier by itself reads as an addition, but replaces the whole of the slot."""
-    for slot in (slot for slot in MODEL_SLOTS if slot in own):
-        before, now = (parse_choices(settings[slot]) for settings in (own, config.settings))
-        lost = [str(c) for c in before if c not in now and c.name != CORE_OPTIONS[slot].default]
-        if lost and not {*now} <= {*before} and _are_modifiers(now, slot, config.registry):
-            value = config.settings[slot]
-            both = "+".join([*lost, value])
-            note_once(f"{flag(slot)} {value} replaces {own[slot]}. For both, write {both}.")
-
-
-def _are_modifiers(choices: Iterable[Choice], slot: str, registry: Registry) -> bool:
-    return all(is_modifier(registry.get(slot, choice.name)) for choice in choices)
 
 
 def _with_inherited(
@@ -92,7 +74,7 @@ def _to_train_longer(source: RunSource) -> dict[str, Any]:
     """All that says what a run learnt from and how, with the next seed for other batches."""
     config = source.config
     loaded = {origin.name for _, origin in config.registry.formats.values()}
-    for name in set(source.readers()) - loaded:
+    for name in set(source.folder.read_data_files().readers) - loaded:
         raise GptlabError(f"The plugin {name} read the text of {source.name}. Add its --plugin.")
     own_to_a_run = {*keys_of(MachineConfig), *keys_of(OutputConfig), "eval_every", "protocol"}
     kept = {key: value for key, value in config.settings.items() if key not in own_to_a_run}

@@ -5,26 +5,23 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
-    is_only_scored,
     load_run_corpus,
     pin_hub_datasets,
     prepare_run,
     resolve_auto,
-)
-from gptlab.api.run import Run
-from gptlab.api.settings import configure
-from gptlab.api.telling import (
-    compare_with_start,
     suggest_compact_vocabulary,
     warn_about_google_drive,
 )
+from gptlab.api.run import Run
+from gptlab.api.settings import configure
 from gptlab.api.timing import minutes_to_steps
 from gptlab.checks.screening import find_leaks, require_compatible
 from gptlab.config.options import flag
@@ -42,7 +39,7 @@ from gptlab.model.cost import kv_bytes_per_token
 from gptlab.model.gpt import GPT
 from gptlab.model.transfer import copy_weights
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
-from gptlab.plugins.provenance import core_origin, library_versions, plugins_needed
+from gptlab.plugins.provenance import changed_plugins, core_origin, library_versions, plugins_needed
 from gptlab.storage.checkpoint import load_checkpoint
 from gptlab.storage.folder import CostRecord, RunFolder, RunRecord
 from gptlab.storage.sources import RunSource, load_model, open_source
@@ -55,14 +52,23 @@ from gptlab.training.memory import check_training_fits, explain_out_of_memory
 from gptlab.training.progress import PreparedRun, Progress
 from gptlab.training.step import Trainer
 
-Fit = Callable[[Config, Machine], Config]
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What a program that manages many runs, such as a study, can ask of each. No flag sets it."""
+
+    expected_inputs: Mapping[str, str] = field(default_factory=dict)
+    """Fingerprints of code, text and weights. The run is refused if its own differ."""
+    screened: bool = False
+    """The caller has already checked the variants for leaks and for compatibility."""
+    show_text: bool = True
+    """Print how the text begins, and a final sample. Logs that are passed on should not."""
+    save_best: bool = True
+    """Write best.safetensors even if the only validation is at the last step."""
 
 
 class Experiment(ExperimentBase):
-    """Settings are spelt like the flags, with underscores: `Experiment("mine", pos="rope")`."""
-
-    _fit: Fit | None = None
-    """Chooses settings that were left open, from the text and the machine."""
+    """A named set of settings, spelt like the flags: `Experiment("mine", pos="rope")`."""
 
     def __init__(self, name: str, /, *, plugins: Iterable[Plugin] = (), **settings: Any) -> None:
         self.name = name
@@ -80,7 +86,12 @@ class Experiment(ExperimentBase):
     def run(self, *, plugins: Iterable[Plugin] = (), **settings: Any) -> Run:
         """Train it, with `settings` in the place of flags."""
         registry = load_registry(self.plugins + as_plugins(plugins))
-        return start_run(configure(self.name, self._overrides, [settings], registry), fit=self._fit)
+        config = configure(self.name, self._overrides, [settings], registry)
+        return start_run(config, complete=self.complete)
+
+    def complete(self, config: Config, machine: Machine) -> Config:
+        """Return `config` as it will be trained. A subclass may choose settings for the machine."""
+        return config
 
     def __repr__(self) -> str:
         settings = {key: value for layer in self._overrides for key, value in layer.items()}
@@ -100,8 +111,12 @@ def resume(
     return resume_run(RunFolder(folder), settings, load_registry(plugins))
 
 
-def start_run(config: Config, expected: Overrides | None = None, fit: Fit | None = None) -> Run:
-    """`expected` are the inputs that a study has named this run for."""
+def start_run(
+    config: Config,
+    options: RunOptions = RunOptions(),
+    complete: Callable[[Config, Machine], Config] = lambda config, machine: config,
+) -> Run:
+    """Train a new run and return it. `complete` may change the config once the machine is known."""
     began = time.monotonic()
     folder, files = RunFolder(config.output.out or ""), config.registry.files
     if is_main_process():
@@ -113,17 +128,17 @@ def start_run(config: Config, expected: Overrides | None = None, fit: Fit | None
                 )
         choose_mode(config.output.wandb)
     with choose_machine(config).distributed() as machine, ExitStack() as stack:
-        config = pin_hub_datasets(config, {})
-        config = fit(config, machine) if fit else config
-        if not config.labels.study:  # which has screened its arms
+        config = complete(pin_hub_datasets(config, {}), machine)
+        if not options.screened:
             require_compatible(config)
-        prepared = prepare_run(config, corpus := load_run_corpus(config))
+        corpus = load_run_corpus(config, show_text=options.show_text)
+        prepared = prepare_run(config, corpus)
         check_training_fits(config, prepared.cost.params, corpus.vocab_size, machine)
         suggest_compact_vocabulary(config, corpus, prepared.cost)
-        inputs = _checked_inputs(prepared, config.training.init_from, expected)
+        inputs = _checked_inputs(prepared, config.training.init_from, options.expected_inputs)
         prepared = resolve_auto(minutes_to_steps(prepared, machine, began), machine)
         model = _initial_model(prepared, machine, config.training.init_from)
-        record = _record(prepared, model, inputs, config.machine.precision)
+        record = _record(prepared, model, inputs, config.machine.precision, options)
         if is_main_process():
             folder = folder if config.output.out else RunFolder.fresh(safe_file_name(record.name))
             stack.enter_context(lock_folder(folder.path))
@@ -133,12 +148,12 @@ def start_run(config: Config, expected: Overrides | None = None, fit: Fit | None
                 corpus.tokenizer.save(folder.vocabulary)
             write_record(folder.config, record)  # last: this file makes the folder a run
         folder = RunFolder(machine.share(str(folder.path)))
-        _train("Training", prepared, machine, model, folder, record)
+        _train("Training", prepared, machine, model, folder, record, options)
     return Run(folder.path, _registry=config.registry)
 
 
 def resume_run(
-    folder: RunFolder, settings: Overrides, registry: Registry, expected: Overrides | None = None
+    folder: RunFolder, settings: Overrides, registry: Registry, options: RunOptions = RunOptions()
 ) -> Run:
     run, changes = Run(folder.path, _registry=registry), parse_overrides(settings, registry)
     with lock_folder(folder.path) if is_main_process() else nullcontext():
@@ -161,16 +176,17 @@ def resume_run(
         prepared = resolve_auto(prepare_run(config, stored.corpus(config.data.data)), machine)
         check_training_fits(config, prepared.cost.params, stored.vocab_size, machine)
         init_from = None if folder.checkpoint.exists() else config.training.init_from
-        _checked_inputs(prepared, init_from, expected)
-        for name in {p.name for p in plugins_needed(config) if p not in stored.record.plugins}:
+        _checked_inputs(prepared, init_from, options.expected_inputs)
+        for name in changed_plugins(stored.record.plugins, config.registry):
             note(f"{name} is not the code that began this run, so results may differ.")
-        options = prepared.config.settings
-        record = dataclasses.replace(stored.record, options=options, precision_asked=precision)
+        record = dataclasses.replace(
+            stored.record, options=prepared.config.settings, precision_asked=precision
+        )
         if versioned_dict(record) != versioned_dict(stored.record) and is_main_process():
             write_record(folder.config, record)  # so that the next resume keeps the changes
         model = _initial_model(prepared, machine, init_from)
         with machine.distributed() as machine:
-            _train("Resuming", prepared, machine, model, folder, record)
+            _train("Resuming", prepared, machine, model, folder, record, options)
     return Run(folder.path, _registry=registry)
 
 
@@ -186,7 +202,7 @@ def _resumed_config(run: RunSource, changes: Overrides) -> tuple[Config, str]:
         raise GptlabError(f"A resumed run keeps its {', '.join(fixed)}. Try --init-from instead.")
     device, precision = stored.machine.device, stored.machine.precision
     kind = run.record.device_type
-    asked = run.record.precision_asked or ("auto" if kind == "cuda" else precision)
+    asked = run.record.precision_asked
     stored = stored.but(device=changes.get("device", device if is_available(device) else "auto"))
     if resolve_device(stored.machine)[0] != kind:  # they were chosen for the other
         stored = stored.but(precision=(asked := "auto"), compile=None, threads=None)
@@ -200,12 +216,12 @@ def _resumed_config(run: RunSource, changes: Overrides) -> tuple[Config, str]:
 
 
 def _checked_inputs(
-    prepared: PreparedRun, init_from: str | None, expected: Overrides | None
+    prepared: PreparedRun, init_from: str | None, expected: Mapping[str, str]
 ) -> dict[str, str]:
     inputs = {
         name: value for name, value in input_fingerprints(prepared, init_from).items() if value
     }
-    for name, value in (expected or {}).items():
+    for name, value in expected.items():
         if inputs.get(name, value) != value:
             raise GptlabError(f"Its {name} changed while the study ran. Run the study again.")
     return inputs
@@ -222,7 +238,7 @@ def _record_leaks(config: Config, folder: RunFolder, record: RunRecord, event: o
             "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
         )
     # A pass says nothing of other code that trained the run before a resume.
-    if leaks or plugins_needed(config) == record.plugins:
+    if leaks or not changed_plugins(record.plugins, config.registry):
         write_record(folder.config, dataclasses.replace(record, leaks=leaks))
 
 
@@ -231,13 +247,13 @@ def _initial_model(prepared: PreparedRun, machine: Machine, init_from: str | Non
     with explain_out_of_memory(config, machine):
         model = build_model(config, prepared.corpus.vocab_size)
         if init_from:
-            copy_weights(load_model(start := open_source(init_from, config.registry)), model)
-            if isinstance(start, RunSource):
-                compare_with_start(prepared, start.record)
+            copy_weights(load_model(open_source(init_from, config.registry)), model)
         return model.to(machine.device)
 
 
-def _record(prepared: PreparedRun, model: GPT, inputs: dict[str, str], precision: str) -> RunRecord:
+def _record(
+    prepared: PreparedRun, model: GPT, inputs: dict[str, str], precision: str, options: RunOptions
+) -> RunRecord:
     config = prepared.config
     return RunRecord(
         **vars(config.labels),
@@ -249,6 +265,7 @@ def _record(prepared: PreparedRun, model: GPT, inputs: dict[str, str], precision
         versions=library_versions(),
         plugins=plugins_needed(config),
         inputs=inputs,
+        was_screened=options.screened,
         overlap=prepared.corpus.overlap,
         precision_asked=precision,
     )
@@ -261,6 +278,7 @@ def _train(
     model: GPT,
     folder: RunFolder,
     record: RunRecord,
+    options: RunOptions,
 ) -> None:
     config, steps = prepared.config, prepared.sampler.steps
     go_on = f"Continue with:\n  {folder.resume_command(config.registry.files)}"
@@ -271,7 +289,7 @@ def _train(
             write_record(folder.config, record)
         progress = load_checkpoint(saved, trainer) if saved.exists() else Progress()
         loop = Loop(prepared, trainer, progress)
-        loop.samples = not record.study or bool(config.registry.listener_hooks)
+        loop.samples = options.show_text or bool(config.registry.listener_hooks)
         if is_main_process():
             validates_once = config.training.eval_every == steps
             folder.rewind(progress.logged.get("step", 0))
@@ -284,9 +302,7 @@ def _train(
                 *([Probes(model, config.training.probe)] if config.training.probe else []),
                 *(plugin.first for plugin in plugins),
                 Terminal(),
-                FolderWriter(
-                    folder, trainer, keeps_best=not (is_only_scored(config) and validates_once)
-                ),
+                FolderWriter(folder, trainer, keeps_best=options.save_best or not validates_once),
                 *([WandbListener(config, record)] if logs_to_wandb else []),
                 functools.partial(_record_leaks, config, folder, record),
                 *(plugin.last for plugin in plugins),

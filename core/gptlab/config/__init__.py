@@ -9,6 +9,7 @@ from gptlab.config.options import (
     keys_of,
     options_of,
     parse_into,
+    with_derived,
 )
 from gptlab.config.registry import Registry, options_for, overrides_of
 from gptlab.config.resolve import Config, Labels, Overrides, merge, parse_overrides, read_toml

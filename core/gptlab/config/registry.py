@@ -70,7 +70,7 @@ class Origin:
     version: str | None = None
     path: Path | None = None
     source: str | None = None
-    """A fingerprint of its `files` as they were when it was loaded."""
+    """A fingerprint of its `files` when it was loaded, or the version of gptlab's own numerics."""
     files: tuple[Path, ...] = ()
 
     def __str__(self) -> str:

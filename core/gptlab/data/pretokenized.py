@@ -26,9 +26,8 @@ _FAR_BELOW = 0.6
 
 
 def load_pretokenized(
-    listing: FileSelection, config: DataConfig, tokenizer: Tokenizer | None, is_16_bit: bool = False
+    listing: FileSelection, config: DataConfig, tokenizer: Tokenizer | None
 ) -> Corpus:
-    """`is_16_bit` takes every bare file for that, as the first release did."""
     instead = "".join(
         f"\nOr train on the text beside them: --data {shell_quote(file.path())} --tokenizer char"
         for file in sorted(listing.spare, key=lambda file: file.size or 0)[-1:]
@@ -45,8 +44,10 @@ def load_pretokenized(
             "or else its --vocab-size, with which the model cannot be sampled. meta.pkl is never "
             f"read, since it can run code.{instead}"
         )
-    ids = {source: _map(source, vocab_size, is_16_bit) for source in listing.sources}
-    largest = max(_largest(*pair, vocab_size, tokenizer, is_16_bit) for pair in ids.items())
+    ids = {source: _map(source, vocab_size, listing.token_dtype) for source in listing.sources}
+    largest = max(
+        _largest(*pair, vocab_size, tokenizer, listing.token_dtype) for pair in ids.items()
+    )
     hashes = {source: source.identity()[:16] for source in listing.sources}
     splits = {}
     for name in SPLITS:
@@ -83,7 +84,7 @@ def _split_of(source: Source) -> str:
     )
 
 
-def _map(source: Source, vocab_size: int, is_16_bit: bool) -> NDArray[Any]:
+def _map(source: Source, vocab_size: int, given_dtype: str | None) -> NDArray[Any]:
     if source.compression or source.member:
         raise GptlabError(f"Token files are memory-mapped, so unpack {source.name} first.")
     path = source.path()
@@ -94,7 +95,7 @@ def _map(source: Source, vocab_size: int, is_16_bit: bool) -> NDArray[Any]:
     if header[0] in _DTYPE_BY_MAGIC:
         dtype, offset, count = np.dtype(_DTYPE_BY_MAGIC[header[0]]), _HEADER_BYTES, header[2]
     else:
-        dtype = np.dtype("<u2" if is_16_bit else _bare_dtype(path, vocab_size))
+        dtype = np.dtype(given_dtype or _bare_dtype(path, vocab_size))
         offset, count = 0, stored // dtype.itemsize
     if stored != offset + count * dtype.itemsize:
         raise GptlabError(f"{source.name} is cut short, or does not hold token ids. Make it again.")
@@ -122,13 +123,17 @@ def _array(source: Source) -> NDArray[Any]:
 
 
 def _largest(
-    source: Source, ids: NDArray[Any], vocab_size: int, tokenizer: Tokenizer | None, is_16_bit: bool
+    source: Source,
+    ids: NDArray[Any],
+    vocab_size: int,
+    tokenizer: Tokenizer | None,
+    given_dtype: str | None,
 ) -> int:
     largest, least = int(ids.max(initial=0)), int(ids.min(initial=0))
     is_narrow = tokenizer and tokenizer.end_of_text >= 2**16 and ids.itemsize == 2 and len(ids)
     if least < 0 or largest >= vocab_size:
         fault = f"id {least or largest}, but the vocabulary has {vocab_size} tokens"
-    elif is_narrow and not is_16_bit:
+    elif is_narrow and not given_dtype:
         fault = f"16-bit ids, which cannot number the {vocab_size:,} tokens of this vocabulary"
     else:
         return largest

@@ -22,7 +22,6 @@ from gptlab.data import vocabularies
 from gptlab.data.concat import RawCorpus
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
 from gptlab.data.findings import Findings
-from gptlab.data.first_release import choose_as_first_release
 from gptlab.data.pretokenized import load_pretokenized
 from gptlab.data.text import SPLITS, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
@@ -53,12 +52,12 @@ def load_corpus(
     config: DataConfig,
     registry: Registry,
     tokenizer: Tokenizer | None = None,
-    as_first_release: bool = False,
+    selection: FileSelection | None = None,
 ) -> Corpus:
     """The corpus that `config` names, under `tokenizer` if the model already has one."""
-    listing = _listing(config, registry, as_first_release)
+    listing = _listing(config, registry, selection)
     if listing.sources[0].format == TOKENS:
-        return load_pretokenized(listing, config, tokenizer, is_16_bit=as_first_release)
+        return load_pretokenized(listing, config, tokenizer)
     with ExitStack() as stack:
         return _Store(listing, config, registry, stack).load(tokenizer)
 
@@ -72,16 +71,13 @@ def measure_text(config: DataConfig, registry: Registry) -> tuple[int, int] | No
 
 
 def _listing(
-    config: DataConfig, registry: Registry, as_first_release: bool = False
+    config: DataConfig, registry: Registry, selection: FileSelection | None = None
 ) -> FileSelection:
     find_encoding(config.encoding)
     if config.format and config.format not in registry.formats:
         remedy = "A format of your own needs --plugin FILE.py."
         raise unknown_name_error("--format", config.format, registry.formats, remedy)
-    if as_first_release:
-        listing = choose_as_first_release(config)
-    else:
-        listing = select_files(config, registry.format_by_suffix)
+    listing = selection or select_files(config, registry.format_by_suffix)
     if not listing.sources:
         raise GptlabError(f"No text in {short_list(config.data or ())}.")
     formats = {source.format for source in listing.sources}

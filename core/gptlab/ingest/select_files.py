@@ -28,6 +28,8 @@ class FileSelection:
     warnings: list[str] = field(default_factory=list)
     spare: list[Source] = field(default_factory=list)
     """Text that lies beside token files."""
+    token_dtype: str | None = None
+    """The dtype of token files that have no header. It is detected if None."""
 
 
 def select_files(config: DataConfig, by_suffix: Mapping[str, str]) -> FileSelection:

@@ -3,6 +3,8 @@
 from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry, resolve_all
 from gptlab.plugins.provenance import (
     PluginRecord,
+    changed_plugins,
+    code_fingerprints,
     core_origin,
     library_versions,
     plugins_needed,

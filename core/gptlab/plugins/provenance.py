@@ -12,56 +12,48 @@ from typing import Any, Literal
 from gptlab.config.options import flag
 from gptlab.config.registry import Origin, Registry
 from gptlab.config.resolve import Config
+from gptlab.plugins.numerics import CORE_FOLDER, core_files, numerics_version
 from gptlab.plugins.reads import files_read_by
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import file_hash, fingerprint
-
-_AFFECTS_NUMBERS = (
-    *("model", "training", "support/seeds.py", "plugins/hooks.py"),
-    *("data/batches.py", "data/corpus.py", "data/tokenizer.py"),
-    *("storage/checkpoint.py", "storage/huggingface.py"),
-)
-"""The rest of the core only leads to settings and text, which are fingerprinted themselves."""
-_EXCEPT = ("__init__.py", "generate.py", "memory.py", "signals.py")
+from gptlab.support.source_code import parse_file, source_fingerprint
 
 
-@functools.cache  # as its modules are: this process keeps running the text that it imported
+@functools.cache  # like its modules: this process keeps running the source that it imported
 def core_origin() -> Origin:
-    root = Path(__file__).parents[1]
-    # A part that has moved fails here, rather than dropping out of the fingerprint.
-    files = [
-        file for part in _AFFECTS_NUMBERS for file in _python_files(root / part) or [root / part]
-    ]
-    source = fingerprint([_without_prose(file) for file in files if file.name not in _EXCEPT])
-    return Origin("package", "gptlab", _version("gptlab"), root, source)
-
-
-def _parsed(file: Path) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):
-        return ast.parse("")  # in a neighbouring folder, but never run
-
-
-def _without_prose(file: Path) -> str:
-    tree = _parsed(file)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value.value = None  # a docstring
-    return ast.unparse(tree)
+    """Return the origin of GPT-2's own parts, whose `source` is the version of their numerics."""
+    source = source_fingerprint(core_files())
+    version = numerics_version(CORE_FOLDER, "core", source)
+    return Origin("package", "gptlab", _version("gptlab"), CORE_FOLDER, version or source)
 
 
 def origin_of(kind: Any, name: str, version: str | None, path: Path, package: str = "") -> Origin:
-    """Of a folder, or of a file with the neighbours that it imports, in `package` if it has one."""
+    """Return the origin of a plugin's folder, or of its file and the neighbours that it imports.
+
+    `package` names the installed package that the file or folder is a module of.
+    """
     files = _python_files(path)
-    for file in files if package or kind == "file" else ():  # grows as it goes
-        for imported in _imported_names(file, package):
-            for neighbour in (f"{imported}.py", imported):
-                found = _python_files(path.parent / neighbour)
-                files.extend(each for each in found if each not in files)
-    # Stored runs know other plugins by their bytes.
-    source = fingerprint([*map(_without_prose if package else file_hash, files)])
-    return Origin(kind, name, version, path, source, (*files,))
+    if package or kind == "file":
+        for file in files:  # the list grows as imports are found
+            for imported in _imported_names(file, package):
+                for neighbour in (f"{imported}.py", imported):
+                    found = _python_files(path.parent / neighbour)
+                    files.extend(each for each in found if each not in files)
+    source = None
+    if package and name == "gptlab":
+        source = numerics_version(path.parent, path.stem, source_fingerprint(files))
+    # Stored runs know other plugins by exactly these hashes, so they must never change.
+    hash_of = _without_docstrings if package else file_hash
+    source = source or fingerprint([hash_of(file) for file in files])
+    return Origin(kind, name, version, path, source, tuple(files))
+
+
+def _without_docstrings(file: Path) -> str:
+    tree = parse_file(file)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = None
+    return ast.unparse(tree)
 
 
 def _python_files(path: Path) -> list[Path]:
@@ -69,7 +61,7 @@ def _python_files(path: Path) -> list[Path]:
 
 
 def _imported_names(file: Path, package: str) -> list[str]:
-    nodes = list(ast.walk(_parsed(file)))
+    nodes = list(ast.walk(parse_file(file)))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
         names += [f"{node.module or package}.{alias.name}" for alias in node.names]
@@ -123,6 +115,17 @@ def plugins_needed(config: Config) -> list[PluginRecord]:
         PluginRecord(origin.kind, origin.name, origin.version, origin.source, (*variants,))
         for origin, variants in supplied.items()
     ]
+
+
+def changed_plugins(stored: Sequence[PluginRecord], registry: Registry) -> list[str]:
+    """Return the names of a run's plugins whose source is no longer what it recorded."""
+    changed = [
+        plugin.name
+        for plugin in stored
+        for slot, name in plugin.variants
+        if registry.origin(registry.get(slot, name)).source != plugin.source
+    ]
+    return list(dict.fromkeys(changed))
 
 
 def registry_for(folder: Path, plugins: Sequence[PluginRecord], registry: Registry) -> Registry:

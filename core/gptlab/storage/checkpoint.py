@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from gptlab.storage.migrations import migrate_tensor_metadata
 from gptlab.support.errors import DamagedError, GptlabError, short_list
 from gptlab.support.files import FORMAT_VERSION, atomic_write, check_version, read_errors
 from gptlab.training.progress import Progress
@@ -74,10 +75,10 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         record: dict[str, Any] = json.loads(file.metadata()["gptlab"])
         check_version(path, record["format_version"])
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
-        expected = record.pop("checksum", None)  # the first release stored none
+        expected = record.pop("checksum", None)
         if expected is not None and expected != _checksum(record, tensors):
             raise ValueError("its checksum does not match")
-    return record, tensors
+    return migrate_tensor_metadata(record), tensors
 
 
 def _weights_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -157,10 +158,8 @@ def load_checkpoint(path: Path, trainer: Trainer) -> Progress:
         return tensors[entry["tensor"]].clone() if set(entry) == {"tensor"} else entry
 
     with read_errors(path):
-        # The first release stored the state alone, and never called an optimizer's eval().
         state, groups, trained = (
-            json.loads(record.get(key, "[]"), object_hook=fetch)
-            for key in ("optimizer", "groups", "trained")
+            json.loads(record[key], object_hook=fetch) for key in ("optimizer", "groups", "trained")
         )
         with trainer.modes.evaluating() if trained else nullcontext():
             load_weights(trainer.model, _weights_among(tensors), path)

@@ -1,9 +1,10 @@
 """The files of one run."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from gptlab.config.schema import CORE_OPTIONS, SHAPE, MachineConfig
 from gptlab.data.corpus import CorpusRecord
 from gptlab.model.cost import Cost
 from gptlab.plugins.provenance import PluginRecord
+from gptlab.storage import migrations
 from gptlab.support.console import shell_quote
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import (
@@ -45,18 +47,30 @@ class RunRecord(Labels):
     source: str
     versions: dict[str, str]
     plugins: list[PluginRecord]
-    inputs: dict[str, str] = field(default_factory=dict)
-    """Fingerprints of what it depends on besides its settings. The first release stored none."""
+    inputs: dict[str, str]
+    """Fingerprints of what the run depends on besides its settings. Empty if unknown."""
     leaks: list[str] | None = None
     """The variants that see what they must predict. None if that is unknown."""
+    was_screened: bool
+    """Whether it was checked for leaks before training, as a study's runs are."""
     overlap: float | None = None
-    """The share of the validation split that is a copy of training text, if that is known."""
-    precision_asked: str | None = None
-    """What --precision was before a device settled it. The first release did not say."""
+    """The fraction of the validation split that is a copy of training text, if that is known."""
+    precision_asked: str
+    """The value of --precision before `auto` or `fastest` was resolved for a device."""
 
     @property
     def device_type(self) -> str:
         return str(self.options["device"]).partition(":")[0]
+
+
+@dataclass(frozen=True)
+class DataFiles:
+    """data-files.json."""
+
+    files: dict[str, str]
+    """Each source file's name, with a hash of its content."""
+    readers: list[str]
+    """The plugins that read them."""
 
 
 def _check_setting(option: Option, value: Any) -> None:
@@ -138,15 +152,29 @@ class RunFolder:
         with read_errors(self.config):
             if not self.config.is_file():
                 raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
-            record = read_dataclass(RunRecord, self.config)
+            record = read_dataclass(RunRecord, self.config, migrations.migrate_config)
             for key in (*(CORE_OPTIONS.keys() & record.options.keys()), *_ALWAYS_STORED):
                 _check_setting(CORE_OPTIONS[key], record.options[key])
             if "torch" not in record.versions or record.data.vocab_size < 1:
                 raise ValueError("it lacks torch's version, or a vocabulary")
-        return record
+            return dataclasses.replace(
+                record, options=migrations.with_later_options(record.options)
+            )
+
+    def read_data_files(self) -> DataFiles:
+        """Read data-files.json."""
+        return read_dataclass(DataFiles, self.data_files, migrations.migrate_data_files)
+
+    def migrate_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Upgrade the content of this run's summary.json."""
+        return migrations.migrate_summary(
+            summary,
+            vocab_size=lambda: self.read_record().data.vocab_size,
+            first_loss=lambda: next(iter(self.read_metrics()), {}).get("train/loss"),
+        )
 
     def read_summary(self) -> Summary:
-        summary = read_dataclass(Summary, self.summary)
+        summary = read_dataclass(Summary, self.summary, self.migrate_summary)
         has_validated = summary.best_val_loss is not None
         with read_errors(self.summary):
             if summary.status == "finished" and has_validated and summary.val_loss is None:

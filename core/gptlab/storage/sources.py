@@ -24,8 +24,9 @@ from gptlab.plugins.provenance import registry_for
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
+from gptlab.storage.migrations import select_files_as_first_release
 from gptlab.support.errors import GptlabError, short_list
-from gptlab.support.files import read_errors, read_record
+from gptlab.support.files import read_errors
 from gptlab.training.machine import host_memory_limit
 from gptlab.training.memory import check_weights_fit
 
@@ -71,11 +72,6 @@ class RunSource:
     def weights(self) -> dict[str, Tensor]:
         return read_weights(*self.weight_files())
 
-    def readers(self) -> list[str]:
-        """The plugins that read its text."""
-        with read_errors(self.folder.data_files):
-            return [*map(str, read_record(self.folder.data_files).get("readers", ()))]
-
     def corpus(self, moved_to: Sequence[str] | None = None) -> Corpus:
         """Refuses text that is not, to the byte, what the run first read."""
         config = dataclasses.replace(
@@ -95,12 +91,12 @@ class RunSource:
         except GptlabError as error:
             failure = error
         with suppress(GptlabError):
-            if is_own(as_then := load(as_first_release=True)):
+            if is_own(as_then := load(select_files_as_first_release(config))):
                 return as_then
-        with read_errors(self.folder.data_files):
-            before = dict(read_record(self.folder.data_files)["files"])
+        stored = self.folder.read_data_files()
+        before = stored.files
         remedy = "If the run's text has moved, point to it with --data."
-        for name in self.readers():
+        for name in stored.readers:
             remedy += f" The plugin {name} read it, and must be loaded (--plugin)."
         if not corpus:
             raise GptlabError(f"{failure}\n{remedy}") from failure

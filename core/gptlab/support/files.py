@@ -12,7 +12,7 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -26,7 +26,7 @@ from gptlab.support.errors import DamagedError, GptlabError
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-"""Carried by every stored file. Raising it needs a migration in `check_version`'s callers."""
+"""Carried by every stored file. Raising it needs a step in storage/migrations.py."""
 
 
 def cache_dir() -> Path:
@@ -170,10 +170,16 @@ def read_record(path: Path) -> dict[str, Any]:
 _adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def read_dataclass(kind: type[T], path: Path) -> T:
-    """A stored file as a dataclass. Keys that it has no field for are passed over."""
+def read_dataclass(
+    kind: type[T], path: Path, migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> T:
+    """Read a stored JSON file, upgrade it with `migrate`, and validate it as the dataclass `kind`.
+
+    Keys that the dataclass has no field for are ignored.
+    """
     record = read_record(path)
     with read_errors(path):
+        record = migrate(record)
         try:
             return cast(T, _adapter(cast(Any, kind)).validate_python(record))
         except pydantic.ValidationError as error:

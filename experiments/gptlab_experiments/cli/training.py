@@ -17,7 +17,7 @@ from gptlab.config import (
 )
 from gptlab.storage import RunFolder
 from gptlab.tools import inspect_model, time_training
-from gptlab.training import Machine
+from gptlab.training import Machine, is_available
 from gptlab_experiments.catalog import built_in, find_experiment
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
@@ -42,8 +42,9 @@ def _config(call: Call) -> tuple[Config, Experiment]:
 
 def _as_it_would_train(call: Call) -> Config:
     config, experiment = _config(call)
-    if experiment._fit and config.data.data:
-        return experiment._fit(config, Machine.choose(config.machine))
+    # `inspect` also describes runs for a device that is not here, or with no text yet.
+    if config.data.data and is_available(config.machine.device):
+        return experiment.complete(config, Machine.choose(config.machine))
     return config
 
 
@@ -61,7 +62,7 @@ def _as_it_would_train(call: Call) -> Config:
 def train(call: Call) -> int:
     """Does this change to GPT-2 help? With no command, trains EXPERIMENT, by default baseline."""
     config, experiment = _config(call)
-    return _report(start_run(config, fit=experiment._fit), call)
+    return _report(start_run(config, complete=experiment.complete), call)
 
 
 def _resuming(registry: Registry) -> list[Option]:

@@ -10,7 +10,15 @@ from gptlab.data import measure_text
 from gptlab.support import note
 from gptlab.training import Machine, PreparedRun
 
-experiment = Experiment(
+
+class FittedExperiment(Experiment):
+    """An experiment that chooses its model's size and vocabulary for the text and the machine."""
+
+    def complete(self, config: Config, machine: Machine) -> Config:
+        return fit(config, machine)
+
+
+experiment = FittedExperiment(
     "writer",
     data=None,
     minutes=2,
@@ -123,6 +131,3 @@ def _against_overfitting(config: Config, text_tokens: int, epochs: float) -> dic
     has_pairs = epochs < 1.25 and config.data.tokenizer != "char"
     embed = "bigram+normed" if has_pairs else "normed" if dropout < 0.05 else "plain"
     return {"weight_decay": float(f"{decay:.2g}"), "dropout": dropout, "embed": embed}
-
-
-experiment._fit = fit

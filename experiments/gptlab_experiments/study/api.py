@@ -11,8 +11,8 @@ from gptlab.support import shell_quote
 from gptlab_experiments.study.plan import Plan, StudyOptions, is_study
 from gptlab_experiments.study.recipes import ArmSpec, recipes
 from gptlab_experiments.study.resume import amend, harmless_changes, refuse_other_inputs
+from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.study import conduct
-from gptlab_experiments.study.trials import StudyStore
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
 
@@ -25,7 +25,7 @@ def ask(
         key: layer.pop(key) for layer in given for key in keys_of(StudyOptions) if key in layer
     }
     if isinstance(varied := options.get("vary"), list | tuple) and len(varied) == 1:
-        options["vary"] = varied[0]  # as the first release stored it, and named its folder
+        options["vary"] = varied[0]  # a list of one must name the same folder as a string
     flags = [parse_overrides(layer, registry) for layer in given]
     outs = [out for layer in flags if (out := layer.pop("out", None))]
     folder = RunFolder(outs[-1]).path if outs else None

@@ -13,7 +13,6 @@ from gptlab_experiments.study.stored import ended, put_first, read_study, screen
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import Answer, StudyAnswer
 from gptlab_experiments.study.verdict.conclude import conclude, rules_for
-from gptlab_experiments.study.verdict.fairness import settings_of
 
 
 def compare_runs(
@@ -121,7 +120,7 @@ def _tables_of_runs(folders: Sequence[Path], options: Mapping[str, Option]) -> l
             # Of runs with one name, the plainest keeps it, and the others say how they differ.
             namesakes = (other for other in table if other.example.record.name == arm.name)
             plainest = min(namesakes, key=_distance_from_baseline).example
-            changes = describe_changes(settings_of(plainest), settings_of(arm.example), options)
+            changes = describe_changes(plainest.settings, arm.example.settings, options)
             names.append(name := " ".join([arm.name, *changes]))
             arm.name = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
             arm.title = f"{sources} ({text})"

@@ -7,7 +7,8 @@ from gptlab.checks import FAULTS, LEAKS, config_warnings, screen
 from gptlab.support import fingerprint
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.design import refuse_twins
-from gptlab_experiments.study.trials import StudyStore, Trial
+from gptlab_experiments.study.store import StudyStore
+from gptlab_experiments.study.trials import Trial
 
 
 def screen_arms(trials: Iterable[Trial], again: bool) -> None:
@@ -28,14 +29,42 @@ def screen_arms(trials: Iterable[Trial], again: bool) -> None:
 
 def match(table: Sequence[Trial], budget: str, store: StudyStore) -> list[Trial]:
     """Hold one budget equal by setting steps beforehand, so that every schedule still finishes."""
-    key = store.recall(store.state.steps, table, lambda keys: fingerprint(budget, keys))
-    if key not in store.state.steps:
-        store.state.steps[key] = _matched_steps(table, budget)
-    matched = [t.for_steps(steps) for t, steps in zip(table, store.state.steps[key], strict=True)]
+    steps = _timed_steps(table, store) if budget == "time" else _matched_steps(table, budget)
+    matched = _with_steps(table, steps)
     for trial in matched:
         trial.arm.is_matched = True
     refuse_twins({trial.arm: trial.config for trial in matched})
     return matched
+
+
+def _with_steps(table: Sequence[Trial], steps: Sequence[int]) -> list[Trial]:
+    return [trial.for_steps(count) for trial, count in zip(table, steps, strict=True)]
+
+
+def _timed_steps(table: Sequence[Trial], store: StudyStore) -> list[int]:
+    """Return each arm's steps under --match time, timing the arms only the first time."""
+
+    def has_runs(steps: Sequence[int]) -> bool:
+        if len(steps) != len(table) or steps[0] != table[0].prepared.sampler.steps:
+            return False
+        # Under --tune-lr an arm may have run only at other learning rates.
+        assumed_inputs = store.state.assumed_inputs
+        records = [(run.record, assumed_inputs.get(run.folder.name)) for run in store.runs()]
+        return all(
+            any(
+                trial.at_rate(r.options["lr"]).but(seed=r.options["seed"]).matches(r, assumed)
+                for r, assumed in records
+            )
+            for trial in _with_steps(table, steps)
+        )
+
+    # Of the settings, only those that were given, so that adding one to gptlab changes no key.
+    given = [{k: v for k, v in t.config.given.items() if k in t.run_settings} for t in table]
+    key = fingerprint(given, [trial.run_inputs for trial in table])
+    if key not in store.state.steps:
+        earlier = [steps for steps in store.state.unkeyed_steps if has_runs(steps)]
+        store.state.steps[key] = earlier[-1] if earlier else _matched_steps(table, "time")
+    return store.state.steps[key]
 
 
 def _matched_steps(table: Sequence[Trial], budget: str) -> list[int]:

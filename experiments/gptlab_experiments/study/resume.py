@@ -15,7 +15,8 @@ from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.design import configure_arms
 from gptlab_experiments.study.plan import ANSWER, PLAN, REPEATABLE, Plan, Recipe
 from gptlab_experiments.study.recipes import recipes
-from gptlab_experiments.study.trials import StudyStore, Trial, is_keyed, keyed_settings, protocol_of
+from gptlab_experiments.study.store import StudyStore
+from gptlab_experiments.study.trials import Trial, is_keyed, keyed_settings, protocol_of
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 
 _IN_PYTHON = "gptlab_experiments.run_study("
@@ -47,9 +48,8 @@ def amend(folder: Path, flags: Sequence[Overrides], options: Overrides, registry
     amended = dataclasses.replace(
         plan, flags=[*stored, *filter(None, flags)], options={**plan.options, **options}
     )
-    # The first release left its command as it was, whatever had been amended.
     command = _command(amended, folder, registry)
-    if state.release and command == _command(plan, folder, registry):
+    if not state.command_is_outdated and command == _command(plan, folder, registry):
         return amended
     return dataclasses.replace(amended, command=command)
 

@@ -1,9 +1,9 @@
-"""Taking finished runs from the other studies under one runs/ folder."""
+"""Finding a stored run that a trial can reuse, in its own study or in another one."""
 
-import glob
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +12,55 @@ from gptlab import GptlabError, Run
 from gptlab.storage import RunFolder, RunRecord
 from gptlab.support import read_dataclass, write_errors, write_record
 from gptlab_experiments.study.plan import JOB, PLAN
+from gptlab_experiments.study.trials import Trial
+
+_KEY_LENGTH = 16
+
+
+def key_in_name(run_folder: Path) -> str:
+    """Return the trial's key from a run folder named ARM-sSEED-KEYSALT."""
+    return run_folder.name.rpartition("-")[2][:_KEY_LENGTH]
+
+
+class RunIndex:
+    """The runs of one study, which are read as they are needed."""
+
+    def __init__(self, study: Path, assumed_inputs: Mapping[str, Mapping[str, str]]) -> None:
+        self._folder, self._assumed_inputs = study / "runs", assumed_inputs
+        self._runs: dict[Path, Run] = {}
+
+    def find(self, trial: Trial, salt: str) -> RunFolder | None:
+        """Return the folder of a run of `trial`, finished or not, among those with this `salt`."""
+        paths = sorted(self._folder.glob(f"*-s{trial.seed}-{'?' * _KEY_LENGTH}{salt}"))
+        for path in paths:
+            if key_in_name(path) == trial.key:
+                return RunFolder(path)
+        # A key changes when a setting is added to gptlab, so the stored settings decide.
+        matching = [
+            run
+            for run in filter(None, map(self._read, paths))
+            if trial.matches(run.record, self._assumed_inputs.get(run.folder.name))
+        ]
+        finished = [run for run in matching if run.files.has_ended()]
+        return RunFolder((finished or matching)[0].folder) if matching else None
+
+    def _read(self, path: Path) -> Run | None:
+        if path not in self._runs:
+            with suppress(GptlabError):  # it has not started, or it is damaged
+                self._runs[path] = Run(path)
+        return self._runs.get(path)
 
 
 @dataclass(frozen=True)
-class _Lender:
+class _Salt:
+    """The one key of another study's plan.json that matters here."""
+
     salt: str = ""
-    """It ends the names of the runs that --fresh has not set aside."""
 
 
 class OtherStudies:
+    """The other studies under the same runs/ folder, whose finished runs can be copied."""
+
     def __init__(self, study: Path) -> None:
         # Any other folder, such as /tmp, may hold the studies of strangers.
         own = Path(os.path.abspath(study))  # noqa: PTH100 (runs/ may be a link to another name)
@@ -28,33 +68,36 @@ class OtherStudies:
         plans = [
             p for home in homes for depth in ("*", "*/*") for p in home.glob(f"{depth}/{PLAN}")
         ]
-        self._salts: dict[Path, str] = {}
+        salts: dict[Path, str] = {}
         for plan in plans:
             with suppress(GptlabError):  # a damaged study is no concern of this one
-                self._salts[plan.parent] = read_dataclass(_Lender, plan).salt
-        self._salts.pop(own, None)
+                salts[plan.parent] = read_dataclass(_Salt, plan).salt
+        salts.pop(own, None)
+        # Salted studies come first: whoever passed --fresh had reason to doubt the others.
+        ordered = sorted(salts, key=lambda path: (not salts[path], path))
+        self._studies = [(RunIndex(path, {}), salts[path]) for path in ordered]
 
-    def find(self, key: str) -> Run | None:
-        # Whoever passed --fresh had reason to doubt the others.
-        for study, salt in sorted(self._salts.items(), key=lambda item: (not item[1], item[0])):
-            for path in (study / "runs").glob(f"*-{glob.escape(key + salt)}"):
-                with suppress(GptlabError):
-                    if (run := Run(path)).files.has_ended():
-                        return run
+    def find(self, trial: Trial) -> Run | None:
+        """Return a run of `trial` that has finished or diverged in another study."""
+        for index, salt in self._studies:
+            with suppress(GptlabError):
+                folder = index.find(trial, salt)
+                if folder and folder.has_ended():
+                    return Run(folder.path)
         return None
 
 
-def copy_run(run: Run, place: RunFolder, record: RunRecord) -> None:
-    """So that each study stands alone. Its W&B log stays with the study that trained it."""
-    shutil.rmtree(place.path, ignore_errors=True)  # at most the log of a start that failed
+def copy_run(run: Run, target: RunFolder, record: RunRecord) -> None:
+    """Copy a finished run to `target`, with `record` as its config and without its W&B logs."""
+    shutil.rmtree(target.path, ignore_errors=True)  # at most the log of a start that failed
     with (
-        write_errors(place.path),
-        tempfile.TemporaryDirectory(".partial", ".", place.path.parents[1]) as scratch,
+        write_errors(target.path),
+        tempfile.TemporaryDirectory(".partial", ".", target.path.parents[1]) as scratch,
     ):
         left_out = shutil.ignore_patterns("wandb*", ".*", JOB, "checkpoint*")
         copy = RunFolder(
             shutil.copytree(run.folder, Path(scratch, "run"), symlinks=True, ignore=left_out)
         )
         write_record(copy.config, record)
-        place.path.parent.mkdir(exist_ok=True)
-        copy.path.rename(place.path)
+        target.path.parent.mkdir(exist_ok=True)
+        copy.path.rename(target.path)

@@ -8,12 +8,11 @@ from pathlib import Path, PureWindowsPath
 
 from gptlab import GptlabError, Run
 from gptlab.checks import find_leaks
-from gptlab.config import Config, Registry
-from gptlab.plugins import PluginRecord, plugins_needed
+from gptlab.config import Registry
+from gptlab.plugins import changed_plugins
 from gptlab.storage import RunSource
 from gptlab.support import note, read_dataclass, read_errors, shell_quote, unknown_name_error
 from gptlab_experiments.study.arms import Arm, paired
-from gptlab_experiments.study.first_format import added_variants, package_fingerprint
 from gptlab_experiments.study.plan import ANSWER, PLAN, is_study
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.answer import ArmSummary, StudyAnswer, Table
@@ -67,23 +66,13 @@ def ended(folders: Iterable[Path]) -> Iterator[Run]:
 
 def screen_late(arm: Arm, registry: Registry) -> None:
     """Runs that do not say whether they leak are checked now, if their code is still at hand."""
-
-    def is_as_trained(plugin: PluginRecord, config: Config) -> bool:
-        if plugin.source and plugin in plugins_needed(config):
-            return True
-        added = (registry.get(*each) for each in added_variants(plugin))
-        return plugin.name == "gptlab" and all(
-            package_fingerprint(v, registry) == plugin.source for v in added
-        )
-
-    for run in (run for run in arm.runs.values() if run.record.leaks is None):
-        with suppress(GptlabError):
-            config = RunSource(str(run.folder), registry).config
-            if all(is_as_trained(plugin, config) for plugin in run.record.plugins):
-                run.record = dataclasses.replace(run.record, leaks=find_leaks(config))
-        # A study screens its own, but the first release passed over those among gptlab's.
-        was_screened = run.record.study and not any(map(added_variants, run.record.plugins))
-        if run.record.leaks is None and not was_screened:
+    for run in arm.runs.values():
+        if run.record.leaks is None and all(plugin.source for plugin in run.record.plugins):
+            with suppress(GptlabError):
+                config = RunSource(str(run.folder), registry).config
+                if not changed_plugins(run.record.plugins, config.registry):
+                    run.record = dataclasses.replace(run.record, leaks=find_leaks(config))
+        if run.record.leaks is None and not run.record.was_screened:
             arm.caveats.append(f"{arm.name} could not be checked for leaks (run-exp check)")
 
 

@@ -15,13 +15,15 @@ from gptlab_experiments.study.launch.pace import Pace
 from gptlab_experiments.study.launch.progress import announce_arms, announce_reuse
 from gptlab_experiments.study.launch.resources import share_compilation, share_machine
 from gptlab_experiments.study.launch.scheduler import Scheduler
+from gptlab_experiments.study.migrations import assume_missing_inputs
 from gptlab_experiments.study.plan import ANSWER, REPORT, Plan
 from gptlab_experiments.study.prepare import match, screen_arms
 from gptlab_experiments.study.report.page import write_report
 from gptlab_experiments.study.report.wandb import publish
 from gptlab_experiments.study.rounds import Rounds, StoppingGroup, families_of
 from gptlab_experiments.study.scaling import expand_widths
-from gptlab_experiments.study.trials import StudyStore, Trial, arms_of, first_trials
+from gptlab_experiments.study.store import StudyStore
+from gptlab_experiments.study.trials import Trial, arms_of, first_trials
 from gptlab_experiments.study.tuning import confirmed, tune
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.conclude import conclude, rules_for
@@ -49,6 +51,7 @@ def conduct(
         tables = expand_widths(tables, options.ladder)
     seeding = options.seeding(has_protocol=bool(control.training.protocol))
     accept(itertools.chain(*tables), store)
+    assume_missing_inputs(folder, store.runs(), store.state.assumed_inputs, registry)
     choose_mode(control.output.wandb)
     screen_arms(itertools.chain(*tables), again=options.fresh)
     launcher, tables = share_machine(tables, options, seeding, store)
@@ -56,7 +59,7 @@ def conduct(
     if options.match:
         tables = [match(table, options.match, store) for table in tables]
 
-    with store.held(plan, tables):
+    with store.locked(plan, tables):
         # Run.
         announce_arms(tables, seeding, store)
         with closing(launcher):
@@ -106,7 +109,7 @@ def _note_how_it_stopped(family: StoppingGroup, sequential: bool, store: StudySt
             caveats.append(f"--minutes ended it at {seeds} seeds; `run-exp resume` goes on")
         if not seeds:
             continue
-        key = store.recall(looks, pair, lambda keys: fingerprint(*keys))
+        key = fingerprint(*map(store.stored_key, pair))
         now = 0 if sequential else seeds
         first = looks.setdefault(key, now)
         if bool(first) != bool(now):

@@ -1,37 +1,27 @@
-"""One run of a study, and the ledger that says where it lies and when it can be reused."""
+"""A trial: one arm at one seed, and the test of whether a stored run can stand for it."""
 
 import dataclasses
 import functools
-import itertools
-import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from gptlab import GptlabError, Run
-from gptlab.api import input_fingerprints, load_run_corpus, pin_hub_datasets, prepare_run
-from gptlab.config import Config, Labels, Option, protocol_settings
-from gptlab.data import Corpus
-from gptlab.plugins import PluginRecord, library_versions, plugins_needed
-from gptlab.storage import RunFolder
-from gptlab.support import (
-    Interrupted,
-    fingerprint,
-    lock_folder,
-    read_dataclass,
-    safe_file_name,
-    write_record,
+from gptlab import GptlabError
+from gptlab.api import (
+    input_fingerprints,
+    load_run_corpus,
+    pin_hub_datasets,
+    prepare_run,
+    validation_interval,
 )
-from gptlab.training import PreparedRun, resolve_device
-from gptlab_experiments.study.arms import Arm, public_name
-from gptlab_experiments.study.first_format import FirstFormat
-from gptlab_experiments.study.plan import PLAN, Plan, is_study
-from gptlab_experiments.study.run_cache import OtherStudies, copy_run
-
-T = TypeVar("T")
+from gptlab.config import Config, Option, protocol_settings, with_derived
+from gptlab.data import Corpus
+from gptlab.plugins import library_versions
+from gptlab.storage import RunRecord
+from gptlab.support import fingerprint, from_json, to_json
+from gptlab.training import PreparedRun, is_available, resolve_device
+from gptlab_experiments.study.arms import Arm
 
 
 @dataclass(frozen=True)
@@ -87,11 +77,62 @@ class Trial:
         inputs = {**self.inputs, "text": fingerprint(prepared.corpus.describe())}
         return dataclasses.replace(self, prepared=prepared, inputs=inputs)
 
+    @property
+    def is_only_scored(self) -> bool:
+        """Whether only its last loss is read: it is under a protocol, or not a main run."""
+        return bool(self.config.training.protocol) or self.phase != "main"
+
+    @property
+    def eval_every(self) -> int:
+        """Steps between its validations. Unless a flag says so, an only-scored run has just one."""
+        if self.config.training.eval_every:
+            return self.config.training.eval_every
+        if self.is_only_scored:
+            return self.prepared.sampler.steps
+        return validation_interval(self.prepared)
+
+    @functools.cached_property
+    def run_settings(self) -> dict[str, Any]:
+        """The settings that affect its numbers, as its run's config.json would store them."""
+        config, training = self.config, self.config.training
+        settings = keyed_settings(config)
+        del settings["tokenizer"]  # the inputs have the vocabulary itself
+        settings["precision"] = resolve_device(config.machine)[1]
+        settings["compile"] = bool(config.machine.compile)
+        if training.keep == "best":
+            settings["eval_every"] = self.eval_every
+        elif training.eval_every is None:
+            del settings["eval_every"]  # any interval will do, since it changes no weight
+        stored: dict[str, Any] = from_json(to_json(settings))
+        return stored
+
+    @functools.cached_property
+    def run_inputs(self) -> dict[str, str]:
+        """Its `inputs`, with torch's version and the type of device."""
+        device = resolve_device(self.config.machine)[0]
+        return {**self.inputs, "torch": library_versions()["torch"], "device": device}
+
     @functools.cached_property
     def key(self) -> str:
-        """Over everything that affects its numbers."""
-        machine = resolve_device(self.config.machine), library_versions()["torch"]
-        return fingerprint(keyed_settings(self.config), self.inputs, machine)
+        """A hash of everything that affects its numbers, which names its run's folder."""
+        return fingerprint(self.run_settings, self.run_inputs)
+
+    def matches(self, record: RunRecord, assumed_inputs: Mapping[str, str] | None = None) -> bool:
+        """Return whether the stored run is a run of this trial, whichever release trained it.
+
+        `assumed_inputs` stand in for those of a run that recorded none.
+        """
+        machine = {"torch": record.versions["torch"], "device": record.device_type}
+        if {**machine, **(assumed_inputs or record.inputs)} != self.run_inputs:
+            return False
+        # A run that was stored before an option existed behaved as its default does.
+        options = self.config.registry.options
+        later = [options[key] for key in self.run_settings if key not in record.options]
+        stored = from_json(to_json(with_derived(record.options, later)))
+        asked = self.config.machine
+        if not is_available(asked.device) and record.precision_asked == asked.precision:
+            stored["precision"] = self.run_settings["precision"]  # a cluster's node resolved it
+        return all(stored[key] == value for key, value in self.run_settings.items())
 
 
 Tables = list[list[Trial]]
@@ -147,121 +188,3 @@ def is_keyed(option: Option) -> bool:
 
 def keyed_settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in config.settings.items() if is_keyed(config.registry.options[k])}
-
-
-@dataclass
-class StudyState:
-    """What a study has settled, and must settle the same way when it goes on."""
-
-    name: str = ""
-    """The W&B group."""
-    plugins: list[PluginRecord] = field(default_factory=list)
-    threads: int | None = None
-    """The last bits of a loss depend on it."""
-    steps: dict[str, list[int]] = field(default_factory=dict)
-    """Matched steps, by the arms' keys. Timing again would give others, and reuse nothing."""
-    looks: dict[str, int] = field(default_factory=dict)
-    """The fewest seeds at which each comparison has been answered, or 0 if by --seeds auto."""
-    protocols: dict[str, str] = field(default_factory=dict)
-    """A fingerprint of each that it uses, since a lab's own can be edited."""
-    commits: dict[str, str] = field(default_factory=dict)
-    """Each data set on the hub, as it was named, with the commit that it then stood for."""
-    published: str | None = None
-    """A fingerprint of the verdicts that W&B already has."""
-    salt: str = ""
-    """Drawn anew by --fresh, so that earlier runs are passed over but not lost."""
-    release: str = ""
-    """The version of gptlab that last wrote it. The first did not say."""
-    first_format: FirstFormat | None = None
-
-
-class StudyStore:
-    """A study's folder."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.borrowed = folder, 0
-        self.state = read_dataclass(StudyState, folder / PLAN) if is_study(folder) else StudyState()
-        if not self.state.release and (records := [run.record for run in self.runs()]):
-            self.state.first_format = FirstFormat.of(records, self.state.plugins)
-
-    @functools.cached_property
-    def _others(self) -> OtherStudies:
-        return OtherStudies(self.folder)
-
-    def runs(self) -> list[Run]:
-        """All that it holds, of any question, ending with the latest."""
-        found = (self.folder / "runs").glob("*/config.json") if is_study(self.folder) else ()
-        return [Run(path.parent) for path in sorted(found, key=os.path.getmtime)]
-
-    @contextmanager
-    def held(self, plan: Plan, tables: Tables) -> Iterator[None]:
-        """Lock the folder. The plan is stored first, so that an interrupted study can go on."""
-        state, trials = self.state, list(itertools.chain(*tables))
-        state.plugins = [*dict.fromkeys(p for t in trials for p in plugins_needed(t.config))]
-        state.protocols = {k: v for trial in trials for k, v in protocol_of(trial).items()}
-        state.name = state.name or plan.name(shown=public_name)
-        state.salt = secrets.token_hex(4) if plan.settings.fresh else state.salt
-        state.release = library_versions()["gptlab"]
-        with lock_folder(self.folder):
-            write_record(self.folder / PLAN, vars(plan) | vars(state))
-            try:
-                yield
-            except KeyboardInterrupt:
-                go_on = RunFolder(self.folder).resume_command(trials[0].config.registry.files)
-                advice = (
-                    "Continue with" if plan.settings.fresh else "Run the same command again, or"
-                )
-                raise Interrupted(f"{advice}:\n  {go_on}") from None
-            write_record(self.folder / PLAN, vars(plan) | vars(state))
-
-    def _first_key(self, trial: Trial) -> str:
-        if first := self.state.first_format:
-            return first.key(trial.prepared, keyed_settings(trial.config), trial.inputs)
-        return ""
-
-    def recall(
-        self, stored: dict[str, T], trials: Sequence[Trial], name: Callable[[list[str]], str]
-    ) -> str:
-        """The `name` in `stored` that the trials' keys make. An older entry moves to it."""
-        now, then = name([trial.key for trial in trials]), name([*map(self._first_key, trials)])
-        if then in stored:
-            stored.setdefault(now, stored[then])
-        return now
-
-    def place(self, trial: Trial) -> RunFolder:
-        # By its key alone, since a control can be the same run at every varied value.
-        key, runs = trial.key + self.state.salt, self.folder / "runs"
-        for path in runs.glob(f"*-{key}"):
-            return RunFolder(path)
-        if not self.state.salt and (first_key := self._first_key(trial)):
-            for run in (Run(path.parent) for path in runs.glob(f"*-{first_key}/config.json")):
-                # The first release could file a run under the key of another text.
-                if run.record.data == trial.prepared.corpus.describe():
-                    return run.files
-        return RunFolder(runs / f"{safe_file_name(trial.arm.name)}-s{trial.seed}-{key}")
-
-    def labels(self, trial: Trial) -> Labels:
-        config = trial.config
-        shown = trial.arm.label if config.output.wandb_text else public_name(trial.arm.label)
-        arm = shown + trial.label.removeprefix(trial.arm.label)
-        return dataclasses.replace(
-            config.labels, study=self.state.name, study_phase=trial.phase, arm=arm
-        )
-
-    def _elsewhere(self, trial: Trial) -> Run | None:
-        is_wanted = not (self.state.salt or self.place(trial).config.exists())
-        return self._others.find(trial.key) if is_wanted else None
-
-    def has(self, trial: Trial) -> bool:
-        """Whether it has begun here, or can be borrowed."""
-        return self.place(trial).config.exists() or bool(self._elsewhere(trial))
-
-    def fetch(self, trial: Trial) -> Run | None:
-        """Its run if that has finished or diverged, copied from another study if need be."""
-        place = self.place(trial)
-        if run := self._elsewhere(trial):
-            options = run.record.options | {"protocol": trial.config.training.protocol}
-            labels = vars(self.labels(trial))
-            copy_run(run, place, dataclasses.replace(run.record, **labels, options=options))
-            self.borrowed += 1
-        return Run(place.path) if place.has_ended() else None

@@ -12,6 +12,7 @@ import pytest
 import gptlab
 from gptlab import GptlabError
 from gptlab.data import token_cache as store
+from gptlab.storage.migrations import select_files_as_first_release
 from helpers import prose
 from helpers.corpora import documents_of, load, text_of, write
 
@@ -189,7 +190,7 @@ def test_a_run_that_read_its_files_as_the_first_release_did_still_finds_its_text
     files, data, tiny, monkeypatch
 ):
     with monkeypatch.context() as then:
-        then.setattr(store, "select_files", lambda config, _: store.choose_as_first_release(config))
+        then.setattr(store, "select_files", lambda config, _: select_files_as_first_release(config))
         run = gptlab.train(**tiny | {"data": write(files) + data})
     stored = run.record.data
     assert stored.train.bytes + stored.val.bytes == sum(

@@ -230,6 +230,25 @@ def test_the_first_format_still_samples_resumes_and_compares(cli):
     assert len(list(Path("old/study/runs").iterdir())) == 2
 
 
+def test_runs_of_the_second_release_still_sample_score_and_resume(second_release, cli):
+    """These files were written by 586c66b. Never make them again."""
+    expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))
+    sampled = cli("sample", "run", prompt="the", temperature=0, max_tokens=12, json=True)
+    assert sampled.json["text"] == expected["sample"]
+    for folder, loss in (("run", "val_loss"), ("interrupted", "checkpoint_loss")):
+        assert cli("eval", folder, json=True).json["loss"] == pytest.approx(
+            expected[loss], abs=1e-5
+        )
+    resumed = cli("resume", "interrupted", json=True).ok()
+    assert "results may differ" not in resumed.err
+    assert resumed.json["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-3)
+    assert [row["step"] for row in rows("interrupted")] == expected["steps"]
+    stored = json.loads(Path("study/study.json").read_text(encoding="utf-8"))["comparisons"]
+    rescored = cli("eval", "study", plugin="silu.py", json=True).ok().json["comparisons"]
+    for then, now in zip(stored, rescored, strict=True):
+        assert now["deltas"] == pytest.approx(then["deltas"], abs=1e-5)
+
+
 @pytest.mark.parametrize("name", ["sample.txt", "vocabulary.json", "config.json"])
 def test_a_users_file_with_one_of_our_names_is_never_replaced(name, tiny, cli):
     Path(name).write_text("mine", encoding="utf-8")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.api import resume_run, start_run
+from gptlab.api import RunOptions, resume_run, start_run
 from gptlab.config import Labels, Registry
 from gptlab.plugins import load_registry, resolve_all
 from gptlab.storage import RunFolder
@@ -30,6 +30,8 @@ class Job:
     """How long it should take, if that is known."""
     warning_seconds: float | None = None
     """How long before killing it a cluster asks it to stop."""
+    save_best: bool = True
+    """Whether to write best.safetensors even if the only validation is at the last step."""
 
     @property
     def folder(self) -> RunFolder:
@@ -61,15 +63,16 @@ def run_job(job: Job, registry: Registry) -> None:
     )
     config = resolve_all([job.settings], registry)
     config.labels = job.labels
+    options = RunOptions(job.inputs, screened=True, show_text=False, save_best=job.save_best)
     if job.folder.config.exists():
         with lock_folder(job.folder.path, patience=job.seconds_to_save):
             pass  # the worker of a study that was killed a moment ago may still be saving
         # What is not in its key may have changed since the run began.
         free = config.settings.keys() - keyed_settings(config)
         movable = {key: config.settings[key] for key in free if registry.options[key].resumable}
-        resume_run(job.folder, movable, registry, job.inputs)
+        resume_run(job.folder, movable, registry, options)
     else:
-        start_run(config, job.inputs)
+        start_run(config, options)
 
 
 def work(job: Job, plugins: Sequence[Path]) -> int:

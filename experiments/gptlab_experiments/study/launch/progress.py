@@ -12,7 +12,8 @@ from gptlab_experiments.study.arms import public_name
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import Seeding
-from gptlab_experiments.study.trials import StudyStore, Tables, Trial
+from gptlab_experiments.study.store import StudyStore
+from gptlab_experiments.study.trials import Tables, Trial
 
 
 def announce_arms(tables: Tables, seeding: Seeding, store: StudyStore) -> None:
@@ -69,9 +70,4 @@ def _tell_of_reuse(unfinished: Sequence[Trial], reused: Sequence[Run], store: St
             "other than torch, listeners, and files that a plugin reads after its model is built "
             "or outside Python's open. If one of those has changed, `run-exp study ... --fresh` "
             "trains them again."
-        )
-    if not all(run.record.inputs for run in reused):
-        note(
-            "The first release trained some of them, and recorded less. If gptlab's own files or "
-            "those that a plugin reads have been edited since, pass --fresh too."
         )

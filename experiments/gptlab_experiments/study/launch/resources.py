@@ -13,7 +13,8 @@ from gptlab.training import Machine, PreparedRun, check_training_fits, resolve_d
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, gpus
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import Seeding, StudyOptions
-from gptlab_experiments.study.trials import StudyStore, Tables, Trial
+from gptlab_experiments.study.store import StudyStore
+from gptlab_experiments.study.trials import Tables, Trial
 
 _THREAD_SCALING = 0.65
 """n threads make a small model's step about n to this power times as fast."""

@@ -18,7 +18,8 @@ from gptlab.support import note, show_progress
 from gptlab.training import resolve_device
 from gptlab_experiments.study.launch.job import LOG, NEW_ATTEMPT, Job, run_job
 from gptlab_experiments.study.launch.worker import Worker
-from gptlab_experiments.study.trials import StudyStore, Trial
+from gptlab_experiments.study.store import StudyStore
+from gptlab_experiments.study.trials import Trial
 
 
 class Running(Protocol):
@@ -138,16 +139,17 @@ class Scheduler:
         self._report(trial)
 
     def _job(self, trial: Trial) -> Job:
-        settings = trial.config.settings | {"out": str(self.store.place(trial).path)}
-        if not self.store.state.first_format:  # which left it to each run
-            settings["compile"] = bool(settings["compile"])
-        return Job(settings, self.store.labels(trial), {**trial.inputs}, self.seconds_for(trial))
+        settings = trial.config.settings | {"out": str(self.store.folder_of(trial).path)}
+        settings["compile"] = bool(settings["compile"])  # the study decides this for all its arms
+        settings["eval_every"] = trial.eval_every
+        labels, seconds = self.store.labels(trial), self.seconds_for(trial)
+        return Job(settings, labels, {**trial.inputs}, seconds, save_best=not trial.is_only_scored)
 
     def _report(self, trial: Trial) -> None:
         self._ended[trial.key] = run = self.store.fetch(trial)
         self.trained += 1
         number = f"{self.trained}/{self.planned}" if self.planned else self.trained
-        outcome = _outcome(run, self.store.place(trial).path / LOG)
+        outcome = _outcome(run, self.store.folder_of(trial).path / LOG)
         note(f"[{number}] {trial.label}, seed {trial.seed}: {outcome}")
 
 

@@ -8,7 +8,7 @@ from gptlab.listeners import WandbRun, choose_mode
 from gptlab.support import fingerprint, note
 from gptlab_experiments.study.arms import ArmTables, public_name
 from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
-from gptlab_experiments.study.trials import StudyStore
+from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.curves import delta_curves
 from gptlab_experiments.study.verdict.multiplier import in_words

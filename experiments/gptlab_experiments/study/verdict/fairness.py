@@ -3,7 +3,7 @@
 from typing import Any
 
 from gptlab import Run
-from gptlab.config import CORE_OPTIONS, diff, format_value, key_of
+from gptlab.config import diff, format_value, key_of
 from gptlab.data import MUCH_OVERLAP
 from gptlab.support import format_count
 from gptlab_experiments.study.arms import Arm
@@ -12,14 +12,9 @@ FLOPS_TOLERANCE = 0.02
 MANY_EPOCHS = 4
 
 
-def settings_of(run: Run) -> dict[str, Any]:
-    """A run from before a setting existed had its default."""
-    return {key: option.default for key, option in CORE_OPTIONS.items()} | run.record.options
-
-
 def facts(run: Run) -> dict[str, Any]:
     """All that can change a run's outcome. Text counts by its content, not its path."""
-    record, settings = run.record, settings_of(run)
+    record, settings = run.record, run.settings
     del settings["data"]
     sources = {f"plugin {p.name}": p.source for p in record.plugins if p.name != "gptlab"}
     return settings | sources | {"data": record.data.fingerprint}
@@ -33,11 +28,13 @@ def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
 
 
 def same_but_for_seed(one: Run, other: Run) -> bool:
-    """The first release left out the options of a variant built by name, which had its defaults."""
-    older, newer = sorted([one, other], key=lambda run: bool(run.record.inputs))
-    changed = {key_of(change.partition("=")[0]) for change in newer.record.changes}
-    unrecorded = newer.settings.keys() - older.settings.keys() - CORE_OPTIONS.keys() - changed
-    return differences(one, other).keys() <= (set() if older.record.inputs else unrecorded)
+    """Return whether two runs belong to the same arm."""
+    # A variant's option that only one of them stored had its default in the other.
+    changed = {
+        key_of(change.partition("=")[0]) for run in (one, other) for change in run.record.changes
+    }
+    unrecorded = (one.settings.keys() ^ other.settings.keys()) - changed
+    return differences(one, other).keys() <= unrecorded
 
 
 def why_unsound(control: Arm, arm: Arm) -> str | None:

@@ -1,0 +1,143 @@
+"""Upgrades what earlier releases stored in a run's folder to today's form, as it is read.
+
+No other code in the core knows what an earlier release did. "The first release" is commit 1da1cfe,
+and "the second" is 586c66b. Both wrote format version 1, so they are told apart by the keys that
+they lack. The files on disk are left as they are.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from gptlab.config.options import with_derived
+from gptlab.config.schema import CORE_OPTIONS, DataConfig
+from gptlab.ingest.detect_format import TOKENS, is_media
+from gptlab.ingest.select_files import RECORD_SUFFIXES, FileSelection
+from gptlab.ingest.sources import Source, find_files, is_hidden
+from gptlab.training.progress import has_exploded
+
+Record = dict[str, Any]
+
+RELEASED_NUMERICS = "v1"
+"""The version of the numerics that both releases trained with."""
+
+
+@functools.cache
+def _released() -> dict[str, list[str]]:
+    """Return the first release's variants, and the hashes that the second recorded for its code.
+
+    The second release's hashes differ between versions of Python, so the list has each of them.
+    """
+    found: dict[str, list[str]] = json.loads(Path(__file__).with_name("released.json").read_bytes())
+    return found
+
+
+def _as_version(source: str | None) -> str | None:
+    return RELEASED_NUMERICS if source in _released()["second_release_sources"] else source
+
+
+def migrate_config(record: Record) -> Record:
+    """Upgrade config.json: hashes of released code become versions, and later keys are added."""
+    options = record["options"]
+    plugins = [migrate_plugin(each, is_from_first_release(record)) for each in record["plugins"]]
+    is_cuda = options["device"].startswith("cuda")
+    later_keys: Record = {
+        "inputs": {},
+        "was_screened": bool(record.get("study")) and not _has_unscreened_variant(record),
+    }
+    record = later_keys | record
+    return record | {
+        "source": _as_version(record["source"]),
+        "plugins": plugins,
+        "inputs": {name: _as_version(source) for name, source in record["inputs"].items()},
+        "precision_asked": record.get("precision_asked")
+        or ("auto" if is_cuda else options["precision"]),
+    }
+
+
+def migrate_plugin(plugin: Record, first_release: bool) -> Record:
+    """Replace the hash in a stored plugin's record with a version, if it is gptlab's own code."""
+    if first_release and plugin["name"] == "gptlab" and not _added_by_user(plugin):
+        return plugin | {"source": RELEASED_NUMERICS}
+    return plugin | {"source": _as_version(plugin["source"])}
+
+
+def is_from_first_release(record: Record) -> bool:
+    """Return whether the first release wrote this config.json."""
+    return not record.get("inputs")
+
+
+def _added_by_user(plugin: Record) -> bool:
+    """Return whether a record of the first release names a variant that it did not ship."""
+    return any(name not in _released()["first_release_variants"] for _, name in plugin["variants"])
+
+
+def _has_unscreened_variant(record: Record) -> bool:
+    # The first release's studies did not screen a file that a user had put among gptlab's own.
+    own = [plugin for plugin in record["plugins"] if plugin["name"] == "gptlab"]
+    return is_from_first_release(record) and any(_added_by_user(plugin) for plugin in own)
+
+
+def with_later_options(options: Record) -> Record:
+    """Add the default of each setting that did not exist when the run was stored."""
+    later = [option for key, option in CORE_OPTIONS.items() if key not in options]
+    return with_derived(options, later)
+
+
+def migrate_summary(
+    summary: Record, vocab_size: Callable[[], int], first_loss: Callable[[], float | None]
+) -> Record:
+    """Upgrade summary.json: the first release called a run finished however high its loss."""
+    if "diverged_step" in summary or summary["status"] != "finished":
+        return summary
+    if has_exploded(summary["train_loss"], first_loss(), vocab_size()):
+        return summary | {"status": "diverged"}
+    return summary
+
+
+def migrate_tensor_metadata(record: Record) -> Record:
+    """Upgrade a safetensors file's metadata, which at first had only the optimizer's state."""
+    return {"groups": "[]", "trained": "[]"} | record
+
+
+def migrate_data_files(record: Record) -> Record:
+    """Upgrade data-files.json, which at first did not name the plugins that read the files."""
+    return {"readers": []} | record
+
+
+_FIRST_FORMATS = {".xml": "xml", ".parquet": "parquet", ".bin": TOKENS}
+_FIRST_FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "json")
+_FIRST_FORMATS |= dict.fromkeys(
+    [".txt", ".text", ".md", ".markdown", ".rst", ".org", ".tex", ".py"], "text"
+)
+_FIRST_BINARY = {".db", ".docx", ".epub", ".ini", ".odt", ".pdf", ".pkl", ".zip"}
+
+
+def select_files_as_first_release(config: DataConfig) -> FileSelection:
+    """Select and classify files by the first release's rules, so that its runs find their text.
+
+    It split text by position alone, read any named file of an unknown kind as plain text, and took
+    every token file without a header for 16-bit ids.
+    """
+    files = [f for f in find_files(config, _FIRST_FORMATS) if f.compression in (None, ".gz")]
+    has_records = any(file.suffix in RECORD_SUFFIXES for file in files)
+
+    def format_of(file: Source) -> str | None:
+        name, known = PurePosixPath(file.name).name, _FIRST_FORMATS.get(file.suffix)
+        if file.found != "in a folder":
+            is_binary = is_media(file) or file.suffix in _FIRST_BINARY or is_hidden(name)
+            return known or (None if is_binary else "text")
+        if file.suffix == ".json":
+            return known if config.fields and not has_records else None
+        describes_the_data = file.suffix == ".py" or name.lower().startswith("readme")
+        return None if is_hidden(name) or (describes_the_data and config.fields) else known
+
+    formats = ((file, file.format or format_of(file)) for file in files if file.size is not None)
+    readable = [replace(file, format=format) for file, format in formats if format]
+    tokens = [file for file in readable if file.format == TOKENS]
+    texts = [file for file in readable if file.format != TOKENS]
+    use_tokens = not texts or any("train" in file.name.lower() for file in tokens)
+    return FileSelection(tokens if use_tokens else texts, [], token_dtype="<u2")

@@ -1,0 +1,94 @@
+"""Upgrades what earlier releases stored in a study's plan.json to today's form, as it is read.
+
+No other code of a study knows what an earlier release did. The core's storage/migrations.py does
+the same for each run's files, and says which the two releases are.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gptlab import GptlabError, Run
+from gptlab.api import weights_fingerprint
+from gptlab.config import Registry
+from gptlab.plugins import code_fingerprints, library_versions
+from gptlab.storage import RELEASED_NUMERICS, RunSource, is_from_first_release, migrate_plugin
+from gptlab.support import fingerprint, note, read_record
+from gptlab_experiments.study.plan import PLAN
+
+
+def migrate_state(plan: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade the keys of plan.json that make up a `StudyState`."""
+    if "assumed_inputs" in plan:
+        return plan
+    is_first_release = not plan.get("release")
+    # Matched steps were stored under hashes of the code, which can no longer be computed.
+    timed = plan["steps"].values() if plan["options"].get("match") == "time" else ()
+    return plan | {
+        "plugins": [migrate_plugin(plugin, is_first_release) for plugin in plan["plugins"]],
+        "steps": {},
+        "unkeyed_steps": list(timed),
+        # The first release kept the study's first command, whatever flags were added later.
+        "command_is_outdated": is_first_release,
+    }
+
+
+def assume_missing_inputs(
+    folder: Path, runs: Sequence[Run], assumed: dict[str, dict[str, str]], registry: Registry
+) -> None:
+    """Add to `assumed`, by folder name, the inputs of each run that the first release trained.
+
+    It did not record the files that a plugin reads or the weights of --init-from, and it may have
+    run under a torch that is no longer supported. All three are taken to be as they are when a
+    later release first opens the study, and changes count from then on. `runs` end with the latest.
+    """
+    old = [run for run in runs if not run.record.inputs and run.folder.name not in assumed]
+    if not old:
+        return
+    records = {run: read_record(run.files.config) for run in runs}
+    sources = {run: _own_sources(r) for run, r in records.items() if is_from_first_release(r)}
+    latest = {name: source for own in sources.values() for name, source in own.items()}
+    # If the second release has opened the study, it has already noted how things stood then.
+    noted = (read_record(folder / PLAN).get("first_format") or {}).get("code", {})
+    count = len(assumed)
+    for run in old:
+        if sources[run].items() <= latest.items():  # or gptlab was edited after this run
+            with suppress(GptlabError):  # its plugin or its starting weights are gone
+                assumed[run.folder.name] = _inputs_now(run, noted, registry)
+    if len(assumed) > count:
+        note(
+            "The first release trained some of this study's runs, and recorded less about them. "
+            "Pass --fresh if you have since edited gptlab's own code, a file that a plugin reads, "
+            "or the weights of --init-from."
+        )
+
+
+def _own_sources(record: dict[str, Any]) -> dict[str, str]:
+    """Return the hashes of gptlab's code, and torch's version, from a stored config.json."""
+    sources = {"core": record["source"], "torch": record["versions"]["torch"]}
+    for plugin in record["plugins"]:
+        if plugin["name"] == "gptlab":
+            sources |= {f"{slot}={name}": plugin["source"] for slot, name in plugin["variants"]}
+    return sources
+
+
+def _inputs_now(run: Run, noted: dict[str, str], registry: Registry) -> dict[str, str]:
+    """Return a run's inputs: those that it recorded, and the others as they are now."""
+    config = RunSource(str(run.folder), registry).config
+    inputs = code_fingerprints(config) | {"torch": library_versions()["torch"]}
+    for name in inputs.keys() & noted.keys():
+        if name == "torch" or name.startswith("file "):
+            inputs[name] = noted[name]
+    recorded = {variant: p.source for p in run.record.plugins for variant in p.variants}
+    for variant in config.variants:
+        name = f"{variant.slot}={variant.name}"
+        if name in inputs:
+            # It did not list a variant that another builds by name.
+            is_built_in = config.registry.origin(variant).name == "gptlab"
+            unlisted = RELEASED_NUMERICS if is_built_in else inputs[name]
+            inputs[name] = recorded.get((variant.slot, variant.name), unlisted)
+    inputs |= {"core": RELEASED_NUMERICS, "text": fingerprint(run.record.data)}
+    if config.training.init_from:
+        inputs["weights"] = weights_fingerprint(config.training.init_from, config.registry)
+    return {name: value or "unknown" for name, value in inputs.items()}
