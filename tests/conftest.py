@@ -68,7 +68,7 @@ def _on_a_cpu(request, monkeypatch):
 @pytest.fixture
 def unscreened(monkeypatch):
     """For many runs of a moment, whose check for leaks would take most of their time."""
-    monkeypatch.setattr(importlib.import_module("gptlab.api.train"), "find_leaks", lambda _: None)
+    monkeypatch.setattr(importlib.import_module("gptlab.api.execute"), "find_leaks", lambda _: None)
 
 
 @pytest.fixture(scope="session")

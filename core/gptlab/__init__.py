@@ -18,11 +18,10 @@ from gptlab.model.fast import gelu
 from gptlab.model.gpt import Block, Stack
 from gptlab.model.head import Prediction
 from gptlab.model.init import Init
-from gptlab.model.layers import Embedding, FeedForward, FusedLinear, Head
+from gptlab.model.layers import Embedding, FeedForward, Head
 from gptlab.model.modifier import Modifier
-from gptlab.model.roles import declare
+from gptlab.model.roles import FusedLinear, Weight, declare
 from gptlab.model.slots import Extras, Output, Spec
-from gptlab.model.weights import Weight
 from gptlab.plugins.hooks import hookimpl
 from gptlab.support.errors import GptlabError
 from gptlab.training.optim import OptimizerSpec, ScheduleSpec

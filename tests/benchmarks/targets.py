@@ -111,7 +111,7 @@ def overhead():
     from gptlab.training.loop import Loop
     from gptlab.training.step import Trainer
 
-    spent = {"update": 0.0, "_validate": 0.0, "run": 0.0}
+    spent = {"step": 0.0, "_validate": 0.0, "run": 0.0}
 
     def clock(owner, name):
         inner = getattr(owner, name)
@@ -124,7 +124,7 @@ def overhead():
 
         setattr(owner, name, timed)
 
-    for owner, name in ((Trainer, "update"), (Loop, "_validate"), (Loop, "run")):
+    for owner, name in ((Trainer, "step"), (Loop, "_validate"), (Loop, "run")):
         clock(owner, name)
     gptlab.train(wandb="offline")
     steps, validation, loop = spent.values()

@@ -11,6 +11,7 @@ import transformers
 from gptlab import Extras
 from gptlab.checks.tiny_model import CPU
 from gptlab.config.resolve import resolve
+from gptlab.data.batches import Batch
 from gptlab.model.build import build_model
 from gptlab.model.context import Context
 from gptlab.model.cost import cost_of
@@ -261,7 +262,7 @@ def test_mup_passes_a_coordinate_check_that_gpt2_fails(registry):
                     )
                     stack.enter_context(hook)
                 model.logits(windows[:, :-1])
-            trainer.update(step, trainer.batches(windows, 3), lr_scale=1)
+            trainer.step(step, trainer.micro_batches(Batch.from_sequences(windows)), lr_scale=1)
         return torch.stack([(b - a).std() for a, b in zip(outputs[:3], outputs[-3:], strict=True)])
 
     growth = {init: changes(init, 512) / changes(init, 64) for init in ("mup", "gpt2")}

@@ -1,5 +1,6 @@
 """What can be done with a config or a run: train, resume, load, sample and score."""
 
+from gptlab.api.execute import RunOptions
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
@@ -13,4 +14,4 @@ from gptlab.api.prepare import (
 )
 from gptlab.api.settings import configure
 from gptlab.api.timing import seconds_per_step
-from gptlab.api.train import RunOptions, check_same_global_batch, resume_run, start_run
+from gptlab.api.train import check_same_global_batch, resume_run, start_run

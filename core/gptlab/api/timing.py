@@ -70,10 +70,9 @@ def seconds_per_step(prepared: PreparedRun, machine: Machine, seconds: float) ->
         nonlocal step
         start = time.perf_counter()
         for _ in range(updates):
-            batches = trainer.batches(
-                *prepared.share(step := step + 1, machine.rank, machine.ranks)
-            )
-            trainer.update(step, batches, lr_scale=0.1)
+            step += 1
+            batch, step_targets = prepared.get_batch(step, machine.rank, machine.ranks)
+            trainer.step(step, trainer.micro_batches(batch, step_targets), lr_scale=0.1)
         machine.synchronize()
         return machine.sum([time.perf_counter() - start])[0] / machine.ranks / updates
 

@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-import functools
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
+from gptlab.api.execute import RunOptions, execute
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
@@ -18,53 +17,33 @@ from gptlab.api.prepare import (
     prepare_run,
     resolve_auto,
     suggest_compact_vocabulary,
-    warn_about_google_drive,
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
 from gptlab.api.timing import minutes_to_steps
-from gptlab.checks.screening import find_leaks, require_compatible
+from gptlab.checks.screening import require_compatible
 from gptlab.config.options import flag
 from gptlab.config.registry import ExperimentBase, Registry
 from gptlab.config.resolve import Config, Overrides, parse_overrides
 from gptlab.config.schema import BUDGETS
-from gptlab.events import Ended, Started
-from gptlab.listeners.files import FolderWriter
-from gptlab.listeners.plugin_listener import PluginListener
-from gptlab.listeners.probes import Probes
-from gptlab.listeners.terminal import Terminal
-from gptlab.listeners.wandb import WandbListener, choose_mode
+from gptlab.listeners.wandb import choose_mode
 from gptlab.model.build import build_model
 from gptlab.model.cost import kv_bytes_per_token
 from gptlab.model.gpt import GPT
 from gptlab.model.transfer import copy_weights
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab.plugins.provenance import changed_plugins, core_origin, library_versions, plugins_needed
-from gptlab.storage.checkpoint import load_checkpoint
 from gptlab.storage.folder import CostRecord, RunFolder, RunRecord
 from gptlab.storage.sources import RunSource, load_model, open_source
-from gptlab.support.console import format_count, is_main_process, note
-from gptlab.support.errors import GptlabError, Interrupted
+from gptlab.support.console import is_main_process, note
+from gptlab.support.errors import GptlabError
 from gptlab.support.files import lock_folder, safe_file_name, versioned_dict, write_record
-from gptlab.training.loop import Loop
-from gptlab.training.machine import Machine, is_available, micro_batch_size, resolve_device
+from gptlab.training.machine import Machine, is_available, resolve_device
 from gptlab.training.memory import check_training_fits, explain_out_of_memory
-from gptlab.training.progress import PreparedRun, Progress
-from gptlab.training.step import Trainer
+from gptlab.training.progress import PreparedRun
 
-
-@dataclass(frozen=True)
-class RunOptions:
-    """What a program that manages many runs, such as a study, can ask of each. No flag sets it."""
-
-    expected_inputs: Mapping[str, str] = field(default_factory=dict)
-    """Fingerprints of code, text and weights. The run is refused if its own differ."""
-    screened: bool = False
-    """The caller has already checked the variants for leaks and for compatibility."""
-    show_text: bool = True
-    """Print how the text begins, and a final sample. Logs that are passed on should not."""
-    save_best: bool = True
-    """Write best.safetensors even if the only validation is at the last step."""
+_ALONE = RunOptions()
+"""The options of a run that the user starts directly."""
 
 
 class Experiment(ExperimentBase):
@@ -113,7 +92,7 @@ def resume(
 
 def start_run(
     config: Config,
-    options: RunOptions = RunOptions(),
+    options: RunOptions = _ALONE,
     complete: Callable[[Config, Machine], Config] = lambda config, machine: config,
 ) -> Run:
     """Train a new run and return it. `complete` may change the config once the machine is known."""
@@ -147,13 +126,13 @@ def start_run(
             if corpus.tokenizer:
                 corpus.tokenizer.save(folder.vocabulary)
             write_record(folder.config, record)  # last: this file makes the folder a run
-        folder = RunFolder(machine.share(str(folder.path)))
-        _train("Training", prepared, machine, model, folder, record, options)
+        folder = RunFolder(machine.broadcast(str(folder.path)))
+        execute("Training", prepared, machine, model, folder, record, options)
     return Run(folder.path, _registry=config.registry)
 
 
 def resume_run(
-    folder: RunFolder, settings: Overrides, registry: Registry, options: RunOptions = RunOptions()
+    folder: RunFolder, settings: Overrides, registry: Registry, options: RunOptions = _ALONE
 ) -> Run:
     run, changes = Run(folder.path, _registry=registry), parse_overrides(settings, registry)
     with lock_folder(folder.path) if is_main_process() else nullcontext():
@@ -186,7 +165,7 @@ def resume_run(
             write_record(folder.config, record)  # so that the next resume keeps the changes
         model = _initial_model(prepared, machine, init_from)
         with machine.distributed() as machine:
-            _train("Resuming", prepared, machine, model, folder, record, options)
+            execute("Resuming", prepared, machine, model, folder, record, options)
     return Run(folder.path, _registry=registry)
 
 
@@ -227,21 +206,6 @@ def _checked_inputs(
     return inputs
 
 
-def _record_leaks(config: Config, folder: RunFolder, record: RunRecord, event: object) -> None:
-    """After training, which screening would alter if a plugin keeps state outside its modules."""
-    if not (isinstance(event, Ended) and event.summary["status"] in ("finished", "diverged")):
-        return
-    leaks = find_leaks(config)
-    if leaks:
-        note(
-            f"{', '.join(leaks)} lets a token see what it must predict, so this run's loss "
-            "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
-        )
-    # A pass says nothing of other code that trained the run before a resume.
-    if leaks or not changed_plugins(record.plugins, config.registry):
-        write_record(folder.config, dataclasses.replace(record, leaks=leaks))
-
-
 def _initial_model(prepared: PreparedRun, machine: Machine, init_from: str | None) -> GPT:
     config = prepared.config
     with explain_out_of_memory(config, machine):
@@ -269,60 +233,3 @@ def _record(
         overlap=prepared.corpus.overlap,
         precision_asked=precision,
     )
-
-
-def _train(
-    verb: str,
-    prepared: PreparedRun,
-    machine: Machine,
-    model: GPT,
-    folder: RunFolder,
-    record: RunRecord,
-    options: RunOptions,
-) -> None:
-    config, steps = prepared.config, prepared.sampler.steps
-    go_on = f"Continue with:\n  {folder.resume_command(config.registry.files)}"
-    with machine.active(), explain_out_of_memory(config, machine):
-        trainer, saved = Trainer(model, config, machine), folder.checkpoint
-        if config.machine.compile and not trainer.is_compiled and is_main_process():
-            record = dataclasses.replace(record, options=record.options | {"compile": False})
-            write_record(folder.config, record)
-        progress = load_checkpoint(saved, trainer) if saved.exists() else Progress()
-        loop = Loop(prepared, trainer, progress)
-        loop.samples = options.show_text or bool(config.registry.listener_hooks)
-        if is_main_process():
-            validates_once = config.training.eval_every == steps
-            folder.rewind(progress.logged.get("step", 0))
-            warn_about_google_drive(folder.path, prepared)
-            plugins = [
-                PluginListener(each) for hook in config.registry.listener_hooks for each in hook()
-            ]
-            logs_to_wandb = choose_mode(config.output.wandb) != "disabled"
-            loop.listeners = [
-                *([Probes(model, config.training.probe)] if config.training.probe else []),
-                *(plugin.first for plugin in plugins),
-                Terminal(),
-                FolderWriter(folder, trainer, keeps_best=options.save_best or not validates_once),
-                *([WandbListener(config, record)] if logs_to_wandb else []),
-                functools.partial(_record_leaks, config, folder, record),
-                *(plugin.last for plugin in plugins),
-            ]
-        each = micro_batch_size(config.training)
-        ranks = f" over {machine.ranks} ranks, in batches of {each}" if machine.ranks > 1 else ""
-        note(
-            f"{verb} {record.name} in {folder.path}: {format_count(prepared.cost.params)} "
-            "parameters, "
-            f"steps {progress.step + 1} to {steps}, "
-            f"on {machine.device.type} in {machine.precision}{ranks}."
-        )
-        try:
-            status = loop.run(
-                Started(folder.path, versioned_dict(record), model, progress.step, steps)
-            )
-        except KeyboardInterrupt as interruption:
-            raise Interrupted(f"{interruption} {go_on}".lstrip()) from None
-        except GptlabError as error:
-            raise GptlabError(f"{error}\n{go_on}") from error
-        if status == "diverged":
-            note(f"{'The last good checkpoint is kept. ' if saved.exists() else ''}Lower --lr.")
-        machine.sum([0])  # no rank returns before the run's files are written

@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from gptlab.config.schema import CORE_OPTIONS
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT
 from gptlab.model.init import Init
-from gptlab.model.instrument import wrap_method
 from gptlab.model.modifier import Modifier, modifiers_of
+from gptlab.model.patching import wrap_method
 from gptlab.model.roles import role_of
 from gptlab.model.slots import Extras
 from gptlab.support.errors import GptlabError
@@ -35,7 +35,7 @@ _NEEDS = {
 
 def _is_stacked(model: GPT) -> bool:
     return any(
-        isinstance(each, Modifier) or hasattr(each, "_wants_context") for each in model.modules()
+        isinstance(each, Modifier) or hasattr(each, "_takes_context") for each in model.modules()
     )
 
 
@@ -73,7 +73,7 @@ def check_modifiers(model: GPT) -> str | None:
 
     with ExitStack() as stack:
         for modifier in modifiers_of(model):
-            for step in modifier._steps:
+            for step in modifier._hook_names:
                 stack.enter_context(wrap_method(modifier, step, noting(modifier, step)))
         try:
             _logits(model)
@@ -84,14 +84,14 @@ def check_modifiers(model: GPT) -> str | None:
             return _failure(model, error) if is_meant else None
     for base in model.modules():
         for modifier in (child for child in base.children() if isinstance(child, Modifier)):
-            masks = "on_mask" in modifier._steps and base in set(_attentions(model.blocks))
+            masks = "on_mask" in modifier._hook_names and base in set(_attentions(model.blocks))
             if base is model.init:
                 ran.add((modifier, "on_weight"))  # when the weights were drawn
             elif masks and not _propagates_nan(
                 model, "bias", [base]
             ):  # it may ask for a mask, and drop it
                 ran.discard((modifier, "on_mask"))
-            if missed := [step for step in modifier._steps if (modifier, step) not in ran]:
+            if missed := [step for step in modifier._hook_names if (modifier, step) not in ran]:
                 return (
                     f"{role_of(modifier).variant} cannot be stacked on {role_of(base).variant}, "
                     f"which leaves out its {missed[0]}. {_NEEDS.get(missed[0], '')}".strip()
@@ -106,9 +106,9 @@ def check_lr_multipliers(subject: TinyModel) -> str | None:
 
     def step_sizes(has_rates: bool) -> Tensor:
         model = subject.randomized()
-        vars(model.init).update({} if has_rates else {"rate": lambda weight: 1})
         before = {weight: weight.detach().clone() for weight in lr_multipliers(model)}
-        subject.train(Trainer(model, subject.config(weight_decay=0), CPU), steps=1)
+        with nullcontext() if has_rates else wrap_method(model.init, "rate", lambda *_: 1):
+            subject.train(Trainer(model, subject.config(weight_decay=0), CPU), steps=1)
         return torch.stack([(weight.detach() - was).norm() for weight, was in before.items()])
 
     expected = step_sizes(False) * torch.tensor([*rates.values()])

@@ -12,6 +12,7 @@ from torch import Tensor
 from gptlab.checks.tiny_model import CPU, TINY_VOCAB_SIZE, TinyModel, fork_python_rng, reseed
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
+from gptlab.data.batches import Batch
 from gptlab.model.gpt import GPT
 from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine
@@ -110,7 +111,7 @@ def _sees_the_future(model: GPT, ids: Tensor, machine: Machine) -> bool:
 
 def _step(subject: TinyModel, machine: Machine, seed: int, results: dict[str, Tensor]) -> _Outcome:
     trainer = Trainer(subject.randomized(), subject.config(), machine)
-    batches = trainer.batches(subject.ids("device"), in_update=4)
+    batches = trainer.micro_batches(Batch.from_sequences(subject.ids("device")))
     weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
     before = _joined(weights)
 
@@ -119,11 +120,11 @@ def _step(subject: TinyModel, machine: Machine, seed: int, results: dict[str, Te
 
     if machine.precision == "fp16":
         trainer.scaler = torch.amp.GradScaler(machine.device.type, init_scale=2.0**100)
-        trainer.update(seed, batches, lr_scale=1)
+        trainer.step(seed, batches, lr_scale=1)
         if not torch.equal(_joined(weights), before):
             return _Outcome(results, "A step whose gradients overflow is not skipped.")
         trainer.scaler.update(new_scale=64.0)
-    trainer.update(seed, batches, lr_scale=1, before_clipping=keep_gradients)
+    trainer.step(seed, batches, lr_scale=1, before_clipping=keep_gradients)
     # Adam takes a whole step for a gradient that is mere rounding, so such steps count for little.
     updates = (_joined(weights) - before) * results["gradients"].abs()
     return _Outcome(results | {"updates": updates}, None)

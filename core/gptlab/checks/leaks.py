@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gptlab.checks.tiny_model import TINY_VOCAB_SIZE, TinyModel, differ, reseed, seeded_logits
+from gptlab.data.batches import Batch
 from gptlab.model.gpt import GPT
 from gptlab.model.head import Prediction
-from gptlab.model.instrument import wrap_method
 from gptlab.model.modifier import modifiers_of
+from gptlab.model.patching import wrap_method
 from gptlab.model.slots import Extras
 
 Part = tuple[slice, slice]
@@ -72,7 +73,7 @@ def other_rows(subject: TinyModel) -> str | None:
 
 def target(subject: TinyModel) -> str | None:
     window = torch.cat([subject.ids("target"), subject.ids("end")[:, :1]], dim=1)
-    ids, targets = window[:, :-1], window[:, 1:]
+    ids, targets, _ = Batch.from_sequences(window)
     first, again = (_given_targets(subject, ids, targets) for _ in range(2))
     if differ(first.logits_after, again.logits_after):
         return None  # noise of its own, which nothing can be told from
@@ -84,7 +85,8 @@ def target(subject: TinyModel) -> str | None:
         )
     changed, place = window.clone(), subject.context // 2 + 1
     changed[:, place] = (window[:, place] + 1) % TINY_VOCAB_SIZE
-    other = _given_targets(subject, changed[:, :-1], changed[:, 1:])
+    batch = Batch.from_sequences(changed)
+    other = _given_targets(subject, batch.inputs, batch.targets)
     calls = zip(first.predictions, again.predictions, other.predictions, strict=False)
     for (hidden, wanted), (repeated, _), (other_hidden, other_wanted) in calls:
         if wanted.shape != other_wanted.shape or differ(hidden, repeated):

@@ -23,6 +23,7 @@ from gptlab.support.errors import short_list
 from gptlab.support.seeds import generator_for
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.progress import Progress
+from gptlab.training.step import total_loss
 
 _NOT_FINITE = "Look for a root, a logarithm or a division at zero, or a query that sees no key."
 
@@ -77,7 +78,7 @@ def loss_rows(subject: TinyModel) -> str | None:
 
 def _backward(model: GPT, subject: TinyModel) -> Tensor:
     output = model.train()(subject.ids("inputs", rows=16), subject.ids("targets", rows=16))
-    total: Tensor = sum(output.losses.values(), output.value)
+    total = total_loss(output)
     total.backward()
     return total
 

@@ -15,9 +15,10 @@ from torch import Tensor
 from gptlab.config.choices import join_choices, parse_choices
 from gptlab.config.registry import Registry, Variant
 from gptlab.config.resolve import Config, resolve
+from gptlab.data.batches import Batch
 from gptlab.model.build import build_model
 from gptlab.model.gpt import GPT
-from gptlab.model.weights import parameter_slices
+from gptlab.model.roles import parameter_slices
 from gptlab.plugins.load import resolve_all
 from gptlab.support.seeds import generator_for
 from gptlab.training.machine import Machine
@@ -91,8 +92,8 @@ class TinyModel:
     def train(self, trainer: Trainer, steps: int) -> float:
         """On one batch, again and again. Returns the last loss."""
         schedule = build_schedule(self.config(), steps)
-        batches = trainer.batches(self.ids("train"), in_update=4)
-        updates = [trainer.update(step, batches, schedule(step)) for step in range(1, steps + 1)]
+        batches = trainer.micro_batches(Batch.from_sequences(self.ids("train")))
+        updates = [trainer.step(step, batches, schedule(step)) for step in range(1, steps + 1)]
         return float(updates[-1].loss)
 
 

@@ -1,8 +1,9 @@
-"""Which windows of the text each update trains on, and which ones evaluation scores."""
+"""Batches: which sequences of the text each step trains on, and which ones evaluation scores."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,55 +17,100 @@ from gptlab.support.seeds import seed_for
 _SHUFFLE_BLOCK = 4096
 
 
+class Batch(NamedTuple):
+    """Token ids with their targets and a loss mask. Each tensor is (batch, time)."""
+
+    inputs: Tensor
+    targets: Tensor
+    mask: Tensor | None = None
+    """True for the targets that count in the loss. None if all do."""
+
+    @classmethod
+    def from_sequences(cls, sequences: Tensor) -> "Batch":
+        """Make a batch for next-token prediction from sequences of time + 1 tokens each."""
+        # Copies, so that a plugin that edits its inputs in place cannot change its targets.
+        inputs = sequences[:, :-1].clone(memory_format=torch.contiguous_format)
+        targets = sequences[:, 1:].clone(memory_format=torch.contiguous_format)
+        return cls(inputs, targets)
+
+    @property
+    def args(self) -> tuple[Tensor, ...]:
+        """The arguments for the model's `forward`: the inputs, the targets and any mask."""
+        return tuple(tensor for tensor in self if tensor is not None)
+
+    @property
+    def target_count(self) -> int:
+        """The number of targets that count in the loss."""
+        return self.targets.numel() if self.mask is None else int(self.mask.sum())
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return the batch with `function` applied to each of its tensors."""
+        mask = None if self.mask is None else function(self.mask)
+        return Batch(function(self.inputs), function(self.targets), mask)
+
+    def split(self, size: int) -> list["Batch"]:
+        """Split into batches of at most `size` sequences."""
+        inputs, targets = self.inputs.split(size), self.targets.split(size)
+        masks = [None] * len(inputs) if self.mask is None else self.mask.split(size)
+        return [Batch(*parts) for parts in zip(inputs, targets, masks, strict=True)]
+
+
 @dataclass(frozen=True)
 class BatchSampler:
-    """A pure function of the step, so a resume at any world size needs only that."""
+    """Chooses each step's sequences from the seed and the step alone, so it has no state."""
 
     count: int
+    """The number of sequences in one epoch."""
     stride: int
     context: int
     sequences_per_step: int
     seed: int
     whole_epochs: bool
-    """Whether an epoch ends with a short update. Otherwise updates run on into the next epoch."""
+    """Whether an epoch ends with a smaller batch. Otherwise a batch runs on into the next epoch."""
     steps: int
 
     @classmethod
     def plan(cls, config: Config, train_tokens: int) -> "BatchSampler":
+        """Make a run's sampler, turning its budget of epochs or tokens into steps."""
         training, context = config.training, config.model.context
-        stride, per_update = config.data.stride or context, training.sequences_per_step
+        stride, per_step = config.data.stride or context, training.sequences_per_step
         count = (train_tokens - context - 1) // stride + 1
         if training.epochs:
-            steps = training.epochs * -(-count // per_update)
+            steps = training.epochs * _ceil_div(count, per_step)
         else:
-            steps = training.steps or -(-(training.tokens or 0) // (per_update * context))
-        return cls(count, stride, context, per_update, training.seed, bool(training.epochs), steps)
+            steps = training.steps or _ceil_div(training.tokens or 0, per_step * context)
+        return cls(count, stride, context, per_step, training.seed, bool(training.epochs), steps)
 
-    def seen(self, step: int) -> int:
-        """How many windows the first `step` updates train on."""
+    def sequences_seen(self, step: int) -> int:
+        """Return how many sequences the first `step` steps train on."""
         if not self.whole_epochs:
             return step * self.sequences_per_step
-        epochs, updates = divmod(step, -(-self.count // self.sequences_per_step))
-        return epochs * self.count + updates * self.sequences_per_step
+        epochs, steps = divmod(step, _ceil_div(self.count, self.sequences_per_step))
+        return epochs * self.count + steps * self.sequences_per_step
 
     def tokens_seen(self, step: int) -> int:
-        return self.seen(step) * self.context
+        """Return how many tokens the first `step` steps train on."""
+        return self.sequences_seen(step) * self.context
 
     def starts(self, step: int) -> list[int]:
-        """Where the windows of update `step` begin. Updates count from 1."""
+        """Return the offset in the text of each of a step's sequences. Steps count from 1."""
         starts = []
-        for number in range(self.seen(step - 1), self.seen(step)):
+        for number in range(self.sequences_seen(step - 1), self.sequences_seen(step)):
             epoch, index = divmod(number, self.count)
             block, offset = divmod(index, _SHUFFLE_BLOCK)
             starts.append(_shuffled(self.count, self.seed, epoch, block)[offset] * self.stride)
         return starts
 
 
+def _ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
 @functools.lru_cache(maxsize=4)
 def _shuffled(count: int, seed: int, epoch: int, block: int) -> list[int]:
-    """One block of a permutation of range(count), made without holding the rest.
+    """Return one block of an epoch's random permutation of range(count), without making the rest.
 
-    A Feistel network permutes all numbers of some width; applying it again to those that land
+    A Feistel network permutes all numbers of some bit width. Applying it again to those that land
     past `count` leaves a permutation of the ones below.
     """
     half = max(4, (count.bit_length() + 1) // 2)
@@ -86,22 +132,23 @@ def _shuffled(count: int, seed: int, epoch: int, block: int) -> list[int]:
     return shuffled
 
 
-def share_of(starts: list[int], rank: int, ranks: int) -> list[int]:
-    """Ranks share an update's windows. They never multiply them."""
+def shard(starts: list[int], rank: int, ranks: int) -> list[int]:
+    """Return one rank's part of a step's sequences. More ranks never make the step larger."""
     return starts[rank::ranks]
 
 
-def gather(tokens: Tokens, starts: Sequence[int], context: int) -> Tensor:
-    """(window, context + 1): inputs, and the targets one to their right."""
-    return torch.from_numpy(np.stack([tokens.read(start, start + context + 1) for start in starts]))
+def read_batch(tokens: Tokens, starts: Sequence[int], context: int) -> Batch:
+    """Read the sequences of `context` tokens that begin at `starts`, with their targets."""
+    sequences = np.stack([tokens.read(start, start + context + 1) for start in starts])
+    return Batch.from_sequences(torch.from_numpy(sequences))
 
 
-def scoring_batches(
+def eval_batches(
     tokens: Tokens, length: int, context: int, batch_size: int, end_of_text: int | None
-) -> Iterator[Tensor]:
-    """Windows that predict each of the first `length` tokens once, the short last one included.
+) -> Iterator[Batch]:
+    """Yield batches in which each of the first `length` tokens is a target exactly once.
 
-    The first is predicted from end-of-text, or left out if the vocabulary has no known one.
+    The first token is predicted from `end_of_text`, or left out if that is None.
     """
     first = 1 if end_of_text is None else 0
     for start in range(first, length, context * batch_size):
@@ -109,8 +156,8 @@ def scoring_batches(
         ids = torch.from_numpy(tokens.read(max(0, start - 1), end))
         if start == 0:
             ids = torch.cat((torch.tensor([end_of_text]), ids))
-        full, tail = divmod(end - start, context)
-        if full:
-            yield ids.unfold(0, context + 1, context)
+        full_sequences, tail = divmod(end - start, context)
+        if full_sequences:
+            yield Batch.from_sequences(ids.unfold(0, context + 1, context))
         if tail:
-            yield ids[None, -tail - 1 :]
+            yield Batch.from_sequences(ids[None, -tail - 1 :])

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gptlab.events import Backpropagated, Event, Listener, Logged
 from gptlab.support.console import note
-from gptlab.training.loop import Keep
 
 
 class PluginListener:
@@ -16,7 +15,7 @@ class PluginListener:
         self._refused: set[str] = set()
         self._raised: BaseException | None = None
 
-    def first(self, event: Event | Keep) -> None:
+    def first(self, event: Event) -> None:
         # Only for those that ask, since a listener may store or print every event that it hears.
         if isinstance(event, Backpropagated) and hasattr(self._listener, "before_clipping"):
             self._measure(self._listener.before_clipping, event)
@@ -26,11 +25,11 @@ class PluginListener:
             except BaseException as error:  # one that stops a run at a row still gets it written
                 self._raised = error
 
-    def last(self, event: Event | Keep) -> None:
+    def last(self, event: Event) -> None:
         raised, self._raised = self._raised, None
         if raised:
             raise raised
-        if not isinstance(event, Backpropagated | Logged | Keep):
+        if not isinstance(event, Backpropagated | Logged):
             self._listener(event)
 
     def _measure(self, listener: Listener, event: Backpropagated | Logged) -> None:

@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gptlab.events import Backpropagated, Event, Stepped
 from gptlab.model.gpt import GPT, TensorFunction
-from gptlab.model.instrument import wrap_layers
-from gptlab.training.loop import Keep
+from gptlab.model.patching import wrap_layers
 
 _MOST_TOKENS = 4096
 
@@ -25,7 +24,7 @@ class Probes:
         self._before: dict[nn.Parameter, Tensor] = {}
 
     @torch.no_grad()
-    def __call__(self, event: Event | Keep) -> None:
+    def __call__(self, event: Event) -> None:
         if isinstance(event, Backpropagated):
             self._metrics = event.metrics
             if {"activations", "attention"} & {*self._wanted}:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from gptlab.events import Ended, Event, Logged, Noted, Sampled, Started, Stepped
 from gptlab.support.console import format_count, format_duration, note, progress_bar
-from gptlab.training.loop import Keep
 
 _PLAIN_LINE_EVERY = 15.0
 """Seconds between lines where there is no terminal to draw a bar on."""
@@ -18,7 +17,7 @@ class Terminal:
         self._steps = 0
         self._last_line = time.monotonic()
 
-    def __call__(self, event: Event | Keep) -> None:
+    def __call__(self, event: Event) -> None:
         match event:
             case Started(step=step, steps=steps):
                 self._steps = steps

@@ -23,7 +23,6 @@ from gptlab.storage.folder import RunFolder, RunRecord
 from gptlab.support.console import note, note_once, shell_quote
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import write_record
-from gptlab.training.loop import Keep
 from gptlab.training.progress import AXES
 
 INIT_SECONDS = 8.0
@@ -208,7 +207,7 @@ class WandbListener:
         self._config, self._record = config, record
         self._client: WandbRun | None = None
 
-    def __call__(self, event: Event | Keep) -> None:
+    def __call__(self, event: Event) -> None:
         try:
             self._handle(event)
         except GptlabError:
@@ -217,7 +216,7 @@ class WandbListener:
             self._client = None
             note(f"W&B failed ({type(error).__name__}: {error}). Training goes on without it.")
 
-    def _handle(self, event: Event | Keep) -> None:
+    def _handle(self, event: Event) -> None:
         if isinstance(event, Started):
             self._client = self._start(event)
         if self._client is None:

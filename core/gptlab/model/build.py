@@ -1,9 +1,7 @@
 """From a config to a model: filling each slot with its variant and that variant's modifiers."""
 
-import inspect
 from collections import Counter
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,9 +17,9 @@ from gptlab.model.context import Position
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
 from gptlab.model.modifier import Modifier
+from gptlab.model.patching import attach_modifiers, build_only_layers, mark_if_takes_context
 from gptlab.model.roles import set_role
 from gptlab.model.slots import Spec
-from gptlab.model.stacking import stack
 from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
 
@@ -115,10 +113,10 @@ class _Builder:
             raise GptlabError(f"{as_flag(base)} must build a {wanted.__name__}, not {module!r}.")
         if isinstance(module, Modifier):
             raise GptlabError(f"{as_flag(base)} is a Modifier, so give Variant the class itself.")
-        if slot == "ffn" and "context" in inspect.signature(module.forward).parameters:
-            vars(module)["_wants_context"] = True
+        if slot == "ffn":
+            mark_if_takes_context(module)
         if isinstance(module, Stack) and self.only is not None:
-            vars(module)["build_block"] = partial(_if_among, self.only, module.build_block)
+            build_only_layers(module, self.only)
         if (module, value) not in self._stacks:
             self._stacks[module, value] = chosen
             self._modify(module, slot, chosen, spec, is_inner)
@@ -140,7 +138,7 @@ class _Builder:
         if self._init and not is_inner and (own := self._init.modifier(slot, spec)):
             modifiers["init"] = set_role(own, variant=f"--init {self.config.model.init}")
         if modifiers:
-            stack(module, slot, modifiers)
+            attach_modifiers(module, slot, modifiers)
 
     def _build(self, variant: Variant, spec: Spec, *site: object) -> Any:
         self.variants[variant.slot, variant.name] = None
@@ -156,10 +154,6 @@ class _Builder:
                 self._open.pop()
 
 
-def _if_among(layers: Collection[int], build: Callable[[Spec], nn.Module], spec: Spec) -> nn.Module:
-    return build(spec) if spec.layer in layers else _EmptyBlock()
-
-
 class _SkipMetaInit(TorchFunctionMode):
     """A meta tensor has no values, yet drawing them takes milliseconds and imports the compiler."""
 
@@ -167,8 +161,3 @@ class _SkipMetaInit(TorchFunctionMode):
         if func is nn.init.normal_ and kwargs["tensor"].is_meta:
             return kwargs["tensor"]
         return func(*args, **(kwargs or {}))
-
-
-class _EmptyBlock(nn.Module):
-    def forward(self, x: Any, context: object) -> Any:
-        return x

@@ -1,8 +1,9 @@
-"""What a module is told beside its input: the tokens, their positions and their past."""
+"""Position schemes, and the context: what a module gets besides its input in a forward pass."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gptlab.model.cache import Cache
@@ -10,23 +11,23 @@ from gptlab.model.slots import Output, Spec
 
 
 class Position(nn.Module):
-    """One for each model. Every method does nothing until a scheme overrides it."""
+    """How a model learns the order of its tokens. Each method does nothing unless overridden."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor | Output[Tensor]:
-        """Add to the token embeddings, (batch, time, width)."""
+        """Return the token embeddings, (batch, time, width), with their positions added."""
         return x
 
     def transform(
         self, q: Tensor, k: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor] | Output[tuple[Tensor, Tensor]]:
-        """Change queries and keys, (batch, head, time, size), before keys are cached."""
+        """Change the queries and keys, (batch, head, time, size), before the keys are cached."""
         return q, k
 
     def bias(self, queries: Tensor, keys: Tensor) -> Tensor | Output[Tensor] | None:
-        """A term to add to the scores, (head, query, key), given the positions of both."""
+        """Return a term to add to attention's scores, (head, query, key), given their positions."""
         return None
 
 
@@ -42,10 +43,33 @@ class LearnedPosition(Position):
         return x + vectors
 
 
+BoundModifiers = tuple[tuple[Any, Tensor], ...]
+"""Modifiers, each with the input of the attention that it is stacked on."""
+
+
+class AttentionModifiers(NamedTuple):
+    """The modifiers of the attention that is running, by the hook that they override."""
+
+    on_qkv: BoundModifiers = ()
+    on_scores: BoundModifiers = ()
+    on_heads: BoundModifiers = ()
+    after_attend: BoundModifiers = ()
+    """Those with `on_heads`, when the attention has a `forward` that does not call it."""
+    reach: int | None = None
+    """How many of the latest keys their masks leave visible, if they promise a limit."""
+
+    @property
+    def cache_limit(self) -> int | None:
+        """How many earlier tokens the KV cache must keep, or None for all of them."""
+        return self.reach - 1 if self.reach else None
+
+
 @dataclass(frozen=True)
 class Context:
+    """What all the modules of one forward pass can read: the tokens, their positions, the cache."""
+
     positions: Tensor
-    """(time,): where each input token stands, counting those in the cache."""
+    """(time,): the position of each input token, counting the tokens in the cache."""
     position: Position
     _cache: Cache | None = None
     ids: Tensor = field(default=None)  # type: ignore[assignment]
@@ -53,15 +77,17 @@ class Context:
     shared: dict[Any, Any] = field(default_factory=dict)
     """Tensors that a block leaves for later ones. It starts empty in every pass."""
     head: nn.Module = field(default=None, kw_only=True)  # type: ignore[assignment]
-    _modifiers: tuple[tuple[Any, Tensor], ...] = ()
-    """Those of the attention that is running, each with that attention's input."""
-    _reach: int | None = None
-    """Their masks hide all but so many keys, so the others need no cache and no product."""
+    """The model's output layer."""
+    _modifiers: AttentionModifiers = AttentionModifiers()  # noqa: RUF009 (a tuple)
 
     def remember(
         self, owner: nn.Module, *tensors: Tensor, last: int | None = None
     ) -> tuple[Tensor, ...]:
-        """`tensors` (..., time, size), each preceded by all or the `last` of its earlier tokens."""
+        """Cache `tensors`, (..., time, size), and return each with its earlier tokens in front.
+
+        With `last`, only that many earlier tokens are kept. In training there is no cache, and
+        the tensors are returned as they are.
+        """
         if self._cache is None:
             return tensors
         if last is None:
@@ -69,9 +95,18 @@ class Context:
         return self._cache.slide(owner, *tensors, last=last)
 
     def state(self, owner: nn.Module) -> dict[Any, Any]:
-        """What `owner` left in it while decoding earlier tokens. Empty at a text's start."""
+        """Return a dict in which `owner` can keep state between decoding calls. It starts empty."""
         return {} if self._cache is None else self._cache.state(owner)
 
     def call(self, module: nn.Module, x: Tensor) -> Any:
-        """For a feed-forward, which gets the context only if its `forward` asks for one."""
-        return module(x, self) if getattr(module, "_wants_context", False) else module(x)
+        """Call a feed-forward on `x`, and pass it this context if its `forward` takes one."""
+        return module(x, self) if getattr(module, "_takes_context", False) else module(x)
+
+
+def make_context(
+    ids: Tensor, position: Position, head: nn.Module, cache: Cache | None = None
+) -> Context:
+    """Return the context for a forward pass over `ids`, which follow any tokens in `cache`."""
+    offset = cache.begin_pass(ids.shape[1]) if cache else 0
+    positions = torch.arange(ids.shape[1], device=ids.device) + offset
+    return Context(positions, position, cache, ids, head=head)

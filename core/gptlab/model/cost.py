@@ -9,9 +9,8 @@ from torch import nn
 from gptlab.model.cache import Cache
 from gptlab.model.gpt import GPT
 from gptlab.model.modifier import modifiers_of
-from gptlab.model.roles import LINEAR_LAYERS, role_of, walk_modules
+from gptlab.model.roles import LINEAR_LAYERS, parameter_slices, role_of, walk_modules
 from gptlab.model.slots import Spec
-from gptlab.model.weights import parameter_slices
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _SLOPE
 _QUERIES = 64
-_FEWEST_IN_A_BAND, _MOST_BANDS = 32, 8
 _BF16_LANES = 32
 LONGEST_BY_HAND = 1024
 """Attention by hand keeps its weights, which grow as the square of this."""
@@ -101,28 +99,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) ->
     )
 
 
-def bands(length: int, reach: int | None) -> list[tuple[slice, slice]]:
-    """Runs of queries, each with the keys that it can see. Small ones would cost more to launch."""
-    if reach is None:
-        return [(slice(0, length), slice(0, length))]
-    size = max(reach, _FEWEST_IN_A_BAND, -(-length // _MOST_BANDS))
-    ends = [(start, min(start + size, length)) for start in range(0, length, size)]
-    return [(slice(start, end), slice(max(0, start - reach + 1), end)) for start, end in ends]
-
-
-def keys_per_query(length: int, reach: int | None) -> float:
-    """The scores in its `bands`, masked ones included."""
-    sizes = [(q.stop - q.start) * (k.stop - k.start) for q, k in bands(length, reach)]
-    return float(sum(sizes) / length)
-
-
-def scores(q: Tensor, k: Tensor) -> Tensor:
+def attention_scores(q: Tensor, k: Tensor) -> Tensor:
     """The first half of `attention`, (batch, head, query, key)."""
     keys = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     return torch.matmul(q * q.shape[-1] ** -0.5, keys.mT)
 
 
-def mix(scores: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+def attend_with_scores(scores: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
     """The second half."""
     if mask is None:
         queries, keys = scores.shape[-2:]
@@ -175,6 +158,8 @@ def padded_logits(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, F.pad(weight, (0, 0, 0, -len(weight) % 64)))[..., : len(weight)]
 
 
+IGNORE_INDEX = -100
+"""A target that does not count in the loss, as in `F.cross_entropy`."""
 _MIN_ROWS = 256
 _CHUNK_LOGITS = 2**19
 _UNDERFLOW = 80
@@ -183,9 +168,10 @@ _UNDERFLOW = 80
 
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The mean cross-entropy of `targets` under the logits x · weightᵀ."""
-    x, targets = rearrange(x, "batch time width -> (batch time) width"), targets.flatten()
-    if not is_chunked(x):
+    x, targets = x.flatten(0, -2), targets.flatten()
+    if not uses_chunks(x):
         return F.cross_entropy(logits(x, weight).float(), targets)
+    x, targets = drop_ignored(x, targets)
     if is_cpu_bf16(x):
         x = x.bfloat16()
     learn = torch.is_grad_enabled()
@@ -194,12 +180,18 @@ def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return loss
 
 
-def is_chunked(x: Tensor) -> bool:
+def drop_ignored(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Remove the tokens whose target is `IGNORE_INDEX` from (token, width) and (token,)."""
+    counts = targets != IGNORE_INDEX
+    return (x, targets) if counts.all() else (x[counts], targets[counts])
+
+
+def uses_chunks(x: Tensor) -> bool:
     """Whether the logits of `x` are made a few rows at a time, under any head and loss."""
     return is_plain_cpu(x) or (is_cpu_bf16(x) and not torch.compiler.is_compiling())
 
 
-def chunk_rows(vocab_size: int) -> int:
+def fused_chunk_size(vocab_size: int) -> int:
     return max(_MIN_ROWS, _CHUNK_LOGITS // vocab_size)
 
 
@@ -213,7 +205,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learn: bool) -> Tensor:
-        count, rows = len(x), chunk_rows(len(weight))
+        count, rows = len(x), fused_chunk_size(len(weight))
         losses = weight.new_empty(count, 1)
         if learn:
             ctx.grads = grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)

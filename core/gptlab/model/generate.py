@@ -17,7 +17,7 @@ from gptlab.config.options import option
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.cache import Cache
 from gptlab.model.gpt import GPT
-from gptlab.model.head import logits_of
+from gptlab.model.head import compute_logits
 from gptlab.support.seeds import generator_for
 
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -52,7 +52,7 @@ def generate(
         new, past = (ids[cache.length :], cache) if len(ids) <= window else (ids[-window:], None)
         with sdpa_kernel(_ALL_BUT_CUDNN):
             x = model.features(torch.tensor([new], device=model.device), past)
-        logits = logits_of(model.head, x.value[0, -1]).float().cpu()
+        logits = compute_logits(model.head, x.value[0, -1]).float().cpu()
         ids.append(draw(logits.index_fill_(0, banned, -math.inf), sampling, generator))
         yield ids[-1]
 

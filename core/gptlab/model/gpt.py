@@ -1,19 +1,22 @@
-"""The whole model: an embedding, a stack of blocks, a final norm, the head and the loss."""
+"""The whole model: an embedding, a stack of blocks, a final norm, the head and the loss.
+
+`spec.build(slot)` builds the variant that the run has chosen for that slot: GPT-2's own part by
+default. Any part may return auxiliary losses and metrics with its value, and `extras.take` collects
+those and returns the plain value.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
-from torch.utils.checkpoint import checkpoint
 
 from gptlab.model.cache import Cache
-from gptlab.model.context import Context, Position
-from gptlab.model.head import Prediction, logits_of, mean_loss
+from gptlab.model.context import Context, Position, make_context
+from gptlab.model.execution import layer_functions
+from gptlab.model.fast import IGNORE_INDEX
+from gptlab.model.head import Prediction, compute_logits, mean_loss
 from gptlab.model.init import Init
 from gptlab.model.layers import Dropout
 from gptlab.model.modifier import modifiers_of
@@ -34,7 +37,7 @@ class Block(nn.Module):
         self.dropout = Dropout(spec.dropout)
 
     def join(self, x: Tensor, norm: TensorFunction, branch: TensorFunction) -> Tensor:
-        """How a branch and its norm meet the residual stream."""
+        """Add a branch to the residual stream, with its norm in front (pre-norm)."""
         return x + branch(norm(x))
 
     def forward(self, x: Tensor, context: Context) -> Output[Tensor]:
@@ -53,13 +56,13 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    """Each layer has a block of its own, and they run once, in order."""
+    """Runs the layers once each, in order. Each layer has a block of its own."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
 
     def build_block(self, spec: Spec) -> nn.Module:
-        """For `spec.layer`."""
+        """Return the block for the layer numbered `spec.layer`."""
         return spec.build("block")
 
     def forward(self, x: Tensor, context: Context, layers: Sequence[TensorFunction]) -> Any:
@@ -69,8 +72,10 @@ class Stack(nn.Module):
 
 
 class GPT(nn.Module):
+    """A decoder-only transformer whose every part is a variant."""
+
     variants: list[tuple[str, str]]
-    """The slot and the name of each one that was built into it."""
+    """The slot and the name of each variant that was built into it."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -81,68 +86,46 @@ class GPT(nn.Module):
         self.position = cast(Position, spec.build("pos"))
         self.dropout = Dropout(spec.dropout)
         self.stack = cast(Stack, spec.build("stack"))
-        layers = (dataclasses.replace(spec, layer=layer) for layer in range(spec.layers))
-        self.blocks = nn.ModuleList(map(self.stack.build_block, layers))
+        self.blocks = nn.ModuleList(
+            self.stack.build_block(dataclasses.replace(spec, layer=layer))
+            for layer in range(spec.layers)
+        )
         self.norm = spec.build("norm")
         self.head = spec.build("lm_head")
         self.loss = spec.build("loss")
         self._loss_modifiers = tuple(modifiers_of(self.loss))
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Output[Tensor]:
-        """From ids (batch, time) to what the head reads, (batch, time, width)."""
-        extras, context = Extras(), self._context(ids, cache)
-
-        def run(layer: int, x: Tensor) -> Tensor:
-            block: Callable[..., Any] = self.blocks[layer]
-            if self.recompute_activations and self.training:
-                block = partial(_recomputed, block)
-            with cache.turn_of(layer) if cache else nullcontext():
-                y: Tensor = extras.take(block(x, context), f"/layer_{layer}")
-            return y
-
+        """Return the final hidden states, (batch, time, width), for token ids (batch, time)."""
+        extras = Extras()
+        context = make_context(ids, self.position, self.head, cache)
+        layers = layer_functions(self.blocks, context, extras, self.recompute_activations)
         x = self.dropout(extras.take(self.embedding(ids, context)))
-        x = extras.take(self.stack(x, context, [partial(run, i) for i in range(len(self.blocks))]))
-        if cache:
-            cache.advance(ids.shape[1])
+        x = extras.take(self.stack(x, context, layers))
         return extras.attach(self.norm(x))
 
     def logits(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
-        """Scores for the token after each of `ids`, (batch, time, vocabulary)."""
-        return logits_of(self.head, self.features(ids, cache).value)
+        """Return the logits of the token after each of `ids`, (batch, time, vocabulary)."""
+        return compute_logits(self.head, self.features(ids, cache).value)
 
-    def forward(self, ids: Tensor, targets: Tensor) -> Output[Tensor]:
-        """The mean cross-entropy of `targets`, with the variants' losses and metrics beside it."""
-        extras, size = Extras(), self.spec.vocab_size
+    def forward(self, ids: Tensor, targets: Tensor, mask: Tensor | None = None) -> Output[Tensor]:
+        """Return the mean cross-entropy of `targets`, with the variants' losses and metrics.
+
+        `mask` is true for the targets that count. Without one, all do.
+        """
+        extras, vocab_size = Extras(), self.spec.vocab_size
         x = extras.take(self.features(ids))
-        if not self.training:  # so no loss can flatter its verdict
-            return extras.attach(mean_loss(self.head, None, x, targets, size))
-        loss = extras.take(mean_loss(self.head, self.loss, x, targets, size))
+        if mask is not None:
+            targets = targets.masked_fill(~mask, IGNORE_INDEX)
+        if not self.training:  # plain cross-entropy, so that no loss variant can flatter its score
+            return extras.attach(mean_loss(self.head, None, x, targets, vocab_size, mask))
+        loss = extras.take(mean_loss(self.head, self.loss, x, targets, vocab_size, mask))
         for modifier in self._loss_modifiers:
-            prediction = Prediction(x, targets, self._context(ids), self.head, size)
-            extras.take(Output(x, modifier.on_prediction(prediction)))
+            context = make_context(ids, self.position, self.head)
+            losses = modifier.on_prediction(Prediction(x, targets, context, self.head, vocab_size))
+            extras.take(Output(x, losses))
         return extras.attach(loss)
-
-    def _context(self, ids: Tensor, cache: Cache | None = None) -> Context:
-        positions = torch.arange(ids.shape[1], device=ids.device) + (cache.length if cache else 0)
-        return Context(positions, self.position, cache, ids, head=self.head)
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
-
-
-def _recomputed(block: Callable[..., Any], x: Tensor, context: Context) -> Any:
-    """The backward pass runs the block again, and it must find `shared` as it first did."""
-    before = tree_map(lambda leaf: leaf, context.shared)
-
-    def run(x: Tensor) -> Any:
-        # The compiler lets a recomputed function change only what it has made itself.
-        own = dataclasses.replace(context, shared={}) if torch.compiler.is_compiling() else context
-        own.shared.clear()
-        own.shared.update(tree_map(lambda leaf: leaf, before))
-        return block(x, own), dict(own.shared)
-
-    result, after = checkpoint(run, x, use_reentrant=False)
-    context.shared.clear()
-    context.shared.update(after)
-    return result

@@ -1,4 +1,4 @@
-"""From hidden states to logits and to the training loss, a few rows at a time."""
+"""From hidden states to logits and to the training loss, a chunk of tokens at a time."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from gptlab.model import fast
@@ -18,7 +17,7 @@ K = TypeVar("K")
 
 
 class CrossEntropy(nn.Module):
-    """−ln softmax(logits)[target], for each row."""
+    """−ln softmax(logits)[target], for each token."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -27,121 +26,153 @@ class CrossEntropy(nn.Module):
         return F.cross_entropy(logits, targets, reduction="none")
 
 
-def logits_of(head: nn.Module, hidden: Tensor) -> Tensor:
-    """A head always gets (row, width), so that sampling and validation cannot differ."""
+def compute_logits(head: nn.Module, hidden: Tensor) -> Tensor:
+    """Apply the output layer to hidden states of any shape (..., width)."""
+    # A head always gets (token, width), so that it cannot treat sampling and validation apart.
     logits: Tensor = Extras().take(head(hidden.reshape(-1, hidden.shape[-1])))
     return logits.view(*hidden.shape[:-1], -1)
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a loss is told about a batch."""
+    """What a modifier of the loss gets to know about a batch."""
 
     hidden: Tensor
-    """(batch, time, width): what the head reads."""
+    """(batch, time, width): the final hidden states, which the head reads."""
     targets: Tensor
-    """(batch, time): the token after each."""
+    """(batch, time): the next token at each position, or -100 where the batch masks it."""
     context: Context
-    """For any block of the loss's own."""
+    """For running a block that belongs to the loss."""
     _head: nn.Module
     _vocab_size: int
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """By the run's head, all at once."""
-        return logits_of(self._head, hidden)
+        """Apply the model's head to `hidden`, computing all the logits at once."""
+        return compute_logits(self._head, hidden)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The mean under the run's head, without holding all the logits."""
+        """Return the mean cross-entropy under the model's head, without holding all the logits."""
         return mean_loss(self._head, None, hidden, targets, self._vocab_size).value
 
 
 def mean_loss(
-    head: nn.Module, loss: nn.Module | None, hidden: Tensor, targets: Tensor, vocab_size: int
+    head: nn.Module,
+    loss: nn.Module | None,
+    hidden: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    mask: Tensor | None = None,
 ) -> Output[Tensor]:
-    """Its value is always the plain cross-entropy. Given `loss`, it has the gradient of that.
+    """Return the mean cross-entropy of the `targets` that `mask` selects, from hidden states.
 
-    The gradient includes the named terms, which are returned only to be logged.
+    The value is always the plain cross-entropy, so that runs can be compared. Given a `loss`
+    variant, the gradient is that variant's, its named terms included. Those are returned only to
+    be logged.
     """
+    hidden, targets = hidden.flatten(0, 1), targets.flatten()
+    if mask is not None:
+        hidden, targets = hidden[mask.flatten()], targets[mask.flatten()]
     if is_fused(head, loss):
         return Output(fast.head_loss(hidden, head.get_parameter("weight"), targets))
 
-    def of_rows(rows: Tensor, wanted: Tensor) -> "Output[Tensor]":  # quoted for the compiler
+    def chunk_loss(hidden: Tensor, targets: Tensor) -> "Output[Tensor]":  # quoted for the compiler
         extras = Extras()
-        logits = extras.take(head(rows)).float()
-        if loss is None or _is_plain(loss, CrossEntropy):
-            reported = objective = F.cross_entropy(logits, wanted)
+        logits = extras.take(head(hidden)).float()
+        if loss is None or _is_unmodified(loss, CrossEntropy):
+            reported = objective = F.cross_entropy(logits, targets)
         else:
-            reported = F.cross_entropy(logits.detach(), wanted)
-            objective = extras.take(loss(logits, wanted)).mean()
+            reported = F.cross_entropy(logits.detach(), targets)
+            objective = extras.take(loss(logits, targets)).mean()
             extras.take(Output(objective, metrics={"train/objective": objective}))
         _, terms, metrics = extras.attach(objective)
         total = objective if loss is None else sum(terms.values(), objective)
         logged = {name: term.detach() for name, term in terms.items()}
-        return Output(_with_gradient(reported, total), logged, metrics)
+        return Output(_straight_through(reported, total), logged, metrics)
 
-    rows, wanted = rearrange(hidden, "batch time width -> (batch time) width"), targets.flatten()
-    size = rows_at_once(vocab_size, rows.shape[1])
-    if not fast.is_chunked(rows) or len(rows) <= size:
-        return of_rows(rows, wanted)
-    return _in_chunks(of_rows, rows, wanted, size)
+    if not fast.uses_chunks(hidden):
+        return chunk_loss(hidden, targets)
+    hidden, targets = fast.drop_ignored(hidden, targets)
+    size = chunk_size(vocab_size, hidden.shape[1])
+    if len(hidden) <= size:
+        return chunk_loss(hidden, targets)
+    return _mean_over_chunks(chunk_loss, hidden, targets, size)
 
 
 def is_fused(head: nn.Module, loss: nn.Module | None) -> bool:
-    """GPT-2's own pair is computed as one, by `fast.head_loss`."""
-    return _is_plain(head, Head) and (loss is None or _is_plain(loss, CrossEntropy))
+    """Return whether these are GPT-2's own head and loss, which `fast.head_loss` does as one."""
+    return _is_unmodified(head, Head) and (loss is None or _is_unmodified(loss, CrossEntropy))
 
 
-def rows_at_once(vocab_size: int, width: int) -> int:
-    """Few enough for malloc to reuse their memory, though each chunk makes a whole gradient."""
+def chunk_size(vocab_size: int, width: int) -> int:
+    """Return how many tokens' logits to compute at once under a head or loss that is not fused."""
+    # Few enough for malloc to reuse their memory, but each chunk makes a whole weight gradient.
     return max(2**21 // vocab_size, width // 2, 1)
 
 
 def copies_of_logits(head: nn.Module, loss: nn.Module, passes: float) -> float:
-    """How many the backward pass needs kept, roughly, if the head is run so many times."""
-    return passes * (1 if _is_plain(head, Head) else 2) + (not _is_plain(loss, CrossEntropy))
+    """Estimate how many logits tensors autograd saves if the head runs `passes` times."""
+    per_pass = 1 if _is_unmodified(head, Head) else 2
+    for_the_loss = 0 if _is_unmodified(loss, CrossEntropy) else 1
+    return passes * per_pass + for_the_loss
 
 
-def _is_plain(module: nn.Module, kind: type) -> bool:
-    return type(module) is kind and not hasattr(module, "_is_wrapped")
+def _is_unmodified(module: nn.Module, kind: type) -> bool:
+    """Return whether `module` is exactly of class `kind`, with no modifier around its forward."""
+    return type(module) is kind and not hasattr(module, "_is_patched")
 
 
-def _with_gradient(value: Tensor, of: Tensor) -> Tensor:
-    return value if of is value else value.detach() + (of - of.detach())
+def _straight_through(value: Tensor, gradient_of: Tensor) -> Tensor:
+    """Return a tensor that equals `value` but has the gradient of `gradient_of`."""
+    if gradient_of is value:
+        return value
+    return value.detach() + (gradient_of - gradient_of.detach())
 
 
-def _in_chunks(
-    mean: Callable[[Tensor, Tensor], Output[Tensor]], rows: Tensor, targets: Tensor, size: int
+def _mean_over_chunks(
+    chunk_loss: Callable[[Tensor, Tensor], Output[Tensor]],
+    hidden: Tensor,
+    targets: Tensor,
+    size: int,
 ) -> Output[Tensor]:
-    """Each chunk is turned into its gradients at once, and nothing else of it is kept.
+    """Average `chunk_loss` over chunks of `size` tokens, holding one chunk's logits at a time.
 
-    Checkpointing would keep its graph, whose small nodes stop the heap from reusing the logits.
+    Each chunk is turned into its gradients at once. Activation checkpointing would keep its graph,
+    whose small nodes stop the heap from reusing the logits' memory.
     """
-    inputs = rows.detach().requires_grad_(rows.requires_grad)
-    value, gradients = torch.zeros(()), dict[Tensor, Tensor]()
-    losses, metrics = dict[str, Tensor](), dict[str, Tensor]()
-    for start in range(0, len(rows), size):
-        wanted = targets[start : start + size]
-        part, share = mean(inputs[start : start + size], wanted), len(wanted) / len(rows)
-        _add(gradients, _gradients(part.value), share)
-        _add(losses, part.losses, share)
-        _add(metrics, part.metrics, share)
-        value += part.value.detach() * share
-    # It has those gradients, since it is linear in each tensor.
-    linear = [((rows if x is inputs else x) * slope).sum() for x, slope in gradients.items()]
-    return Output(_with_gradient(value, sum(linear, value)), losses, metrics)
+    inputs = hidden.detach().requires_grad_(hidden.requires_grad)
+    value = torch.zeros(())
+    gradients: dict[Tensor, Tensor] = {}
+    losses: dict[str, Tensor] = {}
+    metrics: dict[str, Tensor] = {}
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        output = chunk_loss(inputs[chunk], targets[chunk])
+        weight = len(targets[chunk]) / len(hidden)
+        _accumulate(gradients, _leaf_gradients(output.value), weight)
+        _accumulate(losses, output.losses, weight)
+        _accumulate(metrics, output.metrics, weight)
+        value += output.value.detach() * weight
+    # A sum of x · gradient has exactly those gradients, so it hands them back to autograd.
+    linear = [
+        ((hidden if x is inputs else x) * gradient).sum() for x, gradient in gradients.items()
+    ]
+    return Output(_straight_through(value, sum(linear, value)), losses, metrics)
 
 
-def _gradients(value: Tensor) -> dict[Tensor, Tensor]:
-    """By every weight that it was made from, whichever module holds that."""
+def _leaf_gradients(value: Tensor) -> dict[Tensor, Tensor]:
+    """Return the gradient of `value` for every leaf tensor in its graph, whoever owns that."""
     nodes: list[Any] = [value.grad_fn] if value.grad_fn else []
-    for node in nodes:
+    for node in nodes:  # the list grows as the graph is walked
         nodes += dict.fromkeys(n for n, _ in node.next_functions if n and n not in nodes)
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    if not leaves:
+        return {}
     with torch.autocast("cpu", enabled=False):
-        found = torch.autograd.grad(value, leaves, materialize_grads=True) if leaves else ()
-    return dict(zip(leaves, found, strict=True))
+        gradients = torch.autograd.grad(value, leaves, materialize_grads=True)
+    return dict(zip(leaves, gradients, strict=True))
 
 
-def _add(totals: dict[K, Tensor], parts: Mapping[K, Tensor], share: float) -> None:
-    for key, part in parts.items():
-        totals[key] = totals[key].add_(part, alpha=share) if key in totals else part * share
+def _accumulate(totals: dict[K, Tensor], values: Mapping[K, Tensor], weight: float) -> None:
+    """Add `weight` times each of `values` to the total under the same key."""
+    for key, value in values.items():
+        totals[key] = totals[key].add_(value, alpha=weight) if key in totals else value * weight

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from gptlab.model.modifier import Modifier, modifiers_of
-from gptlab.model.roles import LINEAR_LAYERS
+from gptlab.model.roles import LINEAR_LAYERS, ParameterSlice, Weight, parameter_slices
 from gptlab.model.slots import Spec
-from gptlab.model.weights import ParameterSlice, Weight, parameter_slices
 from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
 

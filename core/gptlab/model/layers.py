@@ -1,6 +1,5 @@
 """GPT-2's embedding, norm, feed-forward network and head, and the layers that variants share."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,17 +54,6 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.down(self.activate(self.up(x)))
         return y
-
-
-class FusedLinear(nn.Linear):
-    """Several linear layers stored and computed as one. Init and optimizers treat each apart."""
-
-    def __init__(self, in_features: int, parts: Mapping[str, int], bias: bool = True) -> None:
-        super().__init__(in_features, sum(parts.values()), bias)
-        self.parts = dict(parts)
-
-    def split(self, output: Tensor) -> tuple[Tensor, ...]:
-        return output.split_with_sizes(list(self.parts.values()), dim=-1)
 
 
 class Dropout(nn.Dropout):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from gptlab.config.registry import ModifierBase
 from gptlab.model.context import Context
 from gptlab.model.head import Prediction
+from gptlab.model.roles import Weight
 from gptlab.model.slots import Output, Spec
-from gptlab.model.weights import Weight
 
 
 class Modifier(nn.Module, ModifierBase):
@@ -23,7 +23,7 @@ class Modifier(nn.Module, ModifierBase):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         # Misspelt ones count too, so that they are refused as steps that never run.
-        self._steps = tuple(
+        self._hook_names = tuple(
             name
             for name in dir(type(self))
             if name.startswith("on_") and getattr(type(self), name) != vars(Modifier).get(name)

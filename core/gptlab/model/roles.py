@@ -1,23 +1,42 @@
-"""What a layer may declare, and the walk that gives every module its role."""
+"""What each layer and parameter is for. Init, weight decay and FLOP counts go by these roles.
+
+A role comes from a layer's type or from `declare`, and never from a parameter's name.
+"""
 
 import dataclasses
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
+WeightRole = Literal["table", "hidden", "residual", "head", "other"]
 
 LINEAR_LAYERS = (nn.Linear, nn.Conv1d)
 """Layers whose weight multiplies every token once."""
 
 _FIXED_PATHS = {"embed": ".embedding", "lm_head": ".head"}
-"""Paths key the initial weights, so these two stay as stored runs had them."""
+"""A path seeds a weight's initial values, so changing these two would change every run."""
+
+
+class FusedLinear(nn.Linear):
+    """Several linear layers stored and computed as one. Init and optimizers treat each apart."""
+
+    def __init__(self, in_features: int, parts: Mapping[str, int], bias: bool = True) -> None:
+        super().__init__(in_features, sum(parts.values()), bias)
+        self.parts = dict(parts)
+
+    def split(self, output: Tensor) -> tuple[Tensor, ...]:
+        """Split this layer's output into the outputs of its parts."""
+        return output.split_with_sizes(list(self.parts.values()), dim=-1)
 
 
 @dataclass(frozen=True)
 class Role:
+    """What is known about a module besides its type. `declare` explains the first three fields."""
+
     writes_residual: bool = False
     keep_init: bool = False
     usage: float = 1.0
@@ -25,7 +44,7 @@ class Role:
     """With `layer`, set on each module that a slot's builder returned."""
     layer: int | None = None
     variant: str = ""
-    """The flag that chose it, on those modules and on modifiers."""
+    """The flag that chose it, such as `--ffn moe`, on those modules and on modifiers."""
 
 
 def declare(
@@ -35,9 +54,9 @@ def declare(
     keep_init: bool | None = None,
     usage: float | None = None,
 ) -> M:
-    """State what cannot be told from a layer's type, and return the layer.
+    """Record facts about a layer that its type does not show, and return the layer.
 
-    writes_residual: its output joins the residual stream, so it starts smaller.
+    writes_residual: its output is added to the residual stream, so it is initialised smaller.
     keep_init: the values that it has now are its initial ones.
     usage: how often a token passes through it, such as 2/8 for one of 8 experts with 2 chosen.
     """
@@ -46,37 +65,108 @@ def declare(
 
 
 def set_role(layer: M, /, **fields: Any) -> M:
+    """Set some fields of the layer's `Role`, and return the layer."""
     vars(layer)["_gptlab_role"] = dataclasses.replace(role_of(layer), **fields)
     return layer
 
 
 def role_of(layer: nn.Module) -> Role:
+    """Return the `Role` that was set on this very module, ignoring what its parents have."""
     role: Role = vars(layer).get("_gptlab_role", Role())
     return role
 
 
 def walk_modules(
-    module: nn.Module, path: str = "", outer: Role = Role()
+    module: nn.Module, path: str = "", parent: Role = Role()
 ) -> Iterator[tuple[str, nn.Module, Role]]:
-    """Every module with the role that it has or inherits, and its path within its slot.
+    """Yield every module under this one, with its path and the role that it has or inherits.
 
     Paths restart at each slot, so wrapping an attention does not rename the layers inside it.
-    A module that several layers share comes once for each.
+    A module that several layers share is yielded once for each.
     """
     own = role_of(module)
-    home = own if own.slot else outer
+    nearest_slot = own if own.slot else parent
     role = Role(
-        own.writes_residual or outer.writes_residual,
-        own.keep_init or outer.keep_init,
-        own.usage * outer.usage,
-        home.slot,
-        home.layer,
-        own.variant or outer.variant,
+        own.writes_residual or parent.writes_residual,
+        own.keep_init or parent.keep_init,
+        own.usage * parent.usage,
+        nearest_slot.slot,
+        nearest_slot.layer,
+        own.variant or parent.variant,
     )
-    path = _FIXED_PATHS.get(own.slot, f"{own.slot}.{own.layer}") if own.slot else path
+    if own.slot:
+        path = _FIXED_PATHS.get(own.slot, f"{own.slot}.{own.layer}")
     yield path, module, role
-    children = dict(module.named_children())
+    children = dict(module.named_children())  # which leaves out repeats
     if isinstance(module, nn.ModuleList) and any(role_of(c).slot for c in children.values()):
         children = {str(index): child for index, child in enumerate(module) if child is not None}
     for name, child in children.items():
         yield from walk_modules(child, f"{path}.{name}", role)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What an init gets to know about one tensor."""
+
+    values: Tensor
+    """(outputs, inputs) for a linear layer, and (entries, width) for an embedding."""
+    role: WeightRole
+    """`table` is an embedding, a tied head included. `residual` layers write to the stream."""
+    slot: str | None
+    layer: int | None
+    part: str
+    """Which part of a fused layer it is, such as q."""
+
+
+class ParameterSlice(NamedTuple):
+    """A parameter, or one part of a fused one."""
+
+    key: tuple[str, int]
+    """Its path, and how many slices have had that path so far. It seeds the initial values."""
+    values: Tensor
+    name: str
+    part: str
+    module: nn.Module
+    role: Role
+
+    def as_weight(self, vocab_size: int) -> Weight:
+        """Describe this slice for an `Init`, with its role in one word."""
+        kind: WeightRole
+        if self.name != "weight" or not isinstance(self.module, (*LINEAR_LAYERS, nn.Embedding)):
+            kind = "other"
+        elif self.role.writes_residual:
+            kind = "residual"
+        elif isinstance(self.module, nn.Embedding):
+            kind = "table"
+        elif is_head(self.module, self.role, vocab_size):
+            kind = "head"
+        else:
+            kind = "hidden"
+        return Weight(self.values, kind, self.role.slot, self.role.layer, self.part)
+
+
+def is_head(module: nn.Module, role: Role, vocab_size: int) -> bool:
+    """Return whether `module` is an output layer: one that projects to the vocabulary."""
+    return role.slot in ("lm_head", "loss") and getattr(module, "out_features", 0) == vocab_size
+
+
+def split_fused(module: nn.Module, tensor: Tensor) -> dict[str, Tensor]:
+    """Return views of a `FusedLinear`'s parameter by part, or any other tensor whole, under ""."""
+    if not (isinstance(module, FusedLinear) and isinstance(tensor, nn.Parameter)):
+        return {"": tensor.detach()}
+    return dict(zip(module.parts, tensor.detach().split([*module.parts.values()]), strict=True))
+
+
+def parameter_slices(model: nn.Module) -> Iterator[ParameterSlice]:
+    """Yield each of the model's parameters once, with a fused one split into its parts."""
+    seen: set[nn.Parameter] = set()
+    uses: Counter[str] = Counter()
+    for path, module, role in walk_modules(model):
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter in seen:
+                continue
+            seen.add(parameter)
+            for part, values in split_fused(module, parameter).items():
+                key = f"{path}.{name}.{part}"
+                uses[key] += 1
+                yield ParameterSlice((key, uses[key]), values, name, part, module, role)

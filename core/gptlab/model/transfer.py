@@ -6,17 +6,16 @@ A variant that wraps another of its slot adds nothing to the site, so the inner 
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model.gpt import GPT
-from gptlab.model.roles import role_of
-from gptlab.model.weights import split_fused
+from gptlab.model.roles import role_of, split_fused
 from gptlab.support.console import note
-from gptlab.support.errors import GptlabError
+from gptlab.support.errors import GptlabError, list_grouped
 
 
 class _Held(NamedTuple):
@@ -47,9 +46,9 @@ def copy_weights(source: GPT, model: GPT) -> None:
         else:
             fresh.append(site)
     if fresh:
-        note(f"Not in --init-from, so newly initialised: {_listed(fresh)}.")
+        note(f"Not in --init-from, so newly initialised: {list_grouped(fresh)}.")
     if unused := [site for site, left in trained.items() if left]:
-        note(f"In --init-from, but not in this model: {_listed(unused)}.")
+        note(f"In --init-from, but not in this model: {list_grouped(unused)}.")
 
 
 def _modules(
@@ -106,13 +105,3 @@ def _parts(block: nn.Module, slot: str, path: str = "") -> Iterator[tuple[str, n
             yield f"{path}{name}.", child
         elif own in (None, "block"):
             yield from _parts(child, slot, "" if own else f"{path}{name}.")
-
-
-def _listed(sites: Sequence[str]) -> str:
-    """All of them, with those that differ only in a layer's or an expert's number counted."""
-    alike: dict[str, list[str]] = {}
-    for site in sites:
-        alike.setdefault(re.sub(r"(?<=[._])\d+", "", site), []).append(site)
-    return ", ".join(
-        first + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in alike.values()
-    )

@@ -151,8 +151,10 @@ def load_checkpoint(path: Path, trainer: Trainer) -> Progress:
     try:
         record, tensors = _read(path)
     except DamagedError as error:
-        remedy = "Put back a copy, or delete it and the run will start again from its first step."
-        raise GptlabError(f"{error}\n{remedy}") from error
+        raise GptlabError(
+            f"{error}\nPut back a copy, or delete it and the run will start again from its first "
+            "step."
+        ) from error
 
     def fetch(entry: dict[str, Any]) -> Any:
         return tensors[entry["tensor"]].clone() if set(entry) == {"tensor"} else entry

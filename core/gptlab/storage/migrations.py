@@ -43,7 +43,7 @@ def migrate_config(record: Record) -> Record:
     """Upgrade config.json: hashes of released code become versions, and later keys are added."""
     options = record["options"]
     plugins = [migrate_plugin(each, is_from_first_release(record)) for each in record["plugins"]]
-    is_cuda = options["device"].startswith("cuda")
+    is_cuda = str(options.get("device")).startswith("cuda")
     later_keys: Record = {
         "inputs": {},
         "was_screened": bool(record.get("study")) and not _has_unscreened_variant(record),
@@ -54,7 +54,7 @@ def migrate_config(record: Record) -> Record:
         "plugins": plugins,
         "inputs": {name: _as_version(source) for name, source in record["inputs"].items()},
         "precision_asked": record.get("precision_asked")
-        or ("auto" if is_cuda else options["precision"]),
+        or ("auto" if is_cuda else options.get("precision", "auto")),
     }
 
 

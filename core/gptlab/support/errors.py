@@ -1,6 +1,7 @@
 """The errors that a user can act on."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -34,3 +35,13 @@ def short_list(names: Iterable[str], limit: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
+
+
+def list_grouped(names: Iterable[str]) -> str:
+    """List parameters' names for a message, with a count for those that differ only in a number."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(re.sub(r"(?<=[._])\d+", "", name), []).append(name)
+    return ", ".join(
+        f"{first} (and {len(rest)} like it)" if rest else first for first, *rest in groups.values()
+    )

@@ -14,6 +14,7 @@ import torch
 from gptlab.api.prepare import choose_machine, should_compile
 from gptlab.checks.screening import require_compatible
 from gptlab.config.resolve import Config
+from gptlab.data.batches import Batch
 from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import cost_of
 from gptlab.support.seeds import generator_for
@@ -31,8 +32,8 @@ def make_step(config: Config, vocab_size: int, machine: Machine) -> Callable[[],
     generator = generator_for("bench")
 
     def step() -> None:
-        windows = torch.randint(vocab_size, shape, generator=generator)
-        trainer.update(1, trainer.batches(windows, len(windows)), lr_scale=0.1)
+        batch = Batch.from_sequences(torch.randint(vocab_size, shape, generator=generator))
+        trainer.step(1, trainer.micro_batches(batch), lr_scale=0.1)
 
     return step
 

@@ -17,8 +17,8 @@ from gptlab.data.corpus import Corpus
 from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import cost_of, count_params, kv_bytes_per_token, representative_layers
 from gptlab.model.gpt import GPT, Stack
+from gptlab.model.roles import parameter_slices
 from gptlab.model.slots import Extras
-from gptlab.model.weights import parameter_slices
 from gptlab.support.console import truncate
 from gptlab.training import memory
 from gptlab.training.evaluate import initial_loss

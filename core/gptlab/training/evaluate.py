@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptlab.data.batches import gather, scoring_batches
+from gptlab.data.batches import Batch, eval_batches, read_batch
 from gptlab.data.corpus import Corpus, Split
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.gpt import GPT
-from gptlab.model.head import logits_of
+from gptlab.model.head import compute_logits
 from gptlab.support.seeds import generator_for
 from gptlab.training.machine import Machine
 
@@ -62,7 +62,7 @@ class Evaluator:
         whole = (len(corpus.train.tokens) - 1) // self.context
         wanted = min(whole, math.ceil(TRAIN_SAMPLE_TOKENS / self.context))
         starts = [index * whole // wanted * self.context for index in range(wanted)]
-        sample = gather(corpus.train.tokens, starts, self.context).split(self.batch_size)
+        sample = read_batch(corpus.train.tokens, starts, self.context).split(self.batch_size)
         metrics = {"train/eval_loss": self.mean_loss(sample)[0]}
         if len(corpus.val.tokens) > (corpus.tokenizer is None):
             metrics |= self.score(corpus.val, corpus.tokenizer, limit).metrics("val/")
@@ -81,7 +81,7 @@ class Evaluator:
             length, ids = limit, split.tokens.read(0, limit).tolist()
             text_bytes = sum(len(tokenizer.tokens[id]) for id in ids) if tokenizer else None
         end_of_text = tokenizer.end_of_text if tokenizer else None
-        batches = scoring_batches(split.tokens, length, self.context, self.batch_size, end_of_text)
+        batches = eval_batches(split.tokens, length, self.context, self.batch_size, end_of_text)
         if not by_position:
             return Score(*self.mean_loss(batches), text_bytes)
         nats, counts = self._nats_by_position(batches)
@@ -89,16 +89,16 @@ class Evaluator:
         return Score(nats.sum().item() / tokens, tokens, text_bytes, means)
 
     @torch.no_grad()
-    def _nats_by_position(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    def _nats_by_position(self, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
         """Their sum, and how many windows reach that far."""
         model, rows = self.model.eval(), max(1, _MOST_LOGITS // self.model.spec.vocab_size)
         nats, counts = torch.zeros(2, self.context, dtype=torch.float64)
-        for windows in map(self.machine.to_device, batches):
-            targets = windows[:, 1:]
+        for batch in batches:
+            inputs, targets, _ = batch.map(self.machine.to_device)
             with self.machine.autocast():
-                hidden = model.features(windows[:, :-1]).value.flatten(0, 1)
+                hidden = model.features(inputs).value.flatten(0, 1)
                 losses = [
-                    F.cross_entropy(logits_of(model.head, x).float(), y, reduction="none")
+                    F.cross_entropy(compute_logits(model.head, x).float(), y, reduction="none")
                     for x, y in zip(hidden.split(rows), targets.flatten().split(rows), strict=True)
                 ]
             nats[: targets.shape[1]] += torch.cat(losses).view_as(targets).sum(0).cpu()
@@ -107,15 +107,16 @@ class Evaluator:
         return nats, counts
 
     @torch.no_grad()
-    def mean_loss(self, batches: Iterable[Tensor]) -> tuple[float, int]:
+    def mean_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
         """With the number of tokens scored. Each batch goes to exactly one rank."""
         self.model.eval()
         losses, sizes = [], []
         for batch in itertools.islice(batches, self.machine.rank, None, self.machine.ranks):
-            windows = self.machine.to_device(batch)
+            if not batch.target_count:
+                continue
             with self.machine.autocast():
-                losses.append(self.model(windows[:, :-1], windows[:, 1:]).value)
-            sizes.append(windows[:, 1:].numel())
+                losses.append(self.model(*batch.map(self.machine.to_device).args).value)
+            sizes.append(batch.target_count)
             self.after_batch(sizes[-1])
         means = torch.stack(losses).tolist() if losses else []
         own = sum(mean * size for mean, size in zip(means, sizes, strict=True))
@@ -129,4 +130,4 @@ def initial_loss(model: GPT) -> float:
     length = min(model.spec.context, 128)
     shape = -(-_PROBE_TOKENS // length), length + 1
     ids = torch.randint(model.spec.vocab_size, shape, generator=generator_for("inspect"))
-    return float(model.eval()(ids[:, :-1], ids[:, 1:]).value)
+    return float(model.eval()(*Batch.from_sequences(ids).args).value)

@@ -1,220 +1,262 @@
-"""The training loop that every experiment shares. It knows no paths, and only tells listeners."""
+"""The training loop that every experiment shares: step, validate, log, save.
+
+It knows no paths. It sends events to its listeners, and asks a checkpointer to save.
+"""
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Literal
+from typing import Protocol
 
 from torch import Tensor
 
-from gptlab.events import Backpropagated, Ended, Event, Logged, Noted, Sampled, Started, Stepped
+from gptlab.events import (
+    Backpropagated,
+    Ended,
+    Event,
+    Listener,
+    Logged,
+    Noted,
+    Sampled,
+    Started,
+    Stepped,
+)
 from gptlab.support.errors import GptlabError, Interrupted
-from gptlab.training.closing import closing_sample
 from gptlab.training.divergence import DivergedError, DivergenceMonitor
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
-from gptlab.training.progress import PreparedRun, Progress, summarise, training_row
+from gptlab.training.progress import PreparedRun, Progress, Row, Stopwatch, summarise, training_row
 from gptlab.training.signals import RankVote, stop_requests
-from gptlab.training.step import Batch, Trainer
+from gptlab.training.step import Trainer
 
-_UPTURN = 0.02
-"""Nats over the best validation loss that are no noise. At the end, a quarter of it is not."""
+_OVERFITTING_RISE = 0.02
+"""Nats above the best validation loss that are more than noise. At the last step, a quarter is."""
 
 
-@dataclass(frozen=True)
-class Keep:
-    """An event for gptlab's own listeners: the updater's present state is worth storing."""
+class Checkpointer(Protocol):
+    """Saves a run's weights and state. Every rank calls it."""
 
-    kind: Literal["best", "last", "earlier", "checkpoint"]
-    """With `earlier`, the model first goes back to its best weights, which become the run's."""
-    progress: Progress
+    def save_checkpoint(self, progress: Progress) -> None:
+        """Save everything that resuming the run needs."""
+
+    def save_best(self, step: int) -> None:
+        """Save the model's weights as the best so far."""
+
+    def restore_best(self) -> None:
+        """Load the best weights back into the model."""
+
+    def save_final(self, step: int) -> None:
+        """Save the model's weights as the run's result."""
 
 
 class Loop:
-    def __init__(self, prepared: PreparedRun, trainer: Trainer, progress: Progress) -> None:
+    """Trains one run from `progress.step` to its last step."""
+
+    def __init__(
+        self,
+        prepared: PreparedRun,
+        trainer: Trainer,
+        progress: Progress,
+        checkpointer: Checkpointer,
+        listeners: Sequence[Listener],
+    ) -> None:
         self.prepared, self.trainer, self.progress = prepared, trainer, progress
+        self.checkpointer, self.listeners = checkpointer, listeners
         self.machine, self.training = trainer.machine, prepared.config.training
         self.steps = prepared.sampler.steps
         self.schedule = build_schedule(prepared.config, self.steps)
-        self.listeners: list[Callable[[Event | Keep], None]] = []
-        self.samples = True
-        self.guard = DivergenceMonitor(prepared, trainer, progress)
-        self._poll, self._told_of_upturn = RankVote(self.machine), False
-        self._lap_start = self._saved_at = time.perf_counter()
+        self.monitor = DivergenceMonitor(prepared, trainer, progress)
+        self.clock = Stopwatch(progress, self.machine)
+        self._vote = RankVote(self.machine)
+        self._saved_at = time.perf_counter()
+        self._has_warned_of_overfitting = False
 
-    def run(self, started: Started) -> str:
-        """Returns `finished` or `diverged`. On a signal it saves, and raises Interrupted."""
+    def _train(self) -> None:
+        """Run the remaining steps."""
+        self.clock.start()
+        if self.progress.row:  # the run was interrupted while it validated
+            self._log(self._validate(self.progress.row))
+        for step in range(self.progress.step + 1, self.steps + 1):
+            validates = self._is_due(step, self.training.eval_every or 1)
+            logs = validates or step == 1 or self._is_due(step, self.training.log_every)
+            row = self._step(step, logs)
+            if validates:
+                row = self._validate(row)
+            if logs:
+                self._log(row)
+            if step < self.steps:
+                self._save_if_due()
+        self.monitor.check_finite()
+
+    def _step(self, step: int, logs: bool) -> Row:
+        """Take one training step. Return its metrics if it `logs`, and otherwise an empty row."""
+        batch, step_targets = self.prepared.get_batch(step, self.machine.rank, self.machine.ranks)
+        micro_batches = self.trainer.micro_batches(batch, step_targets)
+        lr_scale = self.schedule(step)
+        event = Backpropagated(step, micro_batches[0].batch.inputs, {}) if logs else None
+        before_clipping = partial(self._before_clipping, event)
+        result = self.trainer.step(step, micro_batches, lr_scale, before_clipping)
+        self.monitor.record(step, lr_scale, result)
+        self.progress.step = step
+        self._emit(Stepped(step))
+        if event is None:
+            return {}  # reading the loss would make the host wait for a GPU
+        with self.clock.paused():
+            self.monitor.read_losses()
+            row = training_row(self.prepared, self.progress, result, lr_scale, self.machine)
+            self.progress.losses = []
+        return row | {name: value for name, value in event.metrics.items() if name not in row}
+
+    def _before_clipping(self, event: Backpropagated | None, grad_norm: Tensor) -> None:
+        """Check the gradients for NaN, and at a logged step let the listeners look at them."""
+        if event or self.machine.reads_without_stalling:
+            self.monitor.check_gradients(grad_norm)
+        if event:
+            with self.clock.paused():
+                self._emit(event)
+
+    def _validate(self, row: Row) -> Row:
+        """Return `row` with the validation metrics added, and save the weights if they are best."""
+
+        def stop_if_requested(tokens: int) -> None:
+            if self._stop.is_set() and self.machine.ranks == 1:
+                self.clock.start()  # so that saving counts none of this validation as training
+                self._save(then_stop=True)
+
+        self.progress.row = row  # so that it survives if the run stops in the middle
+        context, batch_size = self.prepared.sampler.context, self.training.batch_size
+        with self.clock.paused(), self.trainer.modes.evaluating():
+            model = self.trainer.model
+            evaluator = Evaluator(model, self.machine, context, batch_size, stop_if_requested)
+            metrics = evaluator.validate(self.prepared.corpus, self.training.eval_tokens)
+            loss = metrics["train/eval_loss"] + metrics.get("val/loss", 0)
+            if not math.isfinite(loss):
+                self.monitor.check_finite(loss)
+            if "val/loss" in metrics:
+                self._track_best(metrics)
+        self.progress.row = None
+        return row | metrics
+
+    def _track_best(self, metrics: Row) -> None:
+        """Save the weights if the validation loss is the lowest yet, or warn if it has risen."""
+        progress, loss, best = self.progress, metrics["val/loss"], self.progress.best_val_loss
+        if best is None or loss < best:
+            progress.best_step, progress.best_val_loss = progress.step, loss
+            progress.best_metrics = metrics
+            self.checkpointer.save_best(progress.step)
+            return
+        allowed_rise = _OVERFITTING_RISE / 4 if progress.step == self.steps else _OVERFITTING_RISE
+        is_overfitting = loss - best > allowed_rise and self.training.keep != "best"
+        if is_overfitting and not self._has_warned_of_overfitting:
+            self._has_warned_of_overfitting = True
+            self._emit(
+                Noted(
+                    f"Validation loss has risen to {loss:.4f} from its lowest, {best:.4f} at step "
+                    f"{progress.best_step}: the model may be overfitting. The best weights are "
+                    "saved too (--weights best)."
+                )
+            )
+
+    def _log(self, row: Row) -> None:
+        """Send a row of metrics to the listeners."""
+        self.progress.logged |= row
+        self._emit(Logged(row))
+
+    def _save_if_due(self) -> None:
+        """Save a checkpoint if its interval has passed, or if a signal asks the run to stop."""
+        interval, unit = self.training.checkpoint_interval()
+        time_is_up = unit == "seconds" and time.perf_counter() - self._saved_at >= interval
+        stop, time_is_up = self._vote(self._stop.is_set(), time_is_up)
+        if stop or time_is_up or (unit == "steps" and self.progress.step % interval == 0):
+            self._save(then_stop=stop)
+
+    def _save(self, then_stop: bool) -> None:
+        """Save a checkpoint, and raise Interrupted if `then_stop`."""
+        with self.clock.paused():
+            self.monitor.read_losses()
+            self.monitor.check_finite()  # never replace a good checkpoint with a bad one
+            self.checkpointer.save_checkpoint(self.progress)
+        self._saved_at = time.perf_counter()
+        if then_stop:
+            raise Interrupted(f"Saved at step {self.progress.step}.")
+
+    def run(self, started: Started, sample: Callable[[], str] | None) -> str:
+        """Train to the end, and return "finished" or "diverged".
+
+        `sample` generates the text that a finished run ends with. On Ctrl-C or SIGTERM the run
+        saves a checkpoint and raises Interrupted. However it ends, the listeners get `Ended`.
+        """
         status = "failed"
         with stop_requests() as self._stop, ExitStack() as stack:
             try:
                 self._emit(started)
                 self._train()
                 stack.enter_context(self.trainer.modes.evaluating())
-                goes_back = self.progress.goes_back(self.training.keep)
-                self._emit(Keep("earlier" if goes_back else "last", self.progress))
-                self.guard.check_last_loss()
-                self._sample()
+                self._save_final()
+                self.monitor.check_last_loss()
+                if sample:
+                    self._emit_sample(sample)
                 status = "finished"
             except DivergedError:
                 status = "diverged"
-                self._explain_divergence()
+                self._report_divergence()
             except KeyboardInterrupt:
                 status = "interrupted"
                 raise
             finally:
-                self._end(status)
+                self._emit_end(status)
         return status
 
-    def _train(self) -> None:
-        progress = self.progress
-        self._lap_start = time.perf_counter()
-        self._report()
-        batches = self._load(progress.step + 1)
-        while progress.step < self.steps:
-            step = progress.step + 1
-            rate = self.schedule(step)
-            logs = step == 1 or self._is_due(step, self.training.log_every) or self._validates(step)
-            event = Backpropagated(step, batches[0].windows[:, :-1], {}) if logs else None
-            update = self.trainer.update(step, batches, rate, partial(self._before_clipping, event))
-            batches = self._load(step + 1)  # while a GPU is still busy with this one
-            self.guard.record(step, rate, update)
-            progress.step = step
-            self._emit(Stepped(step))
-            if event:
-                with self._clock_stopped():
-                    self.guard.read_losses()
-                    row = training_row(self.prepared, progress, update, rate, self.machine)
-                    progress.row = row | {k: v for k, v in event.metrics.items() if k not in row}
-                    progress.losses = []
-                self._report()
-            if step < self.steps:
-                self._save_if_due()
-        self.guard.check_finite()
-
-    def _before_clipping(self, event: Backpropagated | None, norm: Tensor) -> None:
-        if event or self.machine.reads_without_stalling:
-            self.guard.check_gradients(norm)
-        if event:
-            with self._clock_stopped():
-                self._emit(event)
-
-    def _emit(self, event: Event | Keep) -> None:
-        for listener in self.listeners:
-            listener(event)
-
-    def _is_due(self, step: int, every: int) -> bool:
-        return step % every == 0 or step == self.steps
-
-    def _validates(self, step: int) -> bool:
-        return self._is_due(step, self.training.eval_every or 1)
-
-    def _load(self, step: int) -> list[Batch]:
-        machine = self.machine
-        return self.trainer.batches(*self.prepared.share(step, machine.rank, machine.ranks))
-
-    @contextmanager
-    def _clock_stopped(self) -> Iterator[None]:
-        """Validation and saving are not training time."""
-        self.machine.synchronize()
-        self.progress.seconds += time.perf_counter() - self._lap_start
-        try:
-            yield
-        finally:
-            self._lap_start = time.perf_counter()
-
-    def _explain_divergence(self) -> None:
-        with self._clock_stopped():
-            for row in self.guard.unlogged_rows():
-                self._emit(Logged(row))
-            if self.listeners:
-                self._emit(Noted(self.guard.explain()))
-
-    def _report(self) -> None:
-        progress = self.progress
-        if progress.row is None:
-            return
-        if self._validates(progress.step):
-            with self._clock_stopped(), self.trainer.modes.evaluating():
-                progress.row |= self._validate()
-        row, progress.row = progress.row, None
-        progress.logged |= row
-        self._emit(Logged(row))
-
-    def _validate(self) -> dict[str, float]:
-        def stop_if_asked(_: int) -> None:
-            if self._stop.is_set() and self.machine.ranks == 1:
-                self._lap_start = time.perf_counter()
-                self._save(then_stop=True)
-
-        shape = self.prepared.sampler.context, self.training.batch_size
-        evaluator = Evaluator(self.trainer.model, self.machine, *shape, stop_if_asked)
-        metrics = evaluator.validate(self.prepared.corpus, self.training.eval_tokens)
-        if not math.isfinite(loss := metrics["train/eval_loss"] + metrics.get("val/loss", 0)):
-            self.guard.check_finite(loss)
-        if "val/loss" in metrics:
-            self._keep_best(metrics)
-        return metrics
-
-    def _keep_best(self, metrics: dict[str, float]) -> None:
-        progress, best, loss = self.progress, self.progress.best_val_loss, metrics["val/loss"]
-        is_last = progress.step == self.steps
-        if best is None or loss < best:
-            progress.best_step, progress.best_val_loss = progress.step, loss
-            progress.best_metrics = metrics
-            self._emit(Keep("best", progress))
-        elif self.training.keep == "best":
-            if is_last:
-                text = f"Validation was best at step {progress.best_step}, so those weights stand."
-                self._emit(Noted(text))
-        elif loss - best > _UPTURN / (4 if is_last else 1) and not self._told_of_upturn:
-            self._told_of_upturn = True
-            text = (
-                f"Validation loss has turned upward, to {loss:.4f} from its best of {best:.4f} at "
-                f"step {progress.best_step}: the model may be overfitting. The best weights are "
-                "kept beside the last (--weights best)."
+    def _save_final(self) -> None:
+        """Save the run's result: its last weights, or its best ones under --keep best."""
+        step = self.progress.step
+        if self.progress.restores_best(self.training.keep):
+            step = self.progress.best_step or 0
+            self._emit(
+                Noted(
+                    f"Keeping the weights from step {step}, which had the lowest validation loss."
+                )
             )
-            self._emit(Noted(text))
+            self.checkpointer.restore_best()
+        self.checkpointer.save_final(step)
 
-    def _save_if_due(self) -> None:
-        interval, unit = self.training.checkpoint_interval()
-        is_late = unit == "seconds" and time.perf_counter() - self._saved_at >= interval
-        stop, late = self._poll(self._stop.is_set(), is_late)
-        if stop or late or (unit == "steps" and self.progress.step % interval == 0):
-            self._save(then_stop=stop)
-
-    def _save(self, then_stop: bool) -> None:
-        with self._clock_stopped():
-            self.guard.read_losses()
-            self.guard.check_finite()  # never replace a good checkpoint with a bad one
-            self._emit(Keep("checkpoint", self.progress))
-        self._saved_at = time.perf_counter()
-        if then_stop:
-            raise Interrupted(f"Saved at step {self.progress.step}.")
-
-    def _sample(self) -> None:
-        tokenizer = self.prepared.corpus.tokenizer
-        if not (tokenizer and self.listeners and self.samples):
-            return
+    def _emit_sample(self, sample: Callable[[], str]) -> None:
+        """Send a generated text to the listeners. If that fails, the run has still finished."""
         try:
             with self.machine.autocast():
-                text = closing_sample(self.trainer.model, tokenizer, self.prepared)
+                text = sample()
             self._emit(Sampled(self.progress.step, text))
-        except Exception as error:  # the losses stand without it
+        except Exception as error:
             reason = f"{type(error).__name__}: {error}"
-            self._emit(Noted(f"Training finished, but the closing sample failed ({reason})."))
+            self._emit(Noted(f"Training finished, but the final sample failed ({reason})."))
 
-    def _end(self, status: str) -> None:
-        """Every listener hears of the end, and a full disk does not hide why the run failed."""
+    def _report_divergence(self) -> None:
+        """Log the last steps before the run diverged, and say which module went wrong first."""
+        with self.clock.paused():
+            for row in self.monitor.unlogged_rows():
+                self._emit(Logged(row))
+            if self.listeners:
+                self._emit(Noted(self.monitor.explain()))
+
+    def _emit_end(self, status: str) -> None:
+        """Send the run's summary to every listener, even if one of them fails."""
         summary = summarise(self.prepared, self.progress, status, self.machine)
-        event = Ended(vars(summary) | self.guard.summary)
+        event = Ended(vars(summary) | self.monitor.summary)
         errors = []
         for listener in self.listeners:
             try:
                 listener(event)
             except GptlabError as error:
                 errors.append(error)
-        if errors and status != "failed":
+        if errors and status != "failed":  # a full disk must not hide why the run failed
             raise errors[0]
+
+    def _emit(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener(event)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        """Return whether `step` is a multiple of `every`, or the last step."""
+        return step % every == 0 or step == self.steps

@@ -91,7 +91,7 @@ class Machine:
         dist.all_reduce(totals)
         return totals.tolist()
 
-    def share(self, text: str) -> str:
+    def broadcast(self, text: str) -> str:
         """Rank 0's `text`."""
         shared = [text]
         if self.ranks > 1:

@@ -11,11 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gptlab.config.resolve import Config
 from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import representative_layers
-from gptlab.model.fast import LONGEST_BY_HAND, chunk_rows
+from gptlab.model.fast import LONGEST_BY_HAND, fused_chunk_size
 from gptlab.model.gpt import GPT, TensorFunction
-from gptlab.model.head import copies_of_logits, is_fused, rows_at_once
-from gptlab.model.instrument import wrap_layers
+from gptlab.model.head import chunk_size, copies_of_logits, is_fused
 from gptlab.model.modifier import modifiers_of
+from gptlab.model.patching import wrap_layers
 from gptlab.support.console import format_bytes, format_count
 from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine, host_memory_limit, micro_batch_size
@@ -53,9 +53,9 @@ def estimate(
     passes = 1 + sum(modifier.head_passes for modifier in modifiers_of(shapes.loss))
     with_copy = 4 if precision == "fp32" else 6  # bytes, with those of a copy in half precision
     if is_chunked and is_fused(shapes.head, shapes.loss):
-        logits = with_copy * vocab_size * min(tokens, chunk_rows(vocab_size))
+        logits = with_copy * vocab_size * min(tokens, fused_chunk_size(vocab_size))
     else:  # what is kept, and two gradients, in fp32
-        rows = min(tokens, rows_at_once(vocab_size, model.width)) if is_chunked else tokens
+        rows = min(tokens, chunk_size(vocab_size, model.width)) if is_chunked else tokens
         kept = copies_of_logits(shapes.head, shapes.loss, passes if rows == tokens else 1)
         logits = round(4 * (kept + 2) * vocab_size * rows)
     # A table's new gradient is whole before it is added to an earlier one.

@@ -1,17 +1,17 @@
 """What the builders of optimizers and schedules are told, and GPT-2's AdamW and cosine."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gptlab.config.resolve import Config
 from gptlab.model.gpt import GPT
-from gptlab.model.layers import FusedLinear
-from gptlab.model.roles import role_of, walk_modules
-from gptlab.model.weights import is_head, parameter_slices
+from gptlab.model.roles import FusedLinear, is_head, parameter_slices, role_of, walk_modules
 from gptlab.support.errors import GptlabError
 
 
@@ -109,6 +109,36 @@ def _apply_lr_multipliers(
                 group.update(changes)
             else:
                 optimizer.add_param_group(plain | changes)
+
+
+class OptimizerModes:
+    def __init__(self, optimizer: Any, parameters: Sequence[nn.Parameter]) -> None:
+        self._optimizer, self._parameters = optimizer, parameters
+        self._switches = all(callable(getattr(optimizer, n, None)) for n in ("train", "eval"))
+        self.set_aside: list[Tensor] = []
+        """The weights that are trained, while the model holds those that are scored."""
+        if self._switches:
+            optimizer.train()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Switching there and back rounds, so the weights come back from a copy.
+
+        How often a run validates or saves then changes none of its bits.
+        """
+        if not self._switches or self.set_aside:
+            yield
+            return
+        self.set_aside = [parameter.detach().clone() for parameter in self._parameters]
+        self._optimizer.eval()
+        try:
+            yield
+        finally:
+            self._optimizer.train()
+            with torch.no_grad():
+                for parameter, values in zip(self._parameters, self.set_aside, strict=True):
+                    parameter.copy_(values)
+            self.set_aside = []
 
 
 Schedule = Callable[[int], float]

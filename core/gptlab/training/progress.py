@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
-from torch import Tensor
-
 from gptlab.config.resolve import Config
-from gptlab.data.batches import BatchSampler, gather, share_of
+from gptlab.data.batches import Batch, BatchSampler, read_batch, shard
 from gptlab.data.corpus import Corpus
 from gptlab.model.cost import Cost
 from gptlab.training.evaluate import Score
@@ -18,6 +19,8 @@ from gptlab.training.step import StepResult
 
 AXES = ("step", "tokens", "flops", "seconds", "epoch")
 """What every logged row has."""
+Row = dict[str, float]
+"""One line of metrics.jsonl."""
 _CLEARLY_WORSE = 0.5
 """Nats."""
 
@@ -46,13 +49,16 @@ class PreparedRun:
     def validation_tokens(self) -> float:
         return min(len(self.corpus.val.tokens), self.config.training.eval_tokens or math.inf)
 
-    def share(self, step: int, rank: int, ranks: int) -> tuple[Tensor, int]:
-        """A rank's windows, and how many the update has in all, or 0 if they only stand in."""
-        starts = self.sampler.starts(step)
-        own = share_of(starts, rank, ranks)
-        # A rank with no window must still join the others' backward pass, with no weight.
-        windows = gather(self.corpus.train.tokens, own or starts[:1], self.sampler.context)
-        return windows, len(starts) if own else 0
+    def get_batch(self, step: int, rank: int, ranks: int) -> tuple[Batch, int]:
+        """Return a rank's batch for `step`, and the number of targets in the step over all ranks.
+
+        A rank that gets no sequence must still join the others' backward pass. It is given one
+        with a count of 0, so that it adds nothing to the gradient.
+        """
+        starts, context = self.sampler.starts(step), self.sampler.context
+        own_starts = shard(starts, rank, ranks)
+        batch = read_batch(self.corpus.train.tokens, own_starts or starts[:1], context)
+        return batch, len(starts) * context if own_starts else 0
 
     def but(self, **changes: Any) -> "PreparedRun":
         """With settings that change neither the text nor the model."""
@@ -76,9 +82,31 @@ class Progress:
     best_metrics: dict[str, float] = field(default_factory=dict)
     first_loss: float | None = None
 
-    def goes_back(self, keep: str) -> bool:
+    def restores_best(self, keep: str) -> bool:
         """Whether a run that ends here ends with earlier weights."""
         return keep == "best" and self.best_step not in (None, self.step)
+
+
+class Stopwatch:
+    """Adds the time spent training to `progress.seconds`."""
+
+    def __init__(self, progress: Progress, machine: Machine) -> None:
+        self._progress, self._machine = progress, machine
+        self.start()
+
+    def start(self) -> None:
+        """Count time from now on, dropping any that has not been added yet."""
+        self._started_at = time.perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the time in this block, such as validation or saving, out of the training time."""
+        self._machine.synchronize()
+        self._progress.seconds += time.perf_counter() - self._started_at
+        try:
+            yield
+        finally:
+            self.start()
 
 
 def has_exploded(loss: float, first_loss: float | None, vocab_size: int) -> bool:
@@ -102,7 +130,7 @@ def training_row(
         "tokens": tokens,
         "flops": float(tokens * prepared.cost.flops_per_token),
         "seconds": progress.seconds,
-        "epoch": windows.seen(progress.step) / windows.count,
+        "epoch": windows.sequences_seen(progress.step) / windows.count,
         **Score(loss, len(train.tokens), train.bytes).metrics("train/"),
         "train/lr": prepared.config.training.lr * lr_scale,
         "train/grad_norm": update.grad_norm.item(),
@@ -141,8 +169,10 @@ class Summary:
 
 def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: Machine) -> Summary:
     tokens = prepared.sampler.tokens_seen(progress.step)
-    goes_back = progress.goes_back(prepared.config.training.keep)
-    final = {} if status != "finished" else progress.best_metrics if goes_back else progress.logged
+    restores_best = progress.restores_best(prepared.config.training.keep)
+    final = (
+        {} if status != "finished" else progress.best_metrics if restores_best else progress.logged
+    )
     return Summary(
         status=cast(Any, status),
         steps=progress.step,

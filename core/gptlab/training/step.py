@@ -1,4 +1,4 @@
-"""One update: forward, backward, clip, step."""
+"""One training step: forward, backward, clip, update."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,110 +9,71 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gptlab.config.resolve import Config
+from gptlab.data.batches import Batch
 from gptlab.model.gpt import GPT
 from gptlab.model.slots import Extras, Output
 from gptlab.support.console import note
 from gptlab.support.seeds import seed_for
 from gptlab.training.machine import DTYPES, Machine, micro_batch_size
-from gptlab.training.modes import Modes
-from gptlab.training.optim import build_optimizer
+from gptlab.training.optim import OptimizerModes, build_optimizer
 
 
-class Batch(NamedTuple):
-    windows: Tensor
-    """(window, context + 1), on the device."""
+class MicroBatch(NamedTuple):
+    """The input of one forward and backward pass, on the device."""
+
+    batch: Batch
     weight: float
-    """Its share of the update's windows, over all ranks."""
+    """Its fraction of the step's targets, over all ranks."""
 
 
 class StepResult(NamedTuple):
-    """Left on the device: reading a value would make the host wait."""
+    """What a step measured. It stays on the device, since reading it would make the host wait."""
 
     loss: Tensor
-    """Cross-entropy alone. The ranks' values sum to the update's mean."""
+    """The cross-entropy alone. The ranks' values sum to the step's mean."""
     grad_norm: Tensor
     extras: Extras
 
 
+def total_loss(output: Output[Tensor]) -> Tensor:
+    """Return the loss to differentiate: the model's value plus its variants' auxiliary losses."""
+    return sum(output.losses.values(), output.value)
+
+
 class Trainer:
+    """A model with its optimizer and loss scaler, wrapped for DDP and compiled if need be."""
+
     def __init__(self, model: GPT, config: Config, machine: Machine) -> None:
         self.model = model.to(machine.device)
         self.config, self.machine = config, machine
         model.recompute_activations = config.machine.activation_checkpointing
         self.optimizer = build_optimizer(model, config, DTYPES[machine.precision])
-        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._peak_lrs = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = list(model.parameters())
-        self.modes = Modes(self.optimizer, self._parameters)
+        self.modes = OptimizerModes(self.optimizer, self._parameters)
         # fp16 needs its gradients scaled up, or the small ones round to zero.
         self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
-        # `model` stays plain, so that checkpoints never depend on these wrappers.
-        self._shared: Any = model
+        # `model` stays unwrapped, so that checkpoints never depend on DDP or the compiler.
+        self._ddp_model: Any = model
         if machine.ranks > 1:
-            self._shared = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        self._forward = self._compiled() if config.machine.compile else self._shared
-        self.is_compiled = self._forward is not self._shared
+            self._ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        self._forward = self._compile() if config.machine.compile else self._ddp_model
+        self.is_compiled = self._forward is not self._ddp_model
 
-    def _locally(self) -> AbstractContextManager[object]:
-        """Within it, gradients are not exchanged between ranks."""
-        return self._shared.no_sync() if self.machine.ranks > 1 else nullcontext()
-
-    def _compiled(self) -> Any:
-        """Compiling is lazy, so one pass is run here, where a failure can still be survived."""
-        shape = micro_batch_size(self.config.training), self.config.model.context + 1
-        windows = torch.zeros(shape, dtype=torch.long, device=self.machine.device)
-        try:
-            compiled = torch.compile(self._shared.train())
-            with self._locally():
-                with self.machine.autocast():
-                    output = compiled(windows[:, :-1], windows[:, 1:])
-                sum(output.losses.values(), output.value).backward()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # most often there is no C++ or Triton compiler
-            reason = str(error).strip().partition("\n")[0]
-            note(f"torch.compile failed, so this run goes on without it: {reason}")
-            return self._shared
-        finally:
-            self.model.zero_grad()
-        return compiled
-
-    def batches(self, windows: Tensor, in_update: int) -> list[Batch]:
-        """This rank's `windows` in batches. An update has `in_update` windows over all ranks."""
-        parts = self.machine.to_device(windows).split(self.config.training.batch_size)
-        return [Batch(part, len(part) / in_update if in_update else 0.0) for part in parts]
-
-    def reseed(self, step: int, batch: int, rank: int) -> None:
-        self.machine.reseed(seed_for("dropout", self.config.training.seed, step, batch, rank))
-
-    def accumulate(self, step: int, batches: Sequence[Batch]) -> tuple[Tensor, Extras]:
-        """Leave the mean gradient over the update's windows in the parameters."""
-        if not self.model.training:
-            self.model.train()
-        self.optimizer.zero_grad()
-        losses, extras = [], Extras()
-        for index, (windows, weight) in enumerate(batches):
-            self.reseed(step, index, self.machine.rank)
-            with nullcontext() if index == len(batches) - 1 else self._locally():
-                with self.machine.autocast():
-                    output: Output[Tensor] = self._forward(windows[:, :-1], windows[:, 1:])
-                total = sum(output.losses.values(), output.value)
-                # DDP averages over ranks, and the weights already sum to one over all of them.
-                self.scaler.scale(total * (weight * self.machine.ranks)).backward()
-            losses.append(output.value.detach() * weight)
-            logged = {name: loss.detach() for name, loss in output.losses.items()}
-            extras.take(Output(total, metrics={**logged, **output.metrics}))
-        return torch.stack(losses).sum(), extras
-
-    def update(
+    def step(
         self,
         step: int,
-        batches: Sequence[Batch],
+        micro_batches: Sequence[MicroBatch],
         lr_scale: float,
         before_clipping: Callable[[Tensor], None] = lambda norm: None,
     ) -> StepResult:
-        loss, extras = self.accumulate(step, batches)
-        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * lr_scale
+        """Take optimizer step number `step`, at `lr_scale` times the peak learning rate.
+
+        `before_clipping` is called with the gradient norm while the gradients are still unclipped.
+        """
+        loss, extras = self._accumulate_gradients(step, micro_batches)
+        for group, peak_lr in zip(self.optimizer.param_groups, self._peak_lrs, strict=True):
+            group["lr"] = peak_lr * lr_scale
         self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
@@ -124,3 +85,69 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return StepResult(loss, norm, extras)
+
+    def _accumulate_gradients(
+        self, step: int, micro_batches: Sequence[MicroBatch]
+    ) -> tuple[Tensor, Extras]:
+        """Run forward and backward on each micro-batch, and return the loss and the metrics."""
+        if not self.model.training:
+            self.model.train()
+        self.optimizer.zero_grad()
+        losses, extras = [], Extras()
+        for index, (batch, weight) in enumerate(micro_batches):
+            self.seed_dropout(step, index, self.machine.rank)
+            is_last = index == len(micro_batches) - 1
+            with nullcontext() if is_last else self._no_sync():
+                with self.machine.autocast():
+                    output: Output[Tensor] = self._forward(*batch.args)
+                loss = total_loss(output)
+                # DDP averages over ranks, but the weights already sum to one over all of them.
+                self.scaler.scale(loss * (weight * self.machine.ranks)).backward()
+            losses.append(output.value.detach() * weight)
+            extras.take(Output(loss, metrics={**output.losses, **output.metrics}))
+        return torch.stack(losses).sum(), extras
+
+    def micro_batches(self, batch: Batch, step_targets: int | None = None) -> list[MicroBatch]:
+        """Split this rank's batch into micro-batches of --batch-size, and move them to the device.
+
+        `step_targets` counts the step's targets over all ranks, and by default this batch's alone.
+        With 0, the batch gets no weight.
+        """
+        if step_targets is None:
+            step_targets = batch.target_count
+        micro_batches = []
+        for part in batch.split(self.config.training.batch_size):
+            weight = part.target_count / step_targets if step_targets else 0.0
+            if not weight:  # a mean over no targets is NaN, which a weight of 0 would not remove
+                part = part._replace(mask=None)
+            micro_batches.append(MicroBatch(part.map(self.machine.to_device), weight))
+        return micro_batches
+
+    def seed_dropout(self, step: int, micro_batch: int, rank: int) -> None:
+        """Seed torch's generator for one micro-batch, so that no checkpoint needs its state."""
+        self.machine.reseed(seed_for("dropout", self.config.training.seed, step, micro_batch, rank))
+
+    def _no_sync(self) -> AbstractContextManager[object]:
+        """Skip the gradient all-reduce, for all but the last micro-batch."""
+        return self._ddp_model.no_sync() if self.machine.ranks > 1 else nullcontext()
+
+    def _compile(self) -> Any:
+        """Return the model under torch.compile, or uncompiled with a notice if that fails."""
+        shape = micro_batch_size(self.config.training), self.config.model.context + 1
+        zeros = torch.zeros(shape, dtype=torch.long, device=self.machine.device)
+        try:
+            compiled = torch.compile(self._ddp_model.train())
+            # Compiling is lazy, so one pass runs here, where a failure can still be survived.
+            with self._no_sync():
+                with self.machine.autocast():
+                    output = compiled(*Batch.from_sequences(zeros).args)
+                total_loss(output).backward()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # most often there is no C++ or Triton compiler
+            reason = str(error).strip().partition("\n")[0]
+            note(f"torch.compile failed, so this run continues without it: {reason}")
+            return self._ddp_model
+        finally:
+            self.model.zero_grad()
+        return compiled

@@ -153,6 +153,41 @@ def test_a_window_leaves_anothers_attend_as_it_was_written():
     torch.testing.assert_close(theirs.logits(ids()), ours.logits(ids()))
 
 
+class CallsSuper(Attention):
+    def forward(self, x, context):
+        return super().forward(x, context)
+
+
+class AddsOne(Modifier):
+    def on_heads(self, y, x, context):
+        return y + 1
+
+
+class Doubles(Modifier):
+    def on_heads(self, y, x, context):
+        return 2 * y
+
+
+@pytest.mark.parametrize(
+    "attn", ["adds+doubles", "super+adds+doubles", "same+doubles", "inside+doubles"]
+)
+def test_on_heads_runs_once_and_the_innermost_first_whoever_wrote_the_forward(attn):
+    class Inside(Wraps):
+        def __init__(self, spec):
+            nn.Module.__init__(self)
+            self.inner = spec.build("attn", "mha+adds")
+
+    class Expected(Attention):
+        def merge(self, y):
+            return super().merge(2 * (y + 1))
+
+    builders = {"adds": AddsOne, "doubles": Doubles, "super": CallsSuper, "inside": Inside}
+    builders |= {"same": lambda spec: spec.build("attn", "mha+adds"), "expected": Expected}
+    registry = load_registry([Variant("attn", name, build) for name, build in builders.items()])
+    found, expected = (scrambled(registry, attn=each).logits(ids()) for each in (attn, "expected"))
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_modifier_goes_on_a_sequential():
     registry = load_registry(OTHERS)
     plain, doubled = (fresh(registry, ffn=ffn).blocks[0].ffn for ffn in ("plain", "plain+doubled"))
@@ -263,7 +298,7 @@ def test_a_window_and_a_recurrent_state_stop_growing(attn, numbers, registry):
     model, cache = scrambled(registry, attn=attn, layers=1), Cache(16)
     for chunk in ids(rows=1).split([6, 1, 1, 8], dim=1):
         model.logits(chunk, cache)
-        held = [x for past in cache._pasts.values() for x in past]
+        held = [x for past in cache._tensors.values() for x in past]
         held += [x for state in cache._states.values() for x in state.values()]
         assert sum(x.untyped_storage().nbytes() for x in held) == 4 * numbers
 
@@ -323,7 +358,7 @@ def test_chunks_give_the_whole_gradient_in_one_pass_each(half, monkeypatch):
     model = scrambled(registry, lm_head="tempered", loss="zloss", zloss_weight=0.1).train()
 
     def result(rows):
-        monkeypatch.setattr("gptlab.model.head.rows_at_once", lambda *_: rows)
+        monkeypatch.setattr("gptlab.model.head.chunk_size", lambda *_: rows)
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
             output = model(ids(), ids(seed=5))
         total = 0.5 * sum(output.losses.values(), output.value)

@@ -202,9 +202,9 @@ class DislikesSamples:
 
 
 @pytest.mark.parametrize(("attn", "error"), [("mine", "RuntimeError"), ("mha", "ZeroDivision")])
-def test_an_error_in_the_closing_sample_leaves_a_finished_run(attn, error, tiny, capsys):
+def test_an_error_in_the_final_sample_leaves_a_finished_run(attn, error, tiny, capsys):
     plugins = [gptlab.Variant("attn", "mine", CannotDecode), DislikesSamples()]
     run = gptlab.train(**tiny, attn=attn, plugins=plugins)
     assert run.summary["status"] == "finished"
     assert run.summary["val_loss"] == run.metrics[-1]["val/loss"]
-    assert f"closing sample failed ({error}" in capsys.readouterr().err
+    assert f"final sample failed ({error}" in capsys.readouterr().err

@@ -102,7 +102,7 @@ def test_an_upturn_is_told_and_the_best_weights_are_kept(tiny, cli):
     Path("a.txt").write_bytes(prose(60).encode())
     given = tiny | {"data": "a.txt", "steps": 150, "eval_every": 15}
     outcome = cli(**given, split="50/50", lr=0.02, out="run", json=True)
-    assert "turned upward" in outcome.err
+    assert "has risen to" in outcome.err
     losses = [row["val/loss"] for row in rows("run") if "val/loss" in row]
     assert outcome.json["val_loss"] == losses[-1] > min(losses) == outcome.json["best_val_loss"]
     for weights, loss in (("last", losses[-1]), ("best", min(losses))):

@@ -1,0 +1,153 @@
+"""Running the training loop for a run whose folder exists, with its checkpointer and listeners."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from gptlab.api.prepare import warn_about_google_drive
+from gptlab.checks.screening import find_leaks
+from gptlab.config.resolve import Config
+from gptlab.data.tokenizer import Tokenizer
+from gptlab.events import Ended, Event, Listener, Started
+from gptlab.listeners.files import FolderWriter
+from gptlab.listeners.plugin_listener import PluginListener
+from gptlab.listeners.probes import Probes
+from gptlab.listeners.terminal import Terminal
+from gptlab.listeners.wandb import WandbListener, choose_mode
+from gptlab.model.generate import Sampling, stream_text
+from gptlab.model.gpt import GPT
+from gptlab.plugins.provenance import changed_plugins
+from gptlab.storage.checkpoint import load_checkpoint
+from gptlab.storage.checkpointer import FolderCheckpointer
+from gptlab.storage.folder import RunFolder, RunRecord
+from gptlab.support.console import format_count, is_main_process, note
+from gptlab.support.errors import GptlabError, Interrupted
+from gptlab.support.files import versioned_dict, write_record
+from gptlab.training.loop import Loop
+from gptlab.training.machine import Machine, micro_batch_size
+from gptlab.training.memory import explain_out_of_memory
+from gptlab.training.progress import PreparedRun, Progress
+from gptlab.training.step import Trainer
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What a program that manages many runs, such as a study, can ask of each. No flag sets it."""
+
+    expected_inputs: Mapping[str, str] = field(default_factory=dict)
+    """Fingerprints of code, text and weights. The run is refused if its own differ."""
+    screened: bool = False
+    """The caller has already checked the variants for leaks and for compatibility."""
+    show_text: bool = True
+    """Print how the text begins, and a final sample. Logs that are passed on should not."""
+    save_best: bool = True
+    """Write best.safetensors even if the only validation is at the last step."""
+
+
+def execute(
+    verb: str,
+    prepared: PreparedRun,
+    machine: Machine,
+    model: GPT,
+    folder: RunFolder,
+    record: RunRecord,
+    options: RunOptions,
+) -> None:
+    """Train `model` to the end, from the checkpoint in `folder` if there is one.
+
+    `verb` opens the line that announces the run, and `record` is its config.json.
+    """
+    config, steps = prepared.config, prepared.sampler.steps
+    with machine.active(), explain_out_of_memory(config, machine):
+        trainer = Trainer(model, config, machine)
+        if config.machine.compile and not trainer.is_compiled and is_main_process():
+            record = dataclasses.replace(record, options=record.options | {"compile": False})
+            write_record(folder.config, record)
+        progress = Progress()
+        if folder.checkpoint.exists():
+            progress = load_checkpoint(folder.checkpoint, trainer)
+
+        listeners, sample = [], None
+        if is_main_process():
+            folder.rewind(progress.logged.get("step", 0))
+            warn_about_google_drive(folder.path, prepared)
+            listeners = _listeners(config, model, folder, record)
+            tokenizer = prepared.corpus.tokenizer
+            if tokenizer and (options.show_text or config.registry.listener_hooks):
+                sample = partial(_final_sample, model, tokenizer, prepared)
+        saves_best = options.save_best or config.training.eval_every != steps
+        checkpointer = FolderCheckpointer(folder, trainer, saves_best)
+        loop = Loop(prepared, trainer, progress, checkpointer, listeners)
+
+        note(
+            f"{verb} {record.name} in {folder.path}: {format_count(prepared.cost.params)} "
+            f"parameters, steps {progress.step + 1} to {steps}, {_describe(machine, config)}."
+        )
+        started = Started(folder.path, versioned_dict(record), model, progress.step, steps)
+        how_to_resume = f"Continue with:\n  {folder.resume_command(config.registry.files)}"
+        try:
+            status = loop.run(started, sample)
+        except KeyboardInterrupt as interruption:
+            raise Interrupted(f"{interruption} {how_to_resume}".lstrip()) from None
+        except GptlabError as error:
+            raise GptlabError(f"{error}\n{how_to_resume}") from error
+        if status == "diverged":
+            kept = "The last good checkpoint is kept. " if folder.checkpoint.exists() else ""
+            note(f"{kept}Lower --lr.")
+        machine.sum([0])  # a barrier: no rank returns before the run's files are written
+
+
+def _describe(machine: Machine, config: Config) -> str:
+    """Return where a run trains, as in "on cuda in bf16"."""
+    text = f"on {machine.device.type} in {machine.precision}"
+    if machine.ranks > 1:
+        text += f" over {machine.ranks} ranks, in batches of {micro_batch_size(config.training)}"
+    return text
+
+
+def _listeners(config: Config, model: GPT, folder: RunFolder, record: RunRecord) -> list[Listener]:
+    """Return a run's listeners. Those that add metrics come before those that write them."""
+    plugins = [
+        PluginListener(listener) for hook in config.registry.listener_hooks for listener in hook()
+    ]
+    listeners: list[Listener] = []
+    if config.training.probe:
+        listeners.append(Probes(model, config.training.probe))
+    listeners += [plugin.first for plugin in plugins]
+    listeners += [Terminal(), FolderWriter(folder)]
+    if choose_mode(config.output.wandb) != "disabled":
+        listeners.append(WandbListener(config, record))
+    listeners.append(partial(_record_leaks, config, folder, record))
+    return listeners + [plugin.last for plugin in plugins]
+
+
+def _record_leaks(config: Config, folder: RunFolder, record: RunRecord, event: Event) -> None:
+    """When a run ends, check its variants for leaks, and write the result to its config.json.
+
+    Checking before training would alter the run, if a plugin keeps state outside its modules.
+    """
+    if not (isinstance(event, Ended) and event.summary["status"] in ("finished", "diverged")):
+        return
+    leaks = find_leaks(config)
+    if leaks:
+        note(
+            f"{', '.join(leaks)} lets a token see what it must predict, so this run's loss "
+            "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
+        )
+    # A pass says nothing about other code that trained the run before it was resumed.
+    if leaks or not changed_plugins(record.plugins, config.registry):
+        write_record(folder.config, dataclasses.replace(record, leaks=leaks))
+
+
+def _final_sample(model: GPT, tokenizer: Tokenizer, prepared: PreparedRun) -> str:
+    """Generate 100 tokens: from nothing, or under --tidy-sample from the training text's end."""
+    config, prompt, top_p = prepared.config, "", 1.0
+    if config.output.tidy_sample:
+        # From nothing, a small model begins in mid-word, and from a token or two it may loop.
+        tokens = prepared.corpus.train.tokens
+        ending = tokens.read(max(0, len(tokens) - config.model.context // 2), len(tokens))
+        text = "".join(tokenizer.stream(ending.tolist()))
+        prompt, top_p = text[: text.rfind("\n") + 1] or text, 0.8
+    sampling = Sampling(max_tokens=100, top_p=top_p, seed=config.training.seed, stop=False)
+    return "".join(stream_text(model, tokenizer, prompt, sampling))
