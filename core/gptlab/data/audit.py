@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gptlab.data.text import EDGE, Span, Text
+from gptlab.data.text import SEPARATOR, Span, Text
 
 STRETCH = 64
 """Bytes. Prose hardly ever repeats so many by chance."""
@@ -39,8 +39,8 @@ def _places(span: Span) -> NDArray[np.float64]:
 
 
 def _around(text: Text, span: Span, at: int) -> bytes:
-    before = text.read(max(span.start, at - STRETCH), at).rpartition(EDGE)[2]
-    after = text.read(at, min(span.end, at + STRETCH)).partition(EDGE)[0]
+    before = text.read(max(span.start, at - STRETCH), at).rpartition(SEPARATOR)[2]
+    after = text.read(at, min(span.end, at + STRETCH)).partition(SEPARATOR)[0]
     start = max(0, len(before) - max(STRETCH // 2, STRETCH - len(after)))
     return (before + after)[start : start + STRETCH]
 
@@ -51,11 +51,11 @@ def _found_in(text: Text, span: Span, probes: set[bytes]) -> set[bytes]:
     wanted = np.array([*by_hash], np.uint64)
     may_be_wanted = np.zeros(2**_FILTER_BITS, bool)
     may_be_wanted[wanted >> (64 - _FILTER_BITS)] = True
-    found, carried = set(), EDGE
+    found, carried = set(), SEPARATOR
     for start, block in text.blocks(span) if probes else ():
-        block = carried + block + EDGE * (start + len(block) == span.end)
+        block = carried + block + SEPARATOR * (start + len(block) == span.end)
         carried = block[-STRETCH - 1 :]
-        found |= short.intersection(block.split(EDGE)[1:-1])
+        found |= short.intersection(block.split(SEPARATOR)[1:-1])
         if len(block) >= STRETCH:
             hashes = _hashes(block)
             likely = hashes[may_be_wanted[hashes >> (64 - _FILTER_BITS)]]

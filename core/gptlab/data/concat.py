@@ -1,156 +1,153 @@
-"""Reading every file's documents into one text."""
+"""Concatenating the documents of every file into one text."""
 
 import hashlib
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import IO, TypeVar
+from typing import IO
 
-from gptlab.config.formats import Document, Format
+from gptlab.config.formats import PLAIN_TEXT, Format
 from gptlab.config.schema import DataConfig
-from gptlab.data.text import EDGE, Span, Text
+from gptlab.data.text import SEPARATOR, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT
-from gptlab.ingest.decoding import DataFile
-from gptlab.ingest.fields import Fields
+from gptlab.ingest.decoding import DataFile, location_in, read_documents
+from gptlab.ingest.fields import FieldSearch
 from gptlab.ingest.sources import Source
 from gptlab.support.console import show_progress
 from gptlab.support.errors import GptlabError, short_list
 
-T = TypeVar("T")
-
 
 class RawCorpus:
+    """A corpus before tokenizing: the documents of all its files, concatenated in one file."""
+
     def __init__(
         self,
-        spool: IO[bytes],
+        output: IO[bytes],
         sources: list[Source],
         config: DataConfig,
         formats: Mapping[str, Format],
     ) -> None:
-        self._spool, self._config = spool, config
-        self._counts: Counter[str | None] = Counter()
-        self.ends: list[int] = []
-        """Where the text of each source ends. One that gave none ends where the last did."""
-        self.records_without_text = self.repeats = 0
-        search = Fields(config.fields)
-        # A nameless database spills to disk, so memory stays flat however many documents come.
+        """Read all `sources`, and write their documents to the empty file `output`."""
+        self._output = output
+        self._config = config
+        self._documents_by_split: Counter[str | None] = Counter()
+        self.file_ends: list[int] = []
+        """The offset at which each source's text ends. An empty one repeats the offset before."""
+        self.records_without_text = 0
+        self.duplicates = 0
+        """How many documents repeat an earlier one, whether or not --dedupe dropped them."""
+        search = FieldSearch(config.fields)
+        # A nameless database spills to disk, so memory stays flat however many documents there are.
         with (
-            closing(sqlite3.connect("")) as self._seen,
-            show_progress("Reading", len(sources)) as done,
+            closing(sqlite3.connect("")) as self._hashes,
+            show_progress("Reading", len(sources)) as advance,
         ):
-            self._seen.execute("create table seen (hash integer primary key)")
+            self._hashes.execute("create table seen (hash integer primary key)")
             for source in sources:
-                if self._counts[source.split] != config.max_documents:
-                    file = DataFile(source, config.encoding, search, alone=len(sources) == 1)
+                if not self._is_full(source.split):
+                    file = DataFile(source, config.encoding, search, is_only_file=len(sources) == 1)
                     self._add_file(file, formats[source.format], source.split)
-                self.ends.append(spool.tell())
-                done(1)
-        is_cut_short = config.max_documents in self._counts.values() and search.seen
-        if search.was_searched and not (search.seen.issuperset(config.fields) or is_cut_short):
-            raise search.refusal()
-        if not spool.tell():
+                self.file_ends.append(output.tell())
+                advance(1)
+        # After an early stop, the other fields may be in the records that were not read.
+        stopped_early = any(self._is_full(split) for split in self._documents_by_split)
+        if search.has_missing_field and not (stopped_early and search.found):
+            raise search.missing_field_error()
+        if not output.tell():
             raise GptlabError(
                 f"There is no text in {short_list(source.name for source in sources)}."
             )
-        self.text = Text(spool, spool.tell() - len(EDGE))
-        self.named = self._named_spans(sources)
-        """The splits that the files' names give."""
+        self.text = Text(output, output.tell() - len(SEPARATOR))
+        self.named_splits = self._find_named_splits(sources)
 
-    def _named_spans(self, sources: list[Source]) -> dict[str, Span]:
-        ends = {source.split: end for source, end in zip(sources, self.ends, strict=True)}
-        starts = [0, *ends.values()]
-        spans = {
-            split: Span(start, end - len(EDGE))
-            for (split, end), start in zip(ends.items(), starts, strict=False)
-            if split and end > start
-        }
+    def _is_full(self, split: str | None) -> bool:
+        """Return whether a split has reached --max-documents. None stands for the whole corpus."""
+        return self._documents_by_split[split] == self._config.max_documents
+
+    def _find_named_splits(self, sources: list[Source]) -> dict[str, Span]:
+        """Return the span of each split that the files' names define. It is empty if none do."""
+        ends = {source.split: end for source, end in zip(sources, self.file_ends, strict=True)}
+        spans = {}
+        start = 0
+        for split, end in ends.items():
+            if split and end > start:
+                spans[split] = Span(start, end - len(SEPARATOR))
+            start = end
         if None not in ends and "train" not in spans:
             empty = short_list(source.name for source in sources if source.split == "train")
             raise GptlabError(f"There is no text to train on in {empty}.")
         return spans
 
     def _add_file(self, file: DataFile, format: Format, split: str | None) -> None:
-        for document in _documents(file, format):
+        """Append a file's documents to the text, until its split reaches --max-documents."""
+        for document in read_documents(file, format):
             has_text = False
             for is_kept in self._add_document(document, file):
                 has_text = True
-                self._counts[split] += is_kept
-                if self._counts[split] == self._config.max_documents:
+                if is_kept:
+                    self._documents_by_split[split] += 1
+                if self._is_full(split):
                     return
-            self.records_without_text += not has_text and format.name != "text"
+            if not has_text and format.name != PLAIN_TEXT:
+                self.records_without_text += 1
 
-    def _add_document(self, document: Iterable[str], file: DataFile) -> Iterator[bool]:
-        """Yields whether it kept each, since marks may make several of one."""
-        spool = self._spool
-        start, digest, has_text = spool.tell(), hashlib.blake2b(digest_size=8), False
-        for piece in _cut_at_marks(document):
-            if piece is not None:
-                spool.write(raw := _encoded(piece, file))
-                digest.update(raw.translate(None, b" \t\n"))  # a copy may be wrapped anew
-                has_text = has_text or bool(piece.strip())
+    def _add_document(self, chunks: Iterable[str], file: DataFile) -> Iterator[bool]:
+        """Append a document to the text, split into several wherever it has <|endoftext|>.
+
+        For each part that is not blank, yield True if it is kept, and False if --dedupe drops it.
+        """
+        output = self._output
+        start = output.tell()
+        digest = hashlib.blake2b(digest_size=8)
+        has_text = False
+        for chunk in _split_at_end_of_text(chunks):
+            if chunk is not None:
+                raw = _encode_utf8(chunk, file)
+                output.write(raw)
+                digest.update(raw.translate(None, b" \t\n"))  # a copy may be wrapped differently
+                has_text = has_text or bool(chunk.strip())
                 continue
-            is_repeat = has_text and not self._is_new(digest.digest())
-            self.repeats += is_repeat
-            is_kept = has_text and not (is_repeat and self._config.dedupe)
-            spool.write(EDGE) if is_kept else spool.seek(start)
+            is_duplicate = has_text and not self._add_hash(digest.digest())
+            if is_duplicate:
+                self.duplicates += 1
+            is_kept = has_text and not (is_duplicate and self._config.dedupe)
+            if is_kept:
+                output.write(SEPARATOR)
+            else:
+                output.seek(start)
             if has_text:
                 yield is_kept
-            start, digest, has_text = spool.tell(), hashlib.blake2b(digest_size=8), False
+            start = output.tell()
+            digest = hashlib.blake2b(digest_size=8)
+            has_text = False
 
-    def _is_new(self, digest: bytes) -> bool:
+    def _add_hash(self, digest: bytes) -> bool:
+        """Record a document's hash, and return whether it is new."""
         key = int.from_bytes(digest, signed=True)
-        return self._seen.execute("insert or ignore into seen values (?)", [key]).rowcount > 0
+        return self._hashes.execute("insert or ignore into seen values (?)", [key]).rowcount > 0
 
 
-def _documents(file: DataFile, format: Format) -> Iterator[Iterable[str]]:
-    """A reader's own error, be it a library's or a plugin's, becomes one that names the file."""
-
-    def guarded(items: Iterable[T]) -> Iterator[T]:
-        try:
-            yield from items
-        except GptlabError as error:
-            if file._source.suffix in format.suffixes or "--format" in str(error):
-                raise
-            hint = f"It was read as {format.name}. If it is plain text, pass --format text."
-            raise (error if format.name == "text" else GptlabError(f"{error}\n{hint}")) from None
-        except Exception as error:
-            raise GptlabError(
-                f"Cannot read {file._place} as {format.name}: {type(error).__name__}: {error}\n"
-                "Replace or remove the file, or name its --format if it is of another kind."
-            ) from error
-
-    def read() -> Iterator[Document]:
-        documents = format.read(file)
-        yield from [documents] if isinstance(documents, str) else documents
-
-    def pieces(document: Document) -> Iterator[str]:
-        for piece in [document or ""] if isinstance(document, str | None) else document:
-            if not isinstance(piece, str):
-                raise TypeError(f"a reader must yield text, not {type(document).__name__}")
-            yield piece.replace("\r\n", "\n").replace("\r", "\n")
-
-    return (guarded(pieces(document)) for document in guarded(read()))
-
-
-def _encoded(piece: str, file: DataFile) -> bytes:
+def _encode_utf8(text: str, file: DataFile) -> bytes:
+    """Return `text` as UTF-8. Raise an error that names `file` if it has a lone surrogate."""
     try:
-        return piece.encode()
+        return text.encode()
     except UnicodeEncodeError:
         raise GptlabError(
-            f"{file._place} has half of a \\u surrogate pair, as a cut emoji leaves. Remove it."
+            f"{location_in(file)} has half of a \\u surrogate pair, as a truncated emoji leaves. "
+            "Remove it."
         ) from None
 
 
-def _cut_at_marks(document: Iterable[str]) -> Iterator[str | None]:
-    """The document's text, with None at each literal end-of-text mark and at the end."""
+def _split_at_end_of_text(chunks: Iterable[str]) -> Iterator[str | None]:
+    """Yield the text of `chunks`, with None in place of each <|endoftext|> and at the end."""
     carried = ""
-    for piece in document:
-        *finished, rest = (carried + piece).split(END_OF_TEXT)
-        for stretch in finished:
-            yield stretch
+    for chunk in chunks:
+        *finished, rest = (carried + chunk).split(END_OF_TEXT)
+        for text in finished:
+            yield text
             yield None
-        # The next piece may complete a mark.
+        # The end is held back, since the next chunk may complete an <|endoftext|>.
         yield rest[: -len(END_OF_TEXT)]
         carried = rest[-len(END_OF_TEXT) :]
     yield carried

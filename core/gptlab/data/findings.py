@@ -28,12 +28,12 @@ class Findings:
     @classmethod
     def of(cls, read: RawCorpus, spans: Mapping[str, Span]) -> "Findings":
         text, val = read.text, spans["val"]
-        junk, in_val = audit.not_language(text, read.ends, val)
-        starts = [0, *read.ends]
+        junk, in_val = audit.not_language(text, read.file_ends, val)
+        starts = [0, *read.file_ends]
         return cls(
-            [index for index, end in enumerate(read.ends) if end == starts[index]],
+            [index for index, end in enumerate(read.file_ends) if end == starts[index]],
             read.records_without_text,
-            read.repeats,
+            read.duplicates,
             audit.overlaps(text, spans),
             sorted((i for i, length in enumerate(junk) if length), key=lambda i: -junk[i]),
             sum(junk) / len(text.whole),

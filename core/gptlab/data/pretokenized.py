@@ -12,7 +12,7 @@ from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
 from gptlab.data.text import SPLITS
 from gptlab.data.tokenizer import Tokenizer
-from gptlab.ingest.select_files import FileSelection, split_in
+from gptlab.ingest.select_files import FileSelection, split_from_path
 from gptlab.ingest.sources import Source
 from gptlab.support.console import shell_quote
 from gptlab.support.errors import GptlabError
@@ -30,7 +30,7 @@ def load_pretokenized(
 ) -> Corpus:
     instead = "".join(
         f"\nOr train on the text beside them: --data {shell_quote(file.path())} --tokenizer char"
-        for file in sorted(listing.spare, key=lambda file: file.size or 0)[-1:]
+        for file in sorted(listing.unused_texts, key=lambda file: file.size or 0)[-1:]
     )
     for key in ("compact_vocab", "max_documents", "field", "dedupe", "fold"):
         if getattr(config, key):
@@ -48,7 +48,7 @@ def load_pretokenized(
     largest = max(
         _largest(*pair, vocab_size, tokenizer, listing.token_dtype) for pair in ids.items()
     )
-    hashes = {source: source.identity()[:16] for source in listing.sources}
+    hashes = {source: source.content_hash()[:16] for source in listing.sources}
     splits = {}
     for name in SPLITS:
         own = [source for source in listing.sources if _split_of(source) == name]
@@ -77,7 +77,7 @@ def load_pretokenized(
 
 
 def _split_of(source: Source) -> str:
-    if split := split_in(source.name):
+    if split := split_from_path(source.name):
         return split
     raise GptlabError(
         f"{source.name} does not say which split it is. Put train, val or test in its name."

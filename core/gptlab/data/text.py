@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import IO
 
 from gptlab.data.tokenizer import END_OF_TEXT, PIECE, safe_cut
-from gptlab.ingest.unpacking import BLOCK
+from gptlab.ingest.unpacking import CHUNK_SIZE
 
 SPLITS = ("train", "val", "test")
-EDGE = b"\xff"
+SEPARATOR = b"\xff"
 """Stands between documents. UTF-8 never uses this byte."""
 MANY_DOCUMENTS = 20
 DEFAULT_VALIDATION = 0.1, 2**17
@@ -44,14 +44,14 @@ class Text:
         return self._file.read(max(0, end - start))
 
     def blocks(self, span: Span) -> Iterator[tuple[int, bytes]]:
-        for start in range(span.start, span.end, BLOCK):
-            yield start, self.read(start, min(start + BLOCK, span.end))
+        for start in range(span.start, span.end, CHUNK_SIZE):
+            yield start, self.read(start, min(start + CHUNK_SIZE, span.end))
 
     def statistics(self, span: Span) -> Statistics:
         digest, edges = hashlib.sha256(), 0
         for _, block in self.blocks(span):
             digest.update(block)
-            edges += block.count(EDGE)
+            edges += block.count(SEPARATOR)
         return Statistics(digest.hexdigest()[:16], len(span) - edges, edges + bool(span))
 
     def split(self, shares: tuple[float, ...] | None, named: Mapping[str, Span]) -> dict[str, Span]:
@@ -97,9 +97,9 @@ class Text:
         start, end = cut(fold - 1), cut(fold)
         rest = [Span(0, start), Span(min(pool.end, self._after(end)), pool.end)]
         # Training's two parts are copied behind the text, so that they are one span again.
-        first = last = self.whole.end + len(EDGE)
+        first = last = self.whole.end + len(SEPARATOR)
         for part in filter(None, rest):
-            edge = [EDGE] * (last > first)
+            edge = [SEPARATOR] * (last > first)
             for block in itertools.chain(edge, (block for _, block in self.blocks(part))):
                 self._file.seek(last)
                 last += self._file.write(block)
@@ -107,7 +107,7 @@ class Text:
         return {"train": Span(first, last), "val": val, "test": spans["test"]}
 
     def _after(self, cut: int) -> int:
-        return cut + (self.read(cut, cut + 1) == EDGE)
+        return cut + (self.read(cut, cut + 1) == SEPARATOR)
 
     @functools.cached_property
     def _has_many_documents(self) -> bool:
@@ -120,12 +120,12 @@ class Text:
             edges = (
                 start + match.start()
                 for start, block in self.blocks(around)
-                for match in re.finditer(EDGE, block)
+                for match in re.finditer(SEPARATOR, block)
             )
             if (edge := min(edges, key=lambda edge: abs(edge - ideal), default=None)) is not None:
                 return edge
         cut = self._character_start(ideal, within)
-        return cut - 1 if cut > within.start and self.read(cut - 1, cut) == EDGE else cut
+        return cut - 1 if cut > within.start and self.read(cut - 1, cut) == SEPARATOR else cut
 
     def _character_start(self, offset: int, within: Span) -> int:
         while offset < within.end and self.read(offset, offset + 1)[0] & 0xC0 == 0x80:
@@ -138,13 +138,13 @@ class Text:
         while start < span.end:
             end = self._character_start(min(start + PIECE, span.end), span)
             raw = self.read(start, end)
-            if end < span.end and (edge := raw.rfind(EDGE)) >= 0:
+            if end < span.end and (edge := raw.rfind(SEPARATOR)) >= 0:
                 raw = raw[: edge + 1]
             elif end < span.end:
                 text = raw.decode()
                 raw = text[: safe_cut(text)].encode()
             start += len(raw)
-            yield len(raw), raw.replace(EDGE, END_OF_TEXT.encode()).decode()
+            yield len(raw), raw.replace(SEPARATOR, END_OF_TEXT.encode()).decode()
 
     def sample(self, span: Span, limit: int) -> Iterator[str]:
         """Evenly spaced stretches of about `limit` bytes in all, none across an edge."""

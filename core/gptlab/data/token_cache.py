@@ -77,11 +77,11 @@ def _listing(
     if config.format and config.format not in registry.formats:
         remedy = "A format of your own needs --plugin FILE.py."
         raise unknown_name_error("--format", config.format, registry.formats, remedy)
-    listing = selection or select_files(config, registry.format_by_suffix)
+    listing = selection or select_files(config, registry)
     if not listing.sources:
         raise GptlabError(f"No text in {short_list(config.data or ())}.")
-    formats = {source.format for source in listing.sources}
-    if config.fields and formats <= {"text", "html", "docx", "odt", "notebook"}:
+    names = {source.format for source in listing.sources}
+    if config.fields and not any(n == TOKENS or registry.formats[n][0].has_fields for n in names):
         raise GptlabError(
             f"--field {config.fields[0]} picks from records, as in CSV, JSON or XML, but --data "
             "has only plain text. Drop --field, or if the files do hold records, name their "
@@ -104,7 +104,7 @@ class _Store:
     ) -> None:
         self._listing, self._config, self._stack = listing, config, stack
         self._formats = {name: format for name, (format, _) in registry.formats.items()}
-        self._hashes = [source.identity() for source in listing.sources]
+        self._hashes = [source.content_hash() for source in listing.sources]
         self._root = cache_dir() / "corpora"
         stack.enter_context(write_errors(self._root))
         self._root.mkdir(parents=True, exist_ok=True)
@@ -120,7 +120,9 @@ class _Store:
         reading = config.fields, config.encoding, config.max_documents, config.dedupe
         cuts = config.split_fractions(), config.fold_index()
         # A reader with no file cannot be known to be unchanged, so it reads every time.
-        text = None if all(code) else (self._text.statistics(self._text.whole), self._read.ends)
+        text = (
+            None if all(code) else (self._text.statistics(self._text.whole), self._read.file_ends)
+        )
         return fingerprint(_RECIPE, self._hashes, files, reading, cuts, code, text)
 
     def load(self, tokenizer: Tokenizer | None) -> Corpus:
@@ -147,7 +149,7 @@ class _Store:
         spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self._root))  # noqa: SIM115
         read = RawCorpus(spool, self._listing.sources, self._config, self._formats)
         for source, before in zip(self._listing.sources, self._hashes, strict=True):
-            if source.identity() != before:
+            if source.content_hash() != before:
                 raise GptlabError(f"{source.name} changed while it was being read. Run again.")
         return read
 
@@ -157,7 +159,7 @@ class _Store:
 
     @functools.cached_property
     def _spans(self) -> dict[str, Span]:
-        spans = self._text.split(self._config.split_fractions(), self._read.named)
+        spans = self._text.split(self._config.split_fractions(), self._read.named_splits)
         return self._text.fold(spans, *fold) if (fold := self._config.fold_index()) else spans
 
     def _tokenizer(self) -> Tokenizer:

@@ -1,27 +1,31 @@
-"""A file as its reader sees it: bytes, characters, lines, and the text in its records."""
+"""A file as a reader sees it: its bytes, its text, its lines, and the fields of its records."""
 
 import codecs
+import functools
 import io
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import webencodings
 
-from gptlab.ingest.fields import Fields
+from gptlab.config.formats import PLAIN_TEXT, Document, Format
+from gptlab.ingest import unpacking
+from gptlab.ingest.fields import FieldSearch
 from gptlab.ingest.sources import Source
-from gptlab.ingest.unpacking import blocks, check_record
 from gptlab.support.errors import GptlabError
+
+T = TypeVar("T")
 
 
 def find_encoding(label: str | None) -> Any:
-    """By its web label (shift_jis) or its Python name (cp932)."""
+    """Return the encoding with this web label (shift_jis) or Python name (cp932). None is UTF-8."""
     label = label or "utf-8"
     try:
         encoding = webencodings.lookup(label) or webencodings.Encoding(label, codecs.lookup(label))
-        "".encode(encoding.codec_info.name)  # refuses codecs that are not for text, such as zip
+        "".encode(encoding.codec_info.name)  # raises for codecs that are not for text, such as zip
     except LookupError:
         raise GptlabError(
             f"Unknown --encoding {label!r}. Try utf-8, shift_jis, euc-jp, gbk, big5 or latin1."
@@ -30,87 +34,205 @@ def find_encoding(label: str | None) -> Any:
 
 
 class DataFile:
-    """What a `Format` reads. Any compression is undone, and --encoding is applied."""
+    """One file of a corpus, as a `Format` reads it: decompressed, and decoded with --encoding."""
 
-    def __init__(self, source: Source, encoding: str | None, search: Fields, alone: bool) -> None:
+    def __init__(
+        self, source: Source, encoding: str | None, search: FieldSearch, is_only_file: bool
+    ) -> None:
         self.name = source.name
         self.fields = tuple(search.wanted)
-        """Each --field."""
-        self._source, self._encoding, self._search, self._alone = source, encoding, search, alone
-        self._line: int | None = None
-
-    @property
-    def _place(self) -> str:
-        return f"{self.name}, line {self._line}," if self._line else self.name
+        """The values of --field."""
+        self.encoding = encoding
+        """The value of --encoding, or None if it was not given."""
+        self.is_only_file = is_only_file
+        """Whether the corpus has no other file."""
+        self.line: int | None = None
+        """The current line's number, for error messages. `lines` sets it, and so may a reader."""
+        self.max_record_size = unpacking.RECORD_LIMIT
+        """The most bytes or characters that a reader should hold in memory for one record."""
+        self._source = source
+        self._search = search
+        self._has_reported_fields = False
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """Its bytes, in a file that can seek."""
-        is_packed = self._source.compression or self._source.member
-        with tempfile.TemporaryFile() if is_packed else self._source.path().open("rb") as file:
-            if is_packed:
-                file.writelines(blocks(self._source))
-                file.seek(0)
+        """Open the decompressed bytes as a seekable file, in a `with` statement."""
+        if not (self._source.compression or self._source.member):
+            with self._source.path().open("rb") as file:
+                yield file
+            return
+        with tempfile.TemporaryFile() as file:
+            file.writelines(self.byte_chunks())
+            file.seek(0)
             yield file
 
-    def text(self) -> str:
-        """All of it, up to the limit of one record."""
-        pieces, length = [], 0
-        for piece in self._characters():
-            pieces.append(piece)
-            check_record(self.name, length := length + len(piece))
-        return "".join(pieces)
+    def byte_chunks(self) -> Iterator[bytes]:
+        """Yield the decompressed bytes in chunks, reading no further than is asked for."""
+        return unpacking.read_chunks(self._source)
 
-    def lines(self) -> Iterator[str]:
-        """One at a time, each ending in \\n."""
-        unfinished: list[str] = []
-        length, self._line = 0, 1
-        for text in self._characters():
-            *ends, rest = text.split("\n")
-            for end in ends:
-                yield "".join([*unfinished, end, "\n"])
-                unfinished, length, self._line = [], 0, self._line + 1
-            unfinished.append(rest)
-            check_record(self._place, length := length + len(rest))
-        if length:
-            yield "".join([*unfinished, "\n"])
+    def text_chunks(self) -> Iterator[str]:
+        """Yield the decoded text in chunks, which may be empty, with \\n for every line ending.
 
-    def pick(self, records: Iterable[Any]) -> Iterator[str | None]:
-        """A document for each record, which is made of dicts and lists: the text of its --field."""
-        return self._search.pick(self.name, records)
-
-    def _characters(self) -> Iterator[str]:
-        """With \\n for every line ending. A byte-order mark outranks --encoding."""
-        encoding = find_encoding(self._encoding)
+        A byte-order mark overrides --encoding.
+        """
+        encoding = find_encoding(self.encoding)
         decoder = webencodings.IncrementalDecoder(encoding, errors="strict")
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         line = 1
         try:
-            for block in itertools.chain(blocks(self._source), [b""]):
-                text = newlines.decode(decoder.decode(block, final=not block), final=not block)
+            for chunk in itertools.chain(self.byte_chunks(), [b""]):
+                is_last = not chunk
+                text = newlines.decode(decoder.decode(chunk, final=is_last), final=is_last)
                 if "\0" in text:
                     line += text.count("\n", 0, text.index("\0"))
-                    raise GptlabError(
-                        f"{self.name}, line {line}, has a NUL character, so it is not text in "
-                        f"{encoding.name}. Remove the file, unless it is UTF-16."
-                        + self._remedy("utf-16le")
+                    raise self._encoding_error(
+                        GptlabError(
+                            f"{self.name}, line {line}, has a NUL character, so it is not text in "
+                            f"{encoding.name}. Remove the file, unless it is UTF-16."
+                        ),
+                        likely=["utf-16le"],
                     )
                 line += text.count("\n")
                 yield text
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
-            raise GptlabError(
-                f"{self.name}, line {line}, is not valid {error.encoding} "
-                f"(byte 0x{error.object[error.start]:02x})."
-                + self._remedy("windows-1252", "shift_jis")
+            raise self._encoding_error(
+                GptlabError(
+                    f"{self.name}, line {line}, is not valid {error.encoding} "
+                    f"(byte 0x{error.object[error.start]:02x})."
+                ),
+                likely=["windows-1252", "shift_jis"],
             ) from error
 
-    def _remedy(self, *likely: str) -> str:
+    def text(self) -> str:
+        """Return the whole decoded text. Raise if it is longer than `max_record_size`."""
+        chunks = []
+        length = 0
+        for chunk in self.text_chunks():
+            chunks.append(chunk)
+            length += len(chunk)
+            unpacking.check_record_size(self.name, length)
+        return "".join(chunks)
+
+    def lines(self) -> Iterator[str]:
+        """Yield each line of the decoded text, ending in \\n, and keep its number in `line`."""
+        unfinished: list[str] = []
+        length = 0
+        self.line = 1
+        for chunk in self.text_chunks():
+            *line_ends, rest = chunk.split("\n")
+            for line_end in line_ends:
+                yield "".join([*unfinished, line_end, "\n"])
+                unfinished = []
+                length = 0
+                self.line += 1
+            unfinished.append(rest)
+            length += len(rest)
+            self.check_size(record=length)
+        if length:
+            yield "".join([*unfinished, "\n"])
+
+    def pick(self, records: Iterable[Any]) -> Iterator[str | None]:
+        """Yield the text of --field in each record, which is made of dicts and lists.
+
+        A record without that text gives None or an empty string.
+        """
+        return self._search.pick(self.name, records)
+
+    def report_fields(self, kind: str, names: Iterable[str], found: Iterable[str] = ()) -> None:
+        """Record which fields this file has, so that a missing or mistyped --field is refused.
+
+        `kind` is the format's word for a field, such as "column". `names` are those with text,
+        which the error lists. `found` are the values of --field that the reader matched without
+        `pick`. If no --field was given, the file is refused when its reader ends.
+        """
+        self._has_reported_fields = True
+        self._search.add_candidates(self.name, kind, names)
+        self._search.found.update(found)
+
+    def check_size(self, *, record: int = 0, total: int = 0) -> None:
+        """Raise if one record, or all that the reader has unpacked from the file, is too large.
+
+        `record` is compared with `max_record_size`. `total` is compared with the limit on how
+        much a compressed file may expand.
+        """
+        if record > self.max_record_size:
+            unpacking.check_record_size(location_in(self), record)
+        if total:
+            unpacking.check_expansion(self._source, total, self._stored_size)
+
+    @functools.cached_property
+    def _stored_size(self) -> int:
+        """The file's size in bytes before it is decompressed."""
+        # The size of a file on the hub is known only once it is downloaded.
+        return self._source.size or self._source.path().stat().st_size
+
+    def _starts_as_text(self) -> bool:
+        """Return whether the file's first chunk can be decoded as text."""
+        try:
+            next(self.text_chunks())
+        except GptlabError:
+            return False
+        return True
+
+    def _encoding_error(self, cause: GptlabError, likely: Iterable[str]) -> GptlabError:
+        """Return the error `cause` with a remedy added, which suggests the `likely` encodings."""
         flags = " or ".join(f"--encoding {name}" for name in likely)
-        if self._alone:
-            return f" Save it as UTF-8, or name its encoding, such as {flags}."
-        return (
-            "\n--encoding applies to every file, so if the others are "
-            f"{self._encoding or 'UTF-8'}, convert this one to that, with an editor or iconv. "
-            f"Only if they all share its encoding, name it, such as {flags}."
+        if self.is_only_file:
+            return GptlabError(f"{cause} Save it as UTF-8, or name its encoding, such as {flags}.")
+        return GptlabError(
+            f"{cause}\n--encoding applies to every file, so if the others are "
+            f"{self.encoding or 'UTF-8'}, convert this one to that, with an editor or iconv. "
+            f"Name its encoding, such as {flags}, only if they all have it."
         )
+
+
+def location_in(file: DataFile) -> str:
+    """Return the file's name, and its current line if that is known, for an error message."""
+    return f"{file.name}, line {file.line}," if file.line else file.name
+
+
+def read_documents(file: DataFile, format: Format) -> Iterator[Iterator[str]]:
+    """Run a format's reader on `file`, and yield each document as an iterator over its chunks."""
+    for document in _with_file_errors(_run_reader(file, format), file, format):
+        yield _with_file_errors(_document_chunks(document), file, format)
+
+
+def _run_reader(file: DataFile, format: Format) -> Iterator[Document]:
+    """Yield the reader's documents. Then raise if the file has fields but --field is not given."""
+    documents = format.read(file)
+    if isinstance(documents, str):
+        yield documents
+    else:
+        yield from documents
+    if file._has_reported_fields and not file.fields:
+        raise file._search.missing_field_error(suggest_plain_text=file._starts_as_text())
+
+
+def _document_chunks(document: Document) -> Iterator[str]:
+    """Yield a document's text in chunks, with \\n for every line ending."""
+    if document is None:
+        return
+    chunks = [document] if isinstance(document, str) else document
+    for chunk in chunks:
+        if not isinstance(chunk, str):
+            raise TypeError(f"a reader must yield text, not {type(document).__name__}")
+        yield chunk.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _with_file_errors(items: Iterable[T], file: DataFile, format: Format) -> Iterator[T]:
+    """Yield `items`, turning any error that the reader raises into one that names the file."""
+    try:
+        yield from items
+    except GptlabError as error:
+        has_expected_suffix = file._source.suffix in format.suffixes
+        if has_expected_suffix or format.name == PLAIN_TEXT or "--format" in str(error):
+            raise
+        raise GptlabError(
+            f"{error}\nIt was read as {format.name}. If it is plain text, pass --format text."
+        ) from None
+    except Exception as error:
+        raise GptlabError(
+            f"Cannot read {location_in(file)} as {format.name}: {type(error).__name__}: {error}\n"
+            "Replace or remove the file, or name its --format if it is of another kind."
+        ) from error

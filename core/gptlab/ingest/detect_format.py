@@ -1,25 +1,29 @@
-"""Which reader a file needs: by --format, by its extension, or else by how it opens."""
+"""Choosing a file's format: by --format, by its extension, or else by its first bytes."""
 
 import mimetypes
 import re
-from collections.abc import Mapping
 from contextlib import closing
 
 import webencodings
 
+from gptlab.config.formats import PLAIN_TEXT
+from gptlab.config.registry import Registry
 from gptlab.config.schema import DataConfig
-from gptlab.data.formats.tables import find_header
 from gptlab.ingest.decoding import find_encoding
 from gptlab.ingest.sources import TOKEN_SUFFIXES, Source
-from gptlab.ingest.unpacking import blocks
+from gptlab.ingest.unpacking import read_chunks
+from gptlab.support.errors import GptlabError
 
 TOKENS = "token ids"
-"""Stands in the place of a format's name."""
+"""Takes the place of a format's name for a file that is already tokenized."""
 
-_SAVE_AS_TEXT = "save or export it as plain text"
-_RAW = "--format text trains on it as it stands, and a plugin can add a reader"
-_REFUSED = {
-    f"is a document that gptlab has no reader for: {_SAVE_AS_TEXT}": (
+_HEAD_BYTES = 2**13
+_UNSUPPORTED_TEXT = (
+    "holds records or markup that gptlab has no reader for: --format text trains on it "
+    "unchanged, and a plugin can add a reader"
+)
+_UNSUPPORTED_SUFFIXES = {
+    "is a document that gptlab has no reader for: save or export it as plain text": (
         ".pdf .doc .dot .pages .epub .mobi .azw3 .ppt .pptx .odp .wpd .one .hwp .rtf"
     ),
     "is a spreadsheet: save it as CSV, and name its column with --field": (
@@ -31,13 +35,16 @@ _REFUSED = {
     "holds binary data: export its text as CSV or JSON": (
         ".db .sqlite .sqlite3 .pkl .pickle .pt .npz .arrow .feather .h5 .safetensors"
     ),
-    f"holds records or markup that gptlab has no reader for: {_RAW}": (
-        ".yaml .yml .toml .ini .ics .vcf .eml .mbox .srt .vtt .ass .sql .json5 .bib"
-    ),
+    _UNSUPPORTED_TEXT: ".yaml .yml .toml .ini .ics .vcf .eml .mbox .srt .vtt .ass .sql .json5 .bib",
 }
-_CAUSES = {suffix: cause for cause, listed in _REFUSED.items() for suffix in listed.split()}
-_MORE_MEDIA = (".heic", ".webp", ".m4a", ".ogg", ".flac", ".mkv", ".woff", ".woff2", ".ttf")
-_SIGNATURES = {
+_REASON_BY_SUFFIX = {
+    suffix: reason
+    for reason, suffixes in _UNSUPPORTED_SUFFIXES.items()
+    for suffix in suffixes.split()
+}
+_MEDIA_SUFFIXES = (".heic", ".webp", ".m4a", ".ogg", ".flac", ".mkv", ".woff", ".woff2", ".ttf")
+"""The media files that `mimetypes` does not know on every system."""
+_SUFFIX_BY_MAGIC = {
     b"%PDF-": ".pdf",
     b"{\\rtf": ".rtf",
     b"\xd0\xcf\x11\xe0": ".doc",
@@ -50,82 +57,77 @@ _SIGNATURES = {
     b"PAR1\x15": ".parquet",
     b"\x93NUMPY": ".npy",
 }
-_OPENINGS = {
-    "json": r'(\[\s*)*\{\s*"[^\n]*?"\s*:|\[\s*("[^"\n]*"\s*,\s*){3}',
-    "html": r"(?is)(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*(<!doctype html|<html[^>]*>\s*<)",
-    "xml": r"<\?xml\s",
-}
-_ANY_MARKUP = r"(?s)<(!DOCTYPE\s|!--|([A-Za-z][\w:.-]*)(\s[^<>]*=[^<>]*>|>(\s*<|.*</\2>)))"
-_OTHER_RECORDS = (
-    r"From \S+ .*\n[\w-]+: |(.+\n){0,20}MIME-Version: |BEGIN:V|WEBVTT|%YAML|# sent_id"
-    r"|(---\n)?(- )?([\w-]+:.*\n +(- )?[\w-]+: )|[\w.]+ ?= ?\[\s*\{"
+_UNSUPPORTED_TEXT_START = "|".join(
+    [
+        r"From \S+ .*\n[\w-]+: ",  # a mailbox
+        r"(?![\[{<])(.+\n){0,20}MIME-Version: ",  # an email, unless JSON or markup quotes it
+        r"BEGIN:V|WEBVTT|# sent_id",  # a calendar, subtitles or a treebank
+        r"%YAML|(---\n)?(- )?([\w-]+:.*\n +(- )?[\w-]+: )",
+        r"[\w.]+ ?= ?\[\s*\{",  # JSON that a script assigns to a variable
+    ]
 )
-"""Mail, calendars, subtitles, treebanks, YAML, and JSON that a script assigns."""
 
 
 class UnreadableError(Exception):
-    """The cause and the remedy, to follow the file's name."""
+    """No format can read a file. The message is a reason and a remedy, to follow its name."""
 
 
 def is_media(source: Source) -> bool:
-    kind = (mimetypes.guess_type(f"file{source.suffix}")[0] or "").partition("/")[0]
-    return kind in ("image", "audio", "video", "font") or source.suffix in _MORE_MEDIA
+    """Return whether a file's extension is that of an image, a sound, a video or a font."""
+    mime_type = mimetypes.guess_type(f"file{source.suffix}")[0] or ""
+    is_known_media = mime_type.startswith(("image/", "audio/", "video/", "font/"))
+    return is_known_media or source.suffix in _MEDIA_SUFFIXES
 
 
-def recognise(source: Source, config: DataConfig, by_suffix: Mapping[str, str]) -> str:
-    """`by_suffix` has the name of the format for each extension."""
-    known = by_suffix.get(source.suffix)
-    if not known and source.suffix in TOKEN_SUFFIXES:
+def detect_format(source: Source, config: DataConfig, registry: Registry) -> str:
+    """Return the name of the format that reads a file, or TOKENS. Raise UnreadableError if none."""
+    by_suffix = registry.format_by_suffix.get(source.suffix)
+    if not by_suffix and source.suffix in TOKEN_SUFFIXES:
         return TOKENS
-    cause = None if known else _CAUSES.get(source.suffix)
-    if config.format and (not cause or _RAW in cause or source.found == "by name"):
+    reason = None if by_suffix else _REASON_BY_SUFFIX.get(source.suffix)
+    if config.format and (reason in (None, _UNSUPPORTED_TEXT) or source.found == "by name"):
         return config.format
-    if cause:
-        raise UnreadableError(cause)
-    # People save anything as .txt.
-    if known and (source.suffix != ".txt" or known != "text" or source.found == "for the user"):
-        return known
-    if by_content := _by_content(source, config, is_said_to_be_text=bool(known)):
+    if reason:
+        raise UnreadableError(reason)
+    # People save anything as .txt, so the content of such a file is checked too.
+    is_txt = source.suffix == ".txt" and by_suffix == PLAIN_TEXT
+    if by_suffix and (not is_txt or source.found == "by gptlab"):
+        return by_suffix
+    if by_content := _detect_by_content(source, config, registry, is_txt):
         return by_content
-    if not known and source.found == "in a folder":
+    if not by_suffix and source.found == "in a folder":
         raise UnreadableError("has no extension that gptlab knows: give --data its name or a glob")
-    return "text"
+    return PLAIN_TEXT
 
 
-def _by_content(source: Source, config: DataConfig, is_said_to_be_text: bool) -> str | None:
-    with closing(blocks(source, 2**13)) as stream:
-        head = next(stream, b"")
-    for signature, suffix in _SIGNATURES.items():
-        if head.startswith(signature):
-            renamed = f"holds {suffix} data: add {suffix} to its name"
-            raise UnreadableError(renamed if suffix == ".zip" else _CAUSES.get(suffix, renamed))
-    text = webencodings.decode(head, find_encoding(config.encoding))[0].lstrip()
-    if not is_said_to_be_text and len(re.findall(r"[\x01-\x08\x0e-\x1a]", text)) > len(text) / 25:
-        raise UnreadableError("holds binary data, not text")
-    for format, opening in _OPENINGS.items():
-        if re.match(opening, text):
-            return format
-    if not is_said_to_be_text and re.match(_ANY_MARKUP, text):
-        return "xml"
-    if not is_said_to_be_text and re.match(_OTHER_RECORDS, text.replace("\r\n", "\n")):
-        raise UnreadableError(_CAUSES[".mbox"])
-    lines = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
-    return "csv" if _is_table(lines, config, is_said_to_be_text) else None
+def _detect_by_content(
+    source: Source, config: DataConfig, registry: Registry, is_txt: bool
+) -> str | None:
+    """Return the name of the format that recognises a file's first bytes, or None if none does.
 
-
-def _is_table(lines: list[str], config: DataConfig, is_said_to_be_text: bool) -> bool:
-    """Lines of verse may have one comma each, but not under a row of bare names."""
-    if is_said_to_be_text and not config.fields and "\t" not in "".join(lines[:5]):
-        return False
-    header = find_header(lines, config.fields)
-    if not header or (width := len(header.names)) < 2:
-        return False
-    if {field.casefold() for field in config.fields} & {name.casefold() for name in header.names}:
-        return True
-    if is_said_to_be_text and (header.delimiter != "\t" or width < 3 or not all(header.names)):
-        return False
-    below = [line for line in lines[header.row + 1 :] if line.strip()]
-    words = 1 if f"{header.delimiter} " in lines[header.row] else 2 if width == 2 else 4
-    name = rf"([^\W\d][\w.-]*( [\w()]+){{0,{words - 1}}})?"
-    is_cut = sum(line.count(header.delimiter) >= width - 1 for line in below)
-    return all(re.fullmatch(name, x) for x in header.names) and is_cut >= max(2, len(below) / 3)
+    Raise UnreadableError if the file is binary, or of a known kind that has no reader. A file
+    that is named .txt (`is_txt`) needs stronger evidence that it is not plain text.
+    """
+    with closing(read_chunks(source, _HEAD_BYTES)) as chunks:
+        raw = next(chunks, b"")
+    for magic, suffix in _SUFFIX_BY_MAGIC.items():
+        if raw.startswith(magic):
+            if suffix in _REASON_BY_SUFFIX and suffix != ".zip":
+                raise UnreadableError(_REASON_BY_SUFFIX[suffix])
+            raise UnreadableError(f"holds {suffix} data: add {suffix} to its name")
+    head = webencodings.decode(raw, find_encoding(config.encoding))[0].lstrip()
+    if not is_txt:
+        if len(re.findall(r"[\x01-\x08\x0e-\x1a]", head)) > len(head) / 25:
+            raise UnreadableError("holds binary data, not text")
+        if re.match(_UNSUPPORTED_TEXT_START, head.replace("\r\n", "\n")):
+            raise UnreadableError(_UNSUPPORTED_TEXT)
+    for format, origin in reversed(registry.formats.values()):
+        try:
+            if format.detect and format.detect(head, config.fields, is_txt):
+                return format.name
+        except Exception as error:
+            raise GptlabError(
+                f"Plugin {origin} failed to check whether {source.name} is {format.name}: "
+                f"{type(error).__name__}: {error}\nFix the plugin, or name the file's --format."
+            ) from error
+    return None

@@ -1,4 +1,4 @@
-"""Files on the Hugging Face hub. Once they are here, the network is not needed again."""
+"""Files on the Hugging Face hub. Once they are cached, the network is not needed again."""
 
 import os
 import re
@@ -16,14 +16,17 @@ from gptlab.support.files import cache_dir, fingerprint, read_dataclass, write_r
 
 @dataclass(frozen=True)
 class Commit:
+    """One version of a data set on the Hugging Face hub, with the names of its files."""
+
     repository: str
     sha: str
     files: list[str]
 
-    def fetch(self, file: str) -> Path:
+    def download(self, file: str) -> Path:
+        """Return the local path of one of this commit's files, downloading it unless cached."""
         import huggingface_hub
 
-        with _using_hub(f"{self.repository}/{file}"):
+        with _hub_errors(f"{self.repository}/{file}"):
             return Path(
                 huggingface_hub.hf_hub_download(
                     self.repository, file, repo_type="dataset", revision=self.sha
@@ -31,79 +34,90 @@ class Commit:
             )
 
 
-def data_set(name: str) -> tuple[Commit, str]:
-    """What hf:OWNER/NAME[@REVISION][/PART] stands for, and its PART."""
-    if not (match := re.fullmatch(rf"{HUB}([^/]+/[^/@]+)(?:@([^/]+))?(/.*)?", name)):
+def resolve_data_set(name: str) -> tuple[Commit, str]:
+    """Return the commit that hf:OWNER/NAME[@REVISION][/SUBSET] names, and its SUBSET or ""."""
+    match = re.fullmatch(rf"{HUB}([^/]+/[^/@]+)(?:@([^/]+))?(/.*)?", name)
+    if not match:
         raise GptlabError(f"A data set is named {HUB}OWNER/NAME[@REVISION], not {name!r}.")
-    return _commit(match[1], match[2] or "main"), (match[3] or "").strip("/")
+    repository, revision, subset = match.groups(default="")
+    return _resolve_commit(repository, revision or "main"), subset.strip("/")
 
 
 def pinned(name: str) -> str:
-    """A --data with its commit, so that it is the same text after the data set has moved on."""
-    commit, part = data_set(name)
-    return f"{HUB}{commit.repository}@{commit.sha}/{part}".rstrip("/")
+    """Return a hub data set's name with its commit hash, so that it always means the same text."""
+    commit, subset = resolve_data_set(name)
+    return f"{HUB}{commit.repository}@{commit.sha}/{subset}".rstrip("/")
 
 
 def unpinned(name: str) -> str:
+    """Return a hub data set's name without its @REVISION, and any other name unchanged."""
     return re.sub("@[^/]+", "", name, count=1) if name.startswith(HUB) else name
 
 
-def _commit(repository: str, revision: str) -> Commit:
-    def note_of(name: str) -> Path:
-        return cache_dir() / "hub" / f"{fingerprint(repository, name)}.json"
+def _resolve_commit(repository: str, revision: str) -> Commit:
+    """Return the commit that a revision points to, or the last one seen if the hub is unreachable.
 
-    known = None
-    with suppress(GptlabError):  # absent, or damaged since
-        known = read_dataclass(Commit, note_of(revision))
-    if known and known.sha == revision:
-        return known
+    A commit hash that has been seen before needs no request.
+    """
+    cached = None
+    with suppress(GptlabError):  # the file is missing or damaged
+        cached = read_dataclass(Commit, _commit_cache_path(repository, revision))
+    if cached and cached.sha == revision:
+        return cached
     import huggingface_hub
 
     try:
-        with _using_hub(HUB + repository):
+        with _hub_errors(HUB + repository):
             info = huggingface_hub.HfApi().dataset_info(
                 repository, revision=revision, timeout=TIMEOUT
             )
     except GptlabError:
-        if not known:
+        if not cached:
             raise
-        note(f"The hub gave no answer, so this is {repository} as last seen, at {known.sha[:8]}.")
-        return known
+        note(f"The hub did not respond. Using {repository} as last seen, at {cached.sha[:8]}.")
+        return cached
     commit = Commit(repository, str(info.sha), [file.rfilename for file in info.siblings or []])
     for name in (commit.sha, revision):
-        write_record(note_of(name), commit)
+        write_record(_commit_cache_path(repository, name), commit)
     return commit
 
 
+def _commit_cache_path(repository: str, revision: str) -> Path:
+    """Return the path of the file that remembers which commit a revision pointed to."""
+    return cache_dir() / "hub" / f"{fingerprint(repository, revision)}.json"
+
+
 def model_file(name: str, file: str) -> Path | None:
-    """Of hf:OWNER/NAME. None if it has no such file."""
+    """Download a file of the model hf:OWNER/NAME and return its path, or None if there is none."""
     import huggingface_hub
     from huggingface_hub import errors
 
     repository = name.removeprefix(HUB)
-    with _using_hub(name):
+    with _hub_errors(name):
         try:
             return Path(huggingface_hub.hf_hub_download(repository, file))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError:
-            # Offline. The cache has a mark for a file that was once found not to exist.
+            # The hub is unreachable, but its cache remembers a file that did not exist.
             if huggingface_hub.try_to_load_from_cache(repository, file) is None:
                 raise
             return None
 
 
 def hub_url(repository: str, name: str) -> str:
+    """Return the URL of the file `name` in a model's repository, on HF_ENDPOINT if that is set."""
     import huggingface_hub
 
     return huggingface_hub.hf_hub_url(repository, name, endpoint=os.environ.get("HF_ENDPOINT"))
 
 
 @contextmanager
-def _using_hub(name: str) -> Iterator[None]:
+def _hub_errors(name: str) -> Iterator[None]:
+    """Turn any error while getting `name` from the hub into a message with a remedy."""
     try:
         yield
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's
+    except Exception as error:  # the client's own errors, its HTTP library's and the system's
         reason = str(error).strip().partition("\n")[0]
         raise GptlabError(
             f"Cannot get {name} from the Hugging Face hub: {type(error).__name__}: {reason}\n"

@@ -1,4 +1,4 @@
-"""From what --data names to an ordered list of files."""
+"""Turning the values of --data into an ordered list of files."""
 
 import fnmatch
 import functools
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Literal
 
+from gptlab.config.formats import PLAIN_TEXT
 from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
 from gptlab.ingest import downloads, hub
 from gptlab.support.errors import GptlabError, did_you_mean, short_list
@@ -19,176 +20,207 @@ from gptlab.support.files import file_hash, fingerprint, read_errors
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd")
 TOKEN_SUFFIXES = (".bin", ".npy")
-_NOT_STDLIB_PROSE = re.compile(
+_SKIPPED_IN_STDLIB = re.compile(
     r"tests?|idle_test|(site|dist)-packages|encodings|pydoc_data|config-.*|_sysconfigdata.*"
 )
+
+HowFound = Literal["by name", "in a folder", "by gptlab"]
 
 
 @dataclass(frozen=True)
 class Source:
+    """One file that --data names: on disk, in a zip archive, or on the Hugging Face hub."""
+
     name: str
-    """As messages show it: relative to what the user named, so it survives a move."""
-    found: Literal["by name", "in a folder", "for the user"]
-    """The last are the hub's and the built-in ones, which go by their extensions alone."""
+    """The name in messages. It is relative to what the user named, so it survives a move."""
+    found: HowFound
+    """gptlab finds the files of hub and built-in data sets, and trusts their extensions."""
     path: Callable[[], Path]
-    """Downloads the file if it must."""
-    identity: Callable[[], str]
-    """Changes whenever the content does."""
+    """Returns the file's path on disk, downloading it first if necessary."""
+    content_hash: Callable[[], str]
+    """Returns a hash that changes whenever the content does."""
     size: int | None = 0
-    """As it is stored. None for what is not a file, such as a folder that was not entered."""
+    """The bytes as stored. None for what is not a file, such as a folder that was not entered."""
     member: Callable[[], IO[bytes]] | None = None
-    """Opens it, if it lies in the archive at `path`."""
-    allowance: int | None = None
-    """Its share of the bytes to which that archive may expand."""
+    """Opens the file, if it is a member of the archive at `path`."""
+    max_unpacked_size: int | None = None
+    """A member's part of the bytes that its archive is allowed to expand to."""
     format: str = ""
     split: str | None = None
-    """If its name gives one."""
+    """The split that the file's name assigns it to, if any."""
 
     @property
     def suffix(self) -> str:
-        return suffix_of(PurePosixPath(self.name))
+        """The file's extension in lower case, ignoring compression: .csv for a.CSV.gz."""
+        return _content_suffix(PurePosixPath(self.name))
 
     @property
     def compression(self) -> str | None:
+        """The extension of the file's compression, such as .gz, or None if it has none."""
         last = PurePosixPath(self.name).suffix.lower()
         return last if last in COMPRESSIONS else None
 
 
-def suffix_of(path: PurePath) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+def _content_suffix(path: PurePath) -> str:
+    """Return a path's extension in lower case, ignoring compression: .csv for a.CSV.gz."""
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def find_files(config: DataConfig, suffixes: Collection[str]) -> list[Source]:
-    """All of them, wanted or not. Of a data set on the hub, only those with `suffixes`."""
+    """Return every file that --data names, in reading order, before any are filtered out.
+
+    In a data set on the hub, only files with one of `suffixes` can be read.
+    """
     if not config.data:
         raise GptlabError("This experiment trains on your own text. Name it with --data PATH.")
     files: list[Source] = []
-    for given in config.data:
-        if given == STDLIB:
-            files += _standard_library()
-        elif given == TINY_SHAKESPEARE:
-            files.append(_local(downloads.tiny_shakespeare(), given, "for the user", "text"))
-        elif given.startswith(HUB):
-            files += _data_set(given, suffixes)
+    for name in config.data:
+        if name == STDLIB:
+            files += _find_stdlib_files()
+        elif name == TINY_SHAKESPEARE:
+            files.append(_local_source(downloads.tiny_shakespeare(), name, "by gptlab", PLAIN_TEXT))
+        elif name.startswith(HUB):
+            files += _find_hub_files(name, suffixes)
         else:
-            with read_errors(Path(given)):
-                files += _local_files(Path(given), is_alone=len(config.data) == 1)
+            with read_errors(Path(name)):
+                files += _find_local_files(Path(name), prefix_folder=len(config.data) > 1)
     return files
 
 
-def _local(
-    path: Path,
-    name: str,
-    found: Literal["by name", "in a folder", "for the user"],
-    format: str = "",
-) -> Source:
+def _local_source(path: Path, name: str, found: HowFound, format: str = "") -> Source:
+    """Return the Source for a path on disk, which messages call `name`."""
     size = path.stat().st_size if path.is_file() else None
     return Source(name, found, lambda: path, lambda: file_hash(path), size, format=format)
 
 
-def _standard_library() -> list[Source]:
+def _find_stdlib_files() -> list[Source]:
+    """Return the modules of Python's standard library, without tests and generated files."""
     root = Path(sysconfig.get_path("stdlib"))
-    files = _walk(root, lambda folder: bool(_NOT_STDLIB_PROSE.fullmatch(folder.name)))
+    paths = _walk(root, lambda folder: bool(_SKIPPED_IN_STDLIB.fullmatch(folder.name)))
     names = [
         path.relative_to(root).as_posix()
-        for path in files
+        for path in paths
         if path.suffix == ".py"
-        and not _NOT_STDLIB_PROSE.fullmatch(path.name)
+        and not _SKIPPED_IN_STDLIB.fullmatch(path.name)
         and path.stat().st_size
     ]
-    # Shuffled, so that the validation split is not just the end of the alphabet.
-    return [
-        _local(root / name, name, "for the user", "text") for name in sorted(names, key=fingerprint)
-    ]
+    # Shuffled by hash, so that the validation split is not just the end of the alphabet.
+    names.sort(key=fingerprint)
+    return [_local_source(root / name, name, "by gptlab", PLAIN_TEXT) for name in names]
 
 
 def _walk(root: Path, prune: Callable[[Path], bool]) -> Iterator[Path]:
-    """Every file under `root`, and every pruned folder in place of its content."""
+    """Yield every file under `root`. A linked or pruned folder is yielded but not entered."""
 
-    def refuse(error: OSError) -> None:
+    def raise_read_error(error: OSError) -> None:
         raise GptlabError(f"Cannot read {error.filename}: {error.strerror}.")
 
-    for folder, folders, names in os.walk(root, onerror=refuse):
-        inner = (Path(folder, name) for name in folders)
-        pruned = [path.name for path in inner if prune(path) or path.is_symlink()]
-        folders[:] = [name for name in folders if name not in pruned]
+    for folder, subfolders, names in os.walk(root, onerror=raise_read_error):
+        paths = [Path(folder, name) for name in subfolders]
+        pruned = [path.name for path in paths if prune(path) or path.is_symlink()]
+        subfolders[:] = [name for name in subfolders if name not in pruned]
         yield from (Path(folder, name) for name in [*names, *pruned])
 
 
 def is_hidden(name: str) -> bool:
+    """Return whether a name is that of a hidden file, an editor's lock or a system's folder."""
     return name.startswith((".", "~$", "__MACOSX", "__pycache__"))
 
 
-def _local_files(given: Path, is_alone: bool) -> list[Source]:
-    root, paths = _expand(given)
-    # Files of one name in two folders must stay apart.
-    prefix = "" if is_alone else f"{root.name}/"
+def _find_local_files(target: Path, prefix_folder: bool) -> list[Source]:
+    """Return the files that `target`, a file, folder or glob, names, in reading order.
+
+    `prefix_folder` starts their names with their folder's, to tell apart files in two folders.
+    """
+    root, paths = _expand_path(target)
+    prefix = f"{root.name}/" if prefix_folder else ""
+    found: HowFound = "in a folder" if root == target else "by name"
     return [
-        _local(
-            path,
-            prefix + path.relative_to(root).as_posix(),
-            "in a folder" if root == given else "by name",
-        )
-        for path in sorted(paths, key=reading_order)
+        _local_source(path, prefix + path.relative_to(root).as_posix(), found)
+        for path in sorted(paths, key=natural_sort_key)
     ]
 
 
-def _expand(given: Path) -> tuple[Path, list[Path]]:
-    """The folder that names are relative to, and the paths. Our own runs are never text."""
-    if given.is_dir():
-        return given, list(_walk(given, lambda folder: is_hidden(folder.name) or _is_run(folder)))
-    if given.exists():
-        return given.parent, [given]
-    root = next(parent for parent in given.parents if parent.is_dir())
-    pattern = str(given.relative_to(root))
+def _expand_path(target: Path) -> tuple[Path, list[Path]]:
+    """Expand a file, folder or glob into (root folder, paths), skipping gptlab's output folders."""
+    if target.is_dir():
+        paths = _walk(target, lambda folder: is_hidden(folder.name) or _is_output_folder(folder))
+        return target, list(paths)
+    if target.exists():
+        return target.parent, [target]
+    root = next(parent for parent in target.parents if parent.is_dir())
+    pattern = str(target.relative_to(root))
     matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden)
     if not matches:
         hint = did_you_mean(pattern, [TINY_SHAKESPEARE, *(path.name for path in root.iterdir())])
-        raise GptlabError(f"--data {given} does not exist, and matches no file.{hint}")
-    in_no_run = (m for m in matches if not any(_is_run(root / up) for up in Path(m).parents[:-1]))
-    return root, [root / match for match in in_no_run]
+        raise GptlabError(f"--data {target} does not exist, and matches no file.{hint}")
+    return root, [
+        root / match
+        for match in matches
+        if not any(_is_output_folder(root / parent) for parent in Path(match).parents[:-1])
+    ]
 
 
-def _is_run(folder: Path) -> bool:
-    # Windows removes a lock's file when it is released.
-    has_begun = (folder / ".lock").exists() or (folder / "runs").is_dir()
-    is_study = has_begun and (folder / "plan.json").exists()
+def _is_output_folder(folder: Path) -> bool:
+    """Return whether gptlab wrote a run or a study to this folder."""
+    # Windows removes a lock's file when the lock is released.
+    has_started = (folder / ".lock").exists() or (folder / "runs").is_dir()
+    is_study = has_started and (folder / "plan.json").exists()
     return is_study or (folder / "data-files.json").exists()
 
 
-def reading_order(path: PurePath) -> tuple[list[list[str | int]], str]:
-    """The same on every system, with 2.txt before 10.txt."""
-    parts = [re.split(r"(\d+)", unicodedata.normalize("NFC", p).casefold()) for p in path.parts]
-    return [[int(bit) if i % 2 else bit for i, bit in enumerate(p)] for p in parts], str(path)
+def natural_sort_key(path: PurePath) -> tuple[list[list[str | int]], str]:
+    """Return a sort key that puts 2.txt before 10.txt, and is the same on every system."""
+    key = []
+    for part in path.parts:
+        pieces = re.split(r"(\d+)", unicodedata.normalize("NFC", part).casefold())
+        key.append([int(piece) if index % 2 else piece for index, piece in enumerate(pieces)])
+    return key, str(path)
 
 
-def _data_set(given: str, suffixes: Collection[str]) -> list[Source]:
-    commit, part = hub.data_set(given)
-    chosen = _data_files(commit.files, part, suffixes)
-    if not chosen:
+def _find_hub_files(name: str, suffixes: Collection[str]) -> list[Source]:
+    """Return the files of a data set on the hub, without downloading them.
+
+    Those that are not its training data have the size None, so that they are skipped.
+    """
+    commit, subset = hub.resolve_data_set(name)
+    selected = _select_training_files(commit.files, subset, suffixes)
+    if not selected:
         raise GptlabError(
-            f"{given} has no data files that gptlab reads among: {short_list(commit.files)}."
+            f"{name} has no data files that gptlab reads among: {short_list(commit.files)}."
         )
+    others = sorted(set(commit.files) - set(selected))
+    sizes = dict.fromkeys(selected, 0) | dict.fromkeys(others, None)
+    return [
+        Source(
+            file,
+            "by gptlab",
+            path=functools.cache(functools.partial(commit.download, file)),
+            content_hash=functools.partial(fingerprint, commit.repository, commit.sha, file),
+            size=size,
+        )
+        for file, size in sizes.items()
+    ]
 
-    def source(file: str, size: int | None) -> Source:
-        path = functools.cache(functools.partial(commit.fetch, file))
-        identity = functools.partial(fingerprint, commit.repository, commit.sha, file)
-        return Source(file, "for the user", path, identity, size)
 
-    others = sorted(set(commit.files) - set(chosen))
-    return [*(source(file, 0) for file in chosen), *(source(file, None) for file in others)]
+def _select_training_files(
+    names: Sequence[str], subset: str, suffixes: Collection[str]
+) -> list[str]:
+    """Return a hub data set's data files that are under, or match, the folder or glob `subset`.
 
-
-def _data_files(names: Sequence[str], part: str, suffixes: Collection[str]) -> list[str]:
-    """The files under or matching `part`; of those, the training split's if it can be told."""
+    If some have "train" in their path, only those are returned.
+    """
     files = [
         path
         for path in map(PurePosixPath, names)
-        if suffix_of(path) in suffixes
+        if _content_suffix(path) in suffixes
         and not re.search(r"(^|/)(\.|README|LICENSE|dataset_infos?\.json)|\.py$", str(path))
-        and (not part or path.is_relative_to(part) or fnmatch.fnmatchcase(str(path), part))
+        and (not subset or path.is_relative_to(subset) or fnmatch.fnmatchcase(str(path), subset))
     ]
     training = [path for path in files if re.search(r"(?<![a-z])train(?![a-z])", str(path).lower())]
-    if not training or all(suffix_of(path) in TOKEN_SUFFIXES for path in files):
-        training = files  # tokens bring their own split
-    return [*map(str, sorted(training, key=reading_order))]
+    # Token files cannot be split afterwards, so their validation files are needed too.
+    if not training or all(_content_suffix(path) in TOKEN_SUFFIXES for path in files):
+        training = files
+    return [str(path) for path in sorted(training, key=natural_sort_key)]

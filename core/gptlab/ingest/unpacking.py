@@ -1,4 +1,4 @@
-"""From a file to its bytes, out of any compression or archive, and the limits on that."""
+"""Reading a file's bytes out of any compression or zip archive, within limits on their size."""
 
 import bz2
 import dataclasses
@@ -10,10 +10,10 @@ import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import IO, Any
 
-from gptlab.ingest.sources import Source, reading_order
+from gptlab.ingest.sources import Source, natural_sort_key
 from gptlab.support.console import format_bytes
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import fingerprint
@@ -23,11 +23,11 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-BLOCK = 2**18
+CHUNK_SIZE = 2**18
 RECORD_LIMIT = 64 * 10**6
-"""Bytes in one line, row, XML element or Parquet value, each of which is held whole."""
+"""The most bytes in one line, row, XML element or Parquet value, which is held in memory whole."""
 EXPANSION_LIMIT = 200
-"""Real text compresses about fourfold."""
+"""How many times its stored size a file may expand to. Real text compresses about fourfold."""
 
 _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -37,76 +37,82 @@ _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zst": zstd.open,
     ".zstd": zstd.open,
 }
-_DAMAGE = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile
+_DAMAGE_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile
 
 
-def check_expansion(source: Source, produced: int, stored: int) -> None:
-    if produced > (source.allowance or _allowance(stored)):
+def check_expansion(source: Source, unpacked_size: int, stored_size: int) -> None:
+    """Raise if a file has expanded so far that it may be a decompression bomb."""
+    if unpacked_size > (source.max_unpacked_size or _max_unpacked_size(stored_size)):
         raise GptlabError(
             f"{source.name} expands past the limit of {EXPANSION_LIMIT} times its "
-            f"{format_bytes(stored)}, "
-            "as a decompression bomb does. If it is real text, unpack it first."
+            f"{format_bytes(stored_size)}, as a decompression bomb does. If it is real text, "
+            "unpack it first."
         )
 
 
-def _allowance(stored: int) -> int:
-    return max(RECORD_LIMIT, EXPANSION_LIMIT * stored)
+def _max_unpacked_size(stored_size: int) -> int:
+    """Return how many bytes a compressed file of `stored_size` bytes is allowed to expand to."""
+    return max(RECORD_LIMIT, EXPANSION_LIMIT * stored_size)
 
 
-def check_record(place: str, length: int) -> None:
-    if length > RECORD_LIMIT:
+def check_record_size(location: str, size: int) -> None:
+    """Raise if one record is too large to hold in memory. `location` names it in the error."""
+    if size > RECORD_LIMIT:
         raise GptlabError(
-            f"{place} holds a record past the limit of {format_bytes(RECORD_LIMIT)}. "
+            f"{location} holds a record past the limit of {format_bytes(RECORD_LIMIT)}. "
             "Split it, or save it as a plain text file, which may have any length."
         )
 
 
 @contextmanager
-def _unpacking(place: Callable[[], str]) -> Iterator[None]:
+def _unpacking_errors(location: Callable[[], str]) -> Iterator[None]:
+    """Turn an error from a damaged or encrypted file into a message that names `location()`."""
     try:
         yield
-    except _DAMAGE as error:
-        raise GptlabError(f"Cannot read {place()}: {error}. Replace or remove the file.") from error
-    except RuntimeError as error:  # zipfile's, for a password or a method that it lacks
-        raise GptlabError(f"Cannot read {place()}: {error}. Unpack the archive first.") from error
+    except _DAMAGE_ERRORS as error:
+        raise GptlabError(
+            f"Cannot read {location()}: {error}. Replace or remove the file."
+        ) from error
+    except RuntimeError as error:  # zipfile needs a password, or lacks the compression method
+        raise GptlabError(
+            f"Cannot read {location()}: {error}. Unpack the archive first."
+        ) from error
 
 
-def blocks(source: Source, length: int | None = None) -> Generator[bytes]:
-    produced = 0
+def read_chunks(source: Source, chunk_size: int | None = None) -> Generator[bytes]:
+    """Yield a file's decompressed bytes in chunks. Raise if it expands past the limit."""
+    unpacked_size = 0
     with (
-        _unpacking(lambda: f"{source.name} past byte {produced}"),
+        _unpacking_errors(lambda: f"{source.name} past byte {unpacked_size}"),
         source.member() if source.member else source.path().open("rb") as stored,
     ):
         file = _OPENERS[source.compression](stored) if source.compression else stored
-        while block := file.read(length or BLOCK):
-            produced += len(block)
-            check_expansion(source, produced, stored.tell())
-            yield block
+        while chunk := file.read(chunk_size or CHUNK_SIZE):
+            unpacked_size += len(chunk)
+            check_expansion(source, unpacked_size, stored.tell())
+            yield chunk
 
 
-@contextmanager
-def opened_zip(source: Source, file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
-    """It stays open, for its members. None of them gives more bytes than it declares."""
-    with _unpacking(lambda: source.name):
-        archive = zipfile.ZipFile(file)
-        check_expansion(source, sum(m.file_size for m in archive.infolist()), source.size or 0)
-        yield archive
-
-
-def members(source: Source) -> list[Source]:
-    """An archive's files, as if it were a folder."""
-    with opened_zip(source, source.path()) as archive:
-        files = [member for member in archive.infolist() if not member.is_dir()]
-    content, total = source.identity(), sum(member.file_size for member in files) or 1
+def list_zip_members(source: Source) -> list[Source]:
+    """Return the files in a zip archive, in reading order, as if it were a folder."""
+    stored_size = source.size or 0
+    with _unpacking_errors(lambda: source.name):
+        archive = zipfile.ZipFile(source.path())  # stays open, since its members are read later
+    # zipfile never returns more bytes than a member declares.
+    check_expansion(source, sum(member.file_size for member in archive.infolist()), stored_size)
+    members = [member for member in archive.infolist() if not member.is_dir()]
+    members.sort(key=lambda member: natural_sort_key(PurePosixPath(member.filename)))
+    archive_hash = source.content_hash()
+    total_size = max(1, sum(member.file_size for member in members))
     return [
         dataclasses.replace(
             source,
             name=f"{source.name}/{member.filename}",
             found="in a folder",
-            identity=functools.partial(fingerprint, content, member.header_offset),
+            content_hash=functools.partial(fingerprint, archive_hash, member.header_offset),
             size=member.file_size,
             member=functools.partial(archive.open, member),
-            allowance=_allowance(source.size or 0) * member.file_size // total,
+            max_unpacked_size=_max_unpacked_size(stored_size) * member.file_size // total_size,
         )
-        for member in sorted(files, key=lambda each: reading_order(PurePosixPath(each.filename)))
+        for member in members
     ]

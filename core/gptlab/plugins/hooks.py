@@ -1,10 +1,9 @@
-"""The hooks that a plugin can implement, and gptlab's own parts and readers, which use them."""
+"""The hooks that a plugin can implement, and gptlab's own parts, which use them."""
 
 import pluggy
 
 from gptlab.config.formats import Format
 from gptlab.config.registry import Variant
-from gptlab.data import formats
 from gptlab.events import Listener
 from gptlab.model.attention import Attention
 from gptlab.model.context import LearnedPosition
@@ -33,11 +32,6 @@ class Hooks:
     def gptlab_formats(self) -> list[Format]:
         """The kinds of file that this plugin reads."""
         raise NotImplementedError
-
-
-@hookimpl
-def gptlab_formats() -> list[Format]:
-    return formats.BUILT_IN
 
 
 @hookimpl

@@ -31,7 +31,7 @@ def test_inspect_shows_each_split_and_a_run_shows_one_excerpt_in_the_terminal_al
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_overlap_is_the_share_of_validation_that_was_copied(share, monkeypatch):
-    monkeypatch.setattr(text_module, "BLOCK", 997)  # so that copies span blocks
+    monkeypatch.setattr(text_module, "CHUNK_SIZE", 997)  # so that copies span blocks
     train, fresh = prose(9000, 1), prose(4000, 2)
     copied = int(share * 10_000)
     val = train[777 : 777 + copied] + fresh[: 10_000 - copied]

@@ -16,9 +16,9 @@ import pytest
 
 import gptlab
 from gptlab import GptlabError
-from gptlab.data.formats import json as json_format
 from gptlab.ingest import unpacking
 from gptlab.ingest.unpacking import zstd
+from gptlab_variants.readers import json as json_format
 from helpers.corpora import documents_of, load, write
 
 POSTS = ['Zoë said "no", twice;\nthen she left.', "雨の日、本を読んだ。", "3, 4\tand five"]
@@ -116,8 +116,8 @@ def test_records_give_their_field_and_without_it_list_the_candidates(way):
 
 @pytest.mark.parametrize("shape", JSON)
 def test_json_too_large_to_hold_gives_the_same_documents(shape, monkeypatch):
-    monkeypatch.setattr(json_format, "_WHOLE", 20)
-    monkeypatch.setattr(unpacking, "BLOCK", 16)
+    monkeypatch.setattr(json_format, "_MAX_IN_MEMORY", 20)
+    monkeypatch.setattr(unpacking, "CHUNK_SIZE", 16)
     folder = write({"a.json": json.dumps(JSON[shape], indent=3)})
     assert documents_of(load(folder, **TEXT)) == POSTS
 

@@ -98,7 +98,7 @@ def test_every_way_of_saving_gives_the_clean_text(way):
 
 
 def test_marks_and_line_endings_that_span_blocks(monkeypatch):
-    monkeypatch.setattr(unpacking, "BLOCK", 5)
+    monkeypatch.setattr(unpacking, "CHUNK_SIZE", 5)
     assert text_of(load(write({"a.txt": (CLEAN + "!").replace("\n", "\r\n")}))) == CLEAN + "!"
 
 
@@ -140,7 +140,7 @@ BAD = {
         BODY,
         "a.xml",
     ),
-    "cut parquet": ({"a.parquet": parquet()[:-20]}, BODY, "a.parquet is not a whole"),
+    "cut parquet": ({"a.parquet": parquet()[:-20]}, BODY, "a.parquet is not a complete"),
     "only images": ({"a.png": b"x"}, {}, "No text in.*a.png"),
     "only empty": ({"a.txt": ""}, {}, "no text in a.txt"),
 }
