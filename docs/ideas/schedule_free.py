@@ -1,4 +1,4 @@
-"""Weights averaged in place of a falling rate: `--optimizer schedule-free --schedule flat`."""
+"""Weight averaging in place of a decay: `--optimizer schedule-free --schedule flat`."""
 
 import schedulefree
 
@@ -6,7 +6,7 @@ from gptlab import Variant, hookimpl
 
 
 def schedule_free(spec):
-    """From the schedulefree package. gptlab calls its train() and eval()."""
+    """Build the schedulefree package's AdamW. gptlab calls its train() and eval()."""
     groups = [
         {"params": [*spec.matrices, *spec.tables], "weight_decay": spec.weight_decay},
         {"params": spec.vectors, "weight_decay": 0.0},
@@ -15,7 +15,7 @@ def schedule_free(spec):
 
 
 def flat(spec):
-    """A warm-up, and then the peak rate."""
+    """A warm-up, and then a constant learning rate."""
     return lambda step: min(1, step / max(1, spec.warmup))
 
 

@@ -4,7 +4,7 @@ from gptlab import FeedForward, Variant, hookimpl
 
 
 def shared(spec):
-    """As in ALBERT, which can share the attention too."""
+    """Return the same feed-forward network for every layer, as in ALBERT."""
     return spec.shared("ffn", lambda: FeedForward(spec))
 
 

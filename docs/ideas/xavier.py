@@ -1,4 +1,4 @@
-"""Another spread for the first weights: `--init xavier`."""
+"""Xavier's initial weights: `--init xavier`."""
 
 from torch import nn
 
@@ -6,7 +6,7 @@ from gptlab import Init, Variant, hookimpl
 
 
 class Xavier(Init):
-    """Variance 2 / (inputs + outputs) in linear layers. Tables keep GPT-2's."""
+    """Variance 2 / (inputs + outputs) in linear layers. Embeddings keep GPT-2's."""
 
     def fill(self, weight):
         if weight.role == "table":

@@ -62,10 +62,11 @@ def audit(file):
 
 
 def _audit_once(file, megabytes):
+    from gptlab.data.formats import BUILT_IN
+
     from gptlab.config.schema import DataConfig, MachineConfig
     from gptlab.data.concat import RawCorpus
     from gptlab.data.findings import Findings
-    from gptlab.data.formats import BUILT_IN
     from gptlab.ingest.select_files import select_files
     from gptlab.training.machine import Machine
 

@@ -1,4 +1,4 @@
-"""A second table, for each token together with the one before it."""
+"""A second embedding, for each token together with the one before it."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,11 @@ PRIME = 2**31 - 1
 
 @dataclass(frozen=True)
 class Options:
-    rows: int = option(8, "Rows of the table, for each token of the vocabulary.", above=0)
+    rows: int = option(8, "Rows of the bigram embedding, per token of the vocabulary.", above=0)
 
 
 class Bigram(Modifier):
-    """x + table[hash(token, the one before)]. After Huang et al., arXiv 2501.16975.
+    """x + embedding[hash(token, previous token)]. After Huang et al., arXiv 2501.16975.
 
     A lookup costs no FLOPs, so a model that is short of compute learns pairs for free. It learns
     them by heart, though, and gains nothing on text that it reads many times.
@@ -29,7 +29,7 @@ class Bigram(Modifier):
     def on_output(self, y: Tensor, x: Tensor, context: Context) -> Tensor:
         ids = context.ids
         (recent,) = context.remember(self, ids[..., None], last=1)
-        # From 1, so that 0 stands for the start of the window.
+        # From 1, so that 0 stands for the start of the sequence.
         before = F.pad(recent[..., 0] + 1, (1, 0))[:, -ids.shape[1] - 1 : -1]
         hashed = (ids * 1_000_003 + before * 36_313) % PRIME
         rows: Tensor = self.table(hashed % self.table.num_embeddings)

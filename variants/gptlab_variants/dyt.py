@@ -10,7 +10,7 @@ from gptlab import Spec, Variant, hookimpl, option
 
 @dataclass(frozen=True)
 class Options:
-    alpha: float = option(0.5, "The first value of α.", above=0)
+    alpha: float = option(0.5, "The initial value of α.", above=0)
 
 
 class DynamicTanh(nn.Module):

@@ -6,6 +6,7 @@ from gptlab import Attention, GptlabError, Spec, Variant, hookimpl, option
 
 
 def _largest_divisor_below(heads: int) -> int:
+    """Return the largest divisor of `heads` that is smaller than it, or 1."""
     return max((count for count in range(1, heads) if heads % count == 0), default=1)
 
 

@@ -14,6 +14,7 @@ class LinearAttention(Attention):
     """y = φ(q) Σ φ(k)ᵀ v / φ(q) Σ φ(k)ᵀ, φ = elu + 1. Katharopoulos et al., arXiv 2006.16236."""
 
     def remember_and_attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """Attend within each chunk and to the running sum of kᵀ v, then update that sum."""
         if context.position.bias(context.positions, context.positions) is not None:
             raise GptlabError("Linear attention has no scores to add a bias or a mask to.")
         state, parts = context.state(self), []
@@ -29,7 +30,9 @@ class LinearAttention(Attention):
         return (y[..., :-1] / (y[..., -1:] + 1e-6)).to(v.dtype)
 
     def own_flops(self, context: int) -> float:
-        size, (whole, rest) = self.spec.head_size, divmod(context, CHUNK)
+        """Return one token's forward FLOPs, within its chunk and against the state."""
+        size = self.spec.head_size
+        whole, rest = divmod(context, CHUNK)
         neighbours = (whole * CHUNK**2 + rest**2) / context
         return 2 * self.spec.heads * (neighbours * (2 * size + 1) + 2 * size * (size + 1))
 

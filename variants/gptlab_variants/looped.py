@@ -20,6 +20,7 @@ class Looped(Stack):
         self.period = -(-spec.layers // options.times)
 
     def build_block(self, spec: Spec) -> nn.Module:
+        """Return the block that this layer shares with every `period`-th layer."""
         first = spec.layer % self.period
         return spec.shared(("looped", first), lambda: spec.build("block", layer=first))
 

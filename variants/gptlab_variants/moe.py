@@ -17,7 +17,7 @@ class Options:
     experts: int = option(8, "Experts in each layer.", above=0, at_most=1024)
     top_k: int = option(2, "Experts that each token visits.", above=0)
     ffn: Literal["gelu", "swiglu"] = option("gelu", "The kind of expert.")
-    balance_weight: float = option(0.01, "Of the balance loss, a mean over the layers.", at_least=0)
+    balance_weight: float = option(0.01, "Weight of the load-balancing loss.", at_least=0)
     z_weight: float = option(0.001, "Weight of the router's z-loss.", at_least=0)
 
 
@@ -83,6 +83,7 @@ class MixtureOfExperts(nn.Module):
         return Output(y, losses, {"moe/load": load, "moe/balance": balance})
 
     def run_experts(self, rows: Tensor, groups: Groups) -> Tensor:
+        """Apply to each row the feed-forward network of the expert that it was routed to."""
         up = self.up.grouped(rows, groups)
         hidden = F.silu(self.gate.grouped(rows, groups)) * up if self.gate else gelu(up)
         return self.down.grouped(hidden, groups)
@@ -100,6 +101,7 @@ class ExpertLinear(FusedLinear):
         declare(self, usage=options.top_k / options.experts)
 
     def grouped(self, rows: Tensor, groups: Groups) -> Tensor:
+        """Apply to each row its own expert's linear layer. The rows are sorted by expert."""
         device, experts = rows.device.type, len(self.parts)
         dtype = (
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype
@@ -108,37 +110,45 @@ class ExpertLinear(FusedLinear):
             dtype = torch.float32  # a CPU generates bf16 code for each new number of rows
         rows = rows.to(dtype)
         weight = rearrange(self.weight.to(dtype), "(expert o) i -> expert i o", expert=experts)
-        y = (_all_at_once if _can_group(weight) else _one_by_one)(rows, weight, groups.ends)
+        matmul = _grouped_matmul if _can_group(weight) else _matmul_by_expert
+        y = matmul(rows, weight, groups.ends)
         if self.bias is None:
             return y
         return y + F.embedding(groups.experts, self.bias.view(experts, -1)).to(dtype)
 
 
-def _one_by_one(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _matmul_by_expert(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's rows by its matrix, in a loop. `ends` is where its rows end."""
     # The host waits here, and the compiler ends its graph: it cannot lower such sizes' gradient.
-    shares = rows.tensor_split(ends[:-1].tolist())
-    return torch.cat([share @ own for share, own in zip(shares, weight, strict=True)])
+    groups = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, weight, strict=True)])
 
 
-def _all_at_once(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    outputs, (more_in, more_out) = weight.shape[-1], _padding(weight)
-    if not (more_in or more_out):
+def _grouped_matmul(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's rows by its matrix, in one kernel. `ends` is where its rows end."""
+    outputs = weight.shape[-1]
+    pad_in, pad_out = _padding(weight)
+    if not (pad_in or pad_out):
         return F.grouped_mm(rows, weight, offs=ends)
-    rows, weight = F.pad(rows, (0, more_in)), F.pad(weight.mT, (0, more_in, 0, more_out)).mT
+    rows, weight = F.pad(rows, (0, pad_in)), F.pad(weight.mT, (0, pad_in, 0, pad_out)).mT
     return F.grouped_mm(rows, weight, offs=ends)[:, :outputs]
 
 
 def _padding(weight: Tensor) -> list[int]:
-    """The grouped product takes only widths of whole 16 bytes."""
+    """Return the padding that makes each side of the matrices a multiple of 16 bytes.
+
+    The grouped kernel needs that.
+    """
     return [-size % (16 // weight.element_size()) for size in weight.shape[1:]]
 
 
 def _can_group(weight: Tensor) -> bool:
+    """Return whether to use the grouped kernel for this weight's device, dtype and shape."""
     if weight.is_cuda:
         major = torch.cuda.get_device_properties(weight.device).major
         # Other cards emulate it, and wait in the backward pass too. Only one graph is worth that.
-        pays = major in (9, 10) or (major >= 8 and torch.compiler.is_compiling())
-        return pays and weight.dtype == torch.bfloat16
+        is_faster = major in (9, 10) or (major >= 8 and torch.compiler.is_compiling())
+        return is_faster and weight.dtype == torch.bfloat16
     return weight.is_cpu and not any(_padding(weight)) and not torch.compiler.is_compiling()
 
 

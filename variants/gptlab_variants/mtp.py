@@ -11,7 +11,7 @@ from gptlab import GptlabError, Modifier, Prediction, Spec, Variant, hookimpl, o
 @dataclass(frozen=True)
 class Options:
     tokens: int = option(1, "Further tokens to predict, beyond the next.", above=0, at_most=64)
-    weight: float = option(0.3, "Their weight in the training loss.", at_least=0)
+    weight: float = option(0.3, "The further tokens' weight in the training loss.", at_least=0)
 
 
 class MultiToken(Modifier):

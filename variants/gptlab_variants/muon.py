@@ -12,15 +12,15 @@ from gptlab import OptimizerSpec, Variant, hookimpl, option
 @dataclass(frozen=True)
 class Options:
     momentum: float = option(0.95, "Nesterov momentum.", at_least=0, below=1)
-    lr_scale: float = option(1.0, "The matrices' rate, as a multiple of --lr.", above=0)
+    lr_scale: float = option(1.0, "The matrices' learning rate, as a multiple of --lr.", above=0)
     iterations: int = option(5, "Newton-Schulz iterations.", above=0, at_most=100)
 
 
 class Muon(torch.optim.AdamW):
     """W −= lr · 0.2 √(longer side) · orthogonal(momentum). Liu et al., arXiv 2502.16982.
 
-    That scale gives updates the size of AdamW's, so one --lr suits both. Tables, gains and biases
-    are left to AdamW. The method is Jordan et al.'s, 2024.
+    That scale gives updates the size of AdamW's, so one --lr suits both. Embeddings, gains and
+    biases are left to AdamW. The method is Jordan et al.'s, 2024.
     """
 
     def __init__(self, spec: OptimizerSpec, options: Options) -> None:
@@ -35,12 +35,14 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:  # an init with rates by role may have split the first
+        """Update the hidden matrices with Muon, and everything else with AdamW."""
+        for group in self.param_groups:  # an init may have split the matrices into several groups
             if group.get("muon"):
                 self.step_matrices(group)
         return super().step(closure)
 
     def step_matrices(self, group: dict[str, Any]) -> None:
+        """Update one group of matrices by their orthogonalised momentum, batched by shape."""
         momentum = self.options.momentum
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = {}
         for weight in group["params"]:
@@ -49,12 +51,12 @@ class Muon(torch.optim.AdamW):
             state = self.state[weight]
             if not state:  # AdamW's loader expects a step in every state
                 state.update(exp_avg=torch.zeros_like(weight), step=torch.zeros(()))
-            ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
+            nesterov = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
             weight.grad = None  # so that AdamW passes it over
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             # Fused q, k and v, and each expert, are matrices of their own.
             rows = self.rows[weight]
-            for part, direction in zip(weight.split(rows), ahead.split(rows), strict=True):
+            for part, direction in zip(weight.split(rows), nesterov.split(rows), strict=True):
                 pair = (part.T, direction.T) if len(part) > len(part.T) else (part, direction)
                 by_shape.setdefault(pair[0].shape, []).append(pair)
         for shape, pairs in by_shape.items():

@@ -4,7 +4,7 @@ from gptlab import Position, Variant, hookimpl
 
 
 class NoPosition(Position):
-    """Only the causal mask tells of order. Haviv et al., arXiv 2203.16634."""
+    """Only the causal mask carries order. Haviv et al., arXiv 2203.16634."""
 
 
 @hookimpl

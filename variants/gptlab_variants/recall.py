@@ -1,4 +1,4 @@
-"""Recall: what followed the same few tokens earlier in the window is likely to follow again."""
+"""Recall: what followed the same few tokens earlier in the sequence is likely to follow again."""
 
 import torch
 import torch.nn.functional as F
@@ -24,32 +24,38 @@ class Recall(Modifier):
         self.offset = nn.Parameter(torch.ones(LONGEST * MATCHES))
 
     def on_output(self, y: Tensor, x: Tensor, context: Context) -> Tensor:
+        """Add to the final hidden states the head's rows for the tokens that may recur."""
         _, time, width = y.shape
-        table = getattr(context.head, "weight", None)
-        if table is None or table.shape != (self.vocab_size, width):
+        head = getattr(context.head, "weight", None)
+        if head is None or head.shape != (self.vocab_size, width):
             raise GptlabError("recall needs a head whose weight has a row for each token.")
         ids = context.remember(self, context.ids[..., None])[0][..., 0]
-        places = followers(ids, self.vocab_size)[:, -time:]
-        tokens = ids.gather(1, places.flatten(1)).view_as(places)
+        positions = followers(ids, self.vocab_size)[:, -time:]
+        tokens = ids.gather(1, positions.flatten(1)).view_as(positions)
         # A gradient into the head from here would cost a tenth more time and gain nothing.
-        rows = F.embedding(tokens, F.rms_norm(table.detach(), (width,)))
+        rows = F.embedding(tokens, F.rms_norm(head.detach(), (width,)))
         y = F.rms_norm(y, (width,))
-        gates: Tensor = (self.gate(y) + self.offset) * (places > 0) / LONGEST
+        gates: Tensor = (self.gate(y) + self.offset) * (positions > 0) / LONGEST
         return y + (gates[..., None, :] @ rows).squeeze(-2)
 
 
 def followers(ids: Tensor, vocab_size: int) -> Tensor:
-    """Their places, (batch, time, LONGEST · MATCHES). Place 0 follows nothing, so it means none."""
-    keys, found = torch.zeros_like(ids), []
+    """Return the positions of the tokens that followed earlier copies of each token's n-grams.
+
+    The result is (batch, time, LONGEST · MATCHES). Position 0 follows nothing, so it means no
+    match.
+    """
+    keys, matches = torch.zeros_like(ids), []
     for _ in range(LONGEST):
         keys = F.pad(keys[:, :-1], (1, 0)) * (vocab_size + 1) + ids + 1
         # A stable sort puts each n-gram right after its latest copy, without comparing all pairs.
-        ordered, place = keys.sort(stable=True)
-        after_copy = (place[:, :-1] + 1) * (ordered[:, :-1] == ordered[:, 1:])
-        found.append(latest := torch.zeros_like(ids).scatter(1, place[:, 1:], after_copy))
+        ordered, order = keys.sort(stable=True)
+        after_copy = (order[:, :-1] + 1) * (ordered[:, :-1] == ordered[:, 1:])
+        latest = torch.zeros_like(ids).scatter(1, order[:, 1:], after_copy)
+        matches.append(latest)
         for _ in range(MATCHES - 1):
-            found.append(F.pad(latest, (1, 0)).gather(1, found[-1]))
-    return torch.stack(found, dim=-1)
+            matches.append(F.pad(latest, (1, 0)).gather(1, matches[-1]))
+    return torch.stack(matches, dim=-1)
 
 
 @hookimpl(trylast=True)

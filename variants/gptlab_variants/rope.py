@@ -29,6 +29,7 @@ class Rotary(Position):
         self.frequencies = torch.nn.Buffer(torch.cat((-half, half)), persistent=False)
 
     def transform(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotate the queries and keys by the angles of their positions."""
         angles = positions[:, None].float() * self.frequencies  # bf16 cannot tell 256 from 257
         cos, sin = angles.cos(), angles.sin()
         rotate = _Rotation.apply if q.requires_grad else _rotate
@@ -36,12 +37,13 @@ class Rotary(Position):
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate each pair of channels (i, i + size/2). `sin` is negated in its first half."""
     partner = x.float().roll(x.shape[-1] // 2, dims=-1)
     return partner.mul_(sin).addcmul_(x, cos).to(x.dtype)
 
 
 class _Rotation(torch.autograd.Function):
-    """A rotation's gradient is the gradient turned back, in half the passes autograd would take."""
+    """`_rotate` with the inverse rotation as its gradient, in half the passes of autograd's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

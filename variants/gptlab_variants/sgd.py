@@ -29,8 +29,11 @@ class Sgd(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in (each for each in group["params"] if each.grad is not None):
-                if not (state := self.state[weight]):
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                state = self.state[weight]
+                if not state:
                     state["speed"] = torch.zeros_like(weight)
                 speed = state["speed"].mul_(group["momentum"]).add_(weight.grad)
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(speed, alpha=group["lr"])

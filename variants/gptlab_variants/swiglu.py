@@ -7,7 +7,7 @@ from gptlab import Spec, Variant, declare, hookimpl
 
 
 def hidden_width(width: int) -> int:
-    """Three matrices at 8/3 of the width cost what GELU's two cost at four times."""
+    """Return about 8/3 of the width, at which three matrices cost as much as GELU's two."""
     return 8 * max(1, round(width / 3))
 
 

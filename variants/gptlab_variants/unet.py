@@ -20,7 +20,8 @@ class UNet(Stack):
     ) -> Tensor:
         inputs: list[Tensor] = []
         for index, layer in enumerate(layers):
-            if (mirror := len(layers) - 1 - index) < index:
+            mirror = len(layers) - 1 - index
+            if mirror < index:
                 x = x + self.weights[mirror] * inputs[mirror]
             inputs.append(x)
             x = layer(x)

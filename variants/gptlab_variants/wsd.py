@@ -1,4 +1,4 @@
-"""Warm-up, stable, decay: the rate holds its peak, and falls only at the end."""
+"""Warm-up, stable, decay: the learning rate holds its peak, and falls only at the end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from gptlab import ScheduleSpec, Variant, hookimpl, option
 
 @dataclass(frozen=True)
 class Options:
-    decay: float = option(0.2, "Share of the steps in the final fall.", above=0, at_most=1)
+    decay: float = option(0.2, "Fraction of the steps in the final decay.", above=0, at_most=1)
 
 
 def warmup_stable_decay(spec: ScheduleSpec, options: Options) -> Callable[[int], float]:
@@ -16,14 +16,15 @@ def warmup_stable_decay(spec: ScheduleSpec, options: Options) -> Callable[[int],
 
     It ends at --min-lr, as the cosine does. Theirs ends at zero, which is --min-lr 0.
     """
-    falling = max(1, min(round(options.decay * spec.steps), spec.steps - spec.warmup))
+    decay_steps = max(1, min(round(options.decay * spec.steps), spec.steps - spec.warmup))
 
-    def share(step: int) -> float:
+    def lr_scale(step: int) -> float:
+        """Return the learning rate at `step`, as a fraction of the peak."""
         if step <= spec.warmup:
             return step / spec.warmup
-        return spec.floor + (1 - spec.floor) * min(1, (spec.steps - step) / falling)
+        return spec.floor + (1 - spec.floor) * min(1, (spec.steps - step) / decay_steps)
 
-    return share
+    return lr_scale
 
 
 @hookimpl

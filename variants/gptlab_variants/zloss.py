@@ -9,7 +9,7 @@ from gptlab import Modifier, Output, Spec, Variant, hookimpl, option
 
 @dataclass(frozen=True)
 class Options:
-    weight: float = option(1e-4, "Its weight in the training loss.", at_least=0)
+    weight: float = option(1e-4, "The z-loss's weight in the training loss.", at_least=0)
 
 
 class ZLoss(Modifier):

@@ -1,4 +1,4 @@
-"""From a config to a model: filling each slot with its variant and that variant's modifiers."""
+"""Building a model from a config: each slot is filled with its variant and its modifiers."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -23,18 +23,21 @@ from gptlab.model.slots import Spec
 from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
 
-_KINDS: dict[str, type[nn.Module]] = {"pos": Position, "stack": Stack, "init": Init}
+_REQUIRED_BASES: dict[str, type[nn.Module]] = {"pos": Position, "stack": Stack, "init": Init}
 
 
 def build_model(config: Config, vocab_size: int, only: Collection[int] | None = None) -> GPT:
-    """With `only`, the other layers are left empty, which is enough to measure a large model."""
+    """Build the configured model, with initialised weights.
+
+    Given `only`, just those layers are built, which is enough to measure a large model.
+    """
     model = build_uninitialised(config, vocab_size, only)
     initialise(model, model.init, _init_key(config))
     return model
 
 
 def build_meta_model(config: Config, vocab_size: int) -> GPT:
-    """The model's shapes without its memory. An impossible shape fails here, before any work."""
+    """Build the model on the meta device, which gives its shapes without using memory."""
     try:
         with torch.device("meta"), _SkipMetaInit():
             return build_uninitialised(config, vocab_size)
@@ -46,7 +49,7 @@ def build_meta_model(config: Config, vocab_size: int) -> GPT:
 def build_uninitialised(
     config: Config, vocab_size: int, only: Collection[int] | None = None
 ) -> GPT:
-    """A model whose weights are about to be initialised or loaded."""
+    """Build the model without running its init, for weights that are about to be set or loaded."""
     shape, builder = config.model, _Builder(config, only)
     spec = Spec(
         vocab_size=vocab_size,
@@ -69,16 +72,16 @@ def build_uninitialised(
 
 
 def check_choices_built(config: Config, model: GPT) -> None:
-    """What was asked for some layers, or on top of a part, must be there in the model."""
-    firsts: dict[nn.Module, int] = {}
-    pairs = [(firsts.setdefault(block, layer), layer) for layer, block in enumerate(model.blocks)]
+    """Raise if a modifier or a per-layer choice in the config did not take effect in `model`."""
+    blocks = list(model.blocks)
     for slot in MODEL_SLOTS:
         for choice in parse_choices(config.settings[slot]):
-            for first, layer in pairs:
+            for layer, block in enumerate(blocks):
+                first = blocks.index(block)  # the first layer that runs this block
                 if choice.covers(first) != choice.covers(layer):
                     raise GptlabError(
-                        f"{flag(slot)} {choice} tells layer {layer} from layer {first}, but they "
-                        f"share a block under --stack {config.model.stack}."
+                        f"{flag(slot)} {choice} differs between layers {first} and {layer}, but "
+                        f"they share a block under --stack {config.model.stack}."
                     )
             is_added = choice.layers or is_modifier(config.registry.get(slot, choice.name))
             if is_added and (slot, choice.name) not in model.variants:
@@ -89,75 +92,91 @@ def check_choices_built(config: Config, model: GPT) -> None:
 
 
 def _init_key(config: Config) -> tuple[object, ...]:
+    """Return the values from which the seeds of this run's initial weights are derived."""
     return "init", config.training.seed, config.training.init_salt
 
 
 class _Builder:
+    """Builds the module for each slot that a model's constructors ask for with `spec.build`."""
+
     def __init__(self, config: Config, only: Collection[int] | None) -> None:
         self.config, self.only = config, only
         self.variants: dict[tuple[str, str], None] = {}
+        """The slot and name of each variant built so far, as an ordered set."""
         self._init: Any = None
-        self._open = [""]
-        self._built: Counter[tuple[object, ...]] = Counter()
-        self._stacks: dict[tuple[nn.Module, str], list[Variant]] = {}
+        self._slot_stack = [""]
+        """The slots whose constructors are running, outermost first."""
+        self._builds_at_site: Counter[tuple[object, ...]] = Counter()
+        self._modifiers_chosen: dict[tuple[nn.Module, str], list[Variant]] = {}
 
     def fill(self, slot: str, name: str | None, spec: Spec) -> nn.Module:
+        """Build the variant for `slot`, `name` or else the config's, and attach its modifiers."""
         slot = key_of(slot)
         value = name or self.config.settings[slot]
         layer = spec.layer if spec.layer < spec.layers else None
-        base, *chosen = self.config.registry.stack(slot, value, layer)
-        is_inner = self._open[-1] == slot  # of a variant that wraps it
+        base, *modifier_variants = self.config.registry.stack(slot, value, layer)
+        is_inner = self._slot_stack[-1] == slot  # a variant of the same slot is wrapping this one
         module: nn.Module = self._build(base, spec, slot, spec.layer)
-        wanted = _KINDS.get(slot, nn.Module)
-        if not isinstance(module, wanted):
-            raise GptlabError(f"{as_flag(base)} must build a {wanted.__name__}, not {module!r}.")
+        required = _REQUIRED_BASES.get(slot, nn.Module)
+        if not isinstance(module, required):
+            raise GptlabError(f"{as_flag(base)} must build a {required.__name__}, not {module!r}.")
         if isinstance(module, Modifier):
             raise GptlabError(f"{as_flag(base)} is a Modifier, so give Variant the class itself.")
         if slot == "ffn":
             mark_if_takes_context(module)
         if isinstance(module, Stack) and self.only is not None:
             build_only_layers(module, self.only)
-        if (module, value) not in self._stacks:
-            self._stacks[module, value] = chosen
-            self._modify(module, slot, chosen, spec, is_inner)
-        elif self._stacks[module, value] != chosen:
+        if (module, value) not in self._modifiers_chosen:
+            self._modifiers_chosen[module, value] = modifier_variants
+            self._add_modifiers(module, slot, modifier_variants, spec, is_inner)
+        elif self._modifiers_chosen[module, value] != modifier_variants:
             raise GptlabError(
                 f"{flag(slot)} {value} cannot differ by layer, since {base.name} is one module "
                 "that the layers share."
             )
-        self._init = module if slot == "init" and not is_inner else self._init
+        if slot == "init" and not is_inner:
+            self._init = module
         return set_role(module, slot=slot, layer=spec.layer, variant=as_flag(base))
 
-    def _modify(
-        self, module: nn.Module, slot: str, chosen: list[Variant], spec: Spec, is_inner: bool
+    def _add_modifiers(
+        self,
+        module: nn.Module,
+        slot: str,
+        modifier_variants: list[Variant],
+        spec: Spec,
+        is_inner: bool,
     ) -> None:
-        modifiers = {
-            v.name: set_role(self._build(v, spec, slot, spec.layer, v.name), variant=as_flag(v))
-            for v in chosen
-        }
-        if self._init and not is_inner and (own := self._init.modifier(slot, spec)):
-            modifiers["init"] = set_role(own, variant=f"--init {self.config.model.init}")
+        """Build the chosen modifiers and any that the init asks for, and attach them."""
+        modifiers = {}
+        for variant in modifier_variants:
+            modifier = self._build(variant, spec, slot, spec.layer, variant.name)
+            modifiers[variant.name] = set_role(modifier, variant=as_flag(variant))
+        from_init = self._init.modifier(slot, spec) if self._init and not is_inner else None
+        if from_init:
+            modifiers["init"] = set_role(from_init, variant=f"--init {self.config.model.init}")
         if modifiers:
             attach_modifiers(module, slot, modifiers)
 
     def _build(self, variant: Variant, spec: Spec, *site: object) -> Any:
+        """Call a variant's builder, with torch's generator seeded by its `site` in the model."""
         self.variants[variant.slot, variant.name] = None
-        self._built[site] += 1
-        # Whatever a constructor draws for itself is keyed too, and disturbs no other part.
+        self._builds_at_site[site] += 1
+        # A constructor's own random numbers then depend on no other part of the model.
         with torch.random.fork_rng(devices=[]):
-            key = seed_for(*_init_key(self.config), *site, self._built[site])
+            key = seed_for(*_init_key(self.config), *site, self._builds_at_site[site])
             torch.default_generator.manual_seed(key)
-            self._open.append(variant.slot)
+            self._slot_stack.append(variant.slot)
             try:
                 return self.config.build(variant.slot, spec, variant.name)
             finally:
-                self._open.pop()
+                self._slot_stack.pop()
 
 
 class _SkipMetaInit(TorchFunctionMode):
-    """A meta tensor has no values, yet drawing them takes milliseconds and imports the compiler."""
+    """A mode in which `nn.init.normal_` does nothing to tensors on the meta device."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A meta tensor has no values, yet drawing them takes milliseconds and imports the compiler.
         if func is nn.init.normal_ and kwargs["tensor"].is_meta:
             return kwargs["tensor"]
         return func(*args, **(kwargs or {}))

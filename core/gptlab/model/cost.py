@@ -1,4 +1,4 @@
-"""What a model costs: parameters, FLOPs and cache."""
+"""What a model costs: parameters, FLOPs and KV cache."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -15,14 +15,17 @@ from gptlab.model.slots import Spec
 
 @dataclass(frozen=True)
 class Cost:
+    """A model's size, and its compute for each token that it trains on."""
+
     params: int
     active_params: int
-    """Those that one token uses."""
+    """The parameters that one token uses, which in an MoE is not all of them."""
     flops_per_token: int
-    """Matrix products of training: the forward pass, and twice that for the backward pass."""
+    """FLOPs in matrix products: the forward pass, and twice that for the backward pass."""
 
 
 def cost_of(model: GPT) -> Cost:
+    """Count the model's parameters and its training FLOPs per token."""
     sizes = [(piece.values.numel(), piece.role.usage) for piece in parameter_slices(model)]
     head_passes = sum(modifier.head_passes for modifier in modifiers_of(model.loss))
     forward = _flops(model, model.spec) + head_passes * _flops(model.head, model.spec)
@@ -33,25 +36,30 @@ def cost_of(model: GPT) -> Cost:
     )
 
 
-def _flops(whole: nn.Module, spec: Spec) -> float:
-    return sum(role.usage * _own_flops(module, spec) for _, module, role in walk_modules(whole))
+def _flops(root: nn.Module, spec: Spec) -> float:
+    """Return the forward FLOPs per token of `root` and all its submodules."""
+    return sum(role.usage * _own_flops(module, spec) for _, module, role in walk_modules(root))
 
 
 def _own_flops(module: nn.Module, spec: Spec) -> float:
+    """Return the forward FLOPs per token of `module` itself, without its submodules."""
     if declared := getattr(module, "own_flops", None):
         return float(declared(spec.context))
     if isinstance(module, LINEAR_LAYERS):
         return 2 * module.weight.numel()
-    if role_of(module).slot == "attn" and not any(
-        hasattr(inner, "own_flops") or role_of(inner).slot == "attn"
-        for inner in list(module.modules())[1:]
-    ):
-        return 4 * spec.context * spec.width  # an attention written from scratch
-    return 0
+    if role_of(module).slot != "attn":
+        return 0
+    _, *descendants = module.modules()
+    if any(hasattr(inner, "own_flops") or role_of(inner).slot == "attn" for inner in descendants):
+        return 0  # it wraps an attention, which is counted by itself
+    return 4 * spec.context * spec.width  # an attention written from scratch
 
 
 def representative_layers(model: GPT) -> dict[int, int]:
-    """The first layer of each kind, with how many it stands for. An outline is enough."""
+    """Group identical layers, and map the first layer of each group to the group's size.
+
+    A model on the meta device is enough.
+    """
     layers: dict[object, list[int]] = {}
     for layer, block in enumerate(model.blocks):
         parts = [
@@ -65,7 +73,7 @@ def representative_layers(model: GPT) -> dict[int, int]:
 
 
 def count_params(model: GPT, layers: Collection[int] | None) -> int:
-    """If it had only those layers."""
+    """Count the parameters outside the blocks and in the given `layers`, or all if None."""
     kept = {model.spec.layers, *(range(model.spec.layers) if layers is None else layers)}
     return sum(
         piece.values.numel() for piece in parameter_slices(model) if piece.role.layer in kept
@@ -74,12 +82,13 @@ def count_params(model: GPT, layers: Collection[int] | None) -> int:
 
 @torch.no_grad()
 def kv_bytes_per_token(model: GPT, counts: Mapping[int, int] | None = None) -> int:
-    """Of a full window. Measured by running a token, so it is right whatever a layer keeps.
+    """Return the size of the KV cache at full context, in bytes per token.
 
-    `counts` say how many layers each stands for, if the model has only one of each kind.
+    It is measured by running a token, so it is right whatever a layer keeps. If the model was built
+    with only its `representative_layers`, pass those as `counts`.
     """
     cache, context = Cache(capacity=1), model.spec.context
     model.eval().features(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache)
-    held = cache.bytes_at(context)
-    total = held.total() + sum(held[layer] * (n - 1) for layer, n in (counts or {}).items())
+    by_layer = cache.bytes_at(context)
+    total = by_layer.total() + sum(by_layer[layer] * (n - 1) for layer, n in (counts or {}).items())
     return -(-total // context)

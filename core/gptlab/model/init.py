@@ -1,4 +1,4 @@
-"""The first weights. They are keyed, so that two variants share the tensors they have in common."""
+"""Initial weights. Each has its own seed, so two variants start with equal common weights."""
 
 import math
 from typing import Any
@@ -16,51 +16,56 @@ INIT_STD = 0.02
 
 
 class Init(nn.Module):
-    """N(0, 0.02), over √(2 · layers) in layers that write to the stream. Radford et al., 2019."""
+    """N(0, 0.02), over √(2 · layers) in residual projections. Radford et al., 2019."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
 
     def fill(self, weight: Weight) -> None:
-        """Set a matrix in place. torch's own generator is keyed for it."""
+        """Initialise one weight matrix in place. torch's generator is already seeded for it."""
         # Two branches a layer add to the stream, whose variance should not grow with depth.
         depth = math.sqrt(2 * self.spec.layers) if weight.role == "residual" else 1
         weight.values.normal_(0, INIT_STD / depth)
 
     def rate(self, weight: Weight) -> float:
-        """Its learning rate, as a multiple of what the optimizer would give it."""
+        """Return the factor by which to multiply this weight's learning rate."""
         return 1
 
     def modifier(self, slot: str, spec: Spec) -> Modifier | None:
-        """One to stack on the run's choice for `slot`, if this init needs a multiplier there."""
+        """Return a modifier to attach to the module in `slot`, if this init must scale it."""
         return None
 
 
 def initialise(model: nn.Module, init: Init, key: tuple[object, ...]) -> None:
-    """Set linear layers and tables. Any other parameter keeps what its constructor gave it."""
-    steps: list[Any] = [init.fill, *(modifier.on_weight for modifier in modifiers_of(init))]
+    """Initialise the model's linear layers and embeddings, with seeds derived from `key`.
+
+    Any other parameter keeps what its constructor gave it.
+    """
+    functions: list[Any] = [init.fill, *(modifier.on_weight for modifier in modifiers_of(init))]
     with torch.random.fork_rng(devices=[]):
         for piece in parameter_slices(model):
-            ordinary = isinstance(piece.module, (*LINEAR_LAYERS, nn.Embedding))
-            if not ordinary or piece.role.keep_init or _was_filled(piece):
+            is_standard = isinstance(piece.module, (*LINEAR_LAYERS, nn.Embedding))
+            if not is_standard or piece.role.keep_init or _is_set_by_constructor(piece):
                 continue
             if piece.name == "bias":
                 piece.values.zero_()
             elif piece.name == "weight":
                 torch.default_generator.manual_seed(seed_for(*key, *piece.key))
                 weight = piece.as_weight(init.spec.vocab_size)
-                for step in steps:
-                    if (result := step(weight)) is not None and result is not weight.values:
+                for function in functions:
+                    result = function(weight)
+                    if result is not None and result is not weight.values:
                         raise GptlabError(
-                            f"{step.__qualname__} must change weight.values in place."
+                            f"{function.__qualname__} must change weight.values in place."
                         )
 
 
-def _was_filled(piece: ParameterSlice) -> bool:
-    """torch's own init is random, so one value throughout, such as zero, is the author's wish."""
+def _is_set_by_constructor(piece: ParameterSlice) -> bool:
+    """Return whether a plugin's constructor seems to have set this parameter on purpose."""
+    # torch's own init is random, so a constant, such as zero, must be the author's choice.
     if piece.values.numel() > 1:
         return torch.equal(*piece.values.aminmax())
-    # A lone bias, as of a gate, shows it by lying outside the range that torch draws from.
+    # A single bias, as in a gate, was set on purpose if torch's init could not have drawn it.
     inputs = getattr(piece.module, "in_features", 0)
     return piece.name == "bias" and bool(piece.values.square().sum() * inputs > 1)

@@ -11,19 +11,20 @@ from gptlab.model.slots import Spec
 
 
 class Embedding(nn.Embedding):
-    """One learned vector for each token, and what the position scheme adds to it."""
+    """The token embedding, plus whatever the position scheme adds to it."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec.vocab_size, spec.width)
         self.weight = spec.shared("token table", lambda: self.weight)
 
     def forward(self, ids: Tensor, context: Context | None = None) -> Any:
+        """Return the embeddings of `ids`, with their positions added if `context` is given."""
         x = super().forward(ids)
         return x if context is None else context.position.embed(x, context.positions)
 
 
 class Head(nn.Linear):
-    """logits = x Wᵀ, where W is the token table unless it is untied."""
+    """The output layer: logits = x Wᵀ, where W is the token embedding unless it is untied."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec.width, spec.vocab_size, bias=False)
@@ -49,6 +50,7 @@ class FeedForward(nn.Module):
         self.down = declare(nn.Linear(hidden, spec.width, bias=spec.bias), writes_residual=True)
 
     def activate(self, hidden: Tensor) -> Tensor:
+        """Apply the nonlinearity, which a subclass may replace."""
         return fast.gelu(hidden)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -57,5 +59,7 @@ class FeedForward(nn.Module):
 
 
 class Dropout(nn.Dropout):
+    """`nn.Dropout`, with a faster implementation on a CPU."""
+
     def forward(self, input: Tensor) -> Tensor:
         return fast.dropout(input, self.p) if self.training and self.p else input

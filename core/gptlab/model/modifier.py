@@ -1,4 +1,4 @@
-"""The steps that a modifier can change in the variant that it is stacked on."""
+"""Modifiers: hooks that change one step of whichever variant fills a slot."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,16 +13,19 @@ from gptlab.model.slots import Output, Spec
 
 
 class Modifier(nn.Module, ModifierBase):
-    """Each step does nothing until it is overridden. A stack's run in the order of their names."""
+    """The base of all modifiers. Each hook does nothing until a subclass overrides it.
+
+    Several modifiers on one module run in the order of their names.
+    """
 
     reach: int | None = None
-    """A promise that `on_mask` hides all but so many keys: a query's own, and those just before."""
+    """Set it if `on_mask` lets a query see only this many keys: its own, and those just before."""
     head_passes: float = 0
     """For counting FLOPs: how often `on_prediction` sends a token through the head."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        # Misspelt ones count too, so that they are refused as steps that never run.
+        # A misspelt hook is listed too, so that the checks can report that it never runs.
         self._hook_names = tuple(
             name
             for name in dir(type(self))
@@ -30,43 +33,56 @@ class Modifier(nn.Module, ModifierBase):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        """It becomes a child of what it modifies, and an nn.Sequential calls all its children."""
+        """Return `x` unchanged, so that a modified nn.Sequential can call all its children."""
         return x
 
     def on_input(self, x: Tensor, context: Any) -> Tensor | Output[Tensor]:
-        """In any slot but pos and init. A loss has its targets in the place of the context."""
+        """Return a replacement for the module's input. It works in any slot but pos and init.
+
+        In the loss, `x` is the logits and `context` is the targets.
+        """
         return x
 
     def on_output(self, y: Tensor, x: Tensor, context: Any) -> Tensor | Output[Tensor]:
-        """Likewise. `x` is the input that gave `y`."""
+        """Return a replacement for the module's output `y`, which it computed from `x`."""
         return y
 
     def on_qkv(
         self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context
     ) -> tuple[Tensor, Tensor, Tensor] | Output[tuple[Tensor, Tensor, Tensor]]:
-        """Of the new tokens, (batch, head, time, size): after --qk-norm, and before --pos."""
+        """Return replacements for the new tokens' queries, keys and values in an attention.
+
+        Each is (batch, head, time, size), after --qk-norm and before --pos. `x` is the attention's
+        input.
+        """
         return q, k, v
 
     def on_mask(self, queries: Tensor, keys: Tensor) -> Tensor | None:
-        """From their positions, which keys each query sees, (query, key). None hides nothing."""
+        """Return which keys each query may see, (query, key), given their positions.
+
+        None hides nothing. The causal mask applies in any case.
+        """
         return None
 
     def on_scores(self, scores: Tensor, x: Tensor, context: Context) -> Tensor | Output[Tensor]:
-        """(batch, head, query, key), scaled but not yet masked. It costs the fused kernel."""
+        """Return a replacement for the attention scores, which are scaled but not yet masked.
+
+        They are (batch, head, query, key). Using this hook rules out the fused kernel.
+        """
         return scores
 
     def on_heads(self, y: Tensor, x: Tensor, context: Context) -> Tensor | Output[Tensor]:
-        """What the heads have gathered, (batch, head, time, size), before they are merged."""
+        """Return a replacement for the heads' unmerged outputs, (batch, head, time, size)."""
         return y
 
     def on_prediction(self, prediction: Prediction) -> Mapping[str, Tensor]:
-        """In the loss: weighted terms, by name, that need the hidden states."""
+        """Return extra weighted loss terms, by name, that are computed from the hidden states."""
         return {}
 
     def on_weight(self, weight: Weight) -> None:
-        """In the init: change a matrix in place, after it has been filled."""
+        """Change a weight matrix in place, after the init has filled it."""
 
 
 def modifiers_of(module: nn.Module) -> list[Modifier]:
-    """With those of any variant inside it."""
+    """Return the modifiers attached to `module` and to all its submodules."""
     return [each for each in module.modules() if isinstance(each, Modifier)]

@@ -1,4 +1,4 @@
-"""What a slot's builder is told, and what its module may return."""
+"""What a variant's builder receives, and what its module may return."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """The model's shape and settings, as a variant's builder receives them."""
+
     vocab_size: int
     layers: int
     heads: int
@@ -35,11 +37,14 @@ class Spec:
         return self.width // self.heads
 
     def build(self, slot: str, name: str | None = None, **changes: Any) -> nn.Module:
-        """A new module for `slot`: the run's choice, or `name`. `changes` alter its spec."""
+        """Build a new module for `slot`: the run's choice, or the variant called `name`.
+
+        `changes` replace fields of the spec that it receives.
+        """
         return self._builder(slot, name, dataclasses.replace(self, **changes))
 
     def shared(self, key: Hashable, build: Callable[[], T]) -> T:
-        """One for the whole model: whoever first asks for `key` builds it."""
+        """Return the one object that the whole model shares under `key`, building it if needed."""
         if key not in self._shared:
             self._shared[key] = build()
         value: T = self._shared[key]
@@ -47,9 +52,10 @@ class Spec:
 
 
 class Output(NamedTuple, Generic[T]):
-    """A value, with what would break under torch.compile if it were stored on the module.
+    """A module's result, with auxiliary losses and metrics.
 
-    Stored values would also count twice under activation checkpointing.
+    If those were stored on the module instead, they would break under torch.compile, and count
+    twice under activation checkpointing.
     """
 
     value: T
@@ -60,7 +66,7 @@ class Output(NamedTuple, Generic[T]):
 
 
 class Extras:
-    """Collects what the modules called in one `forward` return beside their values.
+    """Collects the auxiliary losses and metrics of the modules that one `forward` calls.
 
     Entries that share a name are averaged.
     """
@@ -74,7 +80,10 @@ class Extras:
     @overload
     def take(self, result: T | Output[T], suffix: str = "") -> T: ...
     def take(self, result: T | Output[T], suffix: str = "") -> T:
-        """The plain value of a module's result. `suffix` extends the names of its metrics."""
+        """Collect any losses and metrics in a module's result, and return its plain value.
+
+        `suffix` is appended to the names of its metrics.
+        """
         if not isinstance(result, Output):
             return result
         for name, loss in result.losses.items():
@@ -85,11 +94,12 @@ class Extras:
         return value
 
     def attach(self, value: T | Output[T]) -> Output[T]:
-        """`value` with everything that was collected."""
+        """Return `value` in an Output with all the losses and metrics collected so far."""
         return Output(self.take(value), _means(self._losses), _means(self._metrics))
 
 
 def _means(collected: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+    """Return the mean of the tensors that were collected under each name."""
     return {
         name: values[0] if len(values) == 1 else torch.stack(values).float().mean(0)
         for name, values in collected.items()

@@ -1,6 +1,6 @@
 """Carrying trained weights into another model, for --init-from.
 
-Tensors are matched by their site: where their variant stands in the model, and their name in it.
+Tensors are matched by their site: where their variant is in the model, and their name in it.
 A variant that wraps another of its slot adds nothing to the site, so the inner one stays matched.
 """
 
@@ -18,21 +18,25 @@ from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, list_grouped
 
 
-class _Held(NamedTuple):
+class _Entry(NamedTuple):
+    """One saved tensor of a model, or one part of a fused layer's tensor."""
+
     site: str
-    """Such as attn.0.q_norm.weight."""
+    """The name by which it is matched, such as attn.0.q_norm.weight."""
     values: Tensor
     slot: str | None
     is_parameter: bool
     wrappers: int
+    """How many variants of the same slot wrap the one that owns it."""
 
 
 def copy_weights(source: GPT, model: GPT) -> None:
+    """Copy each weight of `source` that has a counterpart into `model`, and report the rest."""
     trained: dict[str, list[Tensor]] = {}
-    for held in _tensors(source, {}):
-        trained.setdefault(held.site, []).append(held.values)
-    fresh = []
-    for site, values, slot, is_parameter, _ in _tensors(model, _other_names(model, source)):
+    for entry in _entries(source, {}):
+        trained.setdefault(entry.site, []).append(entry.values)
+    new_sites = []
+    for site, values, slot, is_parameter, _ in _entries(model, _renamed_parts(model, source)):
         old = trained[site].pop(0) if trained.get(site) else None
         if old is not None and is_parameter and slot == "pos" and old.ndim and values.ndim:
             old = old[: len(values)]  # a shorter context
@@ -44,64 +48,83 @@ def copy_weights(source: GPT, model: GPT) -> None:
                 f"{list(values.shape)}. Keep its vocabulary and at most its --context."
             )
         else:
-            fresh.append(site)
-    if fresh:
-        note(f"Not in --init-from, so newly initialised: {list_grouped(fresh)}.")
-    if unused := [site for site, left in trained.items() if left]:
+            new_sites.append(site)
+    if new_sites:
+        note(f"Not in --init-from, so newly initialised: {list_grouped(new_sites)}.")
+    if unused := [site for site, tensors in trained.items() if tensors]:
         note(f"In --init-from, but not in this model: {list_grouped(unused)}.")
 
 
-def _modules(
+def _walk_sites(
     module: nn.Module,
     names: Mapping[nn.Module, str],
-    home: str = "",
+    prefix: str = "",
     path: str = "",
     slot: str | None = None,
     wrappers: int = 0,
 ) -> Iterator[tuple[nn.Module, str, str | None, int]]:
-    """Each with its site, its slot, and how many variants of that slot wrap its own."""
-    yield module, home + path, slot, wrappers
+    """Yield (module, site, slot, number of wrapping variants) for `module` and all inside it.
+
+    `names` gives some modules another site than their path would.
+    """
+    yield module, prefix + path, slot, wrappers
     for name, child in module.named_children():
-        own = role_of(child).slot
-        if own is None:
-            yield from _modules(child, names, home, f"{path}{name}.", slot, wrappers)
-        elif own == slot:
-            yield from _modules(child, names, home, "", slot, wrappers + 1)
+        child_slot = role_of(child).slot
+        if child_slot is None:
+            yield from _walk_sites(child, names, prefix, f"{path}{name}.", slot, wrappers)
+        elif child_slot == slot:
+            yield from _walk_sites(child, names, prefix, "", slot, wrappers + 1)
         else:
-            yield from _modules(child, names, names.get(child, f"{home}{path}{name}."), "", own)
+            yield from _walk_sites(
+                child, names, names.get(child, f"{prefix}{path}{name}."), "", child_slot
+            )
 
 
-def _tensors(model: GPT, names: Mapping[nn.Module, str]) -> list[_Held]:
-    """Those that are stored, a fused layer's in parts. The innermost has first claim to a site."""
-    left = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    found = []
-    for module, path, slot, wrappers in _modules(model, names):
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        for name, tensor in (pair for pair in own if id(pair[1]) in left):
-            left.remove(id(tensor))  # a tied one stands once
+def _entries(model: GPT, names: Mapping[nn.Module, str]) -> list[_Entry]:
+    """List the tensors in the model's state dict by site, with fused layers split into parts.
+
+    Where a wrapper and the variant inside it use the same site, the inner one comes first.
+    """
+    unseen = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    entries = []
+    for module, path, slot, wrappers in _walk_sites(model, names):
+        tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for name, tensor in tensors:
+            if id(tensor) not in unseen:  # it is not saved, or is tied to an earlier one
+                continue
+            unseen.remove(id(tensor))
             for part, values in split_fused(module, tensor).items():
                 site = re.sub(
                     r"^blocks\.(\d+)\.(\w+)", r"\2.\1", f"{path}{name}.{part}".rstrip(".")
                 )
-                found.append(_Held(site, values, slot, isinstance(tensor, nn.Parameter), wrappers))
-    return sorted(found, key=lambda held: -held.wrappers)
+                entries.append(
+                    _Entry(site, values, slot, isinstance(tensor, nn.Parameter), wrappers)
+                )
+    return sorted(entries, key=lambda entry: -entry.wrappers)
 
 
-def _other_names(model: GPT, source: GPT) -> dict[nn.Module, str]:
-    """A block with as many norms, say, but its own names for them all, has them in order."""
+def _renamed_parts(model: GPT, source: GPT) -> dict[nn.Module, str]:
+    """Map the model's block parts to their sites in `source`, where the two use other names.
+
+    If two blocks have, say, equally many norms but no name in common, the norms are paired in
+    order.
+    """
     names: dict[nn.Module, str] = {}
     for (layer, block), slot in itertools.product(enumerate(model.blocks), MODEL_SLOTS):
-        ours, theirs = dict(_parts(block, slot)), dict(_parts(source.blocks[layer], slot))
+        ours = dict(_variants_in_block(block, slot))
+        theirs = dict(_variants_in_block(source.blocks[layer], slot))
         if len(ours) == len(theirs) and not ours.keys() & theirs.keys():
             names |= zip(ours.values(), (f"blocks.{layer}.{name}" for name in theirs), strict=True)
     return names
 
 
-def _parts(block: nn.Module, slot: str, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The variants of `slot` that a block holds itself."""
+def _variants_in_block(
+    block: nn.Module, slot: str, path: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the path and module of each variant of `slot` that belongs directly to `block`."""
     for name, child in block.named_children():
-        own = role_of(child).slot
-        if own == slot != "block":
+        child_slot = role_of(child).slot
+        if child_slot == slot != "block":
             yield f"{path}{name}.", child
-        elif own in (None, "block"):
-            yield from _parts(child, slot, "" if own else f"{path}{name}.")
+        elif child_slot in (None, "block"):
+            yield from _variants_in_block(child, slot, "" if child_slot else f"{path}{name}.")

@@ -1,8 +1,7 @@
-"""Timing training steps, against what this device can do."""
+"""`run-exp bench`: timing training steps, and comparing them with the device's peak speed."""
 
 import functools
 import gc
-import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +25,7 @@ from gptlab.training.step import Trainer
 
 
 def make_step(config: Config, vocab_size: int, machine: Machine) -> Callable[[], None]:
-    """The real update, on random tokens."""
+    """Build the model, and return a function that takes one training step on random tokens."""
     trainer = Trainer(build_model(config, vocab_size), config, machine)
     shape = config.training.sequences_per_step, config.model.context + 1
     generator = generator_for("bench")
@@ -39,11 +38,15 @@ def make_step(config: Config, vocab_size: int, machine: Machine) -> Callable[[],
 
 
 def median_seconds(
-    work: Callable[[], object], machine: Machine, budget: float, least: int = 3
+    work: Callable[[], object], machine: Machine, budget: float, min_rounds: int = 3
 ) -> float:
-    """After one call to warm up. Calls are timed in bursts, so that a GPU's queue stays full."""
+    """Return the median time of a call to `work`, measured for about `budget` seconds.
 
-    def timed(calls: int) -> float:
+    One call warms up first. Calls are timed in bursts, so that a GPU's queue stays full.
+    """
+
+    def seconds_per_call(calls: int) -> float:
+        """Call `work` so many times, and return the mean time of a call."""
         machine.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
@@ -51,15 +54,15 @@ def median_seconds(
         machine.synchronize()
         return (time.perf_counter() - start) / calls
 
-    timed(1)
-    first = timed(1)
+    seconds_per_call(1)
+    first = seconds_per_call(1)
     burst = max(1, min(10, int(budget / 10 / first)))
-    rounds = max(least - 1, int(budget / (first * burst)))
-    return statistics.median([first, *(timed(burst) for _ in range(rounds))])
+    rounds = max(min_rounds - 1, int(budget / (first * burst)))
+    return statistics.median([first, *(seconds_per_call(burst) for _ in range(rounds))])
 
 
 def peak_flops(machine: Machine) -> float:
-    """The fastest of a few square matrix products, in the run's precision."""
+    """Measure the device's peak FLOP/s: the best of a few square matrix products."""
     best = 0.0
     for size in (512, 1024, 2048) if machine.device.type == "cpu" else (2048, 4096, 8192):
         a, b, out = torch.randn(3, size, size, device=machine.device).to(DTYPES[machine.precision])
@@ -71,6 +74,10 @@ def peak_flops(machine: Machine) -> float:
 
 
 def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
+    """Benchmark a config's training step, and return its speed, MFU and memory.
+
+    `wants_data` reads the corpus even if the vocabulary does not need it.
+    """
     machine = choose_machine(config)
     vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
     cost = cost_of(build_meta_model(config, vocab_size))
@@ -102,35 +109,42 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
 
 
 def step_seconds(runs: Sequence[PreparedRun], rounds: int) -> list[float | None]:
-    """Timed in turns, so that a machine's drift falls on all alike. None for one that fails."""
+    """Return the median time of each run's training step, or None for a run that fails.
+
+    The runs are timed in turn, `rounds` times, so that the machine's drift affects all alike.
+    """
     times: list[list[float]] = [[] for _ in runs]
-    for _, (run, own) in itertools.product(range(rounds), zip(runs, times, strict=True)):
+    for run, run_times in list(zip(runs, times, strict=True)) * rounds:
         machine = Machine.choose(run.config.machine)
         # An estimate is not worth a minute of compiling; a matched budget is.
         config = run.config.but(compile=rounds > 1 and should_compile(run.config, run.flops))
-        # If it fails, so will its run, in its own log.
+        # If it fails, so will the run itself, which reports the error.
         with suppress(Exception), machine.active():
             step = make_step(config, run.corpus.vocab_size, machine)
-            own.append(median_seconds(step, machine, budget=0.2, least=1))
+            run_times.append(median_seconds(step, machine, budget=0.2, min_rounds=1))
             del step
-        _free(machine)
-    return [statistics.median(own) if own else None for own in times]
+        _free_gpu_memory(machine)
+    return [statistics.median(run_times) if run_times else None for run_times in times]
 
 
 def precompile(run: PreparedRun) -> bool:
-    """Fill torch's cache on disk, from which every seed then loads. Returns whether it compiles."""
+    """Compile a run's model into torch's disk cache, from which every seed then loads it.
+
+    Return False if compiling fails.
+    """
     config, machine = run.config.but(compile=True), Machine.choose(run.config.machine)
     try:
         with machine.active():
             return Trainer(build_model(config, run.corpus.vocab_size), config, machine).is_compiled
-    except Exception:  # so will its run, in its own log
+    except Exception:  # the run itself will fail too, and report the error
         return True
     finally:
         torch.compiler.reset()  # or the ninth arm would count as one recompilation too many
-        _free(machine)
+        _free_gpu_memory(machine)
 
 
-def _free(machine: Machine) -> None:
+def _free_gpu_memory(machine: Machine) -> None:
+    """Release cached CUDA memory, which a study's workers will need."""
     if machine.device.type == "cuda":  # the workers need this memory
         gc.collect()
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Scoring a model on fixed windows, with dropout off."""
+"""Evaluation: scoring a model on fixed sequences, with dropout off."""
 
 import itertools
 import math
@@ -20,23 +20,25 @@ from gptlab.training.machine import Machine
 TRAIN_SAMPLE_TOKENS = 8192
 """How much of the training split is scored, with dropout off, at each validation."""
 EVAL_SPEEDUP = 3
-"""Tokens, in the same time."""
+"""How many times faster a token is scored than trained on."""
 _PROBE_TOKENS = 512
-_MOST_LOGITS = 2**24
+_MAX_LOGITS = 2**24
 
 
 @dataclass(frozen=True)
 class Score:
+    """A model's loss on some text, with that text's size in tokens and bytes."""
+
     loss: float
-    """Nats for each token."""
+    """The mean cross-entropy, in nats per token."""
     tokens: int
     bytes: float | None
     by_position: list[float] | None = None
-    """The loss at each place in a window."""
+    """The loss at each position in a sequence."""
 
     @property
     def bpb(self) -> float | None:
-        """Bits for each UTF-8 byte. End-of-text adds nats but no bytes."""
+        """The loss in bits per UTF-8 byte. The end-of-text token adds loss but no bytes."""
         return self.loss * self.tokens / (math.log(2) * self.bytes) if self.bytes else None
 
     @property
@@ -44,27 +46,35 @@ class Score:
         return math.exp(self.loss) if self.loss < 700 else math.inf
 
     def metrics(self, prefix: str) -> dict[str, float]:
+        """Return the loss, perplexity and bits per byte, under names that start with `prefix`."""
         values = {"loss": self.loss, "perplexity": self.perplexity, "bpb": self.bpb}
         return {prefix + name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Scores a model on batches of `batch_size` sequences of `context` tokens."""
+
     model: GPT
     machine: Machine
     context: int
     batch_size: int
     after_batch: Callable[[int], None] = lambda tokens: None
+    """Called with the number of tokens in each batch, once it is scored."""
 
     def validate(self, corpus: Corpus, limit: int | None) -> dict[str, float]:
-        """A run's metrics: on a sample of the training split, and on the validation split."""
-        # The same evenly spaced windows every time, so that the gap to validation means something.
-        whole = (len(corpus.train.tokens) - 1) // self.context
-        wanted = min(whole, math.ceil(TRAIN_SAMPLE_TOKENS / self.context))
-        starts = [index * whole // wanted * self.context for index in range(wanted)]
+        """Return the metrics on a sample of the training split and on the validation split.
+
+        `limit` caps the number of validation tokens.
+        """
+        # The same evenly spaced sequences every time, so that successive values are comparable.
+        available = (len(corpus.train.tokens) - 1) // self.context
+        count = min(available, math.ceil(TRAIN_SAMPLE_TOKENS / self.context))
+        starts = [index * available // count * self.context for index in range(count)]
         sample = read_batch(corpus.train.tokens, starts, self.context).split(self.batch_size)
         metrics = {"train/eval_loss": self.mean_loss(sample)[0]}
-        if len(corpus.val.tokens) > (corpus.tokenizer is None):
+        # Without a tokenizer there is no end-of-text token to predict the first token from.
+        if len(corpus.val.tokens) >= (1 if corpus.tokenizer else 2):
             metrics |= self.score(corpus.val, corpus.tokenizer, limit).metrics("val/")
         return metrics
 
@@ -75,7 +85,7 @@ class Evaluator:
         limit: int | None = None,
         by_position: bool = False,
     ) -> Score:
-        """Over the whole split, or its first `limit` tokens."""
+        """Score the whole split, or its first `limit` tokens, optionally at each position too."""
         length, text_bytes = len(split.tokens), split.bytes
         if limit is not None and limit < length:
             length, ids = limit, split.tokens.read(0, limit).tolist()
@@ -85,13 +95,15 @@ class Evaluator:
         if not by_position:
             return Score(*self.mean_loss(batches), text_bytes)
         nats, counts = self._nats_by_position(batches)
-        tokens, means = int(counts.sum()), (nats / counts)[counts > 0].tolist()
+        tokens = int(counts.sum())
+        means = (nats / counts)[counts > 0].tolist()
         return Score(nats.sum().item() / tokens, tokens, text_bytes, means)
 
     @torch.no_grad()
     def _nats_by_position(self, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
-        """Their sum, and how many windows reach that far."""
-        model, rows = self.model.eval(), max(1, _MOST_LOGITS // self.model.spec.vocab_size)
+        """Return the summed loss at each position in a sequence, and how many tokens are there."""
+        model = self.model.eval()
+        size = max(1, _MAX_LOGITS // model.spec.vocab_size)
         nats, counts = torch.zeros(2, self.context, dtype=torch.float64)
         for batch in batches:
             inputs, targets, _ = batch.map(self.machine.to_device)
@@ -99,7 +111,7 @@ class Evaluator:
                 hidden = model.features(inputs).value.flatten(0, 1)
                 losses = [
                     F.cross_entropy(compute_logits(model.head, x).float(), y, reduction="none")
-                    for x, y in zip(hidden.split(rows), targets.flatten().split(rows), strict=True)
+                    for x, y in zip(hidden.split(size), targets.flatten().split(size), strict=True)
                 ]
             nats[: targets.shape[1]] += torch.cat(losses).view_as(targets).sum(0).cpu()
             counts[: targets.shape[1]] += len(targets)
@@ -108,7 +120,7 @@ class Evaluator:
 
     @torch.no_grad()
     def mean_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
-        """With the number of tokens scored. Each batch goes to exactly one rank."""
+        """Return the mean loss over `batches` and their number of targets. Ranks split the work."""
         self.model.eval()
         losses, sizes = [], []
         for batch in itertools.islice(batches, self.machine.rank, None, self.machine.ranks):
@@ -119,14 +131,14 @@ class Evaluator:
             sizes.append(batch.target_count)
             self.after_batch(sizes[-1])
         means = torch.stack(losses).tolist() if losses else []
-        own = sum(mean * size for mean, size in zip(means, sizes, strict=True))
-        nats, tokens = self.machine.sum([own, sum(sizes)])
+        rank_nats = sum(mean * size for mean, size in zip(means, sizes, strict=True))
+        nats, tokens = self.machine.sum([rank_nats, sum(sizes)])
         return nats / tokens, int(tokens)
 
 
 @torch.no_grad()
 def initial_loss(model: GPT) -> float:
-    """On random tokens, where ln(vocabulary) is the best that any model can do."""
+    """Return the model's loss on random tokens, where ln(vocabulary) is the best possible."""
     length = min(model.spec.context, 128)
     shape = -(-_PROBE_TOKENS // length), length + 1
     ids = torch.randint(model.spec.vocab_size, shape, generator=generator_for("inspect"))

@@ -1,4 +1,4 @@
-"""What the builders of optimizers and schedules are told, and GPT-2's AdamW and cosine."""
+"""Optimizers and learning rate schedules: their specs, and GPT-2's AdamW and cosine."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,10 +17,13 @@ from gptlab.support.errors import GptlabError
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSpec:
-    """The schedule scales each group's own starting rate, so groups may have different ones."""
+    """What an optimizer's builder receives: the parameters by kind, and the run's settings.
+
+    The schedule scales each parameter group's own initial learning rate, so those may differ.
+    """
 
     matrices: Mapping[nn.Parameter, list[int]]
-    """The weights of hidden linear layers, each with the rows of the parts fused in it."""
+    """The weights of hidden linear layers, each with the row counts of the parts fused in it."""
     tables: list[nn.Parameter]
     """Embeddings, the head, and every other parameter that decays."""
     vectors: list[nn.Parameter]
@@ -29,7 +32,7 @@ class OptimizerSpec:
     betas: tuple[float, float]
     weight_decay: float
     dtype: torch.dtype = torch.float32
-    """Of the run's matrix products. Parameters and their gradients are always in fp32."""
+    """The dtype of the run's matrix products. Parameters and gradients are always in fp32."""
 
 
 def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
@@ -44,6 +47,7 @@ def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
 def build_optimizer(
     model: GPT, config: Config, dtype: torch.dtype = torch.float32
 ) -> torch.optim.Optimizer:
+    """Sort the parameters into matrices, embeddings and vectors, and build the optimizer."""
     matrices: dict[nn.Parameter, list[int]] = {}
     tables: list[nn.Parameter] = []
     vectors: list[nn.Parameter] = []
@@ -72,61 +76,65 @@ def build_optimizer(
         weight_decay=training.weight_decay,
         dtype=dtype,
     )
-    built: torch.optim.Optimizer = config.build("optimizer", spec)
-    _apply_lr_multipliers(built, lr_multipliers(model))
-    return built
+    optimizer: torch.optim.Optimizer = config.build("optimizer", spec)
+    _apply_lr_multipliers(optimizer, lr_multipliers(model))
+    return optimizer
 
 
 def lr_multipliers(model: GPT) -> dict[nn.Parameter, float]:
-    """What the init multiplies each parameter's rate by."""
-    rates: dict[nn.Parameter, float] = {}
+    """Return the factor by which the model's init multiplies each parameter's learning rate."""
+    multipliers: dict[nn.Parameter, float] = {}
     for piece in parameter_slices(model):
-        rate = model.init.rate(piece.as_weight(model.spec.vocab_size))
-        if rates.setdefault(getattr(piece.module, piece.name), rate) != rate:
+        multiplier = model.init.rate(piece.as_weight(model.spec.vocab_size))
+        if multipliers.setdefault(getattr(piece.module, piece.name), multiplier) != multiplier:
             raise GptlabError(
-                f"{role_of(model.init).variant} gives {piece.part} a rate of its own, but it is "
-                "one tensor with the other parts of its layer. Give them all the same."
+                f"{role_of(model.init).variant} gives {piece.part} its own learning rate, but it "
+                "is one tensor with the other parts of its layer. Give them all the same."
             )
-    return rates
+    return multipliers
 
 
 def _apply_lr_multipliers(
-    optimizer: torch.optim.Optimizer, rates: Mapping[nn.Parameter, float]
+    optimizer: torch.optim.Optimizer, multipliers: Mapping[nn.Parameter, float]
 ) -> None:
-    """A group whose rates differ is split."""
-    if set(rates.values()) <= {1}:
+    """Scale the learning rates by `multipliers`, splitting parameter groups where they differ."""
+    if set(multipliers.values()) <= {1}:
         return
     for group in [*optimizer.param_groups]:
-        by_rate: dict[float, list[nn.Parameter]] = {}
+        by_multiplier: dict[float, list[nn.Parameter]] = {}
         for parameter in group["params"]:
-            by_rate.setdefault(rates.get(parameter, 1), []).append(parameter)
-        plain = dict(group)
-        for index, (rate, parameters) in enumerate(by_rate.items()):
-            changes = {"params": parameters, "lr": plain["lr"] * rate}
-            if rate and plain.get("weight_decay"):  # a step's decay is the product of the two
-                changes["weight_decay"] = plain["weight_decay"] / rate
+            by_multiplier.setdefault(multipliers.get(parameter, 1), []).append(parameter)
+        original = dict(group)
+        for index, (multiplier, parameters) in enumerate(by_multiplier.items()):
+            changes = {"params": parameters, "lr": original["lr"] * multiplier}
+            # A step decays by lr × weight_decay, which should stay as it was.
+            if multiplier and original.get("weight_decay"):
+                changes["weight_decay"] = original["weight_decay"] / multiplier
             if index == 0:
                 group.update(changes)
             else:
-                optimizer.add_param_group(plain | changes)
+                optimizer.add_param_group(original | changes)
 
 
 class OptimizerModes:
+    """Switches an optimizer that has train() and eval(), as schedule-free ones do, between them."""
+
     def __init__(self, optimizer: Any, parameters: Sequence[nn.Parameter]) -> None:
         self._optimizer, self._parameters = optimizer, parameters
-        self._switches = all(callable(getattr(optimizer, n, None)) for n in ("train", "eval"))
+        self._has_modes = all(callable(getattr(optimizer, n, None)) for n in ("train", "eval"))
         self.set_aside: list[Tensor] = []
-        """The weights that are trained, while the model holds those that are scored."""
-        if self._switches:
+        """A copy of the training weights, while the model holds the evaluation weights."""
+        if self._has_modes:
             optimizer.train()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switching there and back rounds, so the weights come back from a copy.
+        """Put the optimizer's evaluation weights into the model for the length of this block.
 
+        Switching there and back would round the training weights, so they are restored from a copy.
         How often a run validates or saves then changes none of its bits.
         """
-        if not self._switches or self.set_aside:
+        if not self._has_modes or self.set_aside:
             yield
             return
         self.set_aside = [parameter.detach().clone() for parameter in self._parameters]
@@ -142,35 +150,41 @@ class OptimizerModes:
 
 
 Schedule = Callable[[int], float]
-"""From an update's number, counting from 1, to its share of the peak rate."""
+"""Maps a step, counting from 1, to its learning rate as a fraction of the peak."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleSpec:
+    """What a learning rate schedule's builder receives."""
+
     steps: int
     warmup: int
     """Always fewer than `steps`, so that the schedule still ends at its minimum."""
     floor: float
-    """The last update's share of the peak rate."""
+    """The last step's learning rate, as a fraction of the peak."""
 
 
 def cosine(spec: ScheduleSpec) -> Schedule:
     """A linear warm-up, then half a cosine. Loshchilov and Hutter, arXiv 1608.03983."""
 
-    def share(step: int) -> float:
+    def lr_scale(step: int) -> float:
+        """Return the learning rate at `step`, as a fraction of the peak."""
         if step <= spec.warmup:
             return step / spec.warmup
         progress = (step - spec.warmup) / (spec.steps - spec.warmup)
         return spec.floor + (1 - spec.floor) * (1 + math.cos(math.pi * progress)) / 2
 
-    return share
+    return lr_scale
 
 
 def build_schedule(config: Config, steps: int) -> Schedule:
+    """Build the configured learning rate schedule for a run of `steps` steps."""
     training = config.training
     floor = (training.min_lr or 0) / training.lr
-    asked = training.warmup
-    warmup = round(float(asked[:-1]) / 100 * steps) if asked.endswith("%") else int(asked)
+    if training.warmup.endswith("%"):
+        warmup = round(float(training.warmup[:-1]) / 100 * steps)
+    else:
+        warmup = int(training.warmup)
     spec = ScheduleSpec(steps=steps, warmup=min(warmup, steps - 1), floor=floor)
-    built: Schedule = config.build("schedule", spec)
-    return built
+    schedule: Schedule = config.build("schedule", spec)
+    return schedule

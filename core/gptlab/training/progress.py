@@ -1,4 +1,4 @@
-"""What a run is given, how far it has come, and the figures that are made of the two."""
+"""A run's inputs, its progress so far, and the metrics and summary that are made from them."""
 
 import dataclasses
 import functools
@@ -18,16 +18,16 @@ from gptlab.training.machine import Machine
 from gptlab.training.step import StepResult
 
 AXES = ("step", "tokens", "flops", "seconds", "epoch")
-"""What every logged row has."""
+"""The keys that every logged row has."""
 Row = dict[str, float]
 """One line of metrics.jsonl."""
 _CLEARLY_WORSE = 0.5
-"""Nats."""
+"""How many nats above an untrained model's loss count as having exploded."""
 
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """A config with its text read and its model counted."""
+    """A run that is ready to train: its config, its tokenized corpus and its model's cost."""
 
     config: Config
     corpus: Corpus
@@ -39,14 +39,17 @@ class PreparedRun:
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that the whole run trains on."""
         return self.sampler.tokens_seen(self.sampler.steps)
 
     @property
     def flops(self) -> int:
+        """The FLOPs that the whole run's training takes."""
         return self.cost.flops_per_token * self.tokens
 
     @property
     def validation_tokens(self) -> float:
+        """The number of tokens that one validation scores."""
         return min(len(self.corpus.val.tokens), self.config.training.eval_tokens or math.inf)
 
     def get_batch(self, step: int, rank: int, ranks: int) -> tuple[Batch, int]:
@@ -61,20 +64,20 @@ class PreparedRun:
         return batch, len(starts) * context if own_starts else 0
 
     def but(self, **changes: Any) -> "PreparedRun":
-        """With settings that change neither the text nor the model."""
+        """Return a copy with changed settings, which must not affect the corpus or the model."""
         return dataclasses.replace(self, config=self.config.but(**changes))
 
 
 @dataclass
 class Progress:
-    """With the weights and the optimizer's state, all that a resume needs."""
+    """How far a run has come: all that a resume needs besides the weights and the optimizer."""
 
     step: int = 0
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
-    """Of the updates since the last logged row."""
+    """The training losses of the steps since the last logged row."""
     row: dict[str, float] | None = None
-    """A row that still waits for its validation."""
+    """A step's metrics, held while its validation is running."""
     logged: dict[str, float] = field(default_factory=dict)
     """The latest value of every metric."""
     best_step: int | None = None
@@ -83,7 +86,7 @@ class Progress:
     first_loss: float | None = None
 
     def restores_best(self, keep: str) -> bool:
-        """Whether a run that ends here ends with earlier weights."""
+        """Return whether, under --keep `keep`, ending now would restore earlier, better weights."""
         return keep == "best" and self.best_step not in (None, self.step)
 
 
@@ -110,43 +113,44 @@ class Stopwatch:
 
 
 def has_exploded(loss: float, first_loss: float | None, vocab_size: int) -> bool:
-    """Whether a training loss is clearly worse than a blind guess, and than the run's own start.
+    """Return whether a training loss is clearly worse than both a uniform guess and `first_loss`.
 
-    Not a validation loss, which gets as bad in a model that has learnt its text by heart.
+    This does not suit a validation loss, which gets as bad in a model that has memorised its text.
     """
     return loss > max(math.log(vocab_size), first_loss or 0) + _CLEARLY_WORSE
 
 
 def training_row(
-    prepared: PreparedRun, progress: Progress, update: StepResult, lr_scale: float, machine: Machine
+    prepared: PreparedRun, progress: Progress, result: StepResult, lr_scale: float, machine: Machine
 ) -> dict[str, float]:
-    windows, train = prepared.sampler, prepared.corpus.train
+    """Return the metrics to log for the latest step: loss, learning rate, speed and variants'."""
+    sampler, train = prepared.sampler, prepared.corpus.train
     loss = sum(progress.losses) / len(progress.losses)
-    tokens = windows.tokens_seen(progress.step)
-    lap_tokens = tokens - progress.logged.get("tokens", 0)
-    lap_seconds = progress.seconds - progress.logged.get("seconds", 0)
+    tokens = sampler.tokens_seen(progress.step)
+    new_tokens = tokens - progress.logged.get("tokens", 0)
+    new_seconds = progress.seconds - progress.logged.get("seconds", 0)
     row = {
         "step": progress.step,
         "tokens": tokens,
         "flops": float(tokens * prepared.cost.flops_per_token),
         "seconds": progress.seconds,
-        "epoch": windows.sequences_seen(progress.step) / windows.count,
+        "epoch": sampler.sequences_seen(progress.step) / sampler.count,
         **Score(loss, len(train.tokens), train.bytes).metrics("train/"),
         "train/lr": prepared.config.training.lr * lr_scale,
-        "train/grad_norm": update.grad_norm.item(),
-        "perf/tokens_per_second": lap_tokens / lap_seconds,
+        "train/grad_norm": result.grad_norm.item(),
+        "perf/tokens_per_second": new_tokens / new_seconds,
         "perf/peak_memory_mb": machine.peak_memory() / 1e6,
     }
-    own: dict[str, float] = {}
-    for name, metric in update.extras.attach(None).metrics.items():
+    from_variants: dict[str, float] = {}
+    for name, metric in result.extras.attach(None).metrics.items():
         for index, value in enumerate(metric.flatten().tolist()):
-            own[f"{name}/{index}" if metric.ndim else name] = value
-    return row | {name: value for name, value in own.items() if name not in row}
+            from_variants[f"{name}/{index}" if metric.ndim else name] = value
+    return row | {name: value for name, value in from_variants.items() if name not in row}
 
 
 @dataclass(frozen=True)
 class Summary:
-    """summary.json."""
+    """A run's outcome, as summary.json stores it."""
 
     status: Literal["finished", "diverged", "interrupted", "failed"]
     steps: int
@@ -168,11 +172,12 @@ class Summary:
 
 
 def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: Machine) -> Summary:
+    """Return the summary of a run that has ended with `status`."""
     tokens = prepared.sampler.tokens_seen(progress.step)
     restores_best = progress.restores_best(prepared.config.training.keep)
-    final = (
-        {} if status != "finished" else progress.best_metrics if restores_best else progress.logged
-    )
+    final = {}
+    if status == "finished":
+        final = progress.best_metrics if restores_best else progress.logged
     return Summary(
         status=cast(Any, status),
         steps=progress.step,

@@ -6,7 +6,7 @@ import torch
 from gptlab.data import Tokenizer
 from gptlab.data.tokenizer import BYTES
 from gptlab.model import Sampling
-from gptlab.model.generate import draw, generate, stream_text
+from gptlab.model.generate import generate, sample_token, stream_text
 from helpers.models import scrambled
 
 NOTHING = torch.zeros(0, dtype=torch.long)
@@ -20,7 +20,7 @@ def test_output_equals_recomputing_the_last_window(pos, prompt_length, registry)
     expected, generator = list(prompt), torch.Generator().manual_seed(0)
     for _ in range(30):
         logits = model.logits(torch.tensor([expected[-16:]]))[0, -1].detach()
-        expected.append(draw(logits, sampling, generator))
+        expected.append(sample_token(logits, sampling, generator))
     drawn = generate(model, prompt, sampling, torch.Generator().manual_seed(0), NOTHING)
     assert prompt + list(drawn) == expected
 
@@ -40,7 +40,7 @@ def test_output_equals_recomputing_the_last_window(pos, prompt_length, registry)
 )
 def test_draws_follow_their_distribution(settings, expected):
     logits, generator = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), torch.Generator().manual_seed(0)
-    counts = Counter(draw(logits, Sampling(**settings), generator) for _ in range(3000))
+    counts = Counter(sample_token(logits, Sampling(**settings), generator) for _ in range(3000))
     assert [counts[id] / 3000 for id in range(4)] == pytest.approx(expected, abs=0.03)
     assert all(expected[id] for id in counts)
 

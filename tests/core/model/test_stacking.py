@@ -211,7 +211,7 @@ def test_a_stack_keeps_the_weights_that_it_shares_with_the_baseline(registry):
         ({"ffn": "moe@0-1+swiglu@1"}, ["moe and swiglu", "in layer 1"]),
         ({"attn": "discards+window"}, ["--attn window cannot be stacked on --attn discards"]),
         ({"init": "mup", "optimizer": "two"}, ["--optimizer two does not follow", "--init mup"]),
-        ({"init": "by-part"}, ["--init by-part gives k a rate of its own"]),
+        ({"init": "by-part"}, ["--init by-part gives k its own learning rate"]),
         ({"attn": "linear+window"}, ["--attn linear with --attn window", "no scores"]),
         ({"attn": "linear", "pos": "alibi"}, ["--pos alibi with --attn linear", "no scores"]),
         ({"attn": "deaf+window"}, ["--attn window cannot be stacked on --attn deaf"]),
@@ -233,7 +233,7 @@ def test_a_stack_keeps_the_weights_that_it_shares_with_the_baseline(registry):
         ({"pos": "rope@1"}, ["--pos holds for the whole model"]),
         (
             {"ffn": "moe@1", "stack": "looped"},
-            ["moe@1 tells layer 1 from layer 0", "--stack looped"],
+            ["moe@1 differs between layers 0 and 1", "--stack looped"],
         ),
         ({"block": "named", "attn": "window"}, ["window would change nothing", "--block named"]),
     ],

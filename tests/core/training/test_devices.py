@@ -131,7 +131,7 @@ def test_padded_experts_compute_what_the_loop_does():
     rows, stored = (torch.randn(shape, requires_grad=True) for shape in [(9, 7), (3, 5, 7)])
     ends, upstream = torch.tensor([4, 4, 9], dtype=torch.int32), torch.randn(9, 5)
     plain = torch.cat([rows[:4] @ stored[0].T, rows[4:] @ stored[2].T])
-    padded = moe._all_at_once(rows, stored.mT, ends)
+    padded = moe._grouped_matmul(rows, stored.mT, ends)
     torch.testing.assert_close(
         *((y, torch.autograd.grad(y, (rows, stored), upstream)) for y in (padded, plain))
     )
@@ -232,7 +232,7 @@ def test_a_mac_has_the_memory_that_metal_recommends_and_no_ranks_on_its_gpu(mac,
 @contextlib.contextmanager
 def torchs_plainest_kernels():
     with sdpa_kernel(SDPBackend.MATH), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fast, "is_plain_cpu", lambda x: False)
+        patch.setattr(fast, "is_cpu_fp32", lambda x: False)
         patch.setattr(fast, "is_cpu_bf16", lambda x: False)
         yield
 

@@ -161,7 +161,7 @@ def test_what_is_too_large_is_refused_with_the_limit_under_a_memory_cap(corpus):
     )
     cases = {
         f"--data {corpus} --size gpt2-xl": "the limit here is 2 GB",
-        f"--data {corpus} --batch-size 4096": "keeps the same tokens per update",
+        f"--data {corpus} --batch-size 4096": "keeps the same tokens per step",
         "--data bomb.txt.gz": "limit of 200 times",
         "--data blank.jsonl.gz --field body": "limit of 200 times",
         "--data bomb.parquet --field body": "limit of 200 times",

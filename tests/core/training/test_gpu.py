@@ -22,7 +22,7 @@ VARIANTS = [{variant.slot: variant.name} for variant in load_registry()]
 def test_every_variant_tracks_the_cpu(variant, mode, tiny, capsys):
     torch.compiler.reset()
     on_gpu = gptlab.train(**tiny | variant | mode | {"device": "cuda"})
-    assert "goes on without it" not in capsys.readouterr().err
+    assert "continues without it" not in capsys.readouterr().err
     on_cpu = gptlab.train(**tiny | variant)
     assert on_gpu.summary["val_loss"] == pytest.approx(on_cpu.summary["val_loss"], abs=0.05)
 

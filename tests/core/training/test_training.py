@@ -149,7 +149,7 @@ def test_a_run_works_without_a_compiler(tiny, tmp_path):
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
     }
     outcome = process(**tiny | {"layers": 1}, compile=True, out="a", env=env).ok()
-    assert "goes on without it" in outcome.err
+    assert "continues without it" in outcome.err
     assert outcome_of("a") == outcome_of(gptlab.train(**tiny | {"layers": 1}).folder)
 
 
@@ -163,7 +163,7 @@ def test_a_compiled_runs_checkpoint_resumes_without_compiling(variants, tiny, ca
 
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**tiny | variants, compile=True, out="a", plugins=[InterruptAt(4)])
-    assert "goes on without it" not in capsys.readouterr().err
+    assert "continues without it" not in capsys.readouterr().err
     resumed, eager = gptlab.resume("a", compile=False), gptlab.train(**tiny | variants)
     assert resumed.summary["val_loss"] == pytest.approx(eager.summary["val_loss"], abs=1e-3)
 
