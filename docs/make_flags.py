@@ -10,7 +10,13 @@ from gptlab_experiments.cli.training import train
 
 INTRODUCTION = """# Flags
 
-`python docs/make_flags.py` writes this page from the options, which `--help` shows too.
+```sh
+run-exp --help
+run-exp study --help
+```
+
+You will see that command's flags, with the commonest first. This page lists the flags of every
+command, and `python docs/make_flags.py` generates it from the same definitions.
 
 Each flag is also a key of a `--config` file, and with underscores a Python keyword. A switch is
 turned off with `--no-` before its name, or `=false` after it. Whole numbers may be written `10k`,

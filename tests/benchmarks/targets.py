@@ -1,4 +1,4 @@
-"""The figures in docs/performance.md that need no peer.
+"""The figures in docs/machines.md that need no peer.
 
 python tests/benchmarks/targets.py prepare FILE   speed and memory at 50 MB and 500 MB of FILE
 python tests/benchmarks/targets.py audit FILE     the checks on a text, at 10 MB and 100 MB
