@@ -1,5 +1,6 @@
-"""The way out to transformers, and the way in."""
+"""Exporting runs to transformers, and loading its models."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from tokenizers import Tokenizer
 
 import gptlab
 from gptlab.data import vocabularies
@@ -54,10 +56,6 @@ def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli, u
 
 
 def test_published_and_compact_vocabularies_export_their_ids(gpt2_tokenizer):
-    import json
-
-    from tokenizers import Tokenizer
-
     compact = vocabularies.compact(
         gpt2_tokenizer, gpt2_tokenizer.encode(prose(99) + " o'clock 1234")
     )
@@ -67,7 +65,7 @@ def test_published_and_compact_vocabularies_export_their_ids(gpt2_tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("settings", "obstacle"),
+    ("settings", "mismatch"),
     [
         ({"pos": "alibi"}, "--pos alibi"),
         ({"norm": "rmsnorm"}, "--norm rmsnorm"),
@@ -85,28 +83,28 @@ def test_published_and_compact_vocabularies_export_their_ids(gpt2_tokenizer):
     ],
 )
 @pytest.mark.long
-def test_any_other_combination_names_what_is_in_the_way(settings, obstacle, tiny, cli, unscreened):
+def test_any_other_combination_names_the_mismatch(settings, mismatch, tiny, cli, unscreened):
     gptlab.train(**tiny | settings, out="run")
-    cli("export", "run", "out").refused(obstacle)
+    cli("export", "run", "out").refused(mismatch)
     assert not Path("out").exists()
 
 
 def test_fine_tuning_starts_from_a_runs_weights_shape_and_tokenizer(tiny, cli, corpus):
     first = gptlab.train(**tiny | {"tokenizer": "bpe", "steps": 30, "eval_every": 30}, attn="gqa")
-    still = {"init_from": first.folder, "data": corpus, "steps": 1, "lr": 1e-9, "json": True}
+    no_learning = {"init_from": first.folder, "data": corpus, "steps": 1, "lr": 1e-9, "json": True}
     expected = pytest.approx(first.summary["val_loss"], abs=1e-5)
-    assert cli(**still).ok().json["val_loss"] == expected
-    gated = cli(**still, plugin=EXAMPLES / "gated.py", attn="gated", gated_inner="gqa").ok()
+    assert cli(**no_learning).ok().json["val_loss"] == expected
+    gated = cli(**no_learning, plugin=EXAMPLES / "gated.py", attn="gated", gated_inner="gqa").ok()
     assert gated.json["val_loss"] == expected
     assert "newly initialised: attn.0.gate.weight" in gated.err
     assert (
-        cli("shakespeare", **still, context=8).ok().json["params"]
+        cli("shakespeare", **no_learning, context=8).ok().json["params"]
         == first.summary["params"] - 8 * 32
     )
-    cli("study", "baseline", "placebo", **still).refused("placebo needs")
-    cli(**still, width=64).refused("--width 64 conflicts")
-    cli(**still, tokenizer="char").refused("--tokenizer char conflicts")
-    cli(**still, context=32).refused("at most its --context")
+    cli("study", "baseline", "placebo", **no_learning).refused("placebo needs")
+    cli(**no_learning, width=64).refused("--width 64 conflicts")
+    cli(**no_learning, tokenizer="char").refused("--tokenizer char conflicts")
+    cli(**no_learning, context=32).refused("at most its --context")
 
 
 def test_fine_tuning_a_folder_that_transformers_saved(cli, corpus):
@@ -148,10 +146,11 @@ def test_an_export_that_was_killed_at_any_file_does_not_block_the_next(tiny, cli
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
     def copy_and_sync(descriptor):
-        """What a kill at this moment would leave."""
+        """Copy the folder as a kill at this moment would leave it."""
         killed.append(shutil.copytree("whole", f"killed-{len(killed)}"))
 
-    run, killed = gptlab.train(**tiny).folder, []
+    run = gptlab.train(**tiny).folder
+    killed = []
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", copy_and_sync)
         cli("export", run, "whole").ok()

@@ -11,12 +11,14 @@ from scipy.stats import t
 
 import gptlab
 import gptlab_experiments
-from gptlab.api import timing
+from gptlab.api import configure, timing
+from gptlab.config import overrides_of
 from gptlab.support import shell_quote
+from gptlab.training import Machine
 from gptlab_experiments.scripts import writer
 from gptlab_experiments.study.verdict.statistics import judge
 from helpers import InterruptAt, outcome_of, prose
-from helpers.corpora import write
+from helpers.corpora import plain_registry, write
 
 
 @pytest.fixture
@@ -25,8 +27,8 @@ def untimed(tiny):
 
 
 @pytest.fixture
-def pace(monkeypatch):
-    """Sets the seconds that a step is found to take, on a clock that stands still."""
+def set_step_seconds(monkeypatch):
+    """Return a function that sets the measured seconds of a step, with the clock stopped."""
 
     def set_to(seconds):
         for module in (timing, writer):
@@ -36,8 +38,8 @@ def pace(monkeypatch):
     return set_to
 
 
-def test_minutes_become_steps_at_the_start_so_a_resume_is_exact(untimed, pace):
-    pace(lambda _: 1)
+def test_minutes_become_steps_at_the_start_so_a_resume_is_exact(untimed, set_step_seconds):
+    set_step_seconds(lambda _: 1)
     given = untimed | {"eval_tokens": 64, "batch_size": 64, "eval_every": 1000}
     whole = gptlab.train(**given, minutes=0.5, out="whole")
     # 30 s less 8 around it, less 15%, less one validation of 0.4 × 8,256 / 1,024 steps.
@@ -45,7 +47,7 @@ def test_minutes_become_steps_at_the_start_so_a_resume_is_exact(untimed, pace):
     assert whole.metrics[-1]["train/lr"] == pytest.approx(whole.settings["min_lr"])
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**given, minutes=0.5, out="cut", plugins=[InterruptAt(4)])
-    pace(lambda _: 99)
+    set_step_seconds(lambda _: 99)
     assert outcome_of(gptlab.resume("cut").folder) == outcome_of("whole")
 
 
@@ -91,31 +93,33 @@ def test_resume_points_to_the_way_to_train_longer_and_that_works(tiny, cli):
     cli(init_from="my run").refused("No text in")
 
 
-def chosen(text, **settings):
-    from gptlab.api import configure
-    from gptlab.config import overrides_of
-    from gptlab.training import Machine
-    from helpers.corpora import plain_registry
-
+def writer_settings(text, **settings):
+    """Return the settings that writer chooses for a text."""
     settings["data"] = write({"a.txt": text})
     config = configure("writer", overrides_of(writer.experiment), [settings], plain_registry())
-    return writer.fit(config, Machine.choose(config.machine)).settings
+    return writer.choose_settings(config, Machine.choose(config.machine)).settings
 
 
-def test_writer_fits_the_text_and_the_machine_and_leaves_flags_alone(pace):
+def test_writer_fits_the_text_and_the_machine_and_leaves_flags_alone(set_step_seconds):
     short, long = prose(5000), prose(200_000)
-    pace(lambda run: run.flops / 1e10)
-    slow, brief = chosen(long), chosen(short)
+    set_step_seconds(lambda run: run.flops / 1e10)
+    slow, brief = writer_settings(long), writer_settings(short)
     assert brief["dropout"] > slow["dropout"] == 0
     assert brief["weight_decay"] > 5 * slow["weight_decay"]
-    assert chosen(long, minutes=20)["width"] > slow["width"]
-    pace(lambda run: run.flops / 1e13)
-    assert chosen(long)["width"] > max(chosen(short)["width"], slow["width"])
-    assert (chosen("吾輩は猫である。" * 99)["tokenizer"], slow["tokenizer"]) == ("char", None)
+    assert writer_settings(long, minutes=20)["width"] > slow["width"]
+    set_step_seconds(lambda run: run.flops / 1e13)
+    assert writer_settings(long)["width"] > max(writer_settings(short)["width"], slow["width"])
+    assert (writer_settings("吾輩は猫である。" * 99)["tokenizer"], slow["tokenizer"]) == (
+        "char",
+        None,
+    )
     assert (slow["context"], slow["batch_size"]) == (1024, 1)
-    assert chosen(short, context=64)["batch_size"] == 16 * chosen(short)["batch_size"]
+    assert (
+        writer_settings(short, context=64)["batch_size"]
+        == 16 * writer_settings(short)["batch_size"]
+    )
     given = {"width": 40, "dropout": 0.3, "tokenizer": "byte", "embed": "plain", "attn": "gqa"}
-    assert given.items() <= chosen(long, **given).items()
+    assert given.items() <= writer_settings(long, **given).items()
 
 
 def test_a_tidy_sample_follows_the_last_whole_lines_of_the_training_text(tiny):
@@ -126,7 +130,7 @@ def test_a_tidy_sample_follows_the_last_whole_lines_of_the_training_text(tiny):
     assert "the end\n" + (run.folder / "sample.txt").read_bytes().decode() == whole
 
 
-def test_writer_trains_samples_and_goes_on(corpus, cli):
+def test_writer_trains_samples_and_trains_further(corpus, cli):
     cli("writer").refused("--data")
     summary = cli("writer", data=corpus, minutes=0.02, out="run", json=True).ok().json
     assert gptlab.Run("run").metrics[-1]["train/lr"] == 0 or summary["steps"] == 1
@@ -138,28 +142,37 @@ def test_writer_trains_samples_and_goes_on(corpus, cli):
 @pytest.mark.long
 def test_folds_are_paired_and_their_interval_is_nadeau_and_bengios(tiny, cli, trained):
     flags = tiny | {"folds": 3, "seeds": 2, "tokenizer": "bpe", "vocab_size": 280, "json": True}
-    answer = cli("study", "baseline", "lr=0.01", **flags, out="study").ok().json
-    (row,), arms = answer["comparisons"], answer["tables"][0]["arms"]
+    results = cli("study", "baseline", "lr=0.01", **flags, out="study").ok().json
+    (comparison,) = results["comparisons"]
+    arms = results["tables"][0]["arms"]
     control, arm = ([*map(gptlab.Run, each["runs"])] for each in arms)
     assert [run.settings["fold"] for run in arm] == ["1/3", "2/3", "3/3"] * 2
     assert [run.record.data for run in arm] == [run.record.data for run in control]
     assert len({run.record.data.val.fingerprint for run in arm}) == 3
-    gaps = [
+    deltas = [
         a.summary["val_loss"] - c.summary["val_loss"] for a, c in zip(arm, control, strict=True)
     ]
-    means = [statistics.fmean(gaps[fold::3]) for fold in range(3)]
-    reach = t.ppf(0.975, 2) * ((1 / 3 + 1 / 2) * statistics.variance(means)) ** 0.5
-    assert (row["folds"], row["seeds"], row["deltas"]) == (3, 6, pytest.approx(means))
-    assert row["ci"] == pytest.approx([row["delta"] - reach, row["delta"] + reach])
+    means = [statistics.fmean(deltas[fold::3]) for fold in range(3)]
+    half_width = t.ppf(0.975, 2) * ((1 / 3 + 1 / 2) * statistics.variance(means)) ** 0.5
+    assert (comparison["folds"], comparison["seeds"], comparison["deltas"]) == (
+        3,
+        6,
+        pytest.approx(means),
+    )
+    assert comparison["ci"] == pytest.approx(
+        [comparison["delta"] - half_width, comparison["delta"] + half_width]
+    )
     for again in (("compare", "study", "--margin=0.02"), ("eval", "study"), ("resume", "study")):
-        assert cli(*again, json=True).ok().json["comparisons"][0]["ci"] == pytest.approx(row["ci"])
+        assert cli(*again, json=True).ok().json["comparisons"][0]["ci"] == pytest.approx(
+            comparison["ci"]
+        )
     assert len(trained) == 12
     assert "Nadeau" in Path("study/report.html").read_text(encoding="utf-8")
     cli("study", "baseline", "rope", **flags | {"seeds": "auto"}).refused("--seeds auto")
 
 
-def test_the_interval_over_folds_covers_when_they_share_their_luck():
-    """As Nadeau and Bengio suppose, two folds correlate by the share that each validates on."""
+def test_the_interval_over_folds_covers_when_they_are_correlated():
+    """As Nadeau and Bengio suppose, two folds correlate by the fraction that each validates on."""
     folds, draw = 5, np.random.default_rng(0)
     shared, own = draw.normal(size=(2000, 1)), draw.normal(size=(2000, folds))
     studies = shared * (1 / folds) ** 0.5 + own * (1 - 1 / folds) ** 0.5

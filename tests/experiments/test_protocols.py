@@ -1,3 +1,5 @@
+"""Protocols: named recipes that supply a run's settings unless something overrides them."""
+
 import shutil
 from pathlib import Path
 
@@ -26,7 +28,7 @@ def lab(corpus):
     return {"data": corpus, "protocol": "lab.py", "json": True}
 
 
-def test_a_protocol_stands_above_the_defaults_and_below_all_else(lab, cli):
+def test_a_protocol_overrides_only_the_defaults(lab, cli):
     Path("e.py").write_text(
         "import gptlab\nexperiment = gptlab.Experiment('e', width=16, heads=4)", encoding="utf-8"
     )
@@ -76,7 +78,7 @@ def test_a_run_opens_without_its_protocols_file(lab, cli):
 
 
 @pytest.mark.long
-def test_wandb_is_told_the_protocol(lab):
+def test_wandb_records_the_protocol(lab):
     with Wandb() as server:
         process(**lab, device="cpu", env=server.env).ok()
     (id,) = server.runs
@@ -117,12 +119,14 @@ def test_a_study_is_not_resumed_under_an_edited_protocol(lab, cli, trained):
 
 
 @pytest.mark.long
-def test_a_study_under_quick_says_what_departs_from_it_and_where_it_misleads(corpus, cli, trained):
+def test_a_study_under_quick_reports_what_differs_from_it_and_where_it_misleads(
+    corpus, cli, trained
+):
     flags = {"protocol": "quick", "data": corpus, "steps": 2, "batch_size": 2, "device": "cpu"}
     flags |= {"folds": 2, "precision": "fp32", "json": True}
-    answer = cli("study", "rope", "pos=none", "norm=rmsnorm", **flags).ok().json
-    assert answer["protocol_changes"] == ["rope", "steps=2", "batch-size=2", "precision=fp32"]
-    warned = ["what positions do" in str(row["caveats"]) for row in answer["comparisons"]]
+    results = cli("study", "rope", "pos=none", "norm=rmsnorm", **flags).ok().json
+    assert results["protocol_changes"] == ["rope", "steps=2", "batch-size=2", "precision=fp32"]
+    warned = ["what positions do" in str(each["caveats"]) for each in results["comparisons"]]
     assert warned == [True, False]
 
 

@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 
 class Server:
+    """Records each request, and responds with `handle(path, body)`: (status, content, headers)."""
+
     def __init__(self):
         owner = self
         self.requests = []
@@ -22,7 +24,7 @@ class Server:
                     body = gzip.decompress(body)
                 path = unquote(urlsplit(self.path).path)
                 owner.requests.append((self.command, path, body))
-                status, content, headers = owner.answer(path, body)
+                status, content, headers = owner.handle(path, body)
                 content = content if isinstance(content, bytes) else json.dumps(content).encode()
                 self.send_response(status)
                 for name, value in (headers | {"Content-Length": len(content)}).items():
@@ -51,11 +53,13 @@ class Server:
 
 
 class Files(Server):
+    """Serves `files`, a dict of contents by path."""
+
     def __init__(self, files):
         super().__init__()
         self.files = files
 
-    def answer(self, path, body):
+    def handle(self, path, body):
         return (200, self.files[path], {}) if path in self.files else (404, b"", {})
 
 
@@ -66,7 +70,7 @@ class Hub(Files):
     def commit(self):
         return hashlib.sha1(repr(self.files).encode()).hexdigest()
 
-    def answer(self, path, body):
+    def handle(self, path, body):
         if re.fullmatch(rf"/api/datasets/owner/name/revision/(main|{self.commit})", path):
             siblings = [{"rfilename": name} for name in self.files]
             return 200, {"id": "owner/name", "sha": self.commit, "siblings": siblings}, {}
@@ -79,50 +83,60 @@ class Hub(Files):
 
 
 class Wandb(Server):
-    """`fault` is None, a status for every answer, or "silent" from the first metrics on."""
+    """`fault` is None, a status for every response, or "silent" from the first metrics on."""
 
     def __init__(self, fault=None):
         super().__init__()
-        self.fault, self.is_silent = fault, False
-        self.runs, self.history, self.summaries, self.views = {}, {}, {}, {}
+        self.fault = fault
+        self.is_silent = False
+        self.runs = {}
+        self.history = {}
+        self.summaries = {}
+        self.views = {}
 
     @property
     def env(self):
         return {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40, "WANDB_MODE": "online"}
 
-    def answer(self, path, body):
+    def handle(self, path, body):
         self.is_silent |= self.fault == "silent" and path.endswith("file_stream")
         if self.is_silent:
             self.closing.wait(200)
         if isinstance(self.fault, int):
             return self.fault, {"errors": [{"message": "refused"}]}, {}
         if path.endswith("file_stream"):
-            lines = json.loads(body).get("files", {}).get("wandb-history.jsonl", {})
-            for line in (
-                json.loads(body).get("files", {}).get("wandb-summary.json", {}).get("content", [])
-            ):
-                self.summaries[path.split("/")[-2]] = json.loads(line)
-            kept = self.history.setdefault(path.split("/")[-2], [])
-            kept += map(json.loads, lines.get("content", []))
+            self.record_metrics(path.split("/")[-2], json.loads(body).get("files", {}))
         if path != "/graphql":
             return 200, {}, {}
         request = json.loads(body)
         operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])[1]
         return 200, {"data": self.graphql(operation, request.get("variables") or {})}, {}
 
-    def graphql(self, operation, given):
-        project = {"id": "p", "name": given.get("project"), "entity": {"id": "e", "name": "team"}}
+    def record_metrics(self, run, files):
+        """Store the summary and the history lines that a run has streamed."""
+        for line in files.get("wandb-summary.json", {}).get("content", []):
+            self.summaries[run] = json.loads(line)
+        lines = files.get("wandb-history.jsonl", {}).get("content", [])
+        self.history.setdefault(run, []).extend(json.loads(line) for line in lines)
+
+    def graphql(self, operation, variables):
+        """Return the data with which W&B would respond to a GraphQL operation."""
+        project = {
+            "id": "p",
+            "name": variables.get("project"),
+            "entity": {"id": "e", "name": "team"},
+        }
         if operation == "UpsertBucket":
-            name = given.get("name") or given["id"]
-            self.runs.setdefault(name, {}).update({k: v for k, v in given.items() if v})
+            name = variables.get("name") or variables["id"]
+            self.runs.setdefault(name, {}).update({k: v for k, v in variables.items() if v})
             project["name"] = self.runs[name]["project"]
             bucket = {"id": name, "name": name, "project": project, "historyLineCount": 0}
             return {"upsertBucket": {"bucket": bucket, "serverSettings": {"serverMessages": []}}}
         if operation == "RunResumeStatus":
-            return {"model": project | {"bucket": self.resumable(given["name"])}}
+            return {"model": project | {"bucket": self.resume_status(variables["name"])}}
         if operation == "CreateRunFiles":
             files = [
-                {"name": name, "uploadUrl": f"{self.url}/up/{name}"} for name in given["files"]
+                {"name": name, "uploadUrl": f"{self.url}/up/{name}"} for name in variables["files"]
             ]
             return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": files}}
         if operation == "ArtifactType":
@@ -131,16 +145,17 @@ class Wandb(Server):
             artifact = {"id": "a", "digest": "d", "state": "COMMITTED", "artifactSequence": {}}
             return {"createArtifact": {"artifact": artifact}}
         if operation == "View":
-            found = [view for view in self.views.values() if view["name"] == given["viewName"]]
-            return {"project": {"allViews": {"edges": [{"node": view} for view in found]}}}
+            views = [view for view in self.views.values() if view["name"] == variables["viewName"]]
+            return {"project": {"allViews": {"edges": [{"node": view} for view in views]}}}
         if operation == "UpsertView2":
-            id = given.get("id") or f"view-{len(self.views)}"
-            self.views[id] = given | {"id": id}
-            return {"upsertView": {"view": {"id": id, "name": given["name"]}, "inserted": True}}
+            id = variables.get("id") or f"view-{len(self.views)}"
+            self.views[id] = variables | {"id": id}
+            return {"upsertView": {"view": {"id": id, "name": variables["name"]}, "inserted": True}}
         viewer = {"id": "u", "entity": "team", "username": "user", "teams": {"edges": []}}
         return {"viewer": viewer | {"flags": "{}"}, "serverInfo": {"features": []}}
 
-    def resumable(self, name):
+    def resume_status(self, name):
+        """Return what W&B knows of a run that may be resumed, or None if it has no history."""
         if not (history := self.history.get(name)):
             return None
         return {

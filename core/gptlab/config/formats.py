@@ -31,12 +31,14 @@ class Format:
     It is called as `detect(head, fields, strict)`. `head` is the text of the file's first 8 kB,
     without leading white space, and `fields` are the values of --field. `strict` is true for a
     .txt file, which should be claimed only if it cannot be prose. The format that was registered
-    last is asked first.
+    last is asked first. None is asked about a file that is recognisably binary, mail or YAML, or
+    of another kind that gptlab rejects. Such a file needs one of `suffixes`, or --format.
     """
     has_fields: bool = True
-    """False if --field means nothing for such files. It is refused if that holds for them all."""
+    """False if --field means nothing for such files. It is rejected if that holds for them all."""
 
     def __post_init__(self) -> None:
+        """Make `suffixes` a tuple in lower case, and raise if one is not a file extension."""
         suffixes = [self.suffixes] if isinstance(self.suffixes, str) else self.suffixes
         object.__setattr__(self, "suffixes", tuple(suffix.lower() for suffix in suffixes))
         for suffix in self.suffixes:

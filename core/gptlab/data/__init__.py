@@ -1,6 +1,6 @@
-"""From files to batches: sources, text, split, tokenizer, token store, windows."""
+"""Turning documents into batches: concatenating, splitting, tokenizing, caching and sampling."""
 
 from gptlab.data.corpus import Corpus
-from gptlab.data.findings import MUCH_OVERLAP
-from gptlab.data.token_cache import measure_text
+from gptlab.data.notices import MUCH_OVERLAP
+from gptlab.data.token_cache import count_characters
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer

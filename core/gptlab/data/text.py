@@ -1,26 +1,31 @@
-"""The whole corpus as one clean UTF-8 stream on disk, and the cuts made in it."""
+"""A corpus's text as one UTF-8 file on disk, and its division into splits."""
 
 import functools
 import hashlib
 import itertools
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
-from gptlab.data.tokenizer import END_OF_TEXT, PIECE, safe_cut
+from gptlab.data.tokenizer import END_OF_TEXT, MAX_CHUNK_LENGTH, find_safe_cut
 from gptlab.ingest.unpacking import CHUNK_SIZE
 
 SPLITS = ("train", "val", "test")
 SEPARATOR = b"\xff"
-"""Stands between documents. UTF-8 never uses this byte."""
-MANY_DOCUMENTS = 20
-DEFAULT_VALIDATION = 0.1, 2**17
-"""A share, and the bytes at which it stops growing so that validation stays quick."""
+"""The byte between two documents. It never occurs in UTF-8."""
+_MANY_DOCUMENTS = 20
+"""A corpus with at least this many documents is split between documents where possible."""
+_DEFAULT_VALIDATION_FRACTION = 0.1
+_MAX_DEFAULT_VALIDATION_BYTES = 2**17
+"""The default validation split grows no larger than this, so that validation stays quick."""
 
 
 @dataclass(frozen=True)
 class Span:
+    """A range of byte offsets in a Text, without `end`. An empty one is false."""
+
     start: int
     end: int
 
@@ -30,124 +35,185 @@ class Span:
 
 @dataclass(frozen=True)
 class Statistics:
+    """A span's hash, its bytes without the separators, and its number of documents."""
+
     fingerprint: str
     bytes: int
     documents: int
 
 
 class Text:
+    """A file of UTF-8 documents with SEPARATOR between them, which is never loaded whole.
+
+    It is split before it is tokenized, so that every tokenizer is scored on the same text.
+    """
+
     def __init__(self, file: IO[bytes], length: int) -> None:
-        self._file, self.whole = file, Span(0, length)
+        """Wrap an open, seekable file whose first `length` bytes are the text."""
+        self._file = file
+        self.whole = Span(0, length)
 
     def read(self, start: int, end: int) -> bytes:
+        """Return the bytes from the offset `start` up to `end`."""
         self._file.seek(start)
         return self._file.read(max(0, end - start))
 
-    def blocks(self, span: Span) -> Iterator[tuple[int, bytes]]:
+    def byte_chunks(self, span: Span) -> Iterator[tuple[int, bytes]]:
+        """Yield a span's bytes in chunks, each as (its offset in the text, its bytes)."""
         for start in range(span.start, span.end, CHUNK_SIZE):
             yield start, self.read(start, min(start + CHUNK_SIZE, span.end))
 
-    def statistics(self, span: Span) -> Statistics:
-        digest, edges = hashlib.sha256(), 0
-        for _, block in self.blocks(span):
-            digest.update(block)
-            edges += block.count(SEPARATOR)
-        return Statistics(digest.hexdigest()[:16], len(span) - edges, edges + bool(span))
+    def text_chunks(self, span: Span) -> Iterator[tuple[int, str]]:
+        """Yield a span's text in chunks that give the same tokens as the whole span would.
 
-    def split(self, shares: tuple[float, ...] | None, named: Mapping[str, Span]) -> dict[str, Span]:
-        """By the `named` files if there are any. They may leave validation to be cut."""
-        if not named or (shares and shares[0] == 1):
-            return self._by_position(self.whole, shares)
-        spans = {name: named.get(name, Span(0, 0)) for name in SPLITS}
-        if "val" in named:
-            return spans
-        shares = shares and (*(share / sum(shares[:2]) for share in shares[:2]), 0)
-        return self._by_position(named["train"], shares) | {"test": spans["test"]}
-
-    def _by_position(self, whole: Span, shares: tuple[float, ...] | None) -> dict[str, Span]:
-        """Before tokenizing, so that every tokenizer is scored on one text. `whole` starts at 0."""
-        total = len(whole)
-        if shares is None:
-            validation = min(DEFAULT_VALIDATION[0], DEFAULT_VALIDATION[1] / total)
-            shares = 1 - validation, validation, 0
-        spans, start = {}, 0
-        for index, name in enumerate(SPLITS):
-            later = [share for share in shares[index + 1 :] if share]
-            if not shares[index] or not later:
-                end = total if shares[index] else start
-            else:
-                ideal = int(total * sum(shares[: index + 1]) + 1e-6)
-                # Far enough to find an edge, but never so far that a split is mostly gone.
-                reach = int(0.6 * total * min(shares[index], later[0]))
-                end = self._cut_near(max(start, ideal), reach, Span(start, total))
-            spans[name] = Span(start, end)
-            start = min(total, self._after(end))
-        return spans
-
-    def fold(self, spans: Mapping[str, Span], fold: int, folds: int) -> dict[str, Span]:
-        """Of the text outside the test split, one of `folds` stretches validates."""
-        pool = Span(0, max(spans["train"].end, spans["val"].end))
-        step = len(pool) / folds
-
-        def cut(index: int) -> int:
-            is_inside = 0 < index < folds
-            ideal = round(index * step)
-            return self._cut_near(ideal, int(0.3 * step), pool) if is_inside else ideal
-
-        start, end = cut(fold - 1), cut(fold)
-        rest = [Span(0, start), Span(min(pool.end, self._after(end)), pool.end)]
-        # Training's two parts are copied behind the text, so that they are one span again.
-        first = last = self.whole.end + len(SEPARATOR)
-        for part in filter(None, rest):
-            edge = [SEPARATOR] * (last > first)
-            for block in itertools.chain(edge, (block for _, block in self.blocks(part))):
-                self._file.seek(last)
-                last += self._file.write(block)
-        val = Span(min(end, self._after(start)), end)
-        return {"train": Span(first, last), "val": val, "test": spans["test"]}
-
-    def _after(self, cut: int) -> int:
-        return cut + (self.read(cut, cut + 1) == SEPARATOR)
-
-    @functools.cached_property
-    def _has_many_documents(self) -> bool:
-        return self.statistics(self.whole).documents >= MANY_DOCUMENTS
-
-    def _cut_near(self, ideal: int, reach: int, within: Span) -> int:
-        """The nearest edge within `reach` if documents are many, else the nearest character."""
-        if self._has_many_documents:
-            around = Span(max(within.start + 1, ideal - reach), min(ideal + reach, within.end))
-            edges = (
-                start + match.start()
-                for start, block in self.blocks(around)
-                for match in re.finditer(SEPARATOR, block)
-            )
-            if (edge := min(edges, key=lambda edge: abs(edge - ideal), default=None)) is not None:
-                return edge
-        cut = self._character_start(ideal, within)
-        return cut - 1 if cut > within.start and self.read(cut - 1, cut) == SEPARATOR else cut
-
-    def _character_start(self, offset: int, within: Span) -> int:
-        while offset < within.end and self.read(offset, offset + 1)[0] & 0xC0 == 0x80:
-            offset -= 1
-        return offset
-
-    def pieces(self, span: Span) -> Iterator[tuple[int, str]]:
-        """The span's text in pieces that tokenize as the whole would, each with its length here."""
+        Each is (its bytes in the file, its text with <|endoftext|> between documents).
+        """
         start = span.start
         while start < span.end:
-            end = self._character_start(min(start + PIECE, span.end), span)
+            end = self._character_start(min(start + MAX_CHUNK_LENGTH, span.end), span)
             raw = self.read(start, end)
-            if end < span.end and (edge := raw.rfind(SEPARATOR)) >= 0:
-                raw = raw[: edge + 1]
+            if end < span.end and SEPARATOR in raw:
+                raw = raw[: raw.rindex(SEPARATOR) + 1]
             elif end < span.end:
                 text = raw.decode()
-                raw = text[: safe_cut(text)].encode()
+                raw = text[: find_safe_cut(text)].encode()
             start += len(raw)
             yield len(raw), raw.replace(SEPARATOR, END_OF_TEXT.encode()).decode()
 
-    def sample(self, span: Span, limit: int) -> Iterator[str]:
-        """Evenly spaced stretches of about `limit` bytes in all, none across an edge."""
-        every = -(-len(span) // limit) or 1
-        for _, piece in itertools.islice(self.pieces(span), 0, None, every):
-            yield from piece.split(END_OF_TEXT)
+    def sample(self, span: Span, max_bytes: int) -> Iterator[str]:
+        """Yield evenly spaced passages of about `max_bytes` in all, each within one document."""
+        stride = max(1, math.ceil(len(span) / max_bytes))
+        for _, chunk in itertools.islice(self.text_chunks(span), 0, None, stride):
+            yield from chunk.split(END_OF_TEXT)
+
+    def statistics(self, span: Span) -> Statistics:
+        """Hash a span of the text, and count its bytes and its documents."""
+        digest = hashlib.sha256()
+        separators = 0
+        for _, chunk in self.byte_chunks(span):
+            digest.update(chunk)
+            separators += chunk.count(SEPARATOR)
+        documents = separators + 1 if span else 0
+        return Statistics(digest.hexdigest()[:16], len(span) - separators, documents)
+
+    def split(
+        self, fractions: Sequence[float] | None, named: Mapping[str, Span]
+    ) -> dict[str, Span]:
+        """Return the spans of the train, val and test splits.
+
+        The splits that files' names define (`named`) are used if there are any, unless `fractions`
+        gives all the text to training. If they lack a validation split, it is cut from training.
+        """
+        if not named or (fractions and fractions[0] == 1):
+            return self._split_by_fractions(self.whole, fractions)
+        spans = {name: named.get(name, Span(0, 0)) for name in SPLITS}
+        if "val" in named:
+            return spans
+        if fractions:
+            train, val = fractions[:2]
+            fractions = train / (train + val), val / (train + val), 0
+        return self._split_by_fractions(named["train"], fractions) | {"test": spans["test"]}
+
+    def _split_by_fractions(
+        self, whole: Span, fractions: Sequence[float] | None
+    ) -> dict[str, Span]:
+        """Cut `whole`, which must start at 0, into consecutive train, val and test spans.
+
+        If `fractions` is None, the last tenth is for validation, up to a limit in bytes.
+        """
+        total = len(whole)
+        if fractions is None:
+            validation = min(_DEFAULT_VALIDATION_FRACTION, _MAX_DEFAULT_VALIDATION_BYTES / total)
+            fractions = 1 - validation, validation, 0
+        spans = {}
+        start = 0
+        for index, name in enumerate(SPLITS):
+            later = [fraction for fraction in fractions[index + 1 :] if fraction]
+            if not fractions[index]:
+                end = start
+            elif not later:
+                end = total
+            else:
+                ideal = int(total * sum(fractions[: index + 1]) + 1e-6)
+                # Far enough to find a document's end, but not so far that a split is mostly gone.
+                max_distance = int(0.6 * total * min(fractions[index], later[0]))
+                end = self._find_cut(max(start, ideal), max_distance, Span(start, total))
+            spans[name] = Span(start, end)
+            start = min(total, self._skip_separator(end))
+        return spans
+
+    def split_for_fold(self, spans: Mapping[str, Span], fold: int, folds: int) -> dict[str, Span]:
+        """Return the splits for cross-validation fold number `fold` of `folds`, counted from 1.
+
+        The training and validation text of `spans` is cut into `folds` parts. One becomes the
+        validation split and the others the training split. The test split is kept.
+        """
+        pool = Span(0, max(spans["train"].end, spans["val"].end))
+        fold_bytes = len(pool) / folds
+
+        def find_fold_end(number: int) -> int:
+            """Return the offset at which the first `number` folds end."""
+            ideal = round(number * fold_bytes)
+            if number in (0, folds):
+                return ideal
+            return self._find_cut(ideal, int(0.3 * fold_bytes), pool)
+
+        start = find_fold_end(fold - 1)
+        end = find_fold_end(fold)
+        before = Span(0, start)
+        after = Span(min(pool.end, self._skip_separator(end)), pool.end)
+        return {
+            "train": self._copy_to_end([part for part in (before, after) if part]),
+            "val": Span(min(end, self._skip_separator(start)), end),
+            "test": spans["test"],
+        }
+
+    def _copy_to_end(self, parts: Sequence[Span]) -> Span:
+        """Copy several spans past the end of the text, with separators, and return them as one."""
+        start = self.whole.end + len(SEPARATOR)
+        end = start
+        for part in parts:
+            if end > start:
+                self._file.seek(end)
+                end += self._file.write(SEPARATOR)
+            for _, chunk in self.byte_chunks(part):
+                self._file.seek(end)
+                end += self._file.write(chunk)
+        return Span(start, end)
+
+    def _skip_separator(self, offset: int) -> int:
+        """Return `offset`, or the next offset if a separator is there."""
+        return offset + 1 if self.read(offset, offset + 1) == SEPARATOR else offset
+
+    @functools.cached_property
+    def _has_many_documents(self) -> bool:
+        """Whether the text has enough documents to be split between them rather than inside one."""
+        return self.statistics(self.whole).documents >= _MANY_DOCUMENTS
+
+    def _find_cut(self, ideal: int, max_distance: int, within: Span) -> int:
+        """Return an offset near `ideal` at which to end one split and start the next.
+
+        If the text has many documents, it is the nearest end of one within `max_distance` bytes.
+        Otherwise it is the start of the character at `ideal`.
+        """
+        if self._has_many_documents:
+            nearby = Span(
+                max(within.start + 1, ideal - max_distance), min(ideal + max_distance, within.end)
+            )
+            separators = (
+                start + match.start()
+                for start, chunk in self.byte_chunks(nearby)
+                for match in re.finditer(SEPARATOR, chunk)
+            )
+            nearest = min(separators, key=lambda offset: abs(offset - ideal), default=None)
+            if nearest is not None:
+                return nearest
+        cut = self._character_start(ideal, within)
+        follows_separator = cut > within.start and self.read(cut - 1, cut) == SEPARATOR
+        return cut - 1 if follows_separator else cut
+
+    def _character_start(self, offset: int, within: Span) -> int:
+        """Return the offset of the first byte of the UTF-8 character that `offset` falls in."""
+        while offset < within.end and self.read(offset, offset + 1)[0] & 0xC0 == 0x80:
+            offset -= 1
+        return offset

@@ -1,4 +1,4 @@
-"""One tokenizer class for every vocabulary: ranked byte strings, run by tiktoken."""
+"""One tokenizer class for every vocabulary: byte-level BPE, run by tiktoken."""
 
 import base64
 import codecs
@@ -15,38 +15,41 @@ from numpy.typing import NDArray
 from gptlab.support.files import fingerprint, read_errors, read_record, write_record
 
 END_OF_TEXT = "<|endoftext|>"
-PIECE = 100_000
+MAX_CHUNK_LENGTH = 100_000
 """The most characters given to tiktoken at once. A million spaces in a row make it panic."""
 BYTES = [bytes([value]) for value in range(256)]
 
-# No vocabulary's pattern joins a letter to the space or the stop that follows it.
+# No vocabulary's pattern joins a letter to the space or the punctuation that follows it.
 _LAST_WORD_END = re.compile(r".*[^\W\d_](?=[ \n,.，。、])", re.DOTALL)
 
 
-def safe_cut(text: str) -> int:
-    """The last place where `text` can be cut without changing its tokens, else its end."""
+def find_safe_cut(text: str) -> int:
+    """Return the last index at which cutting `text` changes no token, or else its length."""
     match = _LAST_WORD_END.match(text)
     return match.end() if match else len(text)
 
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """Lossless on any text, because every vocabulary holds the 256 bytes."""
+    """A byte-level BPE tokenizer. It is lossless, since every vocabulary holds the 256 bytes."""
 
     pattern: str
-    """Splits text into the words that are merged, each on its own."""
+    """The regular expression that splits text into words. No token spans two of them."""
     ranks: Mapping[bytes, int]
+    """The id of each token. Tokens with lower ids are merged first."""
     end_of_text: int
     size: int
-    """Some ids below it may have no text: padding, or special tokens that we do not use."""
+    """The number of ids, some of which may have no text: padding, or unused special tokens."""
 
     @classmethod
-    def of(cls, pattern: str, tokens: Iterable[bytes]) -> "Tokenizer":
+    def from_tokens(cls, pattern: str, tokens: Iterable[bytes]) -> "Tokenizer":
+        """Make a tokenizer that numbers the distinct `tokens` in order, and then end-of-text."""
         ranks = {token: rank for rank, token in enumerate(dict.fromkeys(tokens))}
         return cls(pattern, ranks, len(ranks), len(ranks) + 1)
 
     @functools.cached_property
     def _encoding(self) -> tiktoken.Encoding:
+        """The tiktoken object that encodes text with this vocabulary."""
         return tiktoken.Encoding(
             "gptlab",
             pat_str=self.pattern,
@@ -56,7 +59,7 @@ class Tokenizer:
 
     @functools.cached_property
     def tokens(self) -> list[bytes]:
-        """By id. Empty for end-of-text, and for an id with no text."""
+        """The bytes of each token, by id. They are empty for end-of-text and for unused ids."""
         by_id = [b""] * self.size
         for token, rank in self.ranks.items():
             by_id[rank] = token
@@ -64,48 +67,60 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A hash of the vocabulary and the pattern, which identifies the tokenizer."""
         return fingerprint(self.pattern, self.end_of_text, [token.hex() for token in self.tokens])
 
     @functools.cached_property
     def textless_ids(self) -> list[int]:
+        """The ids that are neither text nor end-of-text, such as padding, and are never sampled."""
         return [i for i, token in enumerate(self.tokens) if not token and i != self.end_of_text]
 
-    def encode_piece(self, text: str) -> NDArray[np.uint32]:
+    def encode_chunk(self, text: str) -> NDArray[np.uint32]:
+        """Return the token ids of a text of at most MAX_CHUNK_LENGTH characters, as an array."""
         return self._encoding.encode_to_numpy(text, allowed_special="all", disallowed_special=())
 
     def encode(self, text: str) -> list[int]:
-        """A literal <|endoftext|> becomes the end-of-text token."""
+        """Return the token ids of any text. A literal <|endoftext|> becomes the end-of-text id."""
         ids: list[int] = []
         for document in text.split(END_OF_TEXT):
             start = 0
             while start < len(document):
-                piece = document[start : start + PIECE]
-                if start + PIECE < len(document):
-                    piece = piece[: safe_cut(piece)]
-                ids += self._encoding.encode_ordinary(piece)
-                start += len(piece)
+                chunk = document[start : start + MAX_CHUNK_LENGTH]
+                if start + MAX_CHUNK_LENGTH < len(document):
+                    chunk = chunk[: find_safe_cut(chunk)]
+                ids += self._encoding.encode_ordinary(chunk)
+                start += len(chunk)
             ids.append(self.end_of_text)
         return ids[:-1]
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
-        mark, tokens = END_OF_TEXT.encode(), self.tokens
-        return b"".join(mark if id == self.end_of_text else tokens[id] for id in ids)
+        """Return the bytes that token ids stand for, with <|endoftext|> written out."""
+        marker = END_OF_TEXT.encode()
+        tokens = self.tokens
+        return b"".join(marker if id == self.end_of_text else tokens[id] for id in ids)
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Return the text of token ids, with U+FFFD in place of any bytes that are not UTF-8."""
         return self.to_bytes(ids).decode(errors="replace")
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Text as soon as it is whole. A character left unfinished at the end is dropped."""
+        """Decode token ids as they arrive, yielding text whenever they complete a character.
+
+        A character that is unfinished at the end is dropped.
+        """
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        return filter(None, (decoder.decode(self.to_bytes([id])) for id in ids))
+        texts = (decoder.decode(self.to_bytes([id])) for id in ids)
+        return (text for text in texts if text)
 
     def save(self, path: Path) -> None:
+        """Write the tokenizer to a JSON file."""
         tokens = [base64.b64encode(token).decode() for token in self.tokens]
         record = {"pattern": self.pattern, "end_of_text": self.end_of_text, "tokens": tokens}
         write_record(path, record)
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
+        """Read a tokenizer from the JSON file that `save` wrote. Raise if it is damaged."""
         record = read_record(path)
         with read_errors(path):
             tokens = [base64.b64decode(token) for token in record["tokens"]]
@@ -113,5 +128,5 @@ class Tokenizer:
             if any(byte not in ranks for byte in BYTES) or tokens[record["end_of_text"]]:
                 raise ValueError("the bytes or end-of-text are missing")
             tokenizer = cls(record["pattern"], ranks, record["end_of_text"], len(tokens))
-            tokenizer.encode_piece("")  # compiles the pattern, which may be damaged too
+            tokenizer.encode_chunk("")  # compiles the pattern, which may be damaged too
         return tokenizer

@@ -1,4 +1,4 @@
-"""Where vocabularies come from: trained on the text, downloaded, or cut down from a larger one."""
+"""Making tokenizers: by training on the text, by downloading, or by shrinking a larger one."""
 
 import dataclasses
 import hashlib
@@ -11,16 +11,16 @@ from pathlib import Path
 
 from gptlab.config.schema import DataConfig
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
-from gptlab.ingest import downloads, hub
+from gptlab.ingest import hub
 from gptlab.support.errors import GptlabError, unknown_name_error
 
 DEFAULT_BPE_SIZE = 4096
-BPE_SAMPLE = 16 * 10**6
-"""Bytes of text that BPE learns from, which bounds its memory."""
-SMALLEST = len(BYTES) + 1
+BPE_SAMPLE_BYTES = 16 * 10**6
+"""BPE is trained on at most this much text, which bounds its memory."""
+MIN_VOCAB_SIZE = len(BYTES) + 1
 
 # Marks (\p{M}) count as letters, or words in Hindi, Thai and Arabic would fall apart.
-_WORDS = "|".join(
+_WORD_PATTERN = "|".join(
     [
         r"[^\r\n\p{L}\p{M}\p{N}]?[\p{L}\p{M}]{1,64}",
         r"\p{N}{1,3}",
@@ -32,7 +32,7 @@ _WORDS = "|".join(
 )
 
 _OPENAI = "https://openaipublic.blob.core.windows.net/"
-# For each file: its path there, its hash, and its name in GPT-2's repository on the hub.
+# For each file: its path on OpenAI's server, its hash, and its name in GPT-2's repository on the hub.
 _PUBLISHED: dict[str, list[tuple[str, str, str | None]]] = {
     "gpt2": [
         (
@@ -62,45 +62,57 @@ _PUBLISHED: dict[str, list[tuple[str, str, str | None]]] = {
     ],
 }
 LEARNT = ("bpe", "char")
+"""The tokenizers that are trained on the corpus."""
 NAMES = (*LEARNT, "byte", *_PUBLISHED)
 
 
 def tokenizer_name(config: DataConfig) -> str:
+    """Return --tokenizer, or "bpe" by default. Raise if it or --vocab-size is invalid."""
     name = config.tokenizer or "bpe"
     if name not in NAMES:
         raise unknown_name_error("--tokenizer", name, NAMES)
-    if (config.vocab_size or SMALLEST) < SMALLEST:
+    if config.vocab_size and config.vocab_size < MIN_VOCAB_SIZE:
         raise GptlabError(
-            f"--vocab-size counts the 256 bytes and end-of-text, so it must be at least {SMALLEST}."
+            "--vocab-size counts the 256 bytes and end-of-text, so it must be at least "
+            f"{MIN_VOCAB_SIZE}."
         )
     return name
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
-    """Short text may give fewer tokens than asked."""
+    """Train a byte-level BPE tokenizer of `size` tokens, or fewer if the texts are short."""
     import rustbpe
 
-    updater = rustbpe.Tokenizer()
-    merged = size - 1  # end-of-text is not merged
-    updater.train_from_iterator(iter(texts), merged, buffer_size=256, pattern=_WORDS)
-    ranked = sorted(updater.get_mergeable_ranks(), key=lambda pair: pair[1])
-    return Tokenizer.of(_WORDS, (bytes(token) for token, _ in ranked))
+    trainer = rustbpe.Tokenizer()
+    size_without_end_of_text = size - 1
+    trainer.train_from_iterator(
+        iter(texts), size_without_end_of_text, buffer_size=256, pattern=_WORD_PATTERN
+    )
+    ranks = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
+    return Tokenizer.from_tokens(_WORD_PATTERN, (bytes(token) for token, _ in ranks))
 
 
 def train_characters(texts: Iterable[str], size: int | None) -> Tokenizer:
-    """The bytes, which cover ASCII, and the commonest other characters that fit."""
+    """Make a character-level tokenizer: the 256 bytes, and the non-ASCII characters in `texts`.
+
+    If `size` is given, only the commonest characters that fit are kept.
+    """
     counts: Counter[str] = Counter()
     for text in texts:
         if not text.isascii():
             counts.update(text)
-    wide = sorted((c for c in counts if not c.isascii()), key=lambda c: (-counts[c], c))
-    kept = wide if size is None else wide[: size - SMALLEST]
-    return Tokenizer.of(r"[\s\S]", [*BYTES, *(character.encode() for character in sorted(kept))])
+    characters = sorted((c for c in counts if not c.isascii()), key=lambda c: (-counts[c], c))
+    if size is not None:
+        characters = characters[: size - MIN_VOCAB_SIZE]
+    return Tokenizer.from_tokens(r"[\s\S]", [*BYTES, *(c.encode() for c in sorted(characters))])
 
 
 def fixed(name: str, size: int | None = None) -> Tokenizer:
-    """A vocabulary that needs no text. A larger `size` pads it."""
-    tokenizer = Tokenizer.of(r"[\s\S]{1,64}", BYTES) if name == "byte" else _published(name)
+    """Return a tokenizer that needs no training, such as byte or gpt2, padded to `size` ids."""
+    if name == "byte":
+        tokenizer = Tokenizer.from_tokens(r"[\s\S]{1,64}", BYTES)
+    else:
+        tokenizer = _load_published(name)
     if size is not None and size < tokenizer.size:
         raise GptlabError(
             f"--tokenizer {name} has {tokenizer.size} tokens, more than --vocab-size {size}. "
@@ -109,42 +121,56 @@ def fixed(name: str, size: int | None = None) -> Tokenizer:
     return dataclasses.replace(tokenizer, size=size or tokenizer.size)
 
 
-def _published(name: str) -> Tokenizer:
+def _load_published(name: str) -> Tokenizer:
+    """Return one of OpenAI's tokenizers, such as gpt2, downloading its files unless cached."""
     from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS
 
-    # tiktoken downloads with no timeout and from one host, so we fill its cache for it.
+    # tiktoken downloads with no timeout and from one host, so its cache is filled beforehand.
     cache = os.environ.get("TIKTOKEN_CACHE_DIR") or os.environ.get("DATA_GYM_CACHE_DIR")
     folder = Path(cache) if cache else Path(tempfile.gettempdir(), "data-gym-cache")
-    remedy = (
-        f"So the {name} vocabulary cannot be downloaded. Use --tokenizer bpe, which needs no "
-        "download, or point TIKTOKEN_CACHE_DIR at a copy of tiktoken's cache."
-    )
-    for path, sha256, on_hub in _PUBLISHED[name]:
+    for path, sha256, name_on_hub in _PUBLISHED[name]:
         url = _OPENAI + path
-        mirror = [hub.hub_url("openai-community/gpt2", on_hub)] if on_hub else []
-        cached = folder / hashlib.sha1(url.encode()).hexdigest()
-        downloads.download([*mirror, url], sha256, cached, remedy)
-    parts = ENCODING_CONSTRUCTORS[name]()
-    special = parts["special_tokens"]
+        mirrors = [hub.hub_url("openai-community/gpt2", name_on_hub)] if name_on_hub else []
+        cache_path = folder / hashlib.sha1(url.encode()).hexdigest()
+        try:
+            hub.download_verified([*mirrors, url], sha256, cache_path)
+        except hub.DownloadError as error:
+            raise GptlabError(
+                f"{error}\nSo the {name} vocabulary cannot be downloaded. Use --tokenizer bpe, "
+                "which needs no download, or point TIKTOKEN_CACHE_DIR at a copy of tiktoken's "
+                "cache."
+            ) from None
+    encoding = ENCODING_CONSTRUCTORS[name]()
+    special = encoding["special_tokens"]
     size = max(special.values()) + 1
-    return Tokenizer(parts["pat_str"], parts["mergeable_ranks"], special[END_OF_TEXT], size)
+    return Tokenizer(encoding["pat_str"], encoding["mergeable_ranks"], special[END_OF_TEXT], size)
 
 
-def compact(tokenizer: Tokenizer, used: Iterable[int]) -> Tokenizer:
-    """Keep the `used` ids and the merges that lead to them, so that the text splits as before."""
-    kept = set(BYTES)
-    for token in filter(None, (tokenizer.tokens[id] for id in used)):
-        kept.update([token, *_merges_towards(token, tokenizer.ranks)])
-    return Tokenizer.of(tokenizer.pattern, sorted(kept, key=tokenizer.ranks.__getitem__))
+def compact(tokenizer: Tokenizer, used_ids: Iterable[int]) -> Tokenizer:
+    """Return a tokenizer with only the bytes, the `used_ids`, and the merges that build them.
+
+    It splits the text that those ids came from into the same tokens, under new ids.
+    """
+    tokens = set(BYTES)
+    for id in used_ids:
+        if token := tokenizer.tokens[id]:
+            tokens.add(token)
+            tokens.update(_trace_merges(token, tokenizer.ranks))
+    in_rank_order = sorted(tokens, key=lambda token: tokenizer.ranks[token])
+    return Tokenizer.from_tokens(tokenizer.pattern, in_rank_order)
 
 
-def _merges_towards(token: bytes, ranks: Mapping[bytes, int]) -> Iterator[bytes]:
+def _trace_merges(token: bytes, ranks: Mapping[bytes, int]) -> Iterator[bytes]:
+    """Run BPE on a token's bytes, and yield the result of each merge on the way."""
     parts = [bytes([value]) for value in token]
-    while pairs := [
-        (ranks[left + right], index)
-        for index, (left, right) in enumerate(itertools.pairwise(parts))
-        if left + right in ranks
-    ]:
-        _, index = min(pairs)
+    while True:
+        candidates = [
+            (ranks[left + right], index)
+            for index, (left, right) in enumerate(itertools.pairwise(parts))
+            if left + right in ranks
+        ]
+        if not candidates:
+            return
+        _, index = min(candidates)
         parts[index : index + 2] = [parts[index] + parts[index + 1]]
         yield parts[index]

@@ -39,6 +39,7 @@ class DataFile:
     def __init__(
         self, source: Source, encoding: str | None, search: FieldSearch, is_only_file: bool
     ) -> None:
+        """Wrap `source` for a reader. `search` tracks --field over all the files of the corpus."""
         self.name = source.name
         self.fields = tuple(search.wanted)
         """The values of --field."""
@@ -140,11 +141,11 @@ class DataFile:
         return self._search.pick(self.name, records)
 
     def report_fields(self, kind: str, names: Iterable[str], found: Iterable[str] = ()) -> None:
-        """Record which fields this file has, so that a missing or mistyped --field is refused.
+        """Record which fields this file has, so that a missing or mistyped --field is rejected.
 
         `kind` is the format's word for a field, such as "column". `names` are those with text,
         which the error lists. `found` are the values of --field that the reader matched without
-        `pick`. If no --field was given, the file is refused when its reader ends.
+        `pick`. If no --field was given, the file is rejected when its reader ends.
         """
         self._has_reported_fields = True
         self._search.add_candidates(self.name, kind, names)

@@ -1,17 +1,72 @@
-"""Files on the Hugging Face hub. Once they are cached, the network is not needed again."""
+"""Downloading from the Hugging Face hub and from URLs. A cached file needs no network."""
 
+import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from gptlab.config.schema import HUB
-from gptlab.ingest.downloads import TIMEOUT
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import cache_dir, fingerprint, read_dataclass, write_record
+from gptlab.support.files import (
+    atomic_write,
+    cache_dir,
+    file_hash,
+    fingerprint,
+    read_dataclass,
+    write_record,
+)
+
+_TIMEOUT = 10
+"""The seconds without a response after which a server counts as unreachable."""
+_SHAKESPEARE_URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+)
+_SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+
+
+def download_tiny_shakespeare() -> Path:
+    """Return the local path of the tiny Shakespeare text, downloading it unless it is cached."""
+    path = cache_dir() / "downloads" / "tinyshakespeare.txt"
+    url = os.environ.get("GPTLAB_TINYSHAKESPEARE_URL", _SHAKESPEARE_URL)
+    try:
+        download_verified([url], _SHAKESPEARE_SHA256, path)
+    except DownloadError as error:
+        raise GptlabError(f"{error}\nDownload it in another way, and pass --data FILE.") from None
+    return path
+
+
+class DownloadError(GptlabError):
+    """No URL gave the expected file. The message has a line for each, and no remedy."""
+
+
+def download_verified(urls: Sequence[str], sha256: str, path: Path) -> None:
+    """Download a file to `path` from the first URL that gives this hash, unless it is there."""
+    if path.is_file() and file_hash(path) == sha256:
+        return
+    import requests
+
+    failures = []
+    for url in urls:
+        note(f"Downloading {url}")
+        try:
+            response = requests.get(url, timeout=_TIMEOUT)
+        except requests.RequestException as error:
+            failures.append(f"{urlsplit(url).netloc} cannot be reached ({type(error).__name__}).")
+            continue
+        if not response.ok:
+            failures.append(f"{url} returned HTTP status {response.status_code}.")
+        elif hashlib.sha256(response.content).hexdigest() != sha256:
+            failures.append(f"{url} returned a file with the wrong SHA-256 hash.")
+        else:
+            with atomic_write(path) as partial:
+                partial.write_bytes(response.content)
+            return
+    raise DownloadError("\n".join(failures))
 
 
 @dataclass(frozen=True)
@@ -69,7 +124,7 @@ def _resolve_commit(repository: str, revision: str) -> Commit:
     try:
         with _hub_errors(HUB + repository):
             info = huggingface_hub.HfApi().dataset_info(
-                repository, revision=revision, timeout=TIMEOUT
+                repository, revision=revision, timeout=_TIMEOUT
             )
     except GptlabError:
         if not cached:

@@ -8,11 +8,12 @@ from pathlib import PurePosixPath
 from gptlab.config.formats import PLAIN_TEXT
 from gptlab.config.registry import Registry
 from gptlab.config.schema import DataConfig
+from gptlab.ingest.decoding import find_encoding
 from gptlab.ingest.detect_format import TOKENS, UnreadableError, detect_format, is_media
 from gptlab.ingest.sources import TOKEN_SUFFIXES, Source, find_files, is_hidden
 from gptlab.ingest.unpacking import list_zip_members
 from gptlab.support.console import format_bytes
-from gptlab.support.errors import GptlabError, short_list
+from gptlab.support.errors import GptlabError, short_list, unknown_name_error
 
 RECORD_SUFFIXES = (".xml", ".jsonl", ".ndjson", ".parquet")
 """Unlike .json and .csv files, these seldom hold a folder's settings or its index."""
@@ -38,6 +39,10 @@ class FileSelection:
 
 def select_files(config: DataConfig, registry: Registry) -> FileSelection:
     """Find the files that --data names, and select those to read, each with its format."""
+    find_encoding(config.encoding)  # rejects an unknown name before anything is downloaded
+    if config.format and config.format not in registry.formats:
+        remedy = "A format of your own needs --plugin FILE.py."
+        raise unknown_name_error("--format", config.format, registry.formats, remedy)
     suffixes = registry.format_by_suffix.keys()
     files = list(_expand_zips(find_files(config, [*suffixes, *TOKEN_SUFFIXES]), suffixes))
     readable = []
@@ -63,6 +68,20 @@ def select_files(config: DataConfig, registry: Registry) -> FileSelection:
     selected = {file.name for file in selection.sources}
     selection.skipped = [file.name for file in files if file.name not in selected]
     return selection
+
+
+def check_selection(selection: FileSelection, config: DataConfig, registry: Registry) -> None:
+    """Raise if no file is selected, or if --field is given and no selected file has fields."""
+    if not selection.sources:
+        raise GptlabError(f"No text in {short_list(config.data or ())}.")
+    names = {source.format for source in selection.sources}
+    may_have_fields = TOKENS in names or any(registry.formats[name][0].has_fields for name in names)
+    if config.fields and not may_have_fields:
+        raise GptlabError(
+            f"--field {config.fields[0]} selects from records, as in CSV, JSON or XML, but --data "
+            "has only plain text. Drop --field, or if the files do hold records, name their "
+            "--format."
+        )
 
 
 def _expand_zips(files: Iterable[Source], readable_suffixes: Collection[str]) -> Iterator[Source]:

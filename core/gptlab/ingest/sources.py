@@ -14,7 +14,7 @@ from typing import IO, Literal
 
 from gptlab.config.formats import PLAIN_TEXT
 from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
-from gptlab.ingest import downloads, hub
+from gptlab.ingest import hub
 from gptlab.support.errors import GptlabError, did_you_mean, short_list
 from gptlab.support.files import file_hash, fingerprint, read_errors
 
@@ -80,7 +80,8 @@ def find_files(config: DataConfig, suffixes: Collection[str]) -> list[Source]:
         if name == STDLIB:
             files += _find_stdlib_files()
         elif name == TINY_SHAKESPEARE:
-            files.append(_local_source(downloads.tiny_shakespeare(), name, "by gptlab", PLAIN_TEXT))
+            path = hub.download_tiny_shakespeare()
+            files.append(_local_source(path, name, "by gptlab", PLAIN_TEXT))
         elif name.startswith(HUB):
             files += _find_hub_files(name, suffixes)
         else:
@@ -115,6 +116,7 @@ def _walk(root: Path, prune: Callable[[Path], bool]) -> Iterator[Path]:
     """Yield every file under `root`. A linked or pruned folder is yielded but not entered."""
 
     def raise_read_error(error: OSError) -> None:
+        """Raise an error that names the folder which could not be listed."""
         raise GptlabError(f"Cannot read {error.filename}: {error.strerror}.")
 
     for folder, subfolders, names in os.walk(root, onerror=raise_read_error):

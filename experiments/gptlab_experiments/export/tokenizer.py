@@ -1,4 +1,4 @@
-"""One of our vocabularies as Hugging Face's tokenizer.json."""
+"""Converting a gptlab tokenizer to Hugging Face's tokenizer.json."""
 
 import re
 from typing import Any
@@ -8,20 +8,7 @@ from gptlab.storage import byte_alphabet
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
-    alphabet, ranks = byte_alphabet(), tokenizer.ranks
-
-    def spell(token: bytes) -> str:
-        return "".join(alphabet[value] for value in token)
-
-    names = [spell(token) or f"<|unused {id}|>" for id, token in enumerate(tokenizer.tokens)]
-    names[tokenizer.end_of_text] = END_OF_TEXT
-    # tiktoken joins any two neighbours that spell a token, so every way to halve one is a merge.
-    merges = [
-        [spell(token[:cut]), spell(token[cut:])]
-        for token in tokenizer.tokens
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
+    """Return the content of a Hugging Face tokenizer.json that gives the same token ids."""
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     byte_level = {
         "type": "ByteLevel",
@@ -39,21 +26,43 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
         "pre_tokenizer": {
             "type": "Sequence",
             "pretokenizers": [
-                split | {"pattern": {"Regex": _oniguruma(tokenizer.pattern)}},
+                split | {"pattern": {"Regex": _to_oniguruma(tokenizer.pattern)}},
                 byte_level,
             ],
         },
         "post_processor": byte_level,
         "decoder": byte_level,
-        "model": {
-            "type": "BPE",
-            "ignore_merges": True,  # a word that is a token is taken whole, as `char` relies on
-            "vocab": {name: id for id, name in enumerate(names)},
-            "merges": merges,
-        },
+        "model": _bpe_model_json(tokenizer),
     }
 
 
-def _oniguruma(pattern: str) -> str:
-    """There, `{1,3}+` repeats rather than holds on, and `$` also matches before a newline."""
+def _bpe_model_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the "model" section of tokenizer.json, which holds the vocabulary and the merges."""
+    alphabet = byte_alphabet()
+    ranks = tokenizer.ranks
+
+    def spell(token: bytes) -> str:
+        """Return a token's bytes in the printable characters that byte-level BPE files use."""
+        return "".join(alphabet[value] for value in token)
+
+    names = [spell(token) or f"<|unused {id}|>" for id, token in enumerate(tokenizer.tokens)]
+    names[tokenizer.end_of_text] = END_OF_TEXT
+    # tiktoken joins any two neighbours that spell a token, so every way to cut one is a merge.
+    merges = [
+        [spell(token[:cut]), spell(token[cut:])]
+        for token in tokenizer.tokens
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
+    return {
+        "type": "BPE",
+        "ignore_merges": True,  # a word that is a token is taken whole, as `char` relies on
+        "vocab": {name: id for id, name in enumerate(names)},
+        "merges": merges,
+    }
+
+
+def _to_oniguruma(pattern: str) -> str:
+    """Translate one of tiktoken's regular expressions for Oniguruma, which Hugging Face uses."""
+    # There, `{1,3}+` repeats instead of being possessive, and `$` also matches before a newline.
     return re.sub(r"(\{\d+,\d+\})\+", r"\1", pattern).replace("$", r"\z")

@@ -1,8 +1,8 @@
 """A verdict in minutes on a laptop: a narrow GPT-2, trained so that seeds agree.
 
 Seeds differ most in how soon attention learns to find the tokens just before, so the recipe makes
-that easy: a short window, and Muon. Twice the rate gives a lower loss, but agrees
-less with published effects. docs/scale.md has the measurements.
+that easy: a short context, and Muon. Twice the learning rate gives a lower loss, but agrees less
+with published effects. docs/scale.md has the measurements.
 """
 
 from gptlab import Experiment
@@ -24,6 +24,6 @@ protocol = Experiment(
     lr=0.01,
     min_lr=0,
     warmup="5%",
-    eval_tokens=2**17,  # all of a validation split that is cut by default
+    eval_tokens=2**17,  # the whole of a default validation split
     precision="fastest",
 )

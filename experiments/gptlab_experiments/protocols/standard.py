@@ -1,4 +1,4 @@
-"""A night on a laptop: 16 times quick's compute, with twice its depth and four times its window."""
+"""A night on a laptop: 16 times quick's compute, with twice its depth and 4 times its context."""
 
 from gptlab_experiments.protocols.quick import protocol as quick
 

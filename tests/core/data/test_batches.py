@@ -22,7 +22,7 @@ def plan(tokens, /, **settings):
 
 @seeded
 @given(st.integers(10, 5000), small, small, small, small, small, small)
-def test_each_window_once_an_epoch_at_any_world_size(
+def test_each_sequence_once_an_epoch_at_any_world_size(
     tokens, context, stride, batch, accum, world, seed
 ):
     shape = {"context": context, "stride": stride, "batch_size": batch, "grad_accum": accum}

@@ -1,4 +1,4 @@
-"""What a user is told of the text: how it begins, its copies, and what in it is no language."""
+"""What is reported about a text: how it begins, overlap between its splits, and base64."""
 
 import base64
 import random
@@ -21,25 +21,25 @@ def test_inspect_shows_each_split_and_a_run_shows_one_excerpt_in_the_terminal_al
     excerpts = cli("inspect", **tiny, json=True).json["excerpts"]
     assert [len(documents) for documents in excerpts.values()] == [3, 3, 3]
     assert excerpts["train"][0] == ["Day 0 [b]\x1b[2J", "second", "third"]
-    shown = cli("inspect", **tiny).out
-    assert "Day 40 [b]\ufffd[2J" in shown.partition("How some test documents begin")[2]
-    ran = cli(**tiny, out="run").ok()
-    assert "50 documents" in ran.err
-    assert "It begins: Day 0 [b]\ufffd[2J second third" in ran.err
+    stdout = cli("inspect", **tiny).out
+    assert "Day 40 [b]\ufffd[2J" in stdout.partition("How some test documents begin")[2]
+    outcome = cli(**tiny, out="run").ok()
+    assert "50 documents" in outcome.err
+    assert "It begins: Day 0 [b]\ufffd[2J second third" in outcome.err
     assert not any(b"Day 0" in path.read_bytes() for path in Path("run").iterdir())
 
 
-@pytest.mark.parametrize("share", [0, 0.3, 1])
-def test_overlap_is_the_share_of_validation_that_was_copied(share, monkeypatch):
-    monkeypatch.setattr(text_module, "CHUNK_SIZE", 997)  # so that copies span blocks
-    train, fresh = prose(9000, 1), prose(4000, 2)
-    copied = int(share * 10_000)
+@pytest.mark.parametrize("fraction", [0, 0.3, 1])
+def test_overlap_is_the_fraction_of_validation_that_was_copied(fraction, monkeypatch):
+    monkeypatch.setattr(text_module, "CHUNK_SIZE", 997)  # so that copies span chunks
+    train = prose(9000, 1)
+    fresh = prose(4000, 2)
+    copied = int(fraction * 10_000)
     val = train[777 : 777 + copied] + fresh[: 10_000 - copied]
     corpus = load(write({"train.txt": train, "val.txt": val}), split=None)
-    assert corpus.overlap == pytest.approx(share, abs=0.015)
-    assert [f"{corpus.overlap:.0%} of the validation" in w for w in corpus.warnings] == [True] * (
-        share > 0
-    )
+    assert corpus.overlap == pytest.approx(fraction, abs=0.015)
+    assert len(corpus.warnings) == (1 if fraction else 0)
+    assert all(f"{corpus.overlap:.0%} of the validation" in w for w in corpus.warnings)
     assert "--dedupe" not in "".join(corpus.warnings)  # which would not help here
 
 
@@ -50,14 +50,14 @@ def test_short_documents_in_another_order_are_copies_and_dedupe_drops_them():
     corpus = load(folder, split="80/20")
     assert corpus.overlap > 0.95
     assert "--dedupe drops the documents that are whole copies (101)" in corpus.warnings[0]
-    mended = load(folder, split="80/20", dedupe=True)
-    assert documents_of(mended) + documents_of(mended, "val") == notes
-    assert (mended.overlap, mended.warnings) == (0, [])
-    assert mended.notes == ["--dedupe dropped 101 repeated documents."]
+    deduplicated = load(folder, split="80/20", dedupe=True)
+    assert documents_of(deduplicated) + documents_of(deduplicated, "val") == notes
+    assert (deduplicated.overlap, deduplicated.warnings) == (0, [])
+    assert deduplicated.notes == ["--dedupe dropped 101 repeated documents."]
 
 
 @pytest.mark.long
-def test_the_overlap_stands_beside_every_verdict(tiny, cli, trained):
+def test_the_overlap_is_a_caveat_on_every_verdict(tiny, cli, trained):
     tiny["data"] = write({"a.txt": prose(900), "copy of a.txt": prose(900)})
     caveat = "100% of the validation text is in the training text too"
     assert caveat in cli("study", "baseline", "rope", **tiny, seeds=2, out="study").ok().out
@@ -80,7 +80,7 @@ NOISE = random.Random(0).randbytes(3000)
     ],
     ids=["picture", "wrapped", "url-safe", "hex", "numbers"],
 )
-def test_text_that_is_no_language_is_named(junk):
+def test_text_that_is_not_language_is_named(junk):
     corpus = load(write({"1.md": prose(500), "2.md": f"See:\n{junk}\n", "3.md": prose(500, 1)}))
     (warning,) = corpus.warnings
     assert "It is in 2.md." in warning
@@ -103,15 +103,15 @@ def test_language_without_spaces_is_still_language(text):
     assert not load(write({"a.txt": text * 200})).warnings
 
 
-@pytest.mark.parametrize("joint", ["", MARK])
-def test_folds_validate_on_each_stretch_once_and_never_train_on_it(joint):
+@pytest.mark.parametrize("separator", ["", MARK])
+def test_folds_validate_on_each_part_once_and_never_train_on_it(separator):
     parts = [f"猫{number}。" for number in range(100, 203)]
-    folder = write({"a.txt": joint.join(parts)})
+    folder = write({"a.txt": separator.join(parts)})
     folds = [load(folder, split="80/10/10", fold=f"{index}/4") for index in (1, 2, 3, 4)]
     vals = [text_of(fold, "val") for fold in folds]
     (test,) = {text_of(fold, "test") for fold in folds}
-    assert joint.join([*vals, test]) == joint.join(parts)
+    assert separator.join([*vals, test]) == separator.join(parts)
     assert max(map(len, vals)) < 1.1 * min(map(len, vals))
     for index, fold in enumerate(folds):
-        sides = joint.join(vals[:index]), joint.join(vals[index + 1 :])
+        sides = separator.join(vals[:index]), separator.join(vals[index + 1 :])
         assert text_of(fold) == MARK.join(filter(None, sides))

@@ -1,11 +1,13 @@
 """Tables, nested records, archives and documents give their text, and nothing of their syntax."""
 
+import ast
 import bz2
 import csv
 import gzip
 import io
 import json
 import lzma
+import sys
 import zipfile
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from gptlab import GptlabError
 from gptlab.ingest import unpacking
 from gptlab.ingest.unpacking import zstd
 from gptlab_variants.readers import json as json_format
+from helpers import ROOT, process
 from helpers.corpora import documents_of, load, write
 
 POSTS = ['Zoë said "no", twice;\nthen she left.', "雨の日、本を読んだ。", "3, 4\tand five"]
@@ -147,8 +150,8 @@ def test_records_without_the_field_are_counted():
     assert load(folder, **TEXT).notes == ["Skipped 2 records with no text."]
 
 
-def turns(*said):
-    return [{"role": "user", "content": each} for each in said]
+def turns(*messages):
+    return [{"role": "user", "content": each} for each in messages]
 
 
 CHATS = [turns("Hi", [{"type": "text", "text": "Hello"}]), turns("Bye", None, "Go well")]
@@ -188,8 +191,8 @@ ARTICLES = [{"body": "First.", "title": "One"}, {"body": "Second.", "title": "Tw
 )
 def test_several_fields_are_joined_in_the_order_of_the_flags(files, cli):
     flags = "--data", write(files), "--field", "title", "--field", "body", "--split", "100/0/0"
-    found = cli("inspect", *flags, json=True).ok().json
-    assert [line for lines in found["excerpts"]["train"] for line in lines][:2] == ["One", "First."]
+    excerpts = cli("inspect", *flags, json=True).ok().json["excerpts"]
+    assert [line for lines in excerpts["train"] for line in lines][:2] == ["One", "First."]
     assert documents_of(load(flags[1], field=("title", "body"))) == ["One\nFirst.", "Two\nSecond."]
     cli("inspect", *flags, "--field", "tilte").refused("'tilte'", "Did you mean title")
 
@@ -266,7 +269,7 @@ BAD = {
 
 
 @pytest.mark.parametrize("way", BAD)
-def test_damaged_records_are_refused_with_their_place(way):
+def test_damaged_records_are_rejected_with_their_location(way):
     with pytest.raises(GptlabError, match=BAD[way][1]):
         load(write(BAD[way][0]), **TEXT)
 
@@ -321,11 +324,11 @@ def test_token_files_of_any_width(name, save, vocab_size):
         ("train.bin", np.array(IDS, "<u4").tobytes(), "holds id 99999"),
         ("train.npy", array([1, -100], "<i4"), "holds id -100"),
         ("train.npy", array([1.5], "<f4"), "holds float32"),
-        ("train.npy", array([{}], object), "not a whole array"),
-        ("train.npy", array(IDS, "<u4")[:-3], "not a whole array"),
+        ("train.npy", array([{}], object), "not a complete array"),
+        ("train.npy", array(IDS, "<u4")[:-3], "not a complete array"),
     ],
 )
-def test_ids_that_cannot_be_right_are_refused(name, content, message):
+def test_ids_that_cannot_be_right_are_rejected(name, content, message):
     with pytest.raises(GptlabError, match=message):
         load(write({name: content}), tokenizer=None, vocab_size=50_257)
 
@@ -373,7 +376,46 @@ def test_a_reader_with_no_file_is_never_cached_and_may_replace_ours():
 
     folder = write({"a.csv": "Ab\nCd"})
     for change in (str.upper, str.lower):
-        found = documents_of(load(folder, plugins=[Reader(change)], field="k"))
-        assert found == [change("Ab"), change("Cd")]
+        documents = documents_of(load(folder, plugins=[Reader(change)], field="k"))
+        assert documents == [change("Ab"), change("Cd")]
     with pytest.raises(GptlabError, match="Two plugins read the same files"):
         load(folder, plugins=[Reader(str.upper), Reader(str.lower)])
+
+
+def test_the_built_in_readers_use_no_private_member_of_a_data_file():
+    files = sorted((ROOT / "variants" / "gptlab_variants" / "readers").glob("*.py"))
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    assert "report_fields" in {node.attr for node in attributes}
+    private = [node for node in attributes if node.attr[0] == "_" and node.attr != "__init__"]
+    assert [ast.unparse(node) for node in private if ast.unparse(node.value) != "self"] == []
+    assert not {"getattr", "vars"} & {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
+@pytest.mark.long
+def test_loading_the_readers_imports_no_heavy_library():
+    code = (
+        "import json, sys; from gptlab.plugins import load_registry; load_registry(); "
+        "print(json.dumps(list(sys.modules)))"
+    )
+    modules = set(process(command=[sys.executable, "-c", code]).ok().json)
+    assert "gptlab_variants.readers.parquet" in modules
+    assert not modules & {"pyarrow", "lxml", "ijson"}
+
+
+def test_a_plugin_can_recognise_its_files_by_their_content():
+    class Reader:
+        @gptlab.hookimpl
+        def gptlab_formats(self):
+            def read(file):
+                yield file.text().removeprefix("#!poem\n")
+
+            def detect(head, fields, strict):
+                return head.startswith("#!poem")
+
+            return [gptlab.Format("poem", [], read, detect=detect, has_fields=False)]
+
+    folder = write({"ode": "#!poem\nO wind", "z.txt": "Prose"})
+    assert documents_of(load(folder, plugins=[Reader()])) == ["O wind", "Prose"]
+    with pytest.raises(GptlabError, match="only plain text"):
+        load(folder, plugins=[Reader()], **TEXT)

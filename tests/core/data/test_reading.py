@@ -1,6 +1,7 @@
 """Files as people save them give the tokens of the clean corpus, or a message."""
 
 import gzip
+import hashlib
 import io
 import json
 from pathlib import Path
@@ -13,7 +14,8 @@ import pytest
 
 import gptlab
 from gptlab import GptlabError
-from gptlab.ingest import downloads, unpacking
+from gptlab.ingest import hub as hub_module
+from gptlab.ingest import unpacking
 from helpers import InterruptAt, prose
 from helpers.corpora import load, text_of, write
 from helpers.servers import Files, Hub
@@ -97,23 +99,23 @@ def test_every_way_of_saving_gives_the_clean_text(way):
     assert (corpus.train.bytes, corpus.train.documents) == (len("".join(ENTRIES).encode()), 3)
 
 
-def test_marks_and_line_endings_that_span_blocks(monkeypatch):
+def test_marks_and_line_endings_that_span_chunks(monkeypatch):
     monkeypatch.setattr(unpacking, "CHUNK_SIZE", 5)
     assert text_of(load(write({"a.txt": (CLEAN + "!").replace("\n", "\r\n")}))) == CLEAN + "!"
 
 
-def test_strays_are_skipped_and_named(cli):
+def test_stray_files_are_skipped_and_named(cli):
     strays = {".DS_Store": b"\0\1", "photo.JPG": b"\xff\xd8", "._2.txt": b"\0", "5.txt": " \n"}
     folder = write(each(".txt", str) | strays | {".git/config.txt": "x", "blob.bin": b"\0"})
     assert text_of(load(folder)) == text_of(load(f"{folder}/*.[tJ]*")) == CLEAN
-    told = cli("inspect", data=folder, tokenizer="byte", context=4).ok().err
-    assert all(name in told for name in (*strays, ".git", "blob.bin"))
+    stderr = cli("inspect", data=folder, tokenizer="byte", context=4).ok().err
+    assert all(name in stderr for name in (*strays, ".git", "blob.bin"))
 
 
 def test_a_glob_that_the_shell_expanded(cli):
     files = sorted(Path(write({f"{day}.txt": "A day." for day in range(3000)})).iterdir())
-    found = cli("inspect", "--data", *files, split="100/0/0", context=4, json=True).json
-    assert found["corpus"]["train"]["documents"] == 3000
+    report = cli("inspect", "--data", *files, split="100/0/0", context=4, json=True).json
+    assert report["corpus"]["train"]["documents"] == 3000
 
 
 LAUGHS = "".join(f'<!ENTITY e{i + 1} "{f"&e{i};" * 10}">' for i in range(9))
@@ -157,25 +159,23 @@ def test_xml_never_reads_an_outside_entity():
     secret = Path("secret.txt").absolute()
     secret.write_text("hunter2")
     document = f'<!DOCTYPE a [<!ENTITY x SYSTEM "{secret.as_uri()}">]><a><body>hi &x;</body></a>'
-    with pytest.raises(GptlabError, match="outside the file") as refusal:
+    with pytest.raises(GptlabError, match="outside the file") as caught:
         load(write({"a.xml": document}), **BODY)
-    assert "hunter2" not in str(refusal.value)
+    assert "hunter2" not in str(caught.value)
 
 
-def test_too_little_text_says_how_much_is_needed(cli):
+def test_too_little_text_reports_how_much_is_needed(cli):
     cli(data=write({"a.txt": "x" * 40}), tokenizer="byte").refused("36 tokens", "at least 65")
     assert not Path("runs").exists()
 
 
 def test_tiny_shakespeare_is_downloaded_once_and_its_hash_checked(monkeypatch, tmp_path):
-    import hashlib
-
     monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path))
     with Files({"/input.txt": b"To be"}) as server:
         monkeypatch.setenv("GPTLAB_TINYSHAKESPEARE_URL", f"{server.url}/input.txt")
         with pytest.raises(GptlabError, match="wrong SHA-256"):
             load("tinyshakespeare")
-        monkeypatch.setattr(downloads, "SHAKESPEARE_SHA256", hashlib.sha256(b"To be").hexdigest())
+        monkeypatch.setattr(hub_module, "_SHAKESPEARE_SHA256", hashlib.sha256(b"To be").hexdigest())
         assert text_of(load("tinyshakespeare")) == text_of(load("tinyshakespeare")) == "To be"
         assert len(server.requests) == 2
 
@@ -197,26 +197,28 @@ def test_a_hub_data_set_downloads_only_what_its_first_part_needs(hub, cli):
     hub.files = {"README.md": b"# Card", "data/test-0.parquet": parquet(["held out"])}
     hub.files |= {f"data/train-{index}.parquet": parquet() for index in range(3)}
     flags = {"field": "body", "max_documents": 5, "split": "100/0/0", "context": 4}
-    found = cli("inspect", data="hf:owner/name", json=True, **flags).ok().json
+    report = cli("inspect", data="hf:owner/name", json=True, **flags).ok().json
     fetched = {Path(path).name for method, path, _ in hub.requests if "/resolve/" in path}
     assert fetched == {"train-0.parquet", "train-1.parquet"}
-    assert found["corpus"]["train"]["bytes"] == len("".join(ENTRIES + ENTRIES[:2]).encode())
+    assert report["corpus"]["train"]["bytes"] == len("".join(ENTRIES + ENTRIES[:2]).encode())
 
 
 def test_a_run_and_a_study_keep_their_commit_and_ask_the_hub_no_more(hub, tiny, cli, trained):
-    hub.files, given = {"en/a.txt": prose(300).encode()}, tiny | {"data": "hf:owner/name/en"}
+    hub.files = {"en/a.txt": prose(300).encode()}
+    settings = tiny | {"data": "hf:owner/name/en"}
     with pytest.raises(KeyboardInterrupt):
-        gptlab.train(**given, out="run", plugins=[InterruptAt(2)])
-    cli("study", "baseline", "rope", **given, seeds=1, out="study").ok()
+        gptlab.train(**settings, out="run", plugins=[InterruptAt(2)])
+    cli("study", "baseline", "rope", **settings, seeds=1, out="study").ok()
     first = f"hf:owner/name@{hub.commit}/en"
-    hub.files, hub.requests = {"en/a.txt": prose(300, seed=1).encode()}, []
+    hub.files = {"en/a.txt": prose(300, seed=1).encode()}
+    hub.requests.clear()
 
     cli("resume", "run").ok()
     cli("study", out="study", seeds=2).ok()
     runs = [gptlab.Run(path) for path in ["run", *Path("study/runs").iterdir()]]
     assert [run.settings["data"] for run in runs] == [[first]] * 5
     assert not hub.requests
-    assert "The text or its split has changed" in cli(**given, init_from="run").ok().err
+    assert "The text or its split has changed" in cli(**settings, init_from="run").ok().err
 
 
 def test_what_came_from_the_hub_is_read_offline(hub, tiny, cli, monkeypatch):
@@ -267,7 +269,7 @@ def test_token_files_load_with_their_own_split(cli):
     cli(init_from="wide", data="prose.txt").refused("no tokenizer")
     cli(**small).refused("--vocab-size", "meta.pkl is never read")
     cli(**small, vocab_size=64).refused("holds id 64")
-    cli(**small | {"data": f"{root}/cut"}, vocab_size=65).refused("cut short")
+    cli(**small | {"data": f"{root}/cut"}, vocab_size=65).refused("truncated")
 
 
 def test_what_lies_beside_records_is_not_their_text():

@@ -1,4 +1,4 @@
-"""Splits, tokenizers and the token store."""
+"""Splits, tokenizers and the token cache."""
 
 import os
 from pathlib import Path
@@ -62,7 +62,7 @@ def test_char_has_a_token_for_each_seen_character_and_bytes_for_the_rest():
     assert vocabularies.train_characters(["猫猫犬"], 258).encode("猫") == [256]
 
 
-def test_a_vocabulary_is_learnt_from_the_training_split_alone():
+def test_a_vocabulary_is_trained_on_the_training_split_alone():
     corpus = load("ab " * 900 + "猫" * 100, split="90/10/0", vocab_size=4000)
     assert b" ab" in corpus.tokenizer.ranks
     assert corpus.vocab_size < 300
@@ -76,8 +76,8 @@ def test_every_tokenizer_is_scored_on_the_same_bytes():
     ]
     assert splits[0] == splits[1] == splits[2]
     assert "".join(splits[0]) == text
-    shares = [len(part.encode()) / len(text.encode()) for part in splits[0]]
-    assert shares == pytest.approx([0.7, 0.2, 0.1], abs=0.002)
+    fractions = [len(part.encode()) / len(text.encode()) for part in splits[0]]
+    assert fractions == pytest.approx([0.7, 0.2, 0.1], abs=0.002)
 
 
 def test_many_documents_are_cut_at_their_edges_in_order():
@@ -97,8 +97,8 @@ def test_default_validation_is_a_tenth_up_to_its_cap():
     assert load("ab " * 10**6, tokenizer="byte").val.bytes == 2**17
 
 
-def test_gpt2_gives_tiktokens_ids_however_the_text_is_pieced(gpt2_tokenizer, monkeypatch):
-    monkeypatch.setattr(text_module, "PIECE", 97)
+def test_gpt2_gives_tiktokens_ids_however_the_text_is_chunked(gpt2_tokenizer, monkeypatch):
+    monkeypatch.setattr(text_module, "MAX_CHUNK_LENGTH", 97)
     text = f"{prose(900)}{MARK}It's 12345  spaces\n\n\n  and more...{prose(50)}"
     expected = tiktoken.get_encoding("gpt2").encode(text, allowed_special="all")
     assert ids_of(load(text, tokenizer="gpt2", split="100/0/0").train) == expected
@@ -110,8 +110,8 @@ def test_a_compact_vocabulary_splits_its_text_as_before(gpt2_tokenizer, cli):
         load(text, tokenizer="gpt2", compact_vocab=c, split="100/0/0") for c in (False, True)
     )
     assert cut.vocab_size < 400
-    spelt = [[each.tokenizer.tokens[id] for id in ids_of(each.train)] for each in (full, cut)]
-    assert spelt[0] == spelt[1]
+    token_bytes = [[each.tokenizer.tokens[id] for id in ids_of(each.train)] for each in (full, cut)]
+    assert token_bytes[0] == token_bytes[1]
     assert len(cut.tokenizer.encode(" internationalizations")) < 6  # through the kept merges
     assert "--compact-vocab would remove" in cli("inspect", data="text.txt", tokenizer="gpt2").err
 
@@ -120,7 +120,7 @@ def test_an_unreachable_vocabulary_is_a_clear_error(monkeypatch, tmp_path):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
     with Files({}) as server:
         monkeypatch.setattr(vocabularies, "_OPENAI", f"{server.url}/")
-        with pytest.raises(GptlabError, match=r"(?s)answered 404.*o200k_base.*--tokenizer bpe"):
+        with pytest.raises(GptlabError, match=r"(?s)HTTP status 404.*o200k_base.*--tokenizer bpe"):
             vocabularies.fixed("o200k_base")
 
 

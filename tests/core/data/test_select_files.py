@@ -1,4 +1,4 @@
-"""Which files are the corpus and its splits, and that each refusal's remedy works."""
+"""Which files are the corpus and its splits, and that each error's remedy works."""
 
 import gzip
 import json
@@ -11,7 +11,7 @@ import pytest
 
 import gptlab
 from gptlab import GptlabError
-from gptlab.data import token_cache as store
+from gptlab.data import token_cache
 from gptlab.storage.migrations import select_files_as_first_release
 from helpers import prose
 from helpers.corpora import documents_of, load, text_of, write
@@ -110,15 +110,17 @@ def test_a_readme_beside_what_is_skipped_is_never_the_corpus(name):
         assert documents_of(load(f"{folder}/{name}.gz")) == [TRAIN]
 
 
-def test_a_readme_does_not_stand_in_for_a_linked_folder_or_a_small_table():
+def test_a_readme_does_not_replace_a_linked_folder_or_a_small_table():
     folder = write(README)
     Path(folder, "data").symlink_to(write({"a.txt": TRAIN}, "elsewhere"))
-    assert "data is a link" in refusal(folder)
+    assert "data is a link" in error_from(folder)
     assert documents_of(load(f"{folder}/data")) == [TRAIN]
-    assert "Candidates: id, text" in refusal(write({"load.py": TRAIN, "a.csv": "id,text\n1,Hi\n"}))
+    assert "Candidates: id, text" in error_from(
+        write({"load.py": TRAIN, "a.csv": "id,text\n1,Hi\n"})
+    )
 
 
-def test_real_text_stands_beside_small_records_and_heavy_attachments():
+def test_real_text_is_read_beside_small_records_and_heavy_attachments():
     notes = prose(3000)
     small = {"notes.md": notes, "budget.csv": "a,b\n1,2\n", "settings.json": '{"a": "b"}'}
     corpus = load(write(small))
@@ -128,7 +130,7 @@ def test_real_text_stands_beside_small_records_and_heavy_attachments():
     assert re.match(r"(?s)Most of --data is skipped: 100 kB.*paper\.pdf", corpus.warnings[0])
 
 
-def refusal(*data, **settings):
+def error_from(*data, **settings):
     with pytest.raises(GptlabError) as caught:
         load(*data, **settings)
     return str(caught.value)
@@ -147,21 +149,21 @@ def refusal(*data, **settings):
 )
 def test_syntax_is_trained_on_only_when_it_is_asked_for(name, raw):
     file = f"{write({name: raw})}/{name}"
-    assert "--format text" in refusal(file)
+    assert "--format text" in error_from(file)
     assert text_of(load(file, format="text")) == raw
 
 
 def test_quotes_that_are_only_text():
     folder = write({"a.tsv": 'id\ttext\n1\t"Hi," she said\n2\t"Go\n'})
-    assert "--format unquoted-csv" in refusal(folder, field="text")
-    found = load(folder, field="text", format="unquoted-csv")
-    assert documents_of(found) == ['"Hi," she said', '"Go']
+    assert "--format unquoted-csv" in error_from(folder, field="text")
+    corpus = load(folder, field="text", format="unquoted-csv")
+    assert documents_of(corpus) == ['"Hi," she said', '"Go']
 
 
-def test_mixed_encodings_are_not_answered_with_a_flag_that_garbles_the_rest():
+def test_the_error_for_mixed_encodings_suggests_no_flag_that_garbles_the_rest():
     folder = write({"1.txt": "Zoë", "2.txt": "café".encode("cp1252")})
-    assert re.search(r"(?s)^2\.txt.*applies to every file.*convert this one", refusal(folder))
-    assert "every file" not in refusal(f"{folder}/2.txt")
+    assert re.search(r"(?s)^2\.txt.*applies to every file.*convert this one", error_from(folder))
+    assert "every file" not in error_from(f"{folder}/2.txt")
     assert text_of(load(f"{folder}/2.txt", encoding="windows-1252")) == "café"
     assert documents_of(load(write({"2.txt": "café"}))) == ["Zoë", "café"]
 
@@ -170,11 +172,11 @@ def test_character_ids_point_to_the_text_beside_them(tiny, cli):
     ids = (np.arange(400) % 33).astype("<u2").tobytes()
     folder = write({"input.txt": TRAIN, "prepare.py": "#" * 9999, "train.bin": ids, "val.bin": ids})
     del tiny["data"], tiny["tokenizer"]
-    told = cli(**tiny, data=folder).refused("Or train on the text beside them").err
-    cli(*shlex.split(told.partition("beside them:")[2]), **tiny, out="run").ok()
+    stderr = cli(**tiny, data=folder).refused("Or train on the text beside them").err
+    cli(*shlex.split(stderr.partition("beside them:")[2]), **tiny, out="run").ok()
     cli("sample", "run").ok()
-    told = cli(**tiny, data=folder, tokenizer="byte", vocab_size=5000).ok().err
-    assert "warning: The largest id in the token files is 32, far below" in told
+    stderr = cli(**tiny, data=folder, tokenizer="byte", vocab_size=5000).ok().err
+    assert "warning: The largest id in the token files is 32, far below" in stderr
 
 
 @pytest.mark.parametrize(
@@ -189,8 +191,10 @@ def test_character_ids_point_to_the_text_beside_them(tiny, cli):
 def test_a_run_that_read_its_files_as_the_first_release_did_still_finds_its_text(
     files, data, tiny, monkeypatch
 ):
-    with monkeypatch.context() as then:
-        then.setattr(store, "select_files", lambda config, _: select_files_as_first_release(config))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            token_cache, "select_files", lambda config, _: select_files_as_first_release(config)
+        )
         run = gptlab.train(**tiny | {"data": write(files) + data})
     stored = run.record.data
     assert stored.train.bytes + stored.val.bytes == sum(
@@ -200,7 +204,7 @@ def test_a_run_that_read_its_files_as_the_first_release_did_still_finds_its_text
     assert run.load().evaluate()["loss"] == run.summary["val_loss"]
 
 
-def test_a_study_is_no_text_even_without_its_lock():
+def test_a_study_is_not_read_as_text_even_without_its_lock():
     study = {"plan.json": "{}", "report.html": "<p>verdict</p>", "runs/a/log.txt": "loss"}
     files = {"a.txt": "mine"} | {f"s/{name}": text for name, text in study.items()}
     assert documents_of(load(write(files))) == ["mine"]
