@@ -1,4 +1,4 @@
-"""Does this change to GPT-2 help, and how sure can you be?
+"""gptlab trains GPT-2 with swappable parts, to measure whether a change to it helps.
 
 The names in `__all__` are the public API. Every module beneath this one is private, except
 `gptlab.events`.

@@ -1,4 +1,4 @@
-"""What the training loop tells its listeners. A listener is any callable that takes an event.
+"""The events that the training loop sends. A listener is any callable that takes an event.
 
 Later releases may add events and fields, so a listener should ignore those it does not know.
 """
@@ -25,7 +25,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Started:
-    """Training begins, or resumes after `step` updates. `record` is the run's config.json."""
+    """Training begins, or resumes after `step` steps. `record` is the run's config.json."""
 
     folder: Path
     record: Mapping[str, Any]
@@ -36,41 +36,43 @@ class Started:
 
 @dataclass(frozen=True)
 class Backpropagated:
-    """At a step that will be logged, the model holds its gradients, which are not yet clipped.
+    """The backward pass of a logged step has finished, and the gradients are not yet clipped.
 
-    A listener hears it only if it has a method `before_clipping`, which is called with it.
+    A listener receives this event only through a `before_clipping` method, if it has one.
     """
 
     step: int
     ids: Tensor
-    """(batch, time): the inputs of the update's first batch."""
+    """The token ids of the step's first micro-batch, as (batch, time)."""
     metrics: dict[str, float]
-    """Numbers that a listener adds here join the step's row."""
+    """A dict to which a listener can add numbers, which are logged with the step's metrics."""
 
 
 @dataclass(frozen=True)
 class Stepped:
-    """An update has been queued. It carries no loss, because reading one would stall a GPU."""
+    """An optimizer step has been queued. There is no loss here, since reading it stalls a GPU."""
 
     step: int
 
 
 @dataclass(frozen=True)
 class Logged:
-    """One row of metrics.jsonl. Numbers that a listener adds to it are written too."""
+    """A row of metrics is being logged. Numbers that a listener adds to it are written too."""
 
     metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Sampled:
+    """The trained model has generated its final sample."""
+
     step: int
     text: str
 
 
 @dataclass(frozen=True)
 class Noted:
-    """Something that the user should know."""
+    """The training loop has a message for the user."""
 
     text: str
 

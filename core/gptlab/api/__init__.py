@@ -1,4 +1,4 @@
-"""What can be done with a config or a run: train, resume, load, sample and score."""
+"""The operations on a config or a run: training, resuming, loading, sampling and scoring."""
 
 from gptlab.api.execute import RunOptions
 from gptlab.api.prepare import (

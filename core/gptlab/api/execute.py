@@ -114,12 +114,12 @@ def _listeners(config: Config, model: GPT, folder: RunFolder, record: RunRecord)
     listeners: list[Listener] = []
     if config.training.probe:
         listeners.append(Probes(model, config.training.probe))
-    listeners += [plugin.first for plugin in plugins]
+    listeners += [plugin.before_builtins for plugin in plugins]
     listeners += [Terminal(), FolderWriter(folder)]
     if choose_mode(config.output.wandb) != "disabled":
         listeners.append(WandbListener(config, record))
     listeners.append(partial(_record_leaks, config, folder, record))
-    return listeners + [plugin.last for plugin in plugins]
+    return listeners + [plugin.after_builtins for plugin in plugins]
 
 
 def _record_leaks(config: Config, folder: RunFolder, record: RunRecord, event: Event) -> None:

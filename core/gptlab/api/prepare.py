@@ -1,4 +1,4 @@
-"""Everything that can be settled, or refused, before a run's folder exists."""
+"""The steps before a run's folder exists: loading its corpus, and checking its settings."""
 
 import math
 from pathlib import Path
@@ -27,15 +27,18 @@ _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} |
     ("cpu", "bf16"): 5e13
 }
 """Compiling takes up to a minute. On a CPU it saves a tenth in bf16, and less in fp32."""
-_LOADING_SHARE = 0.15
-"""What a later seed spends on loading the compiled code, against the first on making it."""
+_CACHED_COMPILE_FRACTION = 0.15
+"""The time that a later seed takes to load compiled code, as a fraction of compiling it."""
 _DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
 _SMALL_CHECKPOINT = 20e6
-"""Twelve hours of these, at six an hour, are a tenth of a free Drive."""
+"""Bytes. Twelve hours of such checkpoints, at six an hour, fill a tenth of a free Drive."""
 
 
 def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
-    """Data sets on the hub at one commit. `known` has those that are settled, and gains others."""
+    """Return `config` with each Hugging Face dataset's name pinned to a commit.
+
+    `known` maps names to pinned names. It is updated in place, so that several runs agree.
+    """
     names = config.data.data or ()
     known |= {name: pinned(name) for name in names if name.startswith(HUB) and name not in known}
     data = tuple(known.get(name, name) for name in names)
@@ -43,50 +46,58 @@ def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
 
 
 def load_run_corpus(config: Config, quietly: bool = False, show_text: bool = True) -> Corpus:
-    """A new run's corpus, under the tokenizer of --init-from if there is one."""
-    source = config.training.init_from
-    start = open_source(source, config.registry) if source else None
-    tokenizer = start.tokenizer() if start else None
+    """Load and tokenize a new run's text, with the tokenizer of --init-from if it has one.
+
+    Print a summary unless `quietly`. With `show_text`, the summary quotes the text's first line.
+    """
+    init_from = config.training.init_from
+    source = open_source(init_from, config.registry) if init_from else None
+    tokenizer = source.tokenizer() if source else None
     corpus = load_corpus(config.data, config.registry, tokenizer)
     is_learnt = corpus.tokenizer and (config.data.tokenizer or "bpe") in vocabularies.LEARNT
-    if source and is_learnt and not tokenizer:
+    if init_from and is_learnt and not tokenizer:
         raise GptlabError(
-            f"{source} has no tokenizer, and one learnt from this text would not be its own. "
+            f"{init_from} has no tokenizer, and one trained on this text would give other ids. "
             "Name its --tokenizer, or train on .bin files."
         )
     if not quietly:
         print_corpus_summary(config, corpus, show_text)
-        if isinstance(start, RunSource) and _has_changed(start, config, corpus):
+        if isinstance(source, RunSource) and _validation_text_changed(source, config, corpus):
             note(
-                f"warning: The text or its split has changed since {source} was trained, so the "
-                "two runs' losses do not compare, and validation may hold text that it has learnt."
+                f"warning: The text or its split has changed since {init_from} was trained. The "
+                "two runs' losses are not comparable, and the validation split may hold text that "
+                "the model was trained on."
             )
     return corpus
 
 
-def _has_changed(start: RunSource, config: Config, corpus: Corpus) -> bool:
-    then, now = ([*map(unpinned, each.data.data or ())] for each in (start.config, config))
-    return then == now and corpus.val.fingerprint != start.record.data.val.fingerprint
+def _validation_text_changed(source: RunSource, config: Config, corpus: Corpus) -> bool:
+    """Return whether `config` names the data of the run `source`, but its val split differs."""
+    before = [unpinned(name) for name in source.config.data.data or ()]
+    now = [unpinned(name) for name in config.data.data or ()]
+    return before == now and corpus.val.fingerprint != source.record.data.val.fingerprint
 
 
 def choose_machine(config: Config) -> Machine:
-    """Refuses a wrong device or a model that cannot fit, before any time goes into its corpus."""
+    """Choose a run's device and precision. Raise if it miscomputes or the model cannot fit."""
     machine = Machine.choose(config.machine)
     require_correct_device(machine, config)
     if machine.precision == "bf16" and emulates_bf16(machine.device):
         note("warning: This device only emulates bf16, slowly. --precision auto avoids that.")
+    bytes_per_param = 16  # the weight, its gradient and AdamW's two moments
     smallest = cost_of(build_meta_model(config, vocab_size=2))
-    memory.check_weights_fit(smallest.params, 16, machine.memory_limit())
+    memory.check_weights_fit(smallest.params, bytes_per_param, machine.memory_limit())
     return machine
 
 
 def prepare_run(config: Config, corpus: Corpus) -> PreparedRun:
+    """Bundle a config with its corpus and its model's cost, and raise if the text is too short."""
     _check_enough_text(config, corpus)
     return PreparedRun(config, corpus, cost_of(build_meta_model(config, corpus.vocab_size)))
 
 
 def resolve_auto(prepared: PreparedRun, machine: Machine) -> PreparedRun:
-    """With nothing left to choose: no `auto`, and no default that depends on the data."""
+    """Replace `auto` and the defaults that depend on the data or the machine with fixed values."""
     config, corpus = prepared.config, prepared.corpus
     return prepared.but(
         tokenizer=config.data.tokenizer or ("bpe" if corpus.train.documents else None),
@@ -99,14 +110,18 @@ def resolve_auto(prepared: PreparedRun, machine: Machine) -> PreparedRun:
 
 
 def should_compile(config: Config, flops: float, seeds: int = 1) -> bool:
-    """Unless it is told, only where a run's `flops` at so many `seeds` repay the wait."""
+    """Return whether to use torch.compile for `seeds` runs of `flops` each.
+
+    --compile decides if it is given. Otherwise the time saved must exceed the time to compile.
+    """
     if config.machine.compile is not None:
         return config.machine.compile
-    least = _COMPILE_PAYS_FROM_FLOPS.get(resolve_device(config.machine), math.inf)
-    return flops * seeds > least * (1 + _LOADING_SHARE * (seeds - 1))
+    min_flops = _COMPILE_PAYS_FROM_FLOPS.get(resolve_device(config.machine), math.inf)
+    return flops * seeds > min_flops * (1 + _CACHED_COMPILE_FRACTION * (seeds - 1))
 
 
 def _check_enough_text(config: Config, corpus: Corpus) -> None:
+    """Raise if the training split is shorter than one sequence, or --split leaves a split empty."""
     have, need = len(corpus.train.tokens), config.model.context + 1
     if have < need:
         text_bytes = sum(split.bytes or 0 for split in corpus.splits.values())
@@ -114,24 +129,26 @@ def _check_enough_text(config: Config, corpus: Corpus) -> None:
             f", or about {format_bytes(text_bytes * need / have)} of text in all" if have else ""
         )
         raise GptlabError(
-            f"Too little text: the training split has {have} tokens, and one window of --context "
-            f"{need - 1} needs at least {need}{in_all if corpus.train.bytes else ''}.\n"
+            f"Too little text: the training split has {have} tokens, and one sequence of "
+            f"--context {need - 1} needs at least {need}{in_all if corpus.train.bytes else ''}.\n"
             "Add text, or lower --context or --vocab-size."
         )
     if corpus.train.documents is None:
         return  # token files bring their own split
-    for (name, split), share in zip(
-        corpus.splits.items(), config.data.split_fractions() or (), strict=False
-    ):
-        if share and not split.tokens:
+    fractions = config.data.split_fractions() or ()
+    for (name, split), fraction in zip(corpus.splits.items(), fractions, strict=False):
+        if fraction and not split.tokens:
             raise GptlabError(
                 f"Too little text: --split {config.data.split} leaves the {name} split empty. "
-                f"It needs at least {math.ceil(4 / share)} bytes in all."
+                f"It needs at least {math.ceil(4 / fraction)} bytes in all."
             )
 
 
 def validation_interval(prepared: PreparedRun) -> int:
-    """Ten validations, or as few as four when they would cost over a twentieth of training."""
+    """Return the default number of steps between validations.
+
+    A run validates ten times, or as few as four if that would take over 5% of its time.
+    """
     scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
     affordable = 0.05 * EVAL_SPEEDUP * prepared.tokens / scored
     times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
@@ -139,7 +156,7 @@ def validation_interval(prepared: PreparedRun) -> int:
 
 
 def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str, str | None]:
-    """Fingerprints of all that a run depends on besides its settings and its machine."""
+    """Return fingerprints of a run's text, its code and the weights that it starts from."""
     config = prepared.config
     inputs = {"text": fingerprint(prepared.corpus.describe()), **code_fingerprints(config)}
     if init_from:
@@ -153,12 +170,14 @@ def weights_fingerprint(source: str, registry: Registry) -> str:
 
 
 def print_corpus_summary(config: Config, corpus: Corpus, show_text: bool) -> None:
+    """Print the corpus's size and its warnings, and with `show_text` how it begins."""
     if config.data.data == (STDLIB,):
         note("No --data: training on this Python's standard-library source.")
     splits = [
         f"{format_count(len(s.tokens))} {name}" for name, s in corpus.splits.items() if s.tokens
     ]
-    documents = f"{number:,} document{'s' * (number > 1)}, " if (number := corpus.documents) else ""
+    count = corpus.documents
+    documents = f"{count:,} document{'s' * (count > 1)}, " if count else ""
     note(
         f"Data {corpus.fingerprint}: {documents}{', '.join(splits)} tokens, "
         f"vocabulary {corpus.vocab_size:,}."
@@ -170,6 +189,7 @@ def print_corpus_summary(config: Config, corpus: Corpus, show_text: bool) -> Non
 
 
 def print_corpus_warnings(corpus: Corpus) -> None:
+    """Print the files that were skipped, and the notes and warnings about the text."""
     if corpus.skipped:
         note(f"Skipped {len(corpus.skipped)}: {short_list(corpus.skipped, 8)}.")
     for text in [*corpus.notes, *(f"warning: {text}" for text in corpus.warnings)]:
@@ -177,22 +197,24 @@ def print_corpus_warnings(corpus: Corpus) -> None:
 
 
 def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> None:
+    """Print a hint if tokens that the text never uses take over a quarter of the parameters."""
     used = corpus.train.distinct_tokens
     if used is None or config.training.init_from or config.data.compact_vocab:
         return
     if vocabularies.tokenizer_name(config.data) in (*vocabularies.LEARNT, "byte"):
         return
-    tables = 1 if config.model.tie_embeddings else 2
-    share = tables * (corpus.vocab_size - used) * config.model.width / cost.params
-    if share > 0.25:
+    matrices = 1 if config.model.tie_embeddings else 2
+    unused_fraction = matrices * (corpus.vocab_size - used) * config.model.width / cost.params
+    if unused_fraction > 0.25:
         note(
             f"The text uses {used:,} of {corpus.vocab_size:,} tokens. --compact-vocab would "
-            f"remove about {share:.0%} of the parameters."
+            f"remove about {unused_fraction:.0%} of the parameters."
         )
 
 
 def warn_about_google_drive(folder: Path, run: PreparedRun) -> None:
-    """Emptying the old file first would spare the Trash, but could leave no checkpoint at all."""
+    """Warn if large checkpoints are saved on Google Drive, where replaced ones fill the quota."""
+    # Emptying the old file first would spare the Trash, but could leave no checkpoint at all.
     checkpoint = 12 * run.cost.params  # the weights, and AdamW's two moments
     if _DRIVE_FOLDERS & {*folder.resolve().parts} and checkpoint > _SMALL_CHECKPOINT:
         note(

@@ -1,4 +1,4 @@
-"""A run that lies on disk, and a trained model in memory: sampling from it and scoring it."""
+"""A run on disk, and a trained model in memory that can be sampled from and scored."""
 
 import functools
 import os
@@ -33,6 +33,8 @@ from gptlab.training.progress import Summary
 
 
 class Run:
+    """A run's folder, with its settings, its results and its weights."""
+
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -52,33 +54,35 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """A run that is going on, or was killed, has only the status `unfinished`."""
+        """The content of summary.json, or only the status `unfinished` if there is none yet."""
         path = self.files.summary
-        status = self.files.status()  # which checks the file
-        return (
-            self.files.migrate_summary(read_record(path)) if path.exists() else {"status": status}
-        )
+        status = self.files.status()  # raises if the file is damaged
+        if not path.exists():
+            return {"status": status}
+        return self.files.migrate_summary(read_record(path))
 
     @functools.cached_property
     def outcome(self) -> Summary:
-        """The summary of a run that has ended."""
+        """The summary as a dataclass. The run must have ended."""
         return self.files.read_summary()
 
     @property
     def has_diverged(self) -> bool:
+        """Whether training stopped because the loss became NaN or exploded."""
         return self.outcome.status == "diverged"
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """One row for each logged step."""
+        """The rows of metrics.jsonl, one for each logged step."""
         return self.files.read_metrics()
 
     def load(self, weights: str = "last", **machine: Any) -> "TrainedModel":
-        """The model with its `last` or `best` weights."""
+        """Load the model with its `last` or `best` weights. `machine` is as in `gptlab.load`."""
         registry = self._registry or load_registry(self._plugins)
         return TrainedModel(str(self.files.path), registry, weights, machine)
 
     def sample(self, prompt: str = "", **sampling: Any) -> str:
+        """Load the model, and return `prompt` followed by the text that it generates."""
         return self.load().sample(prompt, **sampling)
 
     def __repr__(self) -> str:
@@ -92,12 +96,15 @@ def load(
     plugins: Iterable[Plugin] = (),
     **machine: Any,
 ) -> "TrainedModel":
-    """A run folder, a GPT-2 folder or hf:OWNER/NAME. `machine` takes device, precision, threads."""
+    """Load a trained model from a run's folder, a GPT-2 folder or hf:OWNER/NAME.
+
+    `weights` is `last` or `best`. `machine` takes `device`, `precision` and `threads`.
+    """
     return TrainedModel(os.fspath(source), load_registry(plugins), weights, machine)
 
 
 class TrainedModel:
-    """Made by `gptlab.load` or `Run.load`."""
+    """A trained model with its tokenizer, as returned by `gptlab.load` or `Run.load`."""
 
     def __init__(
         self, source: str, registry: Registry, weights: str, machine: Mapping[str, Any]
@@ -113,29 +120,32 @@ class TrainedModel:
 
     @property
     def module(self) -> torch.nn.Module:
+        """The underlying PyTorch module."""
         return self._model
 
     def encode(self, text: str) -> list[int]:
-        return self._text_tokenizer().encode(text)
+        """Convert text to token ids with the model's tokenizer."""
+        return self._require_tokenizer().encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._text_tokenizer().decode(ids)
+        """Convert token ids to text with the model's tokenizer."""
+        return self._require_tokenizer().decode(ids)
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
-        """(time, vocabulary): the scores for the token after each of `ids`."""
+        """Return the logits for the token after each of `ids`, as (time, vocabulary)."""
         with torch.no_grad(), self._machine.autocast():
             return self._model.logits(torch.tensor([ids], device=self._machine.device))[0]
 
     def sample(self, prompt: str = "", **sampling: Any) -> str:
-        """`prompt` and its continuation. The settings are `run-exp sample`'s flags."""
+        """Return `prompt` followed by generated text. `sampling` takes `run-exp sample`'s flags."""
         return prompt + "".join(self.stream(prompt, **sampling))
 
     def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
-        """The continuation alone, as it is drawn."""
+        """Yield the text that continues `prompt`, piece by piece as it is generated."""
         settings = parse_into(Sampling, sampling)
-        pieces = stream_text(self._model, self._text_tokenizer(), prompt, settings)
+        pieces = stream_text(self._model, self._require_tokenizer(), prompt, settings)
         while True:
-            # Entered for each piece, so that the caller's own code runs outside them.
+            # These contexts are entered for each piece, so that the caller's code runs outside.
             with self._machine.active(), self._machine.autocast():
                 piece = next(pieces, None)
             if piece is None:
@@ -143,9 +153,14 @@ class TrainedModel:
             yield piece
 
     def longest_copy(self, text: str, data: Any = None) -> str:
-        """The longest stretch of `text` that stands verbatim in the run's training split."""
+        """Return the longest substring of `text` that occurs in the run's training split.
+
+        `data` names the run's text if it has moved.
+        """
         moved_to = parse_overrides({"data": data}, self._registry)["data"]
-        return longest_copy(text, self._own_corpus(moved_to).train.tokens, self._text_tokenizer())
+        return longest_copy(
+            text, self._training_corpus(moved_to).train.tokens, self._require_tokenizer()
+        )
 
     def evaluate(
         self,
@@ -164,14 +179,22 @@ class TrainedModel:
             reading | ({} if context is None else {"context": context}), self._registry
         )
         context = given.pop("context", config.model.context)
-        if strange := set(given) - set(keys_of(ReadingConfig)):
-            raise unknown_name_error("setting", strange.pop(), keys_of(ReadingConfig))
+        if unknown := set(given) - set(keys_of(ReadingConfig)):
+            raise unknown_name_error("setting", unknown.pop(), keys_of(ReadingConfig))
         assert context is not None
-        model = self._model if context <= config.model.context else self._stretched(context)
-        is_own = on is not None or not given.get("data")
-        if is_own and (idle := [flag(key) for key in given if key != "data"]):
-            raise GptlabError(f"{idle[0]} applies to other text, named by --data without --on.")
-        split = self._own_split(on or "val", given.get("data")) if is_own else self._whole(given)
+        model = self._model
+        if context > config.model.context:
+            model = self._with_longer_context(context)
+        if on is None and given.get("data"):
+            split = self._read_as_one_split(given)
+            max_tokens = None
+        else:
+            if unused := [flag(key) for key in given if key != "data"]:
+                raise GptlabError(
+                    f"{unused[0]} applies to other text, named by --data without --on."
+                )
+            split = self._held_out_split(on or "val", given.get("data"))
+            max_tokens = None if on == "test" else config.training.eval_tokens
         batch_size = max(1, config.training.batch_size * config.model.context // context)
         with (
             self._machine.active(),
@@ -179,8 +202,7 @@ class TrainedModel:
             show_progress("Scoring", len(split.tokens)) as advance,
         ):
             evaluator = Evaluator(model, self._machine, context, batch_size, after_batch=advance)
-            limit = config.training.eval_tokens if is_own and on != "test" else None
-            score = evaluator.score(split, self._tokenizer, limit, by_position)
+            score = evaluator.score(split, self._tokenizer, max_tokens, by_position)
         return score.metrics("") | {
             "bpb": score.bpb,
             "tokens": score.tokens,
@@ -189,7 +211,8 @@ class TrainedModel:
             **({"by_position": score.by_position} if by_position else {}),
         }
 
-    def _text_tokenizer(self) -> Tokenizer:
+    def _require_tokenizer(self) -> Tokenizer:
+        """Return the model's tokenizer, and raise if it has none."""
         if self._tokenizer is None:
             raise GptlabError(
                 f"{self._source.name} has no tokenizer, so it cannot read or write text. "
@@ -197,7 +220,8 @@ class TrainedModel:
             )
         return self._tokenizer
 
-    def _stretched(self, context: int) -> GPT:
+    def _with_longer_context(self, context: int) -> GPT:
+        """Load the model again for a longer context, and raise if its weights do not allow that."""
         config = self._source.config.but(context=context)
         shapes = build_meta_model(config, self._source.vocab_size)
         if mismatches(shapes, weights_of(self._model)):
@@ -207,7 +231,8 @@ class TrainedModel:
             )
         return load_model(self._source, config).to(self._machine.device)
 
-    def _own_corpus(self, moved_to: Sequence[str] | None) -> Corpus:
+    def _training_corpus(self, moved_to: Sequence[str] | None) -> Corpus:
+        """Load the corpus that the model was trained on, from `moved_to` if it has moved."""
         source = self._source
         if not isinstance(source, RunSource):
             raise GptlabError(
@@ -215,10 +240,11 @@ class TrainedModel:
             )
         return source.corpus(moved_to)
 
-    def _own_split(self, on: str, moved_to: Sequence[str] | None) -> Split:
+    def _held_out_split(self, on: str, moved_to: Sequence[str] | None) -> Split:
+        """Return the `val` or `test` split of the model's own corpus, and raise if it is empty."""
         if on not in ("val", "test"):
             raise unknown_name_error("--on", on, ("val", "test"))
-        split = self._own_corpus(moved_to).splits[on]
+        split = self._training_corpus(moved_to).splits[on]
         if not split.tokens:
             raise GptlabError(
                 f"This run has no {on} split. Score other text with --data, or train with a "
@@ -226,13 +252,14 @@ class TrainedModel:
             )
         return split
 
-    def _whole(self, reading: Mapping[str, Any]) -> Split:
+    def _read_as_one_split(self, reading: Mapping[str, Any]) -> Split:
+        """Tokenize all of the text that the settings in `reading` name, as one split to score."""
         config = DataConfig(**reading, split="100/0/0", vocab_size=self._source.vocab_size)
         corpus = load_corpus(config, self._registry, self._tokenizer)
         if corpus.tokenizer:
-            self._text_tokenizer()  # or the text's ids would mean nothing to this model
+            self._require_tokenizer()  # or the text's ids would mean nothing to this model
         print_corpus_warnings(corpus)
-        filled = [split for split in corpus.splits.values() if len(split.tokens)]
-        if len(filled) != 1:
+        non_empty = [split for split in corpus.splits.values() if len(split.tokens)]
+        if len(non_empty) != 1:
             raise GptlabError("Name the token files of one split, such as --data val.bin.")
-        return filled[0]
+        return non_empty[0]

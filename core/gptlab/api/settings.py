@@ -1,6 +1,5 @@
-"""From an experiment's layers and the user's to a config with a name."""
+"""Building a run's config from its protocol, its experiment, --init-from and the user's flags."""
 
-import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,25 +9,32 @@ from gptlab.config.registry import Registry, options_for
 from gptlab.config.resolve import Config, Overrides, merge, parse_overrides
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, MachineConfig, OutputConfig
 from gptlab.plugins.load import resolve_all
-from gptlab.storage.sources import RunSource, open_source
+from gptlab.storage.sources import ModelSource, RunSource, open_source
 from gptlab.support.errors import GptlabError
 
 
 def configure(
     experiment: str,
-    own: Sequence[Overrides],
-    overrides: Sequence[Overrides],
+    experiment_overrides: Sequence[Overrides],
+    user_overrides: Sequence[Overrides],
     registry: Registry,
-    spare: Collection[str] = (),
+    may_be_unused: Collection[str] = (),
 ) -> Config:
-    """`own` are the experiment's layers, and `overrides` those of a TOML file, flags or an arm."""
+    """Resolve the settings of the named experiment, and the user's, into a labelled Config.
+
+    `user_overrides` come from a TOML file, the flags or a study's arm. Later ones win.
+    """
     registry.announce()
-    given = merge(parse_overrides(layer, registry) for layer in [*own, *overrides])
-    named = given.get("protocol")
-    own = [*registry.protocol(named).layers, *own] if named else own
-    config = resolve_all(*_with_inherited([*own, *overrides], registry), spare)
-    config.labels = labels_for(config, experiment, own)
+    given = merge(
+        parse_overrides(each, registry) for each in [*experiment_overrides, *user_overrides]
+    )
+    if protocol := given.get("protocol"):
+        experiment_overrides = [*registry.protocol(protocol).overrides, *experiment_overrides]
+    overrides, run_registry = _with_inherited([*experiment_overrides, *user_overrides], registry)
+    config = resolve_all(overrides, run_registry, may_be_unused)
+    config.labels = labels_for(config, experiment, experiment_overrides)
     if experiment == "baseline" and config.training.init_from and not given.get("data"):
+        # Training a run for longer keeps the name of its experiment.
         source = open_source(config.training.init_from, registry)
         if isinstance(source, RunSource) and source.record.experiment != experiment:
             config.labels = labels_for(config, source.record.experiment, [source.config.settings])
@@ -36,54 +42,74 @@ def configure(
 
 
 def _with_inherited(
-    layers: Sequence[Overrides], registry: Registry
+    overrides: Sequence[Overrides], registry: Registry
 ) -> tuple[Sequence[Overrides], Registry]:
-    """With the settings of --init-from among them, and its names meaning what they did there."""
-    parsed = [parse_overrides(layer, registry) for layer in layers]
-    index = max((i for i, layer in enumerate(parsed) if "init_from" in layer), default=None)
+    """Insert the settings of the --init-from model among `overrides`, if one of them names it.
+
+    Also return the registry in which variants' names mean what they did for that model.
+    """
+    parsed = [parse_overrides(each, registry) for each in overrides]
+    index = max((i for i, each in enumerate(parsed) if "init_from" in each), default=None)
     if index is None or not parsed[index]["init_from"]:
-        return layers, registry
+        return overrides, registry
     source = open_source(parsed[index]["init_from"], registry)
-    settings, has_tokenizer = source.config.settings, source.tokenizer() is not None
+    has_tokenizer = source.tokenizer() is not None
 
-    def inherited(*kinds: str) -> dict[str, Any]:
-        return {key: settings[key] for key, o in CORE_OPTIONS.items() if o.inherit in kinds}
+    fixed = _inherited(source, "fixed")
+    if has_tokenizer:
+        fixed |= _inherited(source, "vocabulary")
+    for later in parsed[index:]:
+        for key, value in fixed.items():
+            if later.get(key, value) != value:
+                raise GptlabError(
+                    f"{flag(key)} {format_value(later[key])} conflicts with --init-from, which "
+                    f"decides it ({format_value(value)}). Drop {flag(key)}."
+                )
+    shape = fixed | _inherited(source, "shape")
+    if not has_tokenizer:
+        shape["vocab_size"] = source.vocab_size
 
-    fixed = inherited("fixed", "vocabulary") if has_tokenizer else inherited("fixed")
-    for layer, (key, value) in itertools.product(parsed[index:], fixed.items()):
-        if layer.get(key, value) != value:
-            raise GptlabError(
-                f"{flag(key)} {format_value(layer[key])} conflicts with --init-from, which decides "
-                "it "
-                f"({format_value(value)}). Drop {flag(key)}."
-            )
-    # An experiment may swap a variant or set the rate, but its shape gives way to the weights'.
-    parts = [variant for variant in source.config.variants if variant.slot in MODEL_SLOTS]
-    choices = [option for option in CORE_OPTIONS.values() if option.slot in MODEL_SLOTS]
-    choices += [option for variant in parts for option in options_for(variant)]
-    lowest = {option.key: settings[option.key] for option in choices} | dict(source.defaults)
     if isinstance(source, RunSource) and not merge(parsed).get("data"):
-        lowest, layers = _to_train_longer(source), [_without_data(layer) for layer in parsed]
-    shape = (
-        fixed | inherited("shape") | ({} if has_tokenizer else {"vocab_size": source.vocab_size})
-    )
-    return [lowest, *layers[:index], shape, *layers[index:]], source.config.registry
+        defaults = _settings_to_train_longer(source)
+        # An experiment for the user's own text sets `data` to None, which would hide the run's.
+        overrides = [{key: each[key] for key in each if key != "data"} for each in parsed]
+    else:
+        defaults = _variant_settings(source) | dict(source.defaults)
+    # An experiment may swap a variant or set the learning rate, but the weights decide the shape.
+    return [defaults, *overrides[:index], shape, *overrides[index:]], source.config.registry
 
 
-def _to_train_longer(source: RunSource) -> dict[str, Any]:
-    """All that says what a run learnt from and how, with the next seed for other batches."""
+def _inherited(source: ModelSource, kind: str) -> dict[str, Any]:
+    """Return a trained model's values for the settings whose `Option.inherit` is `kind`."""
+    keys = [key for key, option in CORE_OPTIONS.items() if option.inherit == kind]
+    return {key: source.config.settings[key] for key in keys}
+
+
+def _variant_settings(source: ModelSource) -> dict[str, Any]:
+    """Return the settings that choose a trained model's variants, and those variants' options."""
+    options = [option for option in CORE_OPTIONS.values() if option.slot in MODEL_SLOTS]
+    for variant in source.config.variants:
+        if variant.slot in MODEL_SLOTS:
+            options += options_for(variant)
+    return {option.key: source.config.settings[option.key] for option in options}
+
+
+def _settings_to_train_longer(source: RunSource) -> dict[str, Any]:
+    """Return a run's model, data and training settings, with the next seed for new batches."""
     config = source.config
     loaded = {origin.name for _, origin in config.registry.formats.values()}
-    for name in set(source.folder.read_data_files().readers) - loaded:
-        raise GptlabError(f"The plugin {name} read the text of {source.name}. Add its --plugin.")
-    own_to_a_run = {*keys_of(MachineConfig), *keys_of(OutputConfig), "eval_every", "protocol"}
-    kept = {key: value for key, value in config.settings.items() if key not in own_to_a_run}
-    for key in (key for key in [*kept] if config.registry.options[key].derive):
-        if config.but(**{key: None}).settings[key] == kept[key]:
-            del kept[key]  # so that it follows what the flags change
-    return kept | {"seed": config.training.seed + 1}
+    missing = [name for name in source.folder.read_data_files().readers if name not in loaded]
+    if missing:
+        raise GptlabError(
+            f"The plugin {missing[0]} read the text of {source.name}. Add its --plugin."
+        )
+    not_inherited = {*keys_of(MachineConfig), *keys_of(OutputConfig), "eval_every", "protocol"}
 
+    def is_derived(key: str) -> bool:
+        """Return whether the setting only follows from others, so that flags should change it."""
+        if not config.registry.options[key].derive:
+            return False
+        return bool(config.but(**{key: None}).settings[key] == config.settings[key])
 
-def _without_data(layer: Overrides) -> Overrides:
-    """An experiment for the user's own text sets it to None."""
-    return {key: value for key, value in layer.items() if key != "data"}
+    keys = [key for key in config.settings if key not in not_inherited and not is_derived(key)]
+    return {key: config.settings[key] for key in keys} | {"seed": config.training.seed + 1}

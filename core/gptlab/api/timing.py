@@ -1,4 +1,4 @@
-"""--minutes: timing a few real updates, and settling on as many as will fit."""
+"""--minutes: timing a few training steps, to find how many fit into the time."""
 
 import math
 import time
@@ -12,75 +12,84 @@ from gptlab.training.memory import explain_out_of_memory
 from gptlab.training.progress import PreparedRun
 from gptlab.training.step import Trainer
 
-_SECONDS_AROUND = 8
+_OVERHEAD_SECONDS = 8
 """For starting Python, and at the end for the sample, the check for leaks and W&B."""
-_SPARE = 0.15
-"""Of the time, since a machine's speed drifts and the steps cannot follow it."""
-_SPELLS = 5
-_LEAST_SHARE = 0.25
-"""Of the budget, what is trained for even if reading the text took all of it."""
+_SAFETY_MARGIN = 0.15
+"""The fraction of the time that is left unplanned, since a machine's speed drifts."""
+_MIN_TRAINING_FRACTION = 0.25
+"""A run trains for at least this fraction of --minutes, even if reading the text took them all."""
+_EVAL_COST = 0.4
+"""The time to score a token, as a fraction of the time to train on it."""
+_TIMING_REPEATS = 5
 
 
 def minutes_to_steps(prepared: PreparedRun, machine: Machine, began: float) -> PreparedRun:
-    """With its --minutes as steps, counted from the `time.monotonic` at which it `began`."""
-    if not (minutes := prepared.config.training.minutes):
+    """Replace a run's --minutes with the number of steps that fit into the time that is left.
+
+    `began` is the value of `time.monotonic()` when the run started.
+    """
+    minutes = prepared.config.training.minutes
+    if not minutes:
         return prepared
     budget = 60 * minutes
 
-    def fitted(compile: bool) -> PreparedRun:
-        trial = prepared.but(minutes=None, steps=1, compile=compile)
-        step = seconds_per_step(trial, machine, min(30, max(0.2, budget / 30)))
-        spent = machine.sum([_seconds_since(began)])[0] / machine.ranks + _SECONDS_AROUND
-        return _filling(prepared, max(budget - spent, _LEAST_SHARE * budget), step)
+    def fit_steps(compile: bool) -> PreparedRun:
+        """Time a step, compiled or not, and return the run with as many steps as fit."""
+        one_step = prepared.but(minutes=None, steps=1, compile=compile)
+        step_seconds = seconds_per_step(one_step, machine, min(30, max(0.2, budget / 30)))
+        spent = machine.sum([time.monotonic() - began])[0] / machine.ranks + _OVERHEAD_SECONDS
+        remaining = max(budget - spent, _MIN_TRAINING_FRACTION * budget)
+        return _with_steps_that_fit(prepared, remaining, step_seconds)
 
-    plan = fitted(bool(prepared.config.machine.compile))
+    plan = fit_steps(bool(prepared.config.machine.compile))
     if prepared.config.machine.compile is None and should_compile(plan.config, plan.flops):
-        plan = fitted(compile=True).but(compile=True)
+        plan = fit_steps(compile=True).but(compile=True)
     elif prepared.config.machine.compile is None:
         plan = plan.but(compile=False)
-    late = _seconds_since(began) + _SECONDS_AROUND > (1 - _LEAST_SHARE) * budget
-    why = " Getting ready took most of that, so it will run over." if late else ""
-    note(f"{plan.sampler.steps:,} steps fit into {format_duration(budget)}.{why}")
+    is_late = time.monotonic() - began + _OVERHEAD_SECONDS > (1 - _MIN_TRAINING_FRACTION) * budget
+    warning = " Getting ready took most of that, so it will run over." if is_late else ""
+    note(f"{plan.sampler.steps:,} steps fit into {format_duration(budget)}.{warning}")
     return plan
 
 
-def _seconds_since(began: float) -> float:
-    return time.monotonic() - began
-
-
-def _filling(prepared: PreparedRun, seconds: float, step: float) -> PreparedRun:
-    """Validations included. Scoring a token costs about two fifths of training on it."""
+def _with_steps_that_fit(prepared: PreparedRun, seconds: float, step_seconds: float) -> PreparedRun:
+    """Return the run with as many steps as fit into `seconds`, allowing for its validations."""
     training, context = prepared.config.training, prepared.config.model.context
-    scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
-    validation = 0.4 * scored / (training.sequences_per_step * context)
-    most = max(1, int(seconds * (1 - _SPARE) / step))
-    every = training.eval_every or validation_interval(prepared.but(minutes=None, steps=most))
-    if training.eval_every:
-        steps = (most - validation) / (1 + validation / every)
+    scored_tokens = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
+    steps_per_validation = _EVAL_COST * scored_tokens / (training.sequences_per_step * context)
+    max_steps = max(1, int(seconds * (1 - _SAFETY_MARGIN) / step_seconds))
+    if every := training.eval_every:
+        steps = (max_steps - steps_per_validation) / (1 + steps_per_validation / every)
     else:
-        steps = most - validation * math.ceil(most / every)
+        every = validation_interval(prepared.but(minutes=None, steps=max_steps))
+        steps = max_steps - steps_per_validation * math.ceil(max_steps / every)
     return prepared.but(minutes=None, steps=max(1, int(steps)))
 
 
 def seconds_per_step(prepared: PreparedRun, machine: Machine, seconds: float) -> float:
-    """Of a model that is then thrown away. Every rank arrives at the same figure."""
+    """Train a throwaway model for about `seconds`, and return the time of one step.
+
+    Every rank of a distributed job gets the same result.
+    """
     config, step = prepared.config, 0
 
-    def timed(updates: int) -> float:
+    def time_steps(count: int) -> float:
+        """Train for `count` steps, and return their mean time, averaged over the ranks."""
         nonlocal step
         start = time.perf_counter()
-        for _ in range(updates):
+        for _ in range(count):
             step += 1
             batch, step_targets = prepared.get_batch(step, machine.rank, machine.ranks)
             trainer.step(step, trainer.micro_batches(batch, step_targets), lr_scale=0.1)
         machine.synchronize()
-        return machine.sum([time.perf_counter() - start])[0] / machine.ranks / updates
+        return machine.sum([time.perf_counter() - start])[0] / machine.ranks / count
 
     with machine.active(), explain_out_of_memory(config, machine):
         trainer = Trainer(build_model(config, prepared.corpus.vocab_size), config, machine)
-        timed(1)  # which also makes the optimizer's state
-        first = timed(1)
-        if not (updates := int(seconds / first / _SPELLS)):
-            return max(first, timed(1))
+        time_steps(1)  # a warm-up, which also allocates the optimizer's state
+        first = time_steps(1)
+        steps_per_repeat = int(seconds / first / _TIMING_REPEATS)
+        if not steps_per_repeat:
+            return max(first, time_steps(1))
         # The second slowest, since neither a shared machine's fast spells nor its hiccups last.
-        return sorted(timed(updates) for _ in range(_SPELLS))[-2]
+        return sorted(time_steps(steps_per_repeat) for _ in range(_TIMING_REPEATS))[-2]

@@ -1,4 +1,4 @@
-"""Starting and resuming a run: its folder, its model and its listeners, around the loop."""
+"""Starting and resuming a run: checking its settings, and creating its folder and model."""
 
 import copy
 import dataclasses
@@ -42,7 +42,7 @@ from gptlab.training.machine import Machine, is_available, resolve_device
 from gptlab.training.memory import check_training_fits, explain_out_of_memory
 from gptlab.training.progress import PreparedRun
 
-_ALONE = RunOptions()
+_DEFAULT_OPTIONS = RunOptions()
 """The options of a run that the user starts directly."""
 
 
@@ -55,7 +55,7 @@ class Experiment(ExperimentBase):
         self._overrides = (settings,)
 
     def but(self, name: str, /, *, plugins: Iterable[Plugin] = (), **settings: Any) -> "Experiment":
-        """A new experiment: this one with some changes."""
+        """Return a copy of this experiment with a new name, more plugins and changed settings."""
         changed = copy.copy(self)
         changed.name = name
         changed.plugins = self.plugins + as_plugins(plugins)
@@ -63,7 +63,7 @@ class Experiment(ExperimentBase):
         return changed
 
     def run(self, *, plugins: Iterable[Plugin] = (), **settings: Any) -> Run:
-        """Train it, with `settings` in the place of flags."""
+        """Train this experiment and return the run. `settings` override it, as flags do."""
         registry = load_registry(self.plugins + as_plugins(plugins))
         config = configure(self.name, self._overrides, [settings], registry)
         return start_run(config, complete=self.complete)
@@ -73,7 +73,7 @@ class Experiment(ExperimentBase):
         return config
 
     def __repr__(self) -> str:
-        settings = {key: value for layer in self._overrides for key, value in layer.items()}
+        settings = {key: value for each in self._overrides for key, value in each.items()}
         listed = "".join(f", {key}={value!r}" for key, value in settings.items())
         return f"Experiment({self.name!r}{listed})"
 
@@ -92,7 +92,7 @@ def resume(
 
 def start_run(
     config: Config,
-    options: RunOptions = _ALONE,
+    options: RunOptions = _DEFAULT_OPTIONS,
     complete: Callable[[Config, Machine], Config] = lambda config, machine: config,
 ) -> Run:
     """Train a new run and return it. `complete` may change the config once the machine is known."""
@@ -117,7 +117,7 @@ def start_run(
         inputs = _checked_inputs(prepared, config.training.init_from, options.expected_inputs)
         prepared = resolve_auto(minutes_to_steps(prepared, machine, began), machine)
         model = _initial_model(prepared, machine, config.training.init_from)
-        record = _record(prepared, model, inputs, config.machine.precision, options)
+        record = _make_record(prepared, model, inputs, config.machine.precision, options)
         if is_main_process():
             folder = folder if config.output.out else RunFolder.fresh(safe_file_name(record.name))
             stack.enter_context(lock_folder(folder.path))
@@ -132,8 +132,12 @@ def start_run(
 
 
 def resume_run(
-    folder: RunFolder, settings: Overrides, registry: Registry, options: RunOptions = _ALONE
+    folder: RunFolder,
+    settings: Overrides,
+    registry: Registry,
+    options: RunOptions = _DEFAULT_OPTIONS,
 ) -> Run:
+    """Continue the run in `folder` from its last checkpoint, with some `settings` changed."""
     run, changes = Run(folder.path, _registry=registry), parse_overrides(settings, registry)
     with lock_folder(folder.path) if is_main_process() else nullcontext():
         if folder.status() == "diverged":
@@ -142,7 +146,7 @@ def resume_run(
             )
         if budget := {key: value for key, value in changes.items() if key in BUDGETS}:
             raise GptlabError(
-                "A run keeps the length that its rate was scheduled for. "
+                "A run's length cannot change, since its learning-rate schedule depends on it. "
                 + folder.how_to_train_longer(budget, registry.files)
             )
         if folder.status() == "finished":
@@ -170,25 +174,33 @@ def resume_run(
 
 
 def check_same_global_batch(before: Config, after: Config) -> None:
-    if after.training.sequences_per_step != (windows := before.training.sequences_per_step):
-        raise GptlabError(f"--batch-size times --grad-accum must stay {windows}.")
+    """Raise if two configs differ in the number of sequences in an optimizer step."""
+    sequences = before.training.sequences_per_step
+    if after.training.sequences_per_step != sequences:
+        raise GptlabError(f"--batch-size times --grad-accum must stay {sequences}.")
 
 
 def _resumed_config(run: RunSource, changes: Overrides) -> tuple[Config, str]:
-    """With the precision that the user has asked for, which the run need not have settled on."""
+    """Return the config for resuming `run` on this machine with the user's `changes`.
+
+    Also return the value of --precision before `auto` or `fastest` is resolved.
+    """
     stored = run.config
     if fixed := [flag(key) for key in changes if not stored.registry.options[key].resumable]:
         raise GptlabError(f"A resumed run keeps its {', '.join(fixed)}. Try --init-from instead.")
     device, precision = stored.machine.device, stored.machine.precision
-    kind = run.record.device_type
+    device_type = run.record.device_type
     asked = run.record.precision_asked
     stored = stored.but(device=changes.get("device", device if is_available(device) else "auto"))
-    if resolve_device(stored.machine)[0] != kind:  # they were chosen for the other
-        stored = stored.but(precision=(asked := "auto"), compile=None, threads=None)
-    elif precision == "bf16" and "precision" not in changes:  # another card need not have it
+    if resolve_device(stored.machine)[0] != device_type:
+        # These settings were chosen for another type of device.
+        asked = "auto"
+        stored = stored.but(precision=asked, compile=None, threads=None)
+    elif precision == "bf16" and "precision" not in changes:  # another card need not support it
         stored = stored.but(precision=asked)
-        if (now := resolve_device(stored.machine)[1]) != precision:
-            note(f"This {kind} device only emulates bf16, so the run goes on in {now}.")
+        _, now = resolve_device(stored.machine)
+        if now != precision:
+            note(f"This {device_type} device only emulates bf16, so the run goes on in {now}.")
     config = stored.but(**changes)
     check_same_global_batch(stored, config)
     return config, changes.get("precision", asked)
@@ -197,16 +209,20 @@ def _resumed_config(run: RunSource, changes: Overrides) -> tuple[Config, str]:
 def _checked_inputs(
     prepared: PreparedRun, init_from: str | None, expected: Mapping[str, str]
 ) -> dict[str, str]:
+    """Return fingerprints of a run's text, code and weights, and raise if not as `expected`."""
     inputs = {
         name: value for name, value in input_fingerprints(prepared, init_from).items() if value
     }
     for name, value in expected.items():
         if inputs.get(name, value) != value:
-            raise GptlabError(f"Its {name} changed while the study ran. Run the study again.")
+            raise GptlabError(
+                f"Its {name} changed after the run was planned. Run the command again."
+            )
     return inputs
 
 
 def _initial_model(prepared: PreparedRun, machine: Machine, init_from: str | None) -> GPT:
+    """Build a run's model on its device, with random weights or those of `init_from`."""
     config = prepared.config
     with explain_out_of_memory(config, machine):
         model = build_model(config, prepared.corpus.vocab_size)
@@ -215,9 +231,10 @@ def _initial_model(prepared: PreparedRun, machine: Machine, init_from: str | Non
         return model.to(machine.device)
 
 
-def _record(
+def _make_record(
     prepared: PreparedRun, model: GPT, inputs: dict[str, str], precision: str, options: RunOptions
 ) -> RunRecord:
+    """Return the content of a new run's config.json."""
     config = prepared.config
     return RunRecord(
         **vars(config.labels),

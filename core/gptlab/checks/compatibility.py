@@ -1,4 +1,7 @@
-"""Whether a model's parts heed each other. A few passes show it, and may spoil the model."""
+"""Checks that a model's variants work together, and that none ignores another.
+
+Each needs a few forward passes, which may change the model's state.
+"""
 
 import math
 import traceback
@@ -25,191 +28,240 @@ from gptlab.support.errors import GptlabError
 from gptlab.training.optim import lr_multipliers
 from gptlab.training.step import Trainer
 
-_NEEDS = {
+_HOOK_REQUIREMENTS = {
     "on_mask": "A mask needs an attention that adds context.position.bias to its scores.",
-    "on_scores": "That step needs an attention that calls Attention.attend.",
-    "on_qkv": "That step needs an attention that calls Attention.forward.",
-    "on_heads": "That step needs a subclass of Attention that calls its `attend`.",
+    "on_scores": "That hook needs an attention that calls Attention.attend.",
+    "on_qkv": "That hook needs an attention that calls Attention.forward.",
+    "on_heads": "That hook needs a subclass of Attention that calls its `attend`.",
 }
 
 
-def _is_stacked(model: GPT) -> bool:
+def _has_modifiers(model: GPT) -> bool:
+    """Return whether the model has a modifier, or a module patched to take a context."""
     return any(
         isinstance(each, Modifier) or hasattr(each, "_takes_context") for each in model.modules()
     )
 
 
 def needs_compatibility_check(model: GPT) -> bool:
-    """An outline is enough to tell."""
-    steps = _overridden_steps(model.position)
-    is_custom = type(model.init) is not Init or any(_users_of(model, step) for step in steps)
-    return is_custom or _is_stacked(model)
+    """Return whether the model has parts that could ignore each other. A meta model will do."""
+    methods = _overridden_position_methods(model.position)
+    has_custom_caller = any(_expected_callers(model, method) for method in methods)
+    return has_custom_caller or type(model.init) is not Init or _has_modifiers(model)
 
 
 def check_tied_embeddings(model: GPT) -> str | None:
-    """Then a study would credit that variant with what untying does."""
+    """Return a warning if a variant unties the head from the embedding despite --tie-embeddings.
+
+    A study would credit that variant with the effect of untying.
+    """
     parts = model.embedding, model.head
     if not model.spec.tie_embeddings or set.intersection(*({*p.parameters()} for p in parts)):
         return None
-    names = {role_of(part).variant for part in parts} - {_default("embed"), _default("lm_head")}
-    return f"{' with '.join(sorted(names))} unties the head from the token table"
+    names = {role_of(part).variant for part in parts} - {
+        _default_flag("embed"),
+        _default_flag("lm_head"),
+    }
+    return f"{' with '.join(sorted(names))} unties the head from the token embedding"
 
 
 def check_modifiers(model: GPT) -> str | None:
-    """Why it cannot run with all its modifiers at work, if it cannot."""
-    ran: set[tuple[Modifier, str]] = set()
+    """Run the model, and return what is wrong if it fails or if a modifier's hook never runs."""
+    called: set[tuple[Modifier, str]] = set()
 
-    def noting(modifier: Modifier, step: str) -> Callable[..., Any]:
-        def call(method: Callable[..., Any], *arguments: Any) -> Any:
-            ran.add((modifier, step))
-            result, name = method(*arguments), f"The {step} of {role_of(modifier).variant}"
-            if step == "on_mask" and result is not None and result.dtype != torch.bool:
-                raise GptlabError(f"{name} must give booleans, true for the keys that are seen.")
-            if step != "on_mask" and result is None:
-                raise GptlabError(f"{name} returns nothing.")
-            return result
-
-        return call
+    def record_call(modifier: Modifier, hook: str, method: Callable[..., Any], *args: Any) -> Any:
+        """Call a modifier's hook, record that it ran, and raise if its result is invalid."""
+        called.add((modifier, hook))
+        result, name = method(*args), f"The {hook} of {role_of(modifier).variant}"
+        if hook == "on_mask" and result is not None and result.dtype != torch.bool:
+            raise GptlabError(f"{name} must give booleans, true for the keys that are seen.")
+        if hook != "on_mask" and result is None:
+            raise GptlabError(f"{name} returns nothing.")
+        return result
 
     with ExitStack() as stack:
         for modifier in modifiers_of(model):
-            for step in modifier._hook_names:
-                stack.enter_context(wrap_method(modifier, step, noting(modifier, step)))
+            for hook in modifier._hook_names:
+                stack.enter_context(
+                    wrap_method(modifier, hook, partial(record_call, modifier, hook))
+                )
         try:
             _logits(model)
             with torch.no_grad():  # for the loss, and whatever else runs only in training
                 model.train()(_ids(model), _ids(model))
         except Exception as error:
-            is_meant = _is_stacked(model) or isinstance(error, GptlabError)
-            return _failure(model, error) if is_meant else None
+            should_report = _has_modifiers(model) or isinstance(error, GptlabError)
+            return _describe_failure(model, error) if should_report else None
     for base in model.modules():
         for modifier in (child for child in base.children() if isinstance(child, Modifier)):
-            masks = "on_mask" in modifier._hook_names and base in set(_attentions(model.blocks))
-            if base is model.init:
-                ran.add((modifier, "on_weight"))  # when the weights were drawn
-            elif masks and not _propagates_nan(
-                model, "bias", [base]
-            ):  # it may ask for a mask, and drop it
-                ran.discard((modifier, "on_mask"))
-            if missed := [step for step in modifier._hook_names if (modifier, step) not in ran]:
+            missed = [
+                hook
+                for hook in modifier._hook_names
+                if not _is_applied(model, base, hook, (modifier, hook) in called)
+            ]
+            if missed:
                 return (
                     f"{role_of(modifier).variant} cannot be stacked on {role_of(base).variant}, "
-                    f"which leaves out its {missed[0]}. {_NEEDS.get(missed[0], '')}".strip()
-                )
+                    f"which leaves out its {missed[0]}. {_HOOK_REQUIREMENTS.get(missed[0], '')}"
+                ).strip()
     return None
 
 
-def check_lr_multipliers(subject: TinyModel) -> str | None:
-    """An init's rates split an optimizer's groups, and not every optimizer heeds a new group."""
-    if set((rates := lr_multipliers(subject.fresh())).values()) <= {1}:
+def _is_applied(model: GPT, base: nn.Module, hook: str, was_called: bool) -> bool:
+    """Return whether `base` uses a modifier's `hook`, given whether a forward pass called it."""
+    if hook == "on_weight" and base is model.init:
+        return True  # it was called when the weights were initialised
+    if hook == "on_mask" and base in set(_attention_modules(model.blocks)):
+        return was_called and _propagates_nan(model, "bias", [base])  # it may drop the mask
+    return was_called
+
+
+def check_lr_multipliers(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the optimizer ignores the init's per-weight learning rates."""
+    multipliers = list(lr_multipliers(tiny.initialised()).values())
+    if set(multipliers) <= {1}:
         return None
 
-    def step_sizes(has_rates: bool) -> Tensor:
-        model = subject.randomized()
+    def step_sizes(with_multipliers: bool) -> Tensor:
+        """Train for one step, and return the norm of each weight's change."""
+        model = tiny.randomized()
         before = {weight: weight.detach().clone() for weight in lr_multipliers(model)}
-        with nullcontext() if has_rates else wrap_method(model.init, "rate", lambda *_: 1):
-            subject.train(Trainer(model, subject.config(weight_decay=0), CPU), steps=1)
+        with nullcontext() if with_multipliers else wrap_method(model.init, "rate", lambda *_: 1):
+            tiny.train(Trainer(model, tiny.config(weight_decay=0), CPU), steps=1)
         return torch.stack([(weight.detach() - was).norm() for weight, was in before.items()])
 
-    expected = step_sizes(False) * torch.tensor([*rates.values()])
+    expected = step_sizes(with_multipliers=False) * torch.tensor(multipliers)
     with suppress(Exception):
-        if torch.allclose(step_sizes(True), expected, rtol=0.1, atol=1e-6):
+        if torch.allclose(step_sizes(with_multipliers=True), expected, rtol=0.1, atol=1e-6):
             return None
-    settings = subject.config().settings
+    settings = tiny.config().settings
     return (
-        f"--optimizer {settings['optimizer']} does not follow the rates of --init "
+        f"--optimizer {settings['optimizer']} does not follow the learning rates of --init "
         f"{settings['init']}. Its step must treat each of its param_groups by that group's own "
-        "keys, as some are split in two."
+        "keys, since gptlab splits a group whose weights have different learning rates."
     )
 
 
-def _failure(model: GPT, error: Exception) -> str:
+def _describe_failure(model: GPT, error: Exception) -> str:
+    """Return a message that names the model's variants and the line that raised `error`."""
     names = [f"{flag(s)} {name}" for s, name in model.variants if name != CORE_OPTIONS[s].default]
     cause = str(error)
     if not isinstance(error, GptlabError):
-        frames, torchs = traceback.extract_tb(error.__traceback__), Path(torch.__file__).parent
-        frame = [frame for frame in frames if not Path(frame.filename).is_relative_to(torchs)][-1]
+        frames, torch_folder = (
+            traceback.extract_tb(error.__traceback__),
+            Path(torch.__file__).parent,
+        )
+        frame = [
+            frame for frame in frames if not Path(frame.filename).is_relative_to(torch_folder)
+        ][-1]
         cause = f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
     return f"{' with '.join(names)} cannot run. {cause}"
 
 
-def check_position_used(model: GPT, steps: Sequence[str] = ()) -> str | None:
-    """Which part drops what the position scheme gives it. By default, of what it really gives."""
-    scheme = "rotations and biases of --pos" if steps else role_of(model.position).variant
-    for step in steps or sorted(_acting_steps(model)):
-        for name, modules in _users_of(model, step).items():
-            if not _propagates_nan(model, step, modules):
+def check_position_used(model: GPT, methods: Sequence[str] = ()) -> str | None:
+    """Return what is wrong if a variant ignores the output of the position encoding.
+
+    `methods` are the Position methods to test. The default is those that have an effect.
+    """
+    scheme = "rotations and biases of --pos" if methods else role_of(model.position).variant
+    for method in methods or sorted(_active_position_methods(model)):
+        for name, modules in _expected_callers(model, method).items():
+            if not _propagates_nan(model, method, modules):
                 return (
-                    f"{name} ignores {scheme}, and would train without. It must use the result "
-                    f"of context.position.{step}."
+                    f"{name} ignores {scheme}, and would train without it. It must use the result "
+                    f"of context.position.{method}."
                 )
     return None
 
 
 @torch.no_grad()
-def _acting_steps(model: GPT) -> set[str]:
-    spec, position, acting = model.spec, model.position, set()
-    at, x = torch.arange(spec.context), torch.zeros(1, spec.context, spec.width)
-    q = x.view(1, spec.heads, len(at), spec.head_size)
-    acts: dict[str, Callable[[], bool]] = {
-        "embed": lambda: Extras().take(position.embed(x, at)) is not x,
-        "transform": lambda: any(t is not q for t in Extras().take(position.transform(q, q, at))),
-        "bias": lambda: position.bias(at, at) is not None,
+def _active_position_methods(model: GPT) -> set[str]:
+    """Return which of `embed`, `transform` and `bias` do something in the model's Position."""
+    spec, position, active = model.spec, model.position, set()
+    positions, x = torch.arange(spec.context), torch.zeros(1, spec.context, spec.width)
+    q = x.view(1, spec.heads, len(positions), spec.head_size)
+    has_effect: dict[str, Callable[[], bool]] = {
+        "embed": lambda: Extras().take(position.embed(x, positions)) is not x,
+        "transform": lambda: any(
+            t is not q for t in Extras().take(position.transform(q, q, positions))
+        ),
+        "bias": lambda: position.bias(positions, positions) is not None,
     }
-    for step in _overridden_steps(position):
+    for method in _overridden_position_methods(position):
         try:
-            acting |= {step} if acts[step]() else set()
+            if has_effect[method]():
+                active.add(method)
         except Exception:  # it was written for one attention's shapes
-            acting.add(step)
-    return acting
+            active.add(method)
+    return active
 
 
-def _overridden_steps(position: Position) -> list[str]:
-    steps = "embed", "transform", "bias"
-    return [step for step in steps if getattr(type(position), step) is not getattr(Position, step)]
+def _overridden_position_methods(position: Position) -> list[str]:
+    """Return which of `embed`, `transform` and `bias` the class of `position` overrides."""
+    methods = "embed", "transform", "bias"
+    return [
+        method
+        for method in methods
+        if getattr(type(position), method) is not getattr(Position, method)
+    ]
 
 
-def _users_of(model: GPT, step: str) -> dict[str, list[nn.Module]]:
-    """By variant, the modules that should call it. gptlab's own do, unless a block hides it."""
+def _expected_callers(model: GPT, method: str) -> dict[str, list[nn.Module]]:
+    """Return the modules that should call a Position's `method`, grouped by their variant.
+
+    gptlab's default variants are trusted, unless they are inside a custom block.
+    """
     parts = (
-        [model.embedding] if step == "embed" else [*_attentions(model.blocks)] or [*model.blocks]
+        [model.embedding]
+        if method == "embed"
+        else [*_attention_modules(model.blocks)] or [*model.blocks]
     )
-    blocks = {role_of(block).variant for block in model.blocks} - {"", _default("block")}
+    blocks = {role_of(block).variant for block in model.blocks} - {"", _default_flag("block")}
     users: dict[str, list[nn.Module]] = {}
     for part in parts:
         name = role_of(part).variant
-        name = min(blocks, default="") if name == _default("attn") else name
-        if name not in ("", _default("embed")):
+        name = min(blocks, default="") if name == _default_flag("attn") else name
+        if name not in ("", _default_flag("embed")):
             users.setdefault(name, []).append(part)
     return users
 
 
-def _default(slot: str) -> str:
+def _default_flag(slot: str) -> str:
+    """Return the flag that selects a slot's default variant, such as `--attn mha`."""
     return f"{flag(slot)} {CORE_OPTIONS[slot].default}"
 
 
-def _attentions(module: nn.Module) -> Iterator[nn.Module]:
+def _attention_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost attention modules inside `module`."""
     for child in module.children():
-        yield from [child] if role_of(child).slot == "attn" else _attentions(child)
+        if role_of(child).slot == "attn":
+            yield child
+        else:
+            yield from _attention_modules(child)
 
 
-def _propagates_nan(model: GPT, step: str, modules: Sequence[nn.Module]) -> bool:
-    """Whether NaN from that step, inside those modules, reaches the logits: even through zeros."""
+def _propagates_nan(model: GPT, method: str, modules: Sequence[nn.Module]) -> bool:
+    """Return whether `modules` use the result of a Position's `method`.
+
+    The method is made to return NaN inside them, which reaches the logits even through zeros.
+    """
     inside: list[None] = []
 
-    def poisoned(side: int, method: Callable[..., Any], *arguments: Tensor) -> Any:
+    def poisoned(side: int, original: Callable[..., Any], *arguments: Tensor) -> Any:
+        """Stand in for the Position method, returning NaN for the argument at index `side`."""
         first, second, *_ = arguments
         if not inside:
-            return method(*arguments)
-        if step == "bias":
+            return original(*arguments)
+        if method == "bias":
             return torch.full((model.spec.heads, len(first), len(second)), math.nan)
-        if step == "embed":
+        if method == "embed":
             return first * math.nan
         return tuple(x * math.nan if x is arguments[side] else x for x in (first, second))
 
-    def notices(side: int) -> bool:
+    def changes_logits(side: int) -> bool:
+        """Return whether a NaN in the queries (`side` 0) or the keys (1) changes the logits."""
         with ExitStack() as stack:
-            stack.enter_context(wrap_method(model.position, step, partial(poisoned, side)))
+            stack.enter_context(wrap_method(model.position, method, partial(poisoned, side)))
             for module in modules:
                 enter = module.register_forward_pre_hook(lambda *_: inside.append(None))
                 stack.enter_context(enter)
@@ -218,15 +270,19 @@ def _propagates_nan(model: GPT, step: str, modules: Sequence[nn.Module]) -> bool
 
     try:
         clean = _logits(model)
-        return all(map(notices, (0, 1) if step == "transform" else (0,)))  # queries, then keys
-    except Exception:  # it has noticed, at least
+        return all(
+            map(changes_logits, (0, 1) if method == "transform" else (0,))
+        )  # queries, then keys
+    except Exception:  # the NaN had an effect, at least
         return True
 
 
 def _ids(model: GPT) -> Tensor:
+    """Return one fixed sequence of token ids, as long as the model's context."""
     return torch.arange(model.spec.context)[None] % model.spec.vocab_size
 
 
 @torch.no_grad()
 def _logits(model: GPT) -> Tensor:
+    """Return the model's logits for one fixed sequence, in evaluation mode."""
     return model.eval().logits(_ids(model))

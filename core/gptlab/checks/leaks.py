@@ -1,4 +1,4 @@
-"""The checks for a model that sees what it must predict, and so would win any comparison."""
+"""Checks for a leak: a model that sees what it must predict would win any comparison."""
 
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -15,35 +15,41 @@ from gptlab.model.modifier import modifiers_of
 from gptlab.model.patching import wrap_method
 from gptlab.model.slots import Extras
 
-Part = tuple[slice, slice]
-"""Rows and times of a batch."""
+Region = tuple[slice, slice]
+"""An index into a (batch, time) tensor."""
 _ALL = slice(None)
 
 
-def _leak(subject: TinyModel, cuts: list[tuple[Part, Part]]) -> str | None:
-    """The mode in which outputs in the first part of a cut depend on inputs in its second."""
-    ids = subject.ids("leak")
+def _leaking_mode(tiny: TinyModel, cuts: list[tuple[Region, Region]]) -> str | None:
+    """Return the mode, evaluation or training, in which the model leaks, or None if it does not.
+
+    Each cut is a region of the outputs, and a region of the inputs that those must not depend on.
+    """
+    ids = tiny.ids("leak")
     for mode in ("evaluation", "training"):
         training = mode == "training"
         for seen, hidden in cuts:
             other = ids.clone()
-            other[hidden] = (ids[hidden] + 1 + subject.ids("other")[hidden] // 2) % TINY_VOCAB_SIZE
+            other[hidden] = (ids[hidden] + 1 + tiny.ids("other")[hidden] // 2) % TINY_VOCAB_SIZE
             # Fresh models, so that state kept by one pass cannot pass for a leak.
             before, after = (
-                seeded_logits(subject.randomized().train(training), x) for x in (ids, other)
+                seeded_logits(tiny.randomized().train(training), x) for x in (ids, other)
             )
-            model = subject.randomized(dropout=0.1).train(training)
+            model = tiny.randomized(dropout=0.1).train(training)
             # Noise from a generator of the plugin's own changes the outputs for the same ids too.
             depends = differ(before[seen], after[seen]) and not differ(
-                before, seeded_logits(subject.randomized().train(training), ids)
+                before, seeded_logits(tiny.randomized().train(training), ids)
             )
-            if depends or _gradient(model, ids, seen)[hidden].any():
+            if depends or _influential_inputs(model, ids, seen)[hidden].any():
                 return mode
     return None
 
 
-def _gradient(model: GPT, ids: Tensor, outputs: Part) -> Tensor:
-    """Of some outputs by every token's embedding. It shows a leak of any size, unless detached."""
+def _influential_inputs(model: GPT, ids: Tensor, outputs: Region) -> Tensor:
+    """Return a mask of the token embeddings' entries on which the logits in `outputs` depend.
+
+    It uses the gradient, which shows a leak of any size unless the leak is detached.
+    """
     embedded: list[Tensor] = []
     model.embedding.register_forward_hook(lambda *call: embedded.append(Extras().take(call[2])))
     total = model.logits(ids)[outputs].square().sum()
@@ -52,57 +58,62 @@ def _gradient(model: GPT, ids: Tensor, outputs: Part) -> Tensor:
     return gradient.abs() > 1e-6 * gradient.abs().max()
 
 
-def future(subject: TinyModel) -> str | None:
-    last = subject.context - 1
+def check_future(tiny: TinyModel) -> str | None:
+    """Return what is wrong if an output depends on later tokens of its sequence."""
+    last = tiny.context - 1
     cuts = [((_ALL, slice(cut)), (_ALL, slice(cut, None))) for cut in (1, last // 2, last)]
-    mode = _leak(subject, cuts)
+    mode = _leaking_mode(tiny, cuts)
     return mode and (
         f"In {mode} mode, an output depends on later tokens. Look at the causal mask, and at any "
         "mean, softmax, convolution or capacity limit that runs over time."
     )
 
 
-def other_rows(subject: TinyModel) -> str | None:
+def check_other_sequences(tiny: TinyModel) -> str | None:
+    """Return what is wrong if an output depends on another sequence in the batch."""
     first, rest = (slice(1), _ALL), (slice(1, None), _ALL)
-    mode = _leak(subject, [(first, rest), (rest, first)])
+    mode = _leaking_mode(tiny, [(first, rest), (rest, first)])
     return mode and (
-        f"In {mode} mode, an output depends on other rows of the batch. Look for batch statistics, "
-        "a reshape that mixes rows, or routing in which rows compete."
+        f"In {mode} mode, an output depends on other sequences of the batch. Look for batch "
+        "statistics, a reshape that mixes sequences, or routing in which they compete."
     )
 
 
-def target(subject: TinyModel) -> str | None:
-    window = torch.cat([subject.ids("target"), subject.ids("end")[:, :1]], dim=1)
-    ids, targets, _ = Batch.from_sequences(window)
-    first, again = (_given_targets(subject, ids, targets) for _ in range(2))
+def check_target(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the loss lets the model see the targets that it must predict."""
+    sequences = torch.cat([tiny.ids("target"), tiny.ids("end")[:, :1]], dim=1)
+    ids, targets, _ = Batch.from_sequences(sequences)
+    first, again = (_trace_loss(tiny, ids, targets) for _ in range(2))
     if differ(first.logits_after, again.logits_after):
-        return None  # noise of its own, which nothing can be told from
-    other = _given_targets(subject, ids, (targets + 1) % TINY_VOCAB_SIZE)
+        return None  # the model has its own randomness, so the comparisons below would mean nothing
+    other = _trace_loss(tiny, ids, (targets + 1) % TINY_VOCAB_SIZE)
     if differ(first.logits_after, other.logits_after) or differ(*first.reported_and_true):
         return (
             "The logits, or the loss that is reported, depend on the targets that were given. "
             "A loss must keep nothing that the head or the model reads."
         )
-    changed, place = window.clone(), subject.context // 2 + 1
-    changed[:, place] = (window[:, place] + 1) % TINY_VOCAB_SIZE
+    changed, place = sequences.clone(), tiny.context // 2 + 1
+    changed[:, place] = (sequences[:, place] + 1) % TINY_VOCAB_SIZE
     batch = Batch.from_sequences(changed)
-    other = _given_targets(subject, batch.inputs, batch.targets)
+    other = _trace_loss(tiny, batch.inputs, batch.targets)
     calls = zip(first.predictions, again.predictions, other.predictions, strict=False)
-    for (hidden, wanted), (repeated, _), (other_hidden, other_wanted) in calls:
-        if wanted.shape != other_wanted.shape or differ(hidden, repeated):
+    for (hidden, expected), (repeated, _), (other_hidden, other_expected) in calls:
+        if expected.shape != other_expected.shape or differ(hidden, repeated):
             continue
-        rows = torch.isin(wanted, window[:, place]) & (
-            other_wanted == (wanted + 1) % TINY_VOCAB_SIZE
+        affected = torch.isin(expected, sequences[:, place]) & (
+            other_expected == (expected + 1) % TINY_VOCAB_SIZE
         )
-        if rows.sum() >= len(window) and differ(hidden[rows], other_hidden[rows]):
+        if affected.sum() >= len(sequences) and differ(hidden[affected], other_hidden[affected]):
             return (
-                "A state that the loss sends through the head has seen the very token that it "
+                "A hidden state that the loss sends through the head has seen the token that it "
                 "must predict. Look at how the targets are shifted."
             )
     return None
 
 
-class _Trained(NamedTuple):
+class _LossTrace(NamedTuple):
+    """What a model did when it was given targets."""
+
     reported_and_true: tuple[Tensor, Tensor]
     logits_after: Tensor
     predictions: list[tuple[Tensor, Tensor]]
@@ -110,34 +121,41 @@ class _Trained(NamedTuple):
 
 
 @torch.no_grad()
-def _given_targets(subject: TinyModel, ids: Tensor, targets: Tensor) -> _Trained:
-    """A fresh model that is shown them in training, and then in validation."""
-    model, predictions = subject.randomized().train(), []
+def _trace_loss(tiny: TinyModel, ids: Tensor, targets: Tensor) -> _LossTrace:
+    """Give targets to a new model in training and then in evaluation, and record what it does."""
+    model, predictions = tiny.randomized().train(), []
+    logit_calls: list[tuple[Tensor, Tensor]] = []
 
-    made: list[tuple[Tensor, Tensor]] = []
+    class RecordingPrediction(Prediction):
+        """A Prediction that records the hidden states that a loss sends through the head."""
 
-    class Spy(Prediction):
         def logits(self, hidden: Tensor) -> Tensor:
-            made.append((hidden.detach(), super().logits(hidden).detach().requires_grad_()))
-            return made[-1][1]
+            """Record `hidden` and its logits, and return those as a leaf of the graph."""
+            logit_calls.append((hidden.detach(), super().logits(hidden).detach().requires_grad_()))
+            return logit_calls[-1][1]
 
         def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+            """Record `hidden` and its targets, and return their cross-entropy."""
             predictions.append((hidden.detach(), targets))
             return super().cross_entropy(hidden, targets)
 
     with ExitStack() as stack, torch.enable_grad():
         for modifier in modifiers_of(model.loss):
-            spying = wrap_method(modifier, "on_prediction", lambda f, p: f(Spy(**vars(p))))
-            stack.enter_context(spying)
+            recording = wrap_method(
+                modifier, "on_prediction", lambda f, p: f(RecordingPrediction(**vars(p)))
+            )
+            stack.enter_context(recording)
         reseed(0)
         terms = model(ids, targets).losses.values()
-        for hidden, logits in made:
-            # A row's target is the token whose logit the loss most wants to raise.
-            (pull,) = torch.autograd.grad(sum(terms, 0 * logits.sum()), logits, retain_graph=True)
-            predictions.append((hidden, pull.argmin(-1)))
+        for hidden, logits in logit_calls:
+            # A position's target is the token whose logit the loss most wants to raise.
+            (gradient,) = torch.autograd.grad(
+                sum(terms, 0 * logits.sum()), logits, retain_graph=True
+            )
+            predictions.append((hidden, gradient.argmin(-1)))
     before = seeded_logits(model.eval(), ids)
     reseed(0)
     reported, after = model(ids, targets).value, seeded_logits(model, ids)
-    # A model that changes with every call has no true loss to hold it to.
+    # A model that changes with every call has no true loss to compare with.
     true = reported if differ(before, after) else F.cross_entropy(after.mT, targets)
-    return _Trained((reported, true), after, predictions)
+    return _LossTrace((reported, true), after, predictions)

@@ -1,4 +1,4 @@
-"""Running every check on a variant."""
+"""`run-exp check`: choosing the variants to check, and running every check on each."""
 
 import dataclasses
 import traceback
@@ -25,6 +25,8 @@ ONLY_WARN = ("positions", "initial-loss", "overfit")
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check on one variant."""
+
     variant: str
     check: str
     status: Literal["passed", "warning", "failed"]
@@ -36,41 +38,50 @@ class Finding:
 def check(
     *variants: str | Variant, plugins: Iterable[Plugin] = (), **settings: Any
 ) -> list[Finding]:
-    """`run-exp check`. A variant is a record, a name, A+B or SLOT=NAME. `settings` are flags."""
+    """Check variants for common bugs, as `run-exp check` does, and return the findings.
+
+    A variant is a `Variant`, a name, `A+B` or `SLOT=NAME`. `settings` are flags.
+    """
     given = [variant for variant in variants if isinstance(variant, Variant)]
     registry = load_registry(plugins)
     if unloaded := [variant for variant in given if variant not in list(registry)]:
         registry = load_registry([*as_plugins(plugins), *unloaded])
     options = parse_overrides(settings, registry)
-    where = {key: options.pop(key) for key in keys_of(DeviceConfig) if key in options}
-    machine = Machine.choose(parse_into(DeviceConfig, {"device": "cpu"} | where))
-    subjects = [_subject(registry, options, variant) for variant in given]
+    device_options = {key: options.pop(key) for key in keys_of(DeviceConfig) if key in options}
+    machine = Machine.choose(parse_into(DeviceConfig, {"device": "cpu"} | device_options))
+    tiny_models = [_tiny_model_for(registry, options, variant) for variant in given]
     for name in (name for name in variants if isinstance(name, str)):
-        subjects += _find(name, registry, options)
-    subjects = subjects or _by_default(registry, options)
+        tiny_models += _tiny_models_named(name, registry, options)
+    tiny_models = tiny_models or _default_tiny_models(registry, options)
     # A mistake in the options is the caller's, not the variant's.
     used = [
-        variant for each in subjects for variant in each.config().variants + (each.built() or [])
+        variant
+        for each in tiny_models
+        for variant in each.config().variants + (each.variants_in_use() or [])
     ]
-    for key in (key for key in options if registry.owners.get(key) not in (None, *used)):
-        raise GptlabError(f"{flag(key)} belongs to no variant that is being checked.")
-    findings = [finding for subject in subjects for finding in run_checks(subject)]
-    if where and not machine.is_accelerator:
+    unused = [key for key in options if registry.owners.get(key) not in (None, *used)]
+    if unused:
+        raise GptlabError(f"{flag(unused[0])} belongs to no variant that is being checked.")
+    findings = [finding for tiny in tiny_models for finding in run_checks(tiny)]
+    if device_options and not machine.is_accelerator:
         note("The device is the CPU, so there is nothing to compare with the CPU.")
-    return findings + (_on_device(machine, subjects) if machine.is_accelerator else [])
+    return findings + (_check_on_device(machine, tiny_models) if machine.is_accelerator else [])
 
 
-def _on_device(machine: Machine, subjects: Sequence[TinyModel]) -> list[Finding]:
-    """No variant is blamed for what GPT-2 gets wrong there too."""
+def _check_on_device(machine: Machine, tiny_models: Sequence[TinyModel]) -> list[Finding]:
+    """Compare each tiny model on an accelerator with the CPU, unless plain GPT-2 fails there."""
     name = str(machine.device)
-    if problem := faulty_device(machine, subjects[0].registry, head_size=64, context=32):
+    if problem := faulty_device(machine, tiny_models[0].registry, head_size=64, context=32):
         return [Finding(name, "device", "failed", problem)]
-    moved = (dataclasses.replace(subject, machine=machine) for subject in subjects)
-    return [Finding(name, "device", "passed"), *(_run("device", disagreement, s) for s in moved)]
+    moved = (dataclasses.replace(tiny, machine=machine) for tiny in tiny_models)
+    return [
+        Finding(name, "device", "passed"),
+        *(_run_check("device", disagreement, s) for s in moved),
+    ]
 
 
-def _subject(registry: Registry, options: Mapping[str, Any], variant: Variant) -> TinyModel:
-    """It joins the stack that the flags give its slot, in the place of any rival."""
+def _tiny_model_for(registry: Registry, options: Mapping[str, Any], variant: Variant) -> TinyModel:
+    """Return a tiny model with `options` and with `variant`, which replaces or joins its slot's."""
     slot = variant.slot
     choices = [*parse_choices(options[slot])] if slot in options else []
     if variant.name not in (choice.name for choice in choices):
@@ -78,11 +89,14 @@ def _subject(registry: Registry, options: Mapping[str, Any], variant: Variant) -
             choices = [c for c in choices if c.layers or is_modifier(registry.get(slot, c.name))]
         choices.append(Choice(variant.name))
     settings = {**options, slot: join_choices(*choices)}
-    return TinyModel(registry, {**TINY_SHAPE, "layers": _depth(settings)}, settings, variant)
+    return TinyModel(registry, {**TINY_SHAPE, "layers": _min_layers(settings)}, settings, variant)
 
 
-def _depth(settings: Mapping[str, Any]) -> int:
-    """The least that has a layer for every choice. It is even, for stacks that pair layers."""
+def _min_layers(settings: Mapping[str, Any]) -> int:
+    """Return the fewest layers in which every `@` of the settings selects a layer.
+
+    The number is even, for stacks that pair their layers.
+    """
     choices = [
         choice for slot in SLOTS if slot in settings for choice in parse_choices(settings[slot])
     ]
@@ -91,7 +105,10 @@ def _depth(settings: Mapping[str, Any]) -> int:
     return next(fitting, depths[0])
 
 
-def _find(text: str, registry: Registry, options: Mapping[str, Any]) -> list[TinyModel]:
+def _tiny_models_named(
+    text: str, registry: Registry, options: Mapping[str, Any]
+) -> list[TinyModel]:
+    """Return a tiny model for each variant that `text` names, such as `attn=gqa+window`."""
     slot, _, value = text.rpartition("=")
     names = [choice.name for choice in parse_choices(value)]
     slots = [s for s in SLOTS if key_of(slot) in (s, "") and all((s, n) in registry for n in names)]
@@ -100,52 +117,66 @@ def _find(text: str, registry: Registry, options: Mapping[str, Any]) -> list[Tin
         wrong = next((name for name in names if name not in known), text)
         raise unknown_name_error("variant", wrong, known, "\n".join(registry.failures))
     return [
-        _subject(registry, {**options, **_stack(slot, value)}, registry.get(slot, name))
+        _tiny_model_for(
+            registry, {**options, **_stack_setting(slot, value)}, registry.get(slot, name)
+        )
         for slot in slots
         for name in dict.fromkeys(names)
     ]
 
 
-def _stack(slot: str, value: str) -> dict[str, str]:
-    """The setting, unless it is one plain name."""
+def _stack_setting(slot: str, value: str) -> dict[str, str]:
+    """Return `{slot: value}` if `value` stacks variants or names layers, or else an empty dict."""
     return {slot: value} if "+" in value or "@" in value else {}
 
 
-def _by_default(registry: Registry, options: Mapping[str, Any]) -> list[TinyModel]:
-    """The outside variants and those that the flags stack, or else all that the flags allow."""
+def _default_tiny_models(registry: Registry, options: Mapping[str, Any]) -> list[TinyModel]:
+    """Return the tiny models to check when the user names no variant.
+
+    They are for the user's plugins and the variants that `options` stack. If there are none, they
+    are for every built-in variant that works with `options`.
+    """
     stacked = [
         registry.get(slot, choice.name)
         for slot in SLOTS
-        if _stack(slot, options.get(slot, ""))
+        if _stack_setting(slot, options.get(slot, ""))
         for choice in parse_choices(options[slot])
     ]
     outside = [variant for variant in registry if registry.origin(variant).name != "gptlab"]
     if chosen := [*dict.fromkeys([*outside, *stacked])]:
-        return [_subject(registry, options, variant) for variant in chosen]
-    subjects = [_subject(registry, options, variant) for variant in registry]
+        return [_tiny_model_for(registry, options, variant) for variant in chosen]
+    tiny_models = [_tiny_model_for(registry, options, variant) for variant in registry]
     return [
         each
-        for each in subjects
-        if not (options and each.built() and check_modifiers(each.fresh()))
+        for each in tiny_models
+        if not (options and each.variants_in_use() and check_modifiers(each.initialised()))
     ]
 
 
-def run_checks(subject: TinyModel, names: Collection[str] = CHECKS) -> list[Finding]:
-    # `effect` compares with the model less the variant, and a default or an inner one stays in it.
-    less = subject.without(subject.variant)
-    stays = "effect" in names and subject.variant in (less.built() or less.config().variants)
+def run_checks(tiny: TinyModel, names: Collection[str] = CHECKS) -> list[Finding]:
+    """Run the named checks on a tiny model, on the CPU, and return their findings."""
+    # `effect` compares with the model without the variant. A default, or a variant that another
+    # one builds, cannot be removed.
+    without = tiny.without(tiny.variant)
+    if "effect" in names and tiny.variant in (
+        without.variants_in_use() or without.config().variants
+    ):
+        names = [name for name in names if name != "effect"]
     with CPU.active(), fork_python_rng():
-        return [_run(n, CHECKS[n], subject) for n in names if n != "effect" or not stays]
+        return [_run_check(name, CHECKS[name], tiny) for name in names]
 
 
-def _run(name: str, problem_of: Callable[[TinyModel], str | None], subject: TinyModel) -> Finding:
-    variant = subject.variant
+def _run_check(
+    name: str, check_function: Callable[[TinyModel], str | None], tiny: TinyModel
+) -> Finding:
+    """Run one check. An exception becomes a failed finding that names the plugin's line."""
+    variant = tiny.variant
     try:
-        message = problem_of(subject)
+        message = check_function(tiny)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        homes = {str(file) for v in subject.registry for file in subject.registry.origin(v).files}
-        frame = [frames[-1], *(f for f in frames if f.filename in homes)][-1]
+        plugin_files = {str(file) for v in tiny.registry for file in tiny.registry.origin(v).files}
+        frame = [frames[-1], *(f for f in frames if f.filename in plugin_files)][-1]
         message = f"It raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
         return Finding(variant.name, name, "failed", message, raised=True)
     if message is None:

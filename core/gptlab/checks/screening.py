@@ -1,4 +1,4 @@
-"""Checking the variants of a config as it has them, once for each version of their source."""
+"""Checking the variants of a run or a study, in the combination and with the options used."""
 
 import dataclasses
 import itertools
@@ -36,36 +36,49 @@ FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
 
 
 @dataclass(frozen=True)
-class _Cached:
+class _CachedFindings:
+    """The content of a file in the cache of screening results."""
+
     failed: list[Finding]
 
 
-def screen(config: Config, checks: Sequence[str], again: bool = False) -> list[Finding]:
-    """Those of `checks` that fail."""
-    (subject, *further), code = _subjects(config), code_fingerprints(config)
-    own_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
-    tried = [each.shape for each in (subject, *further)]
-    key = fingerprint(checks, code, tried, subject.choices, own_code, torch.__version__)
-    path, is_lasting = cache_dir() / "screened" / f"{key}.json", None not in code.values()
-    if is_lasting and not again:
+def screen(config: Config, checks: Sequence[str], ignore_cache: bool = False) -> list[Finding]:
+    """Run the named `checks` on small versions of the config's model, and return the failures.
+
+    Results are cached on disk until a variant's source changes.
+    """
+    (tiny, *larger), code = _tiny_models_for(config), code_fingerprints(config)
+    check_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
+    shapes = [each.shape for each in (tiny, *larger)]
+    key = fingerprint(checks, code, shapes, tiny.choices, check_code, torch.__version__)
+    path, can_cache = cache_dir() / "screened" / f"{key}.json", None not in code.values()
+    if can_cache and not ignore_cache:
         with suppress(GptlabError):  # absent, or damaged since
-            return read_dataclass(_Cached, path).failed
+            return read_dataclass(_CachedFindings, path).failed
     suspects = [v for v in config.variants if config.registry.origin(v) != core_origin()]
     names = ", ".join(variant.name for variant in suspects) or "the model"
     note(f"Checking {names} for {'leaks' if checks == LEAKS else 'other faults'}.")
-    failed = [f for name in checks if name != "effect" for f in _failures(name, subject, suspects)]
+    failed = [
+        f for name in checks if name != "effect" for f in _blamed_failures(name, tiny, suspects)
+    ]
     if "effect" in checks:
-        failed += [f for variant in suspects for f in _idle(variant, [subject, *further])]
-    for each, name in itertools.product(further, checks if checks == LEAKS else ()):
-        failed = failed or [f for f in _failures(name, each, suspects) if not f.raised]
-    if is_lasting and not any(finding.raised for finding in failed):
-        with suppress(GptlabError):  # it is only a saving
-            write_record(path, _Cached(failed))
+        failed += [
+            f for variant in suspects for f in _check_effect_in_any_shape(variant, [tiny, *larger])
+        ]
+    if checks == LEAKS:
+        for each, name in itertools.product(larger, checks):
+            failed = failed or [f for f in _blamed_failures(name, each, suspects) if not f.raised]
+    if can_cache and not any(finding.raised for finding in failed):
+        with suppress(GptlabError):  # the cache only saves time
+            write_record(path, _CachedFindings(failed))
     return failed
 
 
-def _subjects(config: Config) -> list[TinyModel]:
-    """Small models with all its choices: a leak may lie behind one option, or need two variants."""
+def _tiny_models_for(config: Config) -> list[TinyModel]:
+    """Return a small model with all of the config's variants, then deeper and longer ones.
+
+    A leak may need one particular option, or two variants together.
+    """
     settings, registry = config.settings, config.registry
     model_keys = set(keys_of(ModelConfig)) - {*SHAPE, "dropout"}
     choices = {
@@ -73,80 +86,84 @@ def _subjects(config: Config) -> list[TinyModel]:
         for key, value in settings.items()
         if key in model_keys or key in registry.owners or registry.options[key].slot
     }
-    own = {key: settings[key] for key in SHAPE}
-    short = own | {"layers": min(own["layers"], 4), "context": max(4, min(own["context"], 256))}
-    # With its own heads, for which options such as the K/V heads were chosen.
-    narrow = short | {"width": 8 * own["heads"]}
-    shapes = [narrow, narrow | {"layers": own["layers"]}, short, own]
-    subjects = [TinyModel(registry, shape, choices, config.variants[0]) for shape in shapes]
-    # Unless a variant cannot be built so small, or comes only in a deeper model.
-    subject = next((s for s in subjects if s.built() == config.variants), subjects[-1])
-    # A leak may lie only in a deep layer or far into the window. Both at once would be slow.
-    deep = {"layers": own["layers"], "context": min(short["context"], 32)}
-    long = {"layers": min(own["layers"], 2), "context": min(own["context"], 1024)}
-    further = [
-        dataclasses.replace(subject, shape={**subject.shape, **shape})
+    full = {key: settings[key] for key in SHAPE}
+    short = full | {"layers": min(full["layers"], 4), "context": max(4, min(full["context"], 256))}
+    # The number of heads is kept, since options such as the K/V heads were chosen for it.
+    narrow = short | {"width": 8 * full["heads"]}
+    shapes = [narrow, narrow | {"layers": full["layers"]}, short, full]
+    tiny_models = [TinyModel(registry, shape, choices, config.variants[0]) for shape in shapes]
+    # Take the smallest shape in which every variant can be built and is present.
+    tiny = next((s for s in tiny_models if s.variants_in_use() == config.variants), tiny_models[-1])
+    # A leak may lie only in a deep layer or far into the sequence. Both at once would be slow.
+    deep = {"layers": full["layers"], "context": min(short["context"], 32)}
+    long = {"layers": min(full["layers"], 2), "context": min(full["context"], 1024)}
+    larger = [
+        dataclasses.replace(tiny, shape={**tiny.shape, **shape})
         for shape in (deep, long)
-        if any(shape[key] > subject.shape[key] for key in shape)
+        if any(shape[key] > tiny.shape[key] for key in shape)
     ]
-    return [subject, *further]
+    return [tiny, *larger]
 
 
-def _idle(variant: Variant, subjects: Sequence[TinyModel]) -> list[Finding]:
-    """It may act only in a deep layer, or far into the window, so every shape is tried."""
+def _check_effect_in_any_shape(variant: Variant, tiny_models: Sequence[TinyModel]) -> list[Finding]:
+    """Return a failure if `variant` has no effect in any of the tiny models, or else nothing."""
     failed: list[Finding] = []
-    for subject in (each for each in subjects if each is subjects[0] or each.built()):
-        found = run_checks(dataclasses.replace(subject, variant=variant), ["effect"])
+    for tiny in (each for each in tiny_models if each is tiny_models[0] or each.variants_in_use()):
+        found = run_checks(dataclasses.replace(tiny, variant=variant), ["effect"])
         if all(finding.status == "passed" for finding in found):
             return []
         failed = failed or found
     return failed
 
 
-def _failures(name: str, subject: TinyModel, suspects: Sequence[Variant]) -> list[Finding]:
-    def failed(subject: TinyModel) -> list[Finding]:
-        return [finding for finding in run_checks(subject, [name]) if finding.status == "failed"]
+def _blamed_failures(name: str, tiny: TinyModel, suspects: Sequence[Variant]) -> list[Finding]:
+    """Run the check `name`. If it fails, return a finding for each suspect that is to blame."""
+
+    def failed(tiny: TinyModel) -> list[Finding]:
+        """Return the check's failure on `tiny` in a list, which is empty if it passes."""
+        return [finding for finding in run_checks(tiny, [name]) if finding.status == "failed"]
 
     # Each of these checks looks at the whole model, so blame those without which it passes.
-    found = failed(subject)
-    guilty = [v for v in suspects if found and not failed(subject.without(v))]
-    names = [variant.name for variant in guilty or suspects] or ["gptlab's own GPT-2"]
+    found = failed(tiny)
+    culprits = [v for v in suspects if found and not failed(tiny.without(v))]
+    names = [variant.name for variant in culprits or suspects] or ["gptlab's own GPT-2"]
     return [dataclasses.replace(finding, variant=name) for finding in found for name in names]
 
 
 def require_compatible(config: Config) -> None:
-    """Before a run, in a small model. Ignored positions only warn, as a release trains them."""
-    shapes = build_meta_model(config, vocab_size=2)
-    for doubt in _doubts(config, shapes):
-        note(f"Warning: {doubt}.")
-    if not needs_compatibility_check(shapes):
+    """Raise if the config's variants cannot work together, testing them in a small model.
+
+    Ignoring the position encoding only gives a warning, since earlier releases trained such models.
+    """
+    meta_model = build_meta_model(config, vocab_size=2)
+    for warning in config_warnings(config, meta_model):
+        note(f"Warning: {warning}.")
+    if not needs_compatibility_check(meta_model):
         return
-    subject = _subjects(config)[0]
+    tiny = _tiny_models_for(config)[0]
     with CPU.active(), fork_python_rng():
-        if problem := check_modifiers(subject.randomized()) or check_lr_multipliers(subject):
+        if problem := check_modifiers(tiny.randomized()) or check_lr_multipliers(tiny):
             raise GptlabError(problem)
-        if problem := check_position_used(subject.randomized()):
+        if problem := check_position_used(tiny.randomized()):
             note(f"Warning: {problem} A study would refuse this arm.")
 
 
-def config_warnings(config: Config) -> list[str]:
-    """What a config does beyond what it says."""
-    return _doubts(config, build_meta_model(config, vocab_size=2))
-
-
-def _doubts(config: Config, shapes: GPT) -> list[str]:
-    found = [*filter(None, [check_tied_embeddings(shapes)])]
-    has_fallen = config.given.get("lr") is None and config.model.width > FULL_LR_MAX_WIDTH
-    if has_fallen and {*lr_multipliers(shapes).values()} != {1}:
+def config_warnings(config: Config, meta_model: GPT | None = None) -> list[str]:
+    """Return warnings about side effects of a config's variants, such as untying the head."""
+    meta_model = meta_model or build_meta_model(config, vocab_size=2)
+    untied = check_tied_embeddings(meta_model)
+    found = [untied] if untied else []
+    lr_is_reduced = config.given.get("lr") is None and config.model.width > FULL_LR_MAX_WIDTH
+    if lr_is_reduced and {*lr_multipliers(meta_model).values()} != {1}:
         found.append(
-            f"--init {config.model.init} sets rates of its own, on top of a default --lr that "
-            "falls with the width (pass --lr)"
+            f"--init {config.model.init} sets its own learning rates, on top of a default --lr "
+            "that falls with the width (pass --lr)"
         )
     return found
 
 
 def find_leaks(config: Config) -> list[str] | None:
-    """The variants through which a token sees what it must predict. None if that is unknown."""
+    """Return the variants that let a token see its target, or None if the checks could not run."""
     failed = screen(config, LEAKS)
     leaks = [*dict.fromkeys(finding.variant for finding in failed if not finding.raised)]
     return leaks if leaks or not failed else None

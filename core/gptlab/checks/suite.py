@@ -1,4 +1,4 @@
-"""The checks. Each returns what is wrong and what to look at, or None."""
+"""The checks that `run-exp check` runs. Each returns a message if it fails, or else None."""
 
 import math
 import tempfile
@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.checks.compatibility import check_lr_multipliers, check_modifiers, check_position_used
-from gptlab.checks.leaks import future, other_rows, target
+from gptlab.checks.leaks import check_future, check_other_sequences, check_target
 from gptlab.checks.tiny_model import TINY_VOCAB_SIZE, TinyModel, differ, reseed, seeded_logits
 from gptlab.model.cache import Cache
 from gptlab.model.cost import cost_of
@@ -28,23 +28,26 @@ from gptlab.training.step import total_loss
 _NOT_FINITE = "Look for a root, a logarithm or a division at zero, or a query that sees no key."
 
 
-def combination(subject: TinyModel) -> str | None:
+def check_combination(tiny: TinyModel) -> str | None:
+    """Return what is wrong if one of the model's variants ignores or breaks another."""
     return (
-        check_modifiers(subject.randomized())
-        or check_lr_multipliers(subject)
-        or check_position_used(subject.randomized())
+        check_modifiers(tiny.randomized())
+        or check_lr_multipliers(tiny)
+        or check_position_used(tiny.randomized())
     )
 
 
-def positions(subject: TinyModel) -> str | None:
-    if check_position_used(subject.randomized()):
-        return None  # `combination` has failed on it
-    return check_position_used(subject.randomized(), ("transform", "bias"))
+def check_positions(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the attention would ignore a rotation or a bias from --pos."""
+    if check_position_used(tiny.randomized()):
+        return None  # `check_combination` reports this
+    return check_position_used(tiny.randomized(), ("transform", "bias"))
 
 
 @torch.no_grad()
-def cache(subject: TinyModel) -> str | None:
-    model, ids, store = subject.randomized().eval(), subject.ids("cache"), Cache(subject.context)
+def check_cache(tiny: TinyModel) -> str | None:
+    """Return what is wrong if decoding with the KV cache gives other logits than one full pass."""
+    model, ids, store = tiny.randomized().eval(), tiny.ids("cache"), Cache(tiny.context)
     chunks = [chunk for chunk in ids.tensor_split([5, 6, 9, 10], dim=1) if chunk.numel()]
     if differ(torch.cat([model.logits(chunk, store) for chunk in chunks], 1), model.logits(ids)):
         return (
@@ -56,50 +59,57 @@ def cache(subject: TinyModel) -> str | None:
 
 
 @torch.no_grad()
-def loss_rows(subject: TinyModel) -> str | None:
-    targets = subject.ids("targets").flatten()
+def check_loss_rows(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the loss changes when its logits are passed in chunks."""
+    targets = tiny.ids("targets").flatten()
     logits = torch.randn(len(targets), TINY_VOCAB_SIZE, generator=generator_for("check", "logits"))
     logits[: len(logits) // 2] *= 3
 
-    def mean(rows: slice) -> Tensor:
+    def mean_loss(rows: slice) -> Tensor:
+        """Return the total training loss of some rows of the logits."""
         reseed(0)
-        output = Extras().attach(subject.randomized().loss(logits[rows].clone(), targets[rows]))
+        output = Extras().attach(tiny.randomized().loss(logits[rows].clone(), targets[rows]))
         total: Tensor = sum(output.losses.values(), output.value.mean())
         return total
 
     halves = slice(len(logits) // 2), slice(len(logits) // 2, None)
-    if differ(mean(slice(None)), (mean(halves[0]) + mean(halves[1])) / 2):
+    if differ(mean_loss(slice(None)), (mean_loss(halves[0]) + mean_loss(halves[1])) / 2):
         return (
-            "A row's loss depends on other rows, or on chance, and a CPU passes only a few rows at "
-            "a time. For the whole batch, use prediction.logits in a modifier's on_prediction."
+            "A token's loss depends on other tokens, or on chance, and on a CPU the loss gets only "
+            "a few tokens at a time. For the whole batch, use prediction.logits in a modifier's "
+            "on_prediction."
         )
     return None
 
 
-def _backward(model: GPT, subject: TinyModel) -> Tensor:
-    output = model.train()(subject.ids("inputs", rows=16), subject.ids("targets", rows=16))
+def _backward(model: GPT, tiny: TinyModel) -> Tensor:
+    """Run a forward and a backward pass on random tokens, and return the total loss."""
+    output = model.train()(tiny.ids("inputs", batch_size=16), tiny.ids("targets", batch_size=16))
     total = total_loss(output)
     total.backward()
     return total
 
 
-def gradients(subject: TinyModel) -> str | None:
-    model = subject.randomized()
+def check_gradients(tiny: TinyModel) -> str | None:
+    """Return what is wrong if a parameter's gradient is not finite, or is always zero."""
+    model = tiny.randomized()
     for seed in range(16):  # one pass may leave a layer out by chance
         reseed(seed)
-        _backward(model, subject)
+        _backward(model, tiny)
         found = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
         if any(not grad.isfinite().all() for grad in found.values() if grad is not None):
             return f"A gradient is not finite. {_NOT_FINITE}"
-        if not (dead := [name for name, grad in found.items() if grad is None or not grad.any()]):
+        dead = [name for name, grad in found.items() if grad is None or not grad.any()]
+        if not dead:
             return None
     return (
         f"No gradient reaches {short_list(dead, 3)}. Look for an unused layer, a detach or argmax."
     )
 
 
-def randomness(subject: TinyModel) -> str | None:
-    model, ids = subject.randomized(dropout=0.1).eval(), subject.ids("randomness")
+def check_randomness(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the model's output in evaluation mode depends on the random seed."""
+    model, ids = tiny.randomized(dropout=0.1).eval(), tiny.ids("randomness")
     first, *others = (seeded_logits(model, ids, seed) for seed in range(4))
     if any(not torch.allclose(first, other, rtol=0, atol=0, equal_nan=True) for other in others):
         return (
@@ -109,8 +119,9 @@ def randomness(subject: TinyModel) -> str | None:
     return None
 
 
-def start(subject: TinyModel) -> str | None:
-    loss, uniform = initial_loss(subject.fresh()), math.log(TINY_VOCAB_SIZE)
+def check_initial_loss(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the untrained model's loss is far from ln(vocabulary size)."""
+    loss, uniform = initial_loss(tiny.initialised()), math.log(TINY_VOCAB_SIZE)
     if not abs(loss - uniform) < 0.3:
         return (
             f"The untrained loss is {loss:.2f}, not near ln(vocabulary) = {uniform:.2f}. "
@@ -119,10 +130,11 @@ def start(subject: TinyModel) -> str | None:
     return None
 
 
-def bf16(subject: TinyModel) -> str | None:
-    model = subject.randomized()
+def check_bf16(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the loss or a gradient is not finite under bf16 autocast."""
+    model = tiny.randomized()
     with torch.autocast("cpu", torch.bfloat16):
-        total = _backward(model, subject)
+        total = _backward(model, tiny)
     values = [total, *(p.grad for p in model.parameters() if p.grad is not None)]
     if not all(value.isfinite().all() for value in values):
         return (
@@ -132,17 +144,18 @@ def bf16(subject: TinyModel) -> str | None:
     return None
 
 
-def reload(subject: TinyModel) -> str | None:
-    ids = subject.ids("reload")
-    saved, loaded = (subject.trainer(subject.randomized(seed=seed)) for seed in (0, 1))
-    subject.train(saved, steps=2)
+def check_reload(tiny: TinyModel) -> str | None:
+    """Return what is wrong if a checkpoint does not restore the model or its training exactly."""
+    ids = tiny.ids("reload")
+    saved, loaded = (tiny.trainer(tiny.randomized(seed=seed)) for seed in (0, 1))
+    tiny.train(saved, steps=2)
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(Path(folder, "checkpoint"), saved, Progress())
         load_checkpoint(Path(folder, "checkpoint"), loaded)
     if differ(*(seeded_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
         return "Saving and loading changes the outputs. Keep all state in parameters or buffers."
     for trainer in (saved, loaded):
-        subject.train(trainer, steps=2)
+        tiny.train(trainer, steps=2)
     if differ(*(seeded_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
         return (
             "Training goes on differently after loading. Keep state in buffers or optimizer.state."
@@ -151,11 +164,13 @@ def reload(subject: TinyModel) -> str | None:
 
 
 def _grouped_flops(rows: Any, weights: Any, *_: Any, **__: Any) -> int:
+    """Return the FLOPs of a grouped matrix product, given the shapes of its two operands."""
     return 2 * math.prod(rows) * int(weights[-1])
 
 
-def flops(subject: TinyModel) -> str | None:
-    model, ids = subject.randomized().train(), subject.ids("flops")
+def check_flops(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the model's declared FLOPs differ from those that torch counts."""
+    model, ids = tiny.randomized().train(), tiny.ids("flops")
     unknown_to_torch = {torch.ops.aten._grouped_mm: _grouped_flops}
     # The CPU's fused attention would count as nothing.
     with (
@@ -163,7 +178,7 @@ def flops(subject: TinyModel) -> str | None:
         FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter,
         torch.no_grad(),  # or the chunked loss would compute its gradients too
     ):
-        model(ids, subject.ids("targets"))
+        model(ids, tiny.ids("targets"))
     counted, declared = counter.get_total_flops() / ids.numel(), cost_of(model).flops_per_token / 3
     if abs(counted - declared) > 0.01 * counted:
         return (
@@ -174,8 +189,9 @@ def flops(subject: TinyModel) -> str | None:
     return None
 
 
-def overfit(subject: TinyModel) -> str | None:
-    loss = subject.train(subject.trainer(subject.fresh()), steps=40)
+def check_overfit(tiny: TinyModel) -> str | None:
+    """Return what is wrong if the model cannot overfit one batch in 40 steps."""
+    loss = tiny.train(tiny.trainer(tiny.initialised()), steps=40)
     if not math.isfinite(loss):
         return f"The loss on one batch is not finite within 40 steps. {_NOT_FINITE}"
     if loss >= math.log(TINY_VOCAB_SIZE) / 2:
@@ -186,37 +202,38 @@ def overfit(subject: TinyModel) -> str | None:
     return None
 
 
-def effect(subject: TinyModel) -> str | None:
+def check_effect(tiny: TinyModel) -> str | None:
+    """Return what is wrong if a few steps give the same model with the variant as without."""
     outputs = []
-    for each in (subject, subject.without(subject.variant)):
+    for each in (tiny, tiny.without(tiny.variant)):
         trainer = each.trainer(each.randomized())
         each.train(trainer, steps=6)
-        outputs.append(seeded_logits(trainer.model.eval(), subject.ids("effect")))
+        outputs.append(seeded_logits(trainer.model.eval(), tiny.ids("effect")))
     # A loss acts only through the gradient, and a light one would need many steps to show.
-    tolerance = 1e-5 if subject.variant.slot == "loss" else 1e-3
+    tolerance = 1e-5 if tiny.variant.slot == "loss" else 1e-3
     if torch.allclose(outputs[0], outputs[1], rtol=0, atol=tolerance):
         return (
             "After a few steps the model is the same as without this variant. Look for a result "
             "that is never used, or an override with the wrong name. If it acts only in longer "
-            "windows or deeper models, pass --context or --layers."
+            "sequences or deeper models, pass --context or --layers."
         )
     return None
 
 
 CHECKS: dict[str, Callable[[TinyModel], str | None]] = {
-    "future": future,
-    "other-rows": other_rows,
-    "target": target,
-    "combination": combination,
-    "positions": positions,
-    "cache": cache,
-    "loss-rows": loss_rows,
-    "gradients": gradients,
-    "randomness": randomness,
-    "initial-loss": start,
-    "bf16": bf16,
-    "reload": reload,
-    "flops": flops,
-    "overfit": overfit,
-    "effect": effect,
+    "future": check_future,
+    "other-rows": check_other_sequences,
+    "target": check_target,
+    "combination": check_combination,
+    "positions": check_positions,
+    "cache": check_cache,
+    "loss-rows": check_loss_rows,
+    "gradients": check_gradients,
+    "randomness": check_randomness,
+    "initial-loss": check_initial_loss,
+    "bf16": check_bf16,
+    "reload": check_reload,
+    "flops": check_flops,
+    "overfit": check_overfit,
+    "effect": check_effect,
 }

@@ -32,24 +32,28 @@ CPU = Machine(torch.device("cpu"), "fp32", threads=1)
 
 @dataclass(frozen=True)
 class TinyModel:
+    """The settings of a tiny GPT that contains a variant, with helpers to build and train it."""
+
     registry: Registry
     shape: Mapping[str, Any]
     choices: Mapping[str, Any]
-    """The variants, and their options."""
+    """The settings that select variants, and those variants' options."""
     variant: Variant
-    """The one that is being checked."""
+    """The variant that is being checked."""
     machine: Machine = CPU
-    """For the check that compares it with the CPU. All others run there."""
+    """The device for the check that compares with the CPU. Every other check runs on the CPU."""
     noise: float = 0.2
+    """The standard deviation of the noise that `randomized` adds to the weights."""
 
     def config(self, **changes: Any) -> Config:
+        """Return the tiny model's config, with some settings replaced by `changes`."""
         training = {"lr": 1e-2, "warmup": 2, "batch_size": 4}
         return resolve(
             [training, {**self.shape, **self.choices}, changes], self.registry, self.registry.owners
         )
 
     def without(self, variant: Variant) -> "TinyModel":
-        """With the default, or the rest of its stack, wherever `variant` was chosen."""
+        """Return the same settings with `variant` removed from its slot."""
         choices = dict(self.choices)
         for key, value in self.choices.items():
             if value and self.registry.options[key].slot == variant.slot:
@@ -59,8 +63,8 @@ class TinyModel:
         choices = {key: value for key, value in choices.items() if value != ""}
         return dataclasses.replace(self, choices=choices)
 
-    def built(self) -> list[Variant] | None:
-        """The variants in use, or None if the model cannot be built in this shape."""
+    def variants_in_use(self) -> list[Variant] | None:
+        """Return the variants in the model, or None if it cannot be built in this shape."""
         try:
             return resolve_all([self.config().given], self.registry, self.registry.owners).variants
         except Exception:
@@ -68,59 +72,68 @@ class TinyModel:
 
     @functools.cached_property
     def context(self) -> int:
+        """The model's sequence length."""
         return self.config().model.context
 
-    def ids(self, key: str, rows: int = 4) -> Tensor:
+    def ids(self, key: str, batch_size: int = 4) -> Tensor:
+        """Return random token ids as (batch, time). The same `key` gives the same ids."""
         return torch.randint(
-            TINY_VOCAB_SIZE, (rows, self.context), generator=generator_for("check", key)
+            TINY_VOCAB_SIZE, (batch_size, self.context), generator=generator_for("check", key)
         )
 
-    def fresh(self, **changes: Any) -> GPT:
+    def initialised(self, **changes: Any) -> GPT:
+        """Build the model with its usual initial weights."""
         return build_model(self.config(**changes), TINY_VOCAB_SIZE)
 
     def randomized(self, **changes: Any) -> GPT:
-        """Initial weights make attention uniform and keep zeroed gates shut, which hides bugs."""
-        model = self.fresh(**changes)
-        for piece in parameter_slices(model):
-            noise = torch.randn(piece.values.shape, generator=generator_for("check", *piece.key))
-            piece.values.add_(noise, alpha=self.noise)
+        """Build the model and add Gaussian noise to every weight.
+
+        Initial weights make attention uniform and keep zeroed gates shut, which hides bugs.
+        """
+        model = self.initialised(**changes)
+        for part in parameter_slices(model):
+            noise = torch.randn(part.values.shape, generator=generator_for("check", *part.key))
+            part.values.add_(noise, alpha=self.noise)
         return model
 
     def trainer(self, model: GPT) -> Trainer:
+        """Return a Trainer that trains `model` on the CPU."""
         return Trainer(model, self.config(), CPU)
 
     def train(self, trainer: Trainer, steps: int) -> float:
-        """On one batch, again and again. Returns the last loss."""
+        """Train on one fixed batch for `steps` steps, and return the last loss."""
         schedule = build_schedule(self.config(), steps)
         batches = trainer.micro_batches(Batch.from_sequences(self.ids("train")))
-        updates = [trainer.step(step, batches, schedule(step)) for step in range(1, steps + 1)]
-        return float(updates[-1].loss)
+        results = [trainer.step(step, batches, schedule(step)) for step in range(1, steps + 1)]
+        return float(results[-1].loss)
 
 
 @contextmanager
 def fork_python_rng() -> Iterator[None]:
-    """torch's is restored by `Machine.active`."""
-    pythons, numpys = random.getstate(), np.random.get_state()
+    """Restore Python's and NumPy's random state on exit. `Machine.active` restores torch's."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def reseed(seed: int, machine: Machine = CPU) -> None:
+    """Seed the global random generators of torch, Python and NumPy."""
     for each in (machine.reseed, random.seed, np.random.seed):
         each(seed)
 
 
 @torch.no_grad()
 def seeded_logits(model: GPT, ids: Tensor, seed: int = 0) -> Tensor:
+    """Return the model's logits for `ids`, after seeding the global random generators."""
     reseed(seed)
     return model.logits(ids)
 
 
 def differ(a: Tensor, b: Tensor) -> bool:
-    """By more than rounding, which changes with the shapes of a product."""
+    """Return whether two tensors differ by more than floating-point rounding."""
     # A multiplier on the logits, as an init may bring, multiplies their rounding too.
     scale = max(1.0, a.nan_to_num(0, 0, 0).abs().max().item() / 8) if a.numel() else 1.0
     return not torch.allclose(a, b, rtol=0, atol=1e-4 * scale, equal_nan=True)

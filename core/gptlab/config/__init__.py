@@ -1,4 +1,4 @@
-"""Settings: what each one is, the variants that they name, and how their layers become a Config."""
+"""Settings: their definitions, the variants that they name, and how they resolve to a Config."""
 
 from gptlab.config.changes import describe_changes, diff, protocol_diff, protocol_settings
 from gptlab.config.options import (

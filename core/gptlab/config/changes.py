@@ -1,4 +1,4 @@
-"""How one run's settings differ from another's, in full and in a few words."""
+"""Finding and describing the differences between two runs' settings."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,78 +17,94 @@ from gptlab.config.schema import BUDGETS, CORE_OPTIONS, SLOTS
 
 
 def diff(before: Overrides, after: Overrides) -> dict[str, list[Any]]:
-    """Each setting that makes `after` another experiment, as [its value before, and after]."""
-    pairs = {key: [before.get(key), after.get(key)] for key in {**before, **after}}
-    return {
-        key: pair
-        for key, pair in pairs.items()
-        if pair[0] != pair[1]
-        if key not in CORE_OPTIONS or CORE_OPTIONS[key].affects == "experiment"
-    }
+    """Return the settings that differ, as `{key: [value before, value after]}`.
+
+    Settings that do not define an experiment, such as the seed or the device, are left out.
+    """
+    changes = {}
+    for key in {**before, **after}:
+        defines_experiment = key not in CORE_OPTIONS or CORE_OPTIONS[key].affects == "experiment"
+        if defines_experiment and before.get(key) != after.get(key):
+            changes[key] = [before.get(key), after.get(key)]
+    return changes
+
+
+def _has_derived_value(key: str, settings: Overrides, options: Mapping[str, Option]) -> bool:
+    """Return whether the setting `key` is unset, or equals what the other settings would derive."""
+    if key not in options or not options[key].derive:
+        return False
+    derived = with_derived({**settings, key: None}, [*CORE_OPTIONS.values(), options[key]])
+    return settings.get(key) in (None, derived[key])
 
 
 def _other_changes(before: Overrides, after: Overrides, options: Mapping[str, Option]) -> list[str]:
-    """As key=value, but for variants, private settings, and those that both leave to be derived."""
+    """Describe each changed setting that is not a choice of variant, as in `width=256`.
 
-    def is_derived(key: str, settings: Overrides) -> bool:
-        if key not in options or not options[key].derive:
-            return False
-        left_open = with_derived({**settings, key: None}, [*CORE_OPTIONS.values(), options[key]])
-        return settings.get(key) in (None, left_open[key])
-
-    changed = diff(before, after)
-    return [
-        f"{flag(key)[2:]}={format_value(value)}"
-        for key, value in after.items()
-        if key in changed
-        and not (key in CORE_OPTIONS and CORE_OPTIONS[key].slot and value)
-        and not (key in CORE_OPTIONS and CORE_OPTIONS[key].private)
-        and not (key in BUDGETS and value is None)
-        and not (key not in before and key in options and value == options[key].default)
-        and not (is_derived(key, after) and is_derived(key, before))
-    ]
+    Private settings are left out, and so are those that only follow from another change.
+    """
+    changes = diff(before, after)
+    descriptions = []
+    for key, value in after.items():
+        if key not in changes:
+            continue
+        core_option = CORE_OPTIONS.get(key)
+        if core_option and (core_option.private or (core_option.slot and value)):
+            continue
+        if key in BUDGETS and value is None:
+            continue  # another budget has replaced it
+        if key not in before and key in options and value == options[key].default:
+            continue  # a newly selected variant's option, at its default
+        if _has_derived_value(key, after, options) and _has_derived_value(key, before, options):
+            continue
+        descriptions.append(f"{flag(key).removeprefix('--')}={format_value(value)}")
+    return descriptions
 
 
 def _variant_changes(before: Overrides, after: Overrides) -> tuple[str, ...]:
-    changed = diff(before, after)
-    slots = [slot for slot in SLOTS if slot in changed]
+    """Return the names of the variants that `after` selects in place of those in `before`."""
+    changes = diff(before, after)
+    slots = [slot for slot in SLOTS if slot in changes]
     names = [f"no-{slot}" if after[slot] == "none" else after[slot] for slot in slots]
-    return (
-        (*names, f"qk-{after['qk_norm']}")
-        if "qk_norm" in changed and after["qk_norm"]
-        else (*names,)
-    )
+    if "qk_norm" in changes and after["qk_norm"]:
+        names.append(f"qk-{after['qk_norm']}")
+    return tuple(names)
 
 
 def describe_changes(
     before: Overrides, after: Overrides, options: Mapping[str, Option]
 ) -> list[str]:
+    """Describe how `after` differs from `before`, as in `["rmsnorm", "width=256"]`."""
     return [*_variant_changes(before, after), *_other_changes(before, after, options)]
 
 
-def labels_for(config: Config, experiment: str, own: Iterable[Overrides]) -> Labels:
-    """`own` are the experiment's layers, which need not be valid without the flags."""
+def labels_for(
+    config: Config, experiment: str, experiment_overrides: Iterable[Overrides]
+) -> Labels:
+    """Name a run after its experiment, and after the ways in which `config` differs from that."""
     registry = config.registry
     defaults = {key: option.default for key, option in registry.options.items()}
-    plain = with_default_budget(defaults | merge(parse_overrides(layer, registry) for layer in own))
-    added = _variant_changes(plain, config.settings)
+    # No Config is built, since an experiment's settings need not be valid without the flags.
+    merged = merge(parse_overrides(overrides, registry) for overrides in experiment_overrides)
+    experiment_settings = with_default_budget(defaults | merged)
+    added = _variant_changes(experiment_settings, config.settings)
     return Labels(
         experiment=experiment,
         # `rmsnorm+swiglu` for the baseline with two variants; `diary+rope` for another experiment.
         name="+".join(added if experiment == "baseline" and added else [experiment, *added]),
         variants=_variant_changes(defaults, config.settings),
-        changes=tuple(_other_changes(plain, config.settings, registry.options)),
+        changes=tuple(_other_changes(experiment_settings, config.settings, registry.options)),
     )
 
 
 def protocol_settings(protocol: str, registry: Registry) -> Overrides:
-    return merge(parse_overrides(layer, registry) for layer in registry.protocol(protocol).layers)
+    """Return the settings that the named protocol sets."""
+    return merge(parse_overrides(each, registry) for each in registry.protocol(protocol).overrides)
 
 
 def protocol_diff(config: Config) -> list[str]:
-    """Where a config is not what its protocol lays down."""
-    if not (name := config.training.protocol):
+    """Describe each setting in which `config` departs from its --protocol, if it has one."""
+    protocol, registry = config.training.protocol, config.registry
+    if not protocol:
         return []
-    registry = config.registry
-    pure = Config(registry, protocol_settings(name, registry)).settings
-    return describe_changes(pure, config.settings, registry.options)
+    expected = Config(registry, protocol_settings(protocol, registry)).settings
+    return describe_changes(expected, config.settings, registry.options)

@@ -1,4 +1,4 @@
-"""What is on offer: variants by slot and name, and protocols and formats by name."""
+"""The registry of loaded plugins: variants by slot and name, protocols and file formats."""
 
 import copy
 import dataclasses
@@ -18,12 +18,12 @@ from gptlab.support.errors import GptlabError, unknown_name_error
 
 
 class ModifierBase:
-    """What a `Modifier` is, less torch: it goes on top of another variant of its slot."""
+    """The base class of `Modifier`, which lets this module recognise one without importing it."""
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One way to fill a slot.
+    """One implementation of a slot, such as RMSNorm for --norm.
 
     `build` is called with the slot's spec, and with an instance of `options` if there is one.
     The fields of that frozen dataclass become flags that start with the variant's name.
@@ -35,7 +35,7 @@ class Variant:
     options: type | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "slot", key_of(self.slot))  # lm-head, as its flag has it
+        object.__setattr__(self, "slot", key_of(self.slot))  # so lm-head is accepted too
         if self.slot not in SLOTS:
             raise unknown_name_error("slot", self.slot, SLOTS)
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", self.name):
@@ -44,20 +44,23 @@ class Variant:
                 "have at most 40 lower-case letters, digits, hyphens or underscores."
             )
         if is_modifier(self) and self.slot not in MODEL_SLOTS:
-            raise GptlabError(f"{self.name} is a Modifier, and {flag(self.slot)} takes none.")
+            raise GptlabError(f"{self.name} is a Modifier, but {flag(self.slot)} takes none.")
         if self.options is not None and not dataclasses.is_dataclass(self.options):
             raise GptlabError(f"The options of variant {self.name} must be a dataclass.")
 
 
 def is_modifier(variant: Variant) -> bool:
+    """Return whether `variant` stacks on another variant of its slot instead of replacing it."""
     return isinstance(variant.build, type) and issubclass(variant.build, ModifierBase)
 
 
 def as_flag(variant: Variant) -> str:
+    """Return the command-line words that select `variant`, such as `--norm rmsnorm`."""
     return f"{flag(variant.slot)} {variant.name}"
 
 
 def options_for(variant: Variant) -> tuple[Option, ...]:
+    """Return a variant's own options, whose keys start with the variant's name."""
     return options_of(variant.options, key_of(variant.name) + "_") if variant.options else ()
 
 
@@ -70,7 +73,7 @@ class Origin:
     version: str | None = None
     path: Path | None = None
     source: str | None = None
-    """A fingerprint of its `files` when it was loaded, or the version of gptlab's own numerics."""
+    """A fingerprint of `files` as they were loaded. For gptlab's own code, a numerics version."""
     files: tuple[Path, ...] = ()
 
     def __str__(self) -> str:
@@ -78,67 +81,77 @@ class Origin:
 
 
 class ExperimentBase:
-    """What an `Experiment` is, less the means to train."""
+    """The base class of `Experiment`, which lets plugin loading use one without importing it."""
 
     name: str
     _overrides: tuple[Mapping[str, Any], ...]
 
 
-def overrides_of(named: ExperimentBase) -> tuple[Mapping[str, Any], ...]:
-    return named._overrides
+def overrides_of(experiment: ExperimentBase) -> tuple[Mapping[str, Any], ...]:
+    """Return the dicts of settings that define `experiment`, from lowest to highest priority."""
+    return experiment._overrides
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """A recipe for comparisons: settings that stand above the defaults and below any experiment."""
+    """A named recipe for comparisons. It overrides the defaults, and an experiment overrides it."""
 
     name: str
-    layers: tuple[Mapping[str, Any], ...]
+    overrides: tuple[Mapping[str, Any], ...]
     help: str
     origin: Origin
 
 
-def _clash(one: Variant, other: Variant) -> bool:
-    flags, others = ({option.key for option in options_for(each)} for each in (one, other))
-    return (one.slot, one.name) == (other.slot, other.name) or bool(flags & others)
+def _conflict(first: Variant, second: Variant) -> bool:
+    """Return whether two variants have the same slot and name, or define the same flag."""
+    if (first.slot, first.name) == (second.slot, second.name):
+        return True
+    first_keys = {option.key for option in options_for(first)}
+    return any(option.key in first_keys for option in options_for(second))
 
 
 class Registry:
+    """Everything that the loaded plugins provide, with the origin of each."""
+
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str], tuple[Variant, Origin]] = {}
         self.options: dict[str, Option] = CORE_OPTIONS | {"size": SIZE}
         self.owners: dict[str, Variant] = {}
+        """The variant that defines each option, by the option's key."""
         self.protocols: dict[str, Protocol] = {}
         self.listener_hooks: list[Callable[[], list[Listener]]] = []
         self.formats: dict[str, tuple[Format, Origin]] = {}
         self.format_by_suffix: dict[str, str] = {}
         self.is_in_memory = False
-        """Whether a listener or a reader has no file, and so serves only runs in this process."""
+        """Whether a listener or a format has no source file, so no other process can load it."""
         self.files: list[Path] = []
         """The plugin files that the user named."""
         self.failures: list[str] = []
         """Installed plugins that could not be imported, each with its error."""
         self.overridable: dict[Variant, Origin] = {}
-        """Those that give way, whether or not they have had to."""
+        """The built-in variants that a plugin may replace, including those already replaced."""
         self.notices: list[str] = []
+        """Messages about replaced variants that have not been printed yet."""
 
     def add(self, variant: Variant, origin: Origin, overridable: bool = False) -> None:
-        """Register a variant. An `overridable` one yields to another with its name or a flag."""
+        """Register a variant and its options, and raise if its name or one of its flags is taken.
+
+        An `overridable` variant is dropped instead, if it conflicts with one that is not.
+        """
         if overridable:
             self.overridable[variant] = origin
-        for other, its_origin in [*self._entries.values()]:
-            if _clash(variant, other) and overridable != (other in self.overridable):
-                loser, winner = (variant, its_origin) if overridable else (other, origin)
-                self.notices.append(
-                    f"{winner} takes the place of gptlab's own {as_flag(loser)}. A stored run "
-                    "keeps the one that trained it."
-                )
-                if overridable:
-                    return
+        for other, other_origin in list(self._entries.values()):
+            if not _conflict(variant, other):
+                continue
+            if overridable and other not in self.overridable:
+                self._add_replacement_notice(variant, other_origin)
+                return
+            if other in self.overridable and not overridable:
+                self._add_replacement_notice(other, origin)
                 self._remove(other)
-        if taken := self._entries.get((variant.slot, variant.name)):
+        if (variant.slot, variant.name) in self._entries:
             raise GptlabError(
-                f"Two plugins define {as_flag(variant)}: {taken[1]} and {origin}. "
+                f"Two plugins define {as_flag(variant)}: {self.origin(variant)} and {origin}. "
                 "Rename one of them."
             )
         for option in options_for(variant):
@@ -153,31 +166,43 @@ class Registry:
             self.options[option.key] = option
             self.owners[option.key] = variant
 
+    def _add_replacement_notice(self, builtin: Variant, plugin: Origin) -> None:
+        """Queue the message that `plugin` has replaced a built-in variant."""
+        self.notices.append(
+            f"{plugin} takes the place of gptlab's own {as_flag(builtin)}. A stored run keeps the "
+            "variant that trained it."
+        )
+
     def _remove(self, variant: Variant) -> None:
+        """Unregister a variant and its options."""
         del self._entries[variant.slot, variant.name]
         for option in options_for(variant):
             del self.options[option.key], self.owners[option.key]
 
     def with_builtins(self, variants: Iterable[Variant]) -> "Registry":
-        """A copy with some that were set aside, and without those that took their places."""
-        restored = copy.copy(self)
-        restored._entries, restored.options = dict(self._entries), dict(self.options)
-        restored.owners = dict(self.owners)
+        """Return a copy in which these built-in variants are back in place of any replacements."""
+        registry = copy.copy(self)
+        registry._entries = dict(self._entries)
+        registry.options = dict(self.options)
+        registry.owners = dict(self.owners)
         for variant in variants:
-            for other in [other for other in restored if _clash(variant, other)]:
-                restored._remove(other)
-            restored.add(variant, self.overridable[variant], overridable=True)
-        return restored
+            for other in list(registry):
+                if _conflict(variant, other):
+                    registry._remove(other)
+            registry.add(variant, self.overridable[variant], overridable=True)
+        return registry
 
     def announce(self) -> None:
+        """Print the notices about plugins that have replaced built-in variants, once each."""
         while self.notices:
             note(self.notices.pop(0))
 
     def add_format(self, format: Format, origin: Origin) -> None:
-        """It takes over the name or the suffixes of one of gptlab's own."""
-        claimed = [format.name, *map(self.format_by_suffix.get, format.suffixes)]
-        for name in self.formats.keys() & claimed:
-            if (other := self.formats[name][1]).name != "gptlab":
+        """Register a file format. Only a built-in format's name or suffixes may be taken over."""
+        names = [format.name, *map(self.format_by_suffix.get, format.suffixes)]
+        for name in self.formats.keys() & names:
+            _, other = self.formats[name]
+            if other.name != "gptlab":
                 raise GptlabError(
                     f"Two plugins read the same files: {other} as {name}, and {origin} as "
                     f"{format.name}. Leave one out, or change its name and its suffixes."
@@ -186,20 +211,23 @@ class Registry:
         self.format_by_suffix |= dict.fromkeys(format.suffixes, format.name)
 
     def add_protocol(self, protocol: Protocol) -> None:
-        taken = self.protocols.setdefault(protocol.name, protocol)
-        if taken.layers != protocol.layers:
+        """Register a protocol, and raise if one with other settings already has its name."""
+        existing = self.protocols.setdefault(protocol.name, protocol)
+        if existing.overrides != protocol.overrides:
             raise GptlabError(
-                f"Two plugins define --protocol {protocol.name}: {taken.origin} and "
+                f"Two plugins define --protocol {protocol.name}: {existing.origin} and "
                 f"{protocol.origin}. Rename one of them."
             )
 
     def protocol(self, name: str) -> Protocol:
+        """Return the protocol called `name`, or raise an error that lists the known ones."""
         if name not in self.protocols:
             remedy = ["A protocol of your own needs --plugin FILE.py.", *self.failures]
             raise unknown_name_error("--protocol", name, self.protocols, "\n".join(remedy))
         return self.protocols[name]
 
     def __iter__(self) -> Iterator[Variant]:
+        """Iterate over the variants slot by slot, with a slot's overridable variants last."""
         variants = (variant for variant, _ in self._entries.values())
         return iter(sorted(variants, key=lambda v: (SLOTS.index(v.slot), v in self.overridable)))
 
@@ -207,78 +235,101 @@ class Registry:
         return slot_and_name in self._entries
 
     def names(self, slot: str) -> list[str]:
+        """Return the names of the variants that are registered for `slot`."""
         return [variant.name for variant in self if variant.slot == slot]
 
     def get(self, slot: str, name: str) -> Variant:
+        """Return the variant `name` of `slot`, or raise an error that lists the known ones."""
         if (slot, name) not in self:
             remedy = ["A variant of your own needs --plugin FILE.py.", *self.failures]
             raise unknown_name_error(flag(slot), name, self.names(slot), "\n".join(remedy))
         return self._entries[slot, name][0]
 
     def origin(self, variant: Variant) -> Origin:
+        """Return the package, file or Python object that provided `variant`."""
         return self._entries[variant.slot, variant.name][1]
 
     def stack(self, slot: str, value: str, layer: int | None = None) -> list[Variant]:
-        """What `value` means in a layer, or outside them: one variant, and then its modifiers."""
-        chosen = {c: self.get(slot, c.name) for c in parse_choices(value) if c.covers(layer)}
-        whole = [choice for choice, variant in chosen.items() if not is_modifier(variant)]
-        # One that is meant for this layer comes before one that is meant for all.
-        rivals = [choice for choice in whole if choice.layers] or whole
-        if len(names := [*dict.fromkeys(choice.name for choice in rivals)]) > 1:
-            remedy = f", or give one some layers only, as in {names[0]}+{names[1]}@1%2"
+        """Return the base variant and then the modifiers that a slot's `value` selects in `layer`.
+
+        `value` is text such as `gqa+window@0-2`. A `layer` of None means outside the blocks.
+        """
+        choices = [choice for choice in parse_choices(value) if choice.covers(layer)]
+        variants = {choice.name: self.get(slot, choice.name) for choice in choices}
+        bases = [choice for choice in choices if not is_modifier(variants[choice.name])]
+        # A base that is limited to some layers overrides one that is for all of them.
+        bases = [choice for choice in bases if choice.layers] or bases
+        names = list(dict.fromkeys(choice.name for choice in bases))
+        if len(names) > 1:
+            remedy = "Keep one"
+            if CORE_OPTIONS[slot].by_layer and layer is None:
+                remedy += f", or limit one to some layers, as in {names[0]}+{names[1]}@1%2"
             raise GptlabError(
                 f"{flag(slot)} {value}: {names[0]} and {names[1]} cannot be combined, since each "
-                f"fills the whole slot{'' if layer is None else f' in layer {layer}'}. Keep one"
-                f"{remedy if CORE_OPTIONS[slot].by_layer and layer is None else ''}."
+                f"fills the whole slot{'' if layer is None else f' in layer {layer}'}. {remedy}."
             )
         base = self.get(slot, names[0] if names else CORE_OPTIONS[slot].default)
-        return [base, *{v.name: v for v in chosen.values() if is_modifier(v)}.values()]
+        return [base, *filter(is_modifier, variants.values())]
 
     def canonical(self, slot: str, value: str) -> str:
-        """One spelling for one stack, so that its runs have one name and are compared as one."""
-        choices = [*dict.fromkeys(parse_choices(value))]
+        """Return the standard spelling of a slot's value, so that equal stacks compare equal.
+
+        The base comes first, then bases for some layers, then modifiers. Repeats are dropped, and
+        so is the slot's default where it is implied.
+        """
+        choices = list(dict.fromkeys(parse_choices(value)))
         if any((slot, choice.name) not in self for choice in choices):
-            return value  # a higher layer of settings may yet replace it
+            return value  # not yet an error, since a later override may replace it
 
         def rank(choice: Choice) -> int:
-            return 2 if is_modifier(self.get(slot, choice.name)) else int(bool(choice.layers))
+            """Return 0 for a base for all layers, 1 for a base for some, and 2 for a modifier."""
+            if is_modifier(self.get(slot, choice.name)):
+                return 2
+            return 1 if choice.layers else 0
 
         others = [choice for choice in choices if choice != Choice(CORE_OPTIONS[slot].default)]
-        return join_choices(
-            *sorted(others if others and all(map(rank, others)) else choices, key=rank)
-        )
+        if others and all(rank(choice) > 0 for choice in others):
+            choices = others
+        return join_choices(*sorted(choices, key=rank))
 
     def selected(self, settings: Mapping[str, Any]) -> list[Variant]:
-        """The variants that `settings` name: in a slot, or through another variant's option."""
-        found: list[Variant] = []
+        """Return the variants that `settings` name, in a slot or in another variant's option."""
+        variants: list[Variant] = []
         layers = settings.get("layers", CORE_OPTIONS["layers"].default)
 
         def visit(option: Option, wrappers: tuple[Variant, ...]) -> None:
+            """Collect the variants that `option` names, and those that their own options name."""
             value = settings.get(option.key, option.default)
             if option.slot is None or value is None:
                 return
-            for variant in self._named_by(option, value, layers):
+            for variant in self._variants_named_by(option, value, layers):
                 if variant in wrappers:
                     raise GptlabError(
                         f"{flag(option.key)} {value} would put {variant.name} inside itself."
                     )
-                if variant not in found:
-                    found.append(variant)
+                if variant not in variants:
+                    variants.append(variant)
                 for inner in options_for(variant):
                     visit(inner, (*wrappers, variant))
 
         for option in CORE_OPTIONS.values():
             visit(option, ())
-        return found
+        return variants
 
-    def _named_by(self, option: Option, value: str, layers: int) -> list[Variant]:
+    def _variants_named_by(self, option: Option, value: str, layers: int) -> list[Variant]:
+        """Return the variants that an option's `value` selects in any of a model's `layers`.
+
+        Raise if the value has an @ that the option does not allow, or that matches no layer.
+        """
         assert option.slot
         limited = [choice for choice in parse_choices(value) if choice.layers is not None]
         if limited and not option.by_layer:
-            able = ", ".join(flag(key) for key, each in CORE_OPTIONS.items() if each.by_layer)
+            per_layer_flags = ", ".join(
+                flag(key) for key, each in CORE_OPTIONS.items() if each.by_layer
+            )
             raise GptlabError(
-                f"{flag(option.key)} holds for the whole model, so drop @{limited[0].layers}. "
-                f"These can differ by layer: {able}."
+                f"{flag(option.key)} applies to the whole model, so drop @{limited[0].layers}. "
+                f"These can differ by layer: {per_layer_flags}."
             )
         for choice in limited:
             if not any(map(choice.covers, range(layers))):

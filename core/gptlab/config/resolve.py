@@ -1,4 +1,4 @@
-"""From layers of settings (experiment, TOML file, flags) to one valid config."""
+"""Resolving overrides from an experiment, a TOML file and flags into one valid config."""
 
 import os
 import tomllib
@@ -31,12 +31,12 @@ from gptlab.support.errors import GptlabError, did_you_mean
 
 T = TypeVar("T")
 Overrides = Mapping[str, Any]
-"""Some settings, from one source."""
+"""Settings from one source, such as the flags, which override those from lower sources."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Labels:
-    """What a run is called, in its folder and on W&B."""
+    """The names that describe a run, in its folder and on W&B."""
 
     experiment: str = "baseline"
     name: str = "baseline"
@@ -44,14 +44,18 @@ class Labels:
     variants: tuple[str, ...] = ()
     """Every variant that the baseline does not have."""
     changes: tuple[str, ...] = ()
-    """Other settings that are not the experiment's, as key=value."""
+    """The other settings that differ from the experiment's, as key=value."""
     study: str | None = None
     study_phase: str = "main"
     arm: str | None = None
 
 
 class Config:
-    """What was `given`, and the valid settings and the variants that follow from it."""
+    """A run's complete and validated settings, and the variants that they select.
+
+    `given` holds only the settings that were set explicitly. `built` lists the variants that other
+    variants build by name, which the settings do not show.
+    """
 
     def __init__(
         self,
@@ -60,35 +64,40 @@ class Config:
         labels: Labels = Labels(),
         built: Sequence[Variant] = (),
     ) -> None:
-        self.registry, self.given, self.labels, self._built = registry, given, labels, built
+        self.registry = registry
+        self.given = given
+        self.labels = labels
+        self._built = built
         core = {key: given.get(key, option.default) for key, option in CORE_OPTIONS.items()}
         self.settings = with_derived(with_default_budget(core), CORE_OPTIONS.values())
-        """One flat mapping, keyed like the flags."""
+        """Every setting in one flat dict, keyed like the flags."""
         self.model = self._group(ModelConfig)
         self.data = self._group(DataConfig)
         self.training = self._group(TrainConfig)
         self.machine = self._group(MachineConfig)
         self.output = self._group(OutputConfig)
         self.variants = registry.selected(given)
-        """Those that the settings name, and then those that they build by name."""
+        """The variants that the settings name, followed by those that these build by name."""
         self.variants += [variant for variant in built if variant not in self.variants]
         for variant in self.variants:
             self.settings = self._with_options_of(variant)
 
     def _group(self, kind: type[T]) -> T:
+        """Return an instance of the settings dataclass `kind`, filled in from this config."""
         return kind(**{key: self.settings[key] for key in keys_of(kind)})
 
     def _with_options_of(self, variant: Variant) -> dict[str, Any]:
+        """Return this config's settings together with the values of `variant`'s options."""
         options = options_for(variant)
-        own = {option.key: self.given.get(option.key, option.default) for option in options}
-        return with_derived(self.settings | own, options)
+        values = {option.key: self.given.get(option.key, option.default) for option in options}
+        return with_derived(self.settings | values, options)
 
     def but(self, **changes: Any) -> "Config":
-        """A copy with some valid values replaced. What was derived is derived again."""
+        """Return a copy with some settings replaced, and the derived ones computed again."""
         return Config(self.registry, {**self.given, **changes}, self.labels, self._built)
 
     def build(self, slot: str, spec: Any, name: str | None = None) -> Any:
-        """This config's one choice for `slot`, or the variant `name`."""
+        """Build the variant selected for `slot`, or the variant `name`, with its options."""
         variant = self.registry.get(slot, name or self.settings[slot])
         if variant.options is None:
             return variant.build(spec)
@@ -98,31 +107,40 @@ class Config:
 
 
 def with_default_budget(values: Overrides) -> dict[str, Any]:
-    return {**values} if any(map(values.get, BUDGETS)) else {**values, "steps": DEFAULT_STEPS}
+    """Return `values` with the default number of steps, unless they already set a run's length."""
+    if any(values.get(key) for key in BUDGETS):
+        return dict(values)
+    return {**values, "steps": DEFAULT_STEPS}
 
 
 def resolve(
-    layers: Sequence[Overrides],
+    overrides: Sequence[Overrides],
     registry: Registry,
-    spare: Collection[str] = (),
+    may_be_unused: Collection[str] = (),
     find_built: Callable[[Config], Sequence[Variant]] = lambda config: (),
 ) -> Config:
-    """Later layers win. The options in `spare` are dropped if their variant is not selected."""
-    parsed = [parse_overrides(layer, registry) for layer in layers]
+    """Merge `overrides` into a validated Config, with later ones winning.
+
+    An option of a variant that is not selected raises, unless its key is in `may_be_unused` or a
+    later override replaced that variant. `find_built` returns the variants that others build.
+    """
+    parsed = [parse_overrides(each, registry) for each in overrides]
     given = merge(parsed)
     config = Config(registry, given, built=find_built(Config(registry, given)))
 
     def is_used(key: str, values: Overrides) -> bool:
-        with suppress(GptlabError):  # lower layers need not be valid by themselves
+        """Return whether `values` set the option `key`, and select the variant that owns it."""
+        if key not in values:
+            return False
+        with suppress(GptlabError):  # the earlier overrides need not be valid by themselves
             if registry.owners[key] in registry.selected(values):
                 return True
             return registry.owners[key] in find_built(Config(registry, values))
         return False
 
-    # An option goes quietly when a higher layer swaps its variant out. Otherwise it is a mistake.
-    for key in given.keys() - config.settings.keys() - set(spare):
-        lower = (merge(parsed[:end]) for end in range(1, len(parsed)))
-        if key in parsed[-1] or not any(key in values and is_used(key, values) for values in lower):
+    for key in given.keys() - config.settings.keys() - set(may_be_unused):
+        earlier_merges = (merge(parsed[:end]) for end in range(1, len(parsed)))
+        if key in parsed[-1] or not any(is_used(key, values) for values in earlier_merges):
             owner = registry.owners[key]
             raise GptlabError(
                 f"{flag(key)} belongs to {owner.name}, which is not selected. "
@@ -131,49 +149,68 @@ def resolve(
     return config
 
 
-def merge(layers: Iterable[Overrides]) -> dict[str, Any]:
-    """Parsed layers as one. A budget replaces any other, and a tokenizer drops another's size."""
+def merge(all_overrides: Iterable[Overrides]) -> dict[str, Any]:
+    """Merge parsed overrides into one dict, with later ones winning.
+
+    A budget replaces an earlier budget of any kind, and a new tokenizer drops --vocab-size.
+    """
     values: dict[str, Any] = {}
-    for layer in layers:
-        replaced = list(BUDGETS) if any(map(layer.get, BUDGETS)) else []
-        if (before := values.get("tokenizer")) and layer.get("tokenizer", before) != before:
-            replaced.append("vocab_size")
-        values = {key: value for key, value in values.items() if key not in replaced} | dict(layer)
+    for overrides in all_overrides:
+        if any(overrides.get(key) for key in BUDGETS):
+            for key in BUDGETS:
+                values.pop(key, None)
+        tokenizer = values.get("tokenizer")
+        if tokenizer and overrides.get("tokenizer", tokenizer) != tokenizer:
+            values.pop("vocab_size", None)
+        values.update(overrides)
     return values
 
 
-def parse_overrides(given: Overrides, registry: Registry) -> dict[str, Any]:
-    layer: dict[str, Any] = {}
-    for spelling, value in given.items():
+def parse_overrides(overrides: Overrides, registry: Registry) -> dict[str, Any]:
+    """Convert raw settings to standard keys and typed values, and raise if any is invalid.
+
+    --size is expanded into the settings that it is short for, and paths are made absolute.
+    """
+    values: dict[str, Any] = {}
+    for spelling, raw_value in overrides.items():
         key = key_of(spelling)
         if key not in registry.options:
             hint = did_you_mean(flag(key), map(flag, registry.options))
             raise GptlabError(f"Unknown option {flag(key)}.{hint} `run-exp --help` lists them.")
-        if key in layer:
+        if key in values:
             raise GptlabError(f"{flag(key)} is given twice. Keep one.")
-        layer[key] = registry.options[key].parse(value)
-        if (slot := registry.options[key].slot) and layer[key]:
-            layer[key] = registry.canonical(slot, layer[key])
-    if len(budgets := [flag(key) for key in BUDGETS if layer.get(key)]) > 1:
+        option = registry.options[key]
+        value = option.parse(raw_value)
+        if value and option.slot:
+            value = registry.canonical(option.slot, value)
+        if value and option.is_path:
+            value = _make_absolute(value)
+        values[key] = value
+    budgets = [flag(key) for key in BUDGETS if values.get(key)]
+    if len(budgets) > 1:
         raise GptlabError(f"{' and '.join(budgets)} both set the length of the run. Keep one.")
-    if size := layer.pop("size", None):
-        layer = dict(zip(SHAPE, SIZES[size], strict=True)) | layer
-    return {k: _absolute(v) if v and registry.options[k].is_path else v for k, v in layer.items()}
+    if size := values.pop("size", None):
+        values = dict(zip(SHAPE, SIZES[size], strict=True)) | values
+    return values
 
 
-def _absolute(source: str | tuple[str, ...]) -> Any:
-    """Stored paths must still be right when a run is resumed from another directory."""
+def _make_absolute(source: str | tuple[str, ...]) -> Any:
+    """Make a path, or each of several, absolute, so that a run can resume from any directory."""
     if isinstance(source, tuple):
-        return tuple(map(_absolute, source))
-    # Not Path.resolve: a link's own name and extension say how to read it.
-    return os.path.abspath(os.path.expanduser(source)) if is_path(source) else source  # noqa: PTH100, PTH111
+        return tuple(map(_make_absolute, source))
+    if not is_path(source):
+        return source
+    # Path.resolve would follow a link, whose own name and extension decide how it is read.
+    return os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111
 
 
 def is_path(source: str) -> bool:
+    """Return whether `source` is a local path, and not a built-in corpus or a name on the hub."""
     return source not in (STDLIB, TINY_SHAKESPEARE) and not source.startswith(HUB)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a --config file, which may begin with a byte order mark."""
     try:
         return tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0])
     except OSError as error:

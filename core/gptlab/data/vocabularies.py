@@ -32,7 +32,7 @@ _WORD_PATTERN = "|".join(
 )
 
 _OPENAI = "https://openaipublic.blob.core.windows.net/"
-# For each file: its path on OpenAI's server, its hash, and its name in GPT-2's repository on the hub.
+# For each file: its path on OpenAI's server, its hash, and its name in the hub's GPT-2 repository.
 _PUBLISHED: dict[str, list[tuple[str, str, str | None]]] = {
     "gpt2": [
         (

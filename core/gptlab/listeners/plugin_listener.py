@@ -1,4 +1,4 @@
-"""Plugins' listeners. They hear a row before it is written, and all else after gptlab's own."""
+"""Passing events to a plugin's listener, which may add metrics but cannot change gptlab's."""
 
 import dataclasses
 import numbers
@@ -10,36 +10,43 @@ from gptlab.support.console import note
 
 
 class PluginListener:
+    """Splits a plugin's listener in two, to be called before and after gptlab's own listeners."""
+
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._refused: set[str] = set()
-        self._raised: BaseException | None = None
+        self._rejected_metrics: set[str] = set()
+        self._pending_error: BaseException | None = None
 
-    def first(self, event: Event) -> None:
-        # Only for those that ask, since a listener may store or print every event that it hears.
+    def before_builtins(self, event: Event) -> None:
+        """Pass on the events to which the plugin may add metrics, before those are written."""
+        # Backpropagated is opt-in, since a listener may store or print every event that it gets.
         if isinstance(event, Backpropagated) and hasattr(self._listener, "before_clipping"):
-            self._measure(self._listener.before_clipping, event)
+            self._collect_metrics(self._listener.before_clipping, event)
         elif isinstance(event, Logged):
             try:
-                self._measure(self._listener, event)
-            except BaseException as error:  # one that stops a run at a row still gets it written
-                self._raised = error
+                self._collect_metrics(self._listener, event)
+            except BaseException as error:
+                # Raised later, so that the row at which a listener stops a run is still written.
+                self._pending_error = error
 
-    def last(self, event: Event) -> None:
-        raised, self._raised = self._raised, None
-        if raised:
-            raise raised
+    def after_builtins(self, event: Event) -> None:
+        """Pass on every other event, or raise an error that the plugin raised earlier."""
+        error, self._pending_error = self._pending_error, None
+        if error:
+            raise error
         if not isinstance(event, Backpropagated | Logged):
             self._listener(event)
 
-    def _measure(self, listener: Listener, event: Backpropagated | Logged) -> None:
-        """It gets a copy, so that it can add numbers but change none of ours."""
-        listener(own := dataclasses.replace(event, metrics=dict(event.metrics)))
-        for name in [name for name in own.metrics if name not in event.metrics]:
-            value: object = own.metrics[name]
-            value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    def _collect_metrics(self, listener: Listener, event: Backpropagated | Logged) -> None:
+        """Call `listener` on a copy of `event`, and add the new scalar metrics to the original."""
+        copy = dataclasses.replace(event, metrics=dict(event.metrics))
+        listener(copy)
+        for name in [name for name in copy.metrics if name not in event.metrics]:
+            value: object = copy.metrics[name]
+            if isinstance(value, Tensor) and value.numel() == 1:
+                value = value.item()
             if isinstance(name, str) and isinstance(value, numbers.Real):
                 event.metrics[name] = float(value)
-            elif name not in self._refused:
-                self._refused.add(name)
+            elif name not in self._rejected_metrics:
+                self._rejected_metrics.add(name)
                 note(f"A listener's metric {name!r} is not one number, so it is not logged.")

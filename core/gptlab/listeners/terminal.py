@@ -11,6 +11,8 @@ _PLAIN_LINE_EVERY = 15.0
 
 
 class Terminal:
+    """Shows a progress bar, the losses at each validation, notes and the final sample."""
+
     def __init__(self) -> None:
         self._bar = progress_bar()
         self._task = self._bar.add_task("Training", detail="")
@@ -36,10 +38,12 @@ class Terminal:
                 self._close()
 
     def _close(self) -> None:
+        """Remove the progress bar, if it is showing."""
         if self._bar.live.is_started:
             self._bar.stop()
 
     def _show(self, row: Mapping[str, float]) -> None:
+        """Update the bar with a row of metrics, and print a line if it validated or one is due."""
         step = int(row["step"])
         detail = (
             f"loss {row['train/loss']:.3f}  {format_count(row['perf/tokens_per_second'])} tokens/s"

@@ -1,4 +1,4 @@
-"""Logging to Weights & Biases so that it never prompts, hangs or tells more than it is given."""
+"""Logging to Weights & Biases without prompting, hanging or uploading anything private."""
 
 import html
 import os
@@ -13,11 +13,11 @@ from gptlab.events import Ended, Event, Logged, Sampled, Started
 from gptlab.listeners.wandb_logs import (
     JOURNAL,
     Journal,
-    is_waiting,
+    awaits_sync,
+    exclude_from_sync,
+    exclude_killed_logs,
     logs_in,
-    may_have_arrived,
-    set_aside,
-    set_aside_killed,
+    may_be_uploaded,
 )
 from gptlab.storage.folder import RunFolder, RunRecord
 from gptlab.support.console import note, note_once, shell_quote
@@ -30,7 +30,7 @@ FINISH_SECONDS = 6.0
 _NO_STEP = -1
 
 # Left alone, the client uploads console output, argv, paths, the host name and uncommitted edits.
-_DISCREET: dict[str, Any] = {
+_PRIVACY_SETTINGS: dict[str, Any] = {
     "save_code": False,
     "disable_code": True,
     "disable_git": True,
@@ -46,7 +46,7 @@ _DISCREET: dict[str, Any] = {
 
 
 def choose_mode(requested: str) -> str:
-    """online, offline or disabled. wandb is imported only if the answer depends on it."""
+    """Resolve --wandb to online, offline or disabled. wandb is imported only if that is needed."""
     mode = os.environ.get("WANDB_MODE", "auto") if requested == "auto" else requested
     if mode == "disabled":
         return mode
@@ -70,19 +70,14 @@ def choose_mode(requested: str) -> str:
 
 
 def project_name(output: OutputConfig) -> str:
-    is_default = output.wandb_project == OutputConfig().wandb_project
-    return (
-        os.environ.get("WANDB_PROJECT", output.wandb_project)
-        if is_default
-        else output.wandb_project
-    )
+    """Return the W&B project: --wandb-project, or else $WANDB_PROJECT, or else the default."""
+    if output.wandb_project != OutputConfig().wandb_project:
+        return output.wandb_project
+    return os.environ.get("WANDB_PROJECT", output.wandb_project)
 
 
 class WandbRun:
-    """One W&B run, kept under `folder` and continued if the folder has had one.
-
-    W&B cannot take a row back, so `log_row` passes over the steps that it already has.
-    """
+    """One W&B run, with its logs in `folder`. It continues the folder's earlier run, if any."""
 
     def __init__(
         self,
@@ -95,35 +90,65 @@ class WandbRun:
         tags: Sequence[str],
         config: Mapping[str, Any],
     ) -> None:
-        import wandb
-
         self._folder = folder
         self.online = choose_mode(output.wandb) == "online"
-        stored, project = Journal.read(folder), project_name(output)
-        closed = {log: step for log, step in stored.logs.items() if step is not None}
-        closed = closed if stored.project == project else {}
-        # Only the service knows how much it got of a log that was never closed.
-        is_in_doubt = any(
-            may_have_arrived(log)
+        journal, project = Journal.read(folder), project_name(output)
+        closed_logs = {}
+        if journal.project == project:
+            closed_logs = {log: step for log, step in journal.logs.items() if step is not None}
+        # Only the service knows how much it received of a log that was never closed.
+        is_upload_unknown = any(
+            may_be_uploaded(log)
             for log in logs_in(folder)
-            if log.stem == f"run-{stored.id}" and log.parent.name not in closed
+            if log.stem == f"run-{journal.id}" and log.parent.name not in closed_logs
         )
-        if (planted := folder / "wandb" / "settings").exists():
-            raise GptlabError(f"{planted} could send your W&B key elsewhere. Remove the file.")
+        self.run = self._init(
+            online_id=journal.id,
+            offline_id=Journal().id if is_upload_unknown else journal.id,
+            project=project,
+            # The server's limits, which offline mode would not notice until a sync.
+            name=name[:128],
+            group=group[:128],
+            job_type=job_type[:64],
+            tags=[tag[:64] for tag in dict.fromkeys(tags)],
+            config=dict(config),
+        )
+        if self.online:
+            note(f"W&B: {self.run.url}")
+            self._step = int(self.run.summary.get("step", _NO_STEP))
+            for log in filter(awaits_sync, logs_in(folder)):  # its rows are sent now, in order
+                closed_logs.pop(log.parent.name, None)
+        else:
+            if is_upload_unknown:
+                note(
+                    f"How much of run {journal.id} reached W&B cannot be known offline, so every "
+                    f"step goes to a new run, {self.run.id}. Delete the old one there."
+                )
+                closed_logs = {}
+            self._step = max(closed_logs.values(), default=_NO_STEP)
+        self._log = Path(self.run.settings.sync_dir).name
+        # A sweep agent overrides the id that was asked for, so the run's own is stored.
+        self._journal = Journal(self.run.id, project, {**closed_logs, self._log: None})
+        write_record(folder / JOURNAL, self._journal)
+        for log in logs_in(folder):
+            if log.parent.name not in self._journal.logs:
+                exclude_from_sync(log)
 
-        def start() -> Any:
+    def _init(self, online_id: str, offline_id: str, **arguments: Any) -> Any:
+        """Call `wandb.init` with `arguments`. If that fails online, try again offline."""
+        import wandb
+
+        settings_file = self._folder / "wandb" / "settings"
+        if settings_file.exists():
+            raise GptlabError(
+                f"{settings_file} could send your W&B key elsewhere. Remove the file."
+            )
+        try:
             return wandb.init(
                 mode="online" if self.online else "offline",
-                id=Journal().id if is_in_doubt and not self.online else stored.id,
+                id=online_id if self.online else offline_id,
                 resume="allow",
-                project=project,
-                dir=folder,
-                # The server's limits, which offline mode would not notice until a sync.
-                name=name[:128],
-                group=group[:128],
-                job_type=job_type[:64],
-                tags=[tag[:64] for tag in dict.fromkeys(tags)],
-                config=dict(config),
+                dir=self._folder,
                 reinit="create_new",
                 settings=wandb.Settings(
                     init_timeout=INIT_SECONDS if self.online else 60,
@@ -132,48 +157,30 @@ class WandbRun:
                     silent=True,
                     symlink=False,
                     use_dot_wandb=False,
-                    **_DISCREET,
+                    **_PRIVACY_SETTINGS,
                 ),
+                **arguments,
             )
-
-        try:
-            self.run = start()
         except Exception as error:
             if not self.online:
                 raise
             note(f"W&B did not accept the run ({type(error).__name__}), so this logs offline.")
-            self.online = False
-            if wandb.run is None:  # W&B's service holds on to the id until it is restarted
-                wandb.teardown()
-            self.run = start()
-        if self.online:
-            note(f"W&B: {self.run.url}")
-            self._step = int(self.run.summary.get("step", _NO_STEP))
-            for log in filter(is_waiting, logs_in(folder)):  # its rows go now, to stay in order
-                closed.pop(log.parent.name, None)
-        else:
-            if is_in_doubt:
-                note(
-                    f"How much of run {stored.id} reached W&B cannot be known offline, so every "
-                    f"step goes to a new run, {self.run.id}. Delete the old one there."
-                )
-                closed = {}
-            self._step = max(closed.values(), default=_NO_STEP)
-        self._log = Path(self.run.settings.sync_dir).name
-        # Not stored.id, which a sweep agent overrides.
-        self._journal = Journal(self.run.id, project, {**closed, self._log: None})
-        write_record(folder / JOURNAL, self._journal)
-        for log in logs_in(folder):
-            if log.parent.name not in self._journal.logs:
-                set_aside(log)
+        self.online = False
+        if wandb.run is None:  # W&B's service holds on to the id until it is restarted
+            wandb.teardown()
+        return self._init(online_id, offline_id, **arguments)
 
     def log_row(self, row: Mapping[str, Any]) -> None:
+        """Send a row of metrics, unless W&B already has its step: a row cannot be taken back."""
         if row["step"] > self._step:
             self.run.log(dict(row))  # never step=: W&B drops such rows after a resume
             self._step = int(row["step"])
 
     def finish(self, exit_code: int = 0, members: str | None = None) -> None:
-        """`members` is a glob of run folders in this one, which its upload command takes along."""
+        """Close the run, and print how to view it or upload it.
+
+        `members` is a glob of run folders inside this one, which the upload command then includes.
+        """
         url, folder = self.run.url if self.online else None, self._folder
         with suppress(TimeoutError):
             self.run.finish(exit_code)
@@ -184,9 +191,9 @@ class WandbRun:
             note(f"W&B: {url}\nIf any of it did not arrive: wandb sync --no-skip-online {log}")
         runs = list(folder.glob(members)) if members else []
         for run in runs:
-            set_aside_killed(run)
+            exclude_killed_logs(run)
         logs = shell_quote(folder / "wandb")
-        if any(is_waiting(log) for run in runs for log in logs_in(run)):
+        if any(awaits_sync(log) for run in runs for log in logs_in(run)):
             view = f"run-exp dashboard {shell_quote(folder)} --wandb offline"
             logs += f" {shell_quote(folder)}/{members}/wandb"
         elif self.online:
@@ -197,12 +204,15 @@ class WandbRun:
 
 
 def may_share_text(config: Config) -> bool:
-    """A fine-tuned model can recite what it first learnt, which may have been private."""
+    """Return whether samples and file paths may be sent to W&B."""
+    # A fine-tuned model can recite what it first learnt, which may have been private.
     public = set(config.data.data or ()) <= {STDLIB, TINY_SHAKESPEARE}
     return config.output.wandb_text or (public and not config.training.init_from)
 
 
 class WandbListener:
+    """Sends a run's events to W&B. If W&B fails, training continues without it."""
+
     def __init__(self, config: Config, record: RunRecord) -> None:
         self._config, self._record = config, record
         self._client: WandbRun | None = None
@@ -217,6 +227,7 @@ class WandbListener:
             note(f"W&B failed ({type(error).__name__}: {error}). Training goes on without it.")
 
     def _handle(self, event: Event) -> None:
+        """Send one event to the W&B run, which is opened when training starts."""
         if isinstance(event, Started):
             self._client = self._start(event)
         if self._client is None:
@@ -236,9 +247,10 @@ class WandbListener:
                 self._client.finish(0 if summary["status"] == "finished" else 1)
 
     def _start(self, event: Started) -> WandbRun:
+        """Open the W&B run, and send any rows of metrics.jsonl that it does not have yet."""
         record = self._record
         arm = record.arm or " ".join([record.name, *record.changes])
-        # What the dashboard averages: seeds of one arm, in one study or on one text.
+        # The dashboard averages runs with the same curve: one arm's seeds, in a study or on a text.
         curve = f"{arm} ({(record.study or record.data.fingerprint)[-6:]})"
         seed = self._config.training.seed
         client = WandbRun(
@@ -258,6 +270,7 @@ class WandbListener:
         return client
 
     def _columns(self) -> dict[str, Any]:
+        """Return the run's settings and sizes for W&B's config, without the private ones."""
         record = self._record
         private = [key for key, option in CORE_OPTIONS.items() if option.private]
         hidden = ["out"] if may_share_text(self._config) else private

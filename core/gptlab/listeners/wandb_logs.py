@@ -1,4 +1,4 @@
-"""The logs that W&B's client leaves in a folder, and how far each of them got."""
+"""Tracking the log files that W&B's client writes in a folder, and which were uploaded."""
 
 import re
 import secrets
@@ -15,15 +15,16 @@ JOURNAL = "wandb.json"
 
 @dataclass
 class Journal:
-    """wandb.json. Each process writes a log of its own, in a folder under wandb/."""
+    """The content of wandb.json: a folder's W&B run, and the log that each process wrote for it."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     project: str = ""
     logs: dict[str, int | None] = field(default_factory=dict)
-    """Each one's last step, or None until it is closed and, if online, has arrived."""
+    """Each log's last step, or None until the log is closed and, if online, uploaded."""
 
     @classmethod
     def read(cls, folder: Path) -> "Journal":
+        """Read the folder's wandb.json, or return a journal with a new run id if there is none."""
         path = folder / JOURNAL
         journal = read_dataclass(cls, path) if path.exists() else cls()
         if not re.fullmatch(r"[\w-]{1,64}", journal.id):  # it becomes part of a path
@@ -32,29 +33,35 @@ class Journal:
 
 
 def logs_in(folder: Path) -> list[Path]:
+    """Return the log files that W&B's client has written under `folder`."""
     return list(folder.glob("wandb/*run-*/*.wandb"))
 
 
-def is_waiting(log: Path) -> bool:
-    """`wandb sync` would upload it."""
+def awaits_sync(log: Path) -> bool:
+    """Return whether `log` was written offline and `wandb sync` has not uploaded it yet."""
     return log.parent.name.startswith("offline-") and not Path(f"{log}.synced").exists()
 
 
-def may_have_arrived(log: Path) -> bool:
-    return not is_waiting(log) or Path(f"{log}.syncstate").exists()  # a sync has begun
+def may_be_uploaded(log: Path) -> bool:
+    """Return whether W&B's service may already have some of this log."""
+    return not awaits_sync(log) or Path(f"{log}.syncstate").exists()  # a sync has begun
 
 
-def set_aside(log: Path) -> None:
-    """From `wandb sync`, which repeats what two logs share, and gives up at a killed one."""
+def exclude_from_sync(log: Path) -> None:
+    """Rename `log` so that `wandb sync` skips it.
+
+    That command repeats the rows that two logs share, and stops at a log that was cut short.
+    """
     with write_errors(log):
         log.replace(f"{log}.superseded")
 
 
-def set_aside_killed(folder: Path) -> None:
-    with suppress(GptlabError):  # its lock is held, so it is alive
+def exclude_killed_logs(folder: Path) -> None:
+    """Make `wandb sync` skip the offline logs in `folder` that a killed process left unclosed."""
+    with suppress(GptlabError):  # if the folder is locked, its process is still running
         logs = Journal.read(folder).logs
         for log in logs_in(folder):
-            if logs.get(log.parent.name, 0) is None and not may_have_arrived(log):
+            if logs.get(log.parent.name, 0) is None and not may_be_uploaded(log):
                 with lock_folder(folder):
-                    set_aside(log)
+                    exclude_from_sync(log)
                 note(f"A kill cut short W&B's log of {folder}, so the upload leaves it out.")

@@ -1,4 +1,4 @@
-"""Finding plugins, and knowing which code a run depends on."""
+"""Loading plugins, and recording which code a run depends on."""
 
 from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry, resolve_all
 from gptlab.plugins.provenance import (

@@ -1,4 +1,4 @@
-"""The hooks that a plugin can implement, and gptlab's own parts, which use them."""
+"""The hooks that a plugin can implement. GPT-2's own parts are registered through them too."""
 
 import pluggy
 
@@ -18,24 +18,27 @@ hookimpl = pluggy.HookimplMarker("gptlab")
 
 
 class Hooks:
+    """The specifications of the plugin hooks, for pluggy."""
+
     @hookspec
     def gptlab_variants(self) -> list[Variant]:
-        """The variants that this plugin offers."""
+        """Return the variants that this plugin provides."""
         raise NotImplementedError
 
     @hookspec
     def gptlab_listeners(self) -> list[Listener]:
-        """Listeners for one run's training events. Called anew for every run."""
+        """Return listeners for one run's training events. It is called again for every run."""
         raise NotImplementedError
 
     @hookspec
     def gptlab_formats(self) -> list[Format]:
-        """The kinds of file that this plugin reads."""
+        """Return the file formats that this plugin reads."""
         raise NotImplementedError
 
 
 @hookimpl
 def gptlab_variants() -> list[Variant]:
+    """Return GPT-2's own parts, which are the default variant of each slot."""
     return [
         Variant("norm", "layernorm", layer_norm),
         Variant("ffn", "gelu", FeedForward),

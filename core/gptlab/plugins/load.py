@@ -31,79 +31,97 @@ from gptlab.support.errors import GptlabError
 from gptlab.support.files import file_hash, fingerprint, read_errors
 
 Plugin = str | os.PathLike[str] | Variant | object
-"""A file, one variant, or a module or other object with hooks."""
+"""The path of a Python file, a single variant, or a module or other object with hooks."""
 
 
 def load_registry(plugins: Iterable[Plugin] = ()) -> Registry:
-    """GPT-2's parts, every installed plugin, and `plugins`."""
+    """Return a new registry with GPT-2's own parts, every installed plugin, and `plugins`."""
     registry = Registry()
-    _register(registry, hooks, core_origin())
+    _register_hooks(registry, hooks, core_origin())
     for entry in sorted(importlib.metadata.entry_points(group="gptlab"), key=lambda e: e.name):
         _register_installed(registry, entry)
     seen: list[object] = []
     for plugin in as_plugins(plugins):
-        _register_given(registry, plugin, Origin("memory", "a Python object"), seen)
+        _register_user_plugin(registry, plugin, Origin("memory", "a Python object"), seen)
     return registry
 
 
 def resolve_all(
-    layers: Sequence[Overrides], registry: Registry, spare: Collection[str] = ()
+    overrides: Sequence[Overrides], registry: Registry, may_be_unused: Collection[str] = ()
 ) -> Config:
-    """`resolve`, with the variants that others build by name, which only building shows."""
+    """Merge `overrides` into a Config that also lists the variants that others build by name.
+
+    This is `resolve`, plus building the model on the meta device to discover those variants.
+    """
 
     def find_built(config: Config) -> list[Variant]:
+        """Build the model on the meta device, and return every variant that it contains."""
         with track_file_reads():
             model = build_meta_model(config, vocab_size=2)
         check_choices_built(config, model)
-        return [registry.get(*each) for each in model.variants]
+        return [registry.get(slot, name) for slot, name in model.variants]
 
-    return resolve(layers, registry, spare, find_built)
+    return resolve(overrides, registry, may_be_unused, find_built)
 
 
-def as_plugins(given: Iterable[Plugin]) -> tuple[Plugin, ...]:
-    """A lone plugin needs no list around it."""
-    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+def as_plugins(plugins: Iterable[Plugin]) -> tuple[Plugin, ...]:
+    """Return `plugins` as a tuple, accepting a single plugin in place of a list."""
+    if isinstance(plugins, Iterable) and not isinstance(plugins, str):
+        return tuple(plugins)
+    return (plugins,)
 
 
 def _register_installed(registry: Registry, entry: importlib.metadata.EntryPoint) -> None:
-    """A package with no hook of its own stands for its modules, each with its own source."""
+    """Import and register the plugin at an installed package's entry point.
+
+    If it is a package with no hooks, each of its public modules is registered as a plugin.
+    """
     assert entry.dist is not None
     name, version = entry.dist.name, entry.dist.version
-
-    def imported(load: Callable[[], Any], called: str) -> Any:
-        try:
-            with track_file_reads():
-                return load()
-        except Exception as error:
-            # One broken plugin should not stop the runs that do not need it.
-            failure = f"{type(error).__name__}: {error}"
-            registry.failures.append(f"Plugin {called} failed to import: {failure}")
-            return None
-
-    if (plugin := imported(entry.load, name)) is None:
+    plugin = _try_import(registry, entry.load, name)
+    if plugin is None:
         return
-    top = sys.modules[entry.module.partition(".")[0]]
-    if _register(registry, plugin, _installed(name, version, _path_of(top))):
+    top_package = sys.modules[entry.module.partition(".")[0]]
+    if _register_hooks(registry, plugin, _package_origin(name, version, _path_of(top_package))):
         return
-    for found in pkgutil.iter_modules(getattr(plugin, "__path__", ())):
-        load = functools.partial(importlib.import_module, f"{plugin.__name__}.{found.name}")
-        if not found.name.startswith("_") and (module := imported(load, f"{found.name} of {name}")):
-            _register(
-                registry, module, _installed(name, version, _path_of(module), plugin.__name__)
-            )
+    for module_info in pkgutil.iter_modules(getattr(plugin, "__path__", ())):
+        if module_info.name.startswith("_"):
+            continue
+        load = functools.partial(importlib.import_module, f"{plugin.__name__}.{module_info.name}")
+        if module := _try_import(registry, load, f"{module_info.name} of {name}"):
+            origin = _package_origin(name, version, _path_of(module), plugin.__name__)
+            _register_hooks(registry, module, origin)
 
 
-_installed = functools.cache(functools.partial(origin_of, "package"))
-"""Cached as modules are: this process keeps running the text that it imported."""
+def _try_import(registry: Registry, load: Callable[[], Any], plugin_name: str) -> Any:
+    """Return `load()`. If it raises, add the error to `registry.failures` and return None."""
+    try:
+        with track_file_reads():
+            return load()
+    except Exception as error:
+        # One broken plugin should not stop the runs that do not need it.
+        failure = f"{type(error).__name__}: {error}"
+        registry.failures.append(f"Plugin {plugin_name} failed to import: {failure}")
+        return None
+
+
+@functools.cache  # like its modules: this process keeps running the source that it imported
+def _package_origin(name: str, version: str, path: Path, package: str = "") -> Origin:
+    """Return the origin of an installed plugin, with a fingerprint of its source."""
+    return origin_of("package", name, version, path, package)
 
 
 def _path_of(module: ModuleType) -> Path:
-    return Path(
-        next(iter(module.__path__)) if hasattr(module, "__path__") else str(module.__file__)
-    )
+    """Return a package's folder, or a plain module's file."""
+    if hasattr(module, "__path__"):
+        return Path(next(iter(module.__path__)))
+    return Path(str(module.__file__))
 
 
-def _register_given(registry: Registry, plugin: Plugin, origin: Origin, seen: list[object]) -> None:
+def _register_user_plugin(
+    registry: Registry, plugin: Plugin, origin: Origin, seen: list[object]
+) -> None:
+    """Register a file, a variant or an object that the user passed, unless it is in `seen`."""
     if isinstance(plugin, str | os.PathLike):
         path = Path(plugin).expanduser().resolve()
         plugin, origin = import_file(path)
@@ -115,12 +133,12 @@ def _register_given(registry: Registry, plugin: Plugin, origin: Origin, seen: li
     if isinstance(plugin, Variant):
         registry.add(plugin, origin)
         return
-    # An experiment's or a protocol's file stands for the plugins that it brings along.
+    # A file that defines an experiment or a protocol also loads the plugins that these list.
     experiment = getattr(plugin, "experiment", None)
-    for named in (experiment, getattr(plugin, "protocol", None)):
-        for brought in getattr(named, "plugins", ()):
-            _register_given(registry, brought, origin, seen)
-    if not _register(registry, plugin, origin) and experiment is None:
+    for definition in (experiment, getattr(plugin, "protocol", None)):
+        for dependency in getattr(definition, "plugins", ()):
+            _register_user_plugin(registry, dependency, origin, seen)
+    if not _register_hooks(registry, plugin, origin) and experiment is None:
         raise GptlabError(
             f"Plugin {origin} has no hook. Define gptlab_variants(), gptlab_listeners() or "
             "gptlab_formats() and mark it with @gptlab.hookimpl, or set "
@@ -128,19 +146,20 @@ def _register_given(registry: Registry, plugin: Plugin, origin: Origin, seen: li
         )
 
 
-def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
-    # A manager of its own tells which plugin each variant came from.
+def _register_hooks(registry: Registry, plugin: object, origin: Origin) -> bool:
+    """Register a plugin's variants, formats, listeners and protocol. Return whether it has any."""
+    # Each plugin gets its own manager, so that the origin of each variant is known.
     manager = pluggy.PluginManager("gptlab")
     manager.add_hookspecs(hooks.Hooks)
     try:
         manager.register(plugin, str(origin))
         manager.check_pending()
-        variants = [variant for found in manager.hook.gptlab_variants() for variant in found]
-        formats = [format for found in manager.hook.gptlab_formats() for format in found]
+        variants = [variant for result in manager.hook.gptlab_variants() for variant in result]
+        formats = [format for result in manager.hook.gptlab_formats() for format in result]
     except Exception as error:
         raise GptlabError(f"Plugin {origin} failed: {type(error).__name__}: {error}") from error
-    hooks_given = manager.hook.gptlab_variants.get_hookimpls()
-    overridable = origin.name == core_origin().name and any(hook.trylast for hook in hooks_given)
+    variant_hooks = manager.hook.gptlab_variants.get_hookimpls()
+    overridable = origin.name == core_origin().name and any(hook.trylast for hook in variant_hooks)
     for variant in variants:
         if not isinstance(variant, Variant):
             raise GptlabError(f"Plugin {origin} must return a list of gptlab.Variant records.")
@@ -151,40 +170,66 @@ def _register(registry: Registry, plugin: object, origin: Origin) -> bool:
         registry.add_format(format, origin)
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
-    registry.is_in_memory |= bool(listeners or formats) and origin.kind == "memory"
-    if isinstance(named := getattr(plugin, "protocol", None), ExperimentBase):
+    if (listeners or formats) and origin.kind == "memory":
+        registry.is_in_memory = True
+    protocol = getattr(plugin, "protocol", None)
+    if isinstance(protocol, ExperimentBase):
         registry.add_protocol(
-            Protocol(named.name, overrides_of(named), plugin.__doc__ or "", origin)
+            Protocol(protocol.name, overrides_of(protocol), plugin.__doc__ or "", origin)
         )
         return True
     return bool(manager.get_hookcallers(plugin))
 
 
-_imported: dict[Path, tuple[ModuleType, Origin]] = {}
+_imported_files: dict[Path, tuple[ModuleType, Origin]] = {}
 
 
 def import_file(path: Path) -> tuple[ModuleType, Origin]:
-    """Run a user's file, and again if it or what it read changes. It can import its neighbours."""
+    """Import a user's Python file, which may import other files in its folder.
+
+    The module is cached until the file, a file that it imports, or a file that it read changes.
+    """
     with read_errors(path):
         if not path.is_file():
             raise GptlabError(f"{path} does not exist, or is not a file.")
-        origin, source = origin_of("file", path.name, None, path), path.read_bytes()
-    if path in _imported:
-        reads = files_read_by(origin).items()
-        is_stale = any(not file.is_file() or file_hash(file) != was for file, was in reads)
-        if _imported[path][1] == origin and not is_stale:
-            return _imported[path]
+        origin = origin_of("file", path.name, None, path)
+        source = path.read_bytes()
+    if path in _imported_files:
+        module, cached_origin = _imported_files[path]
+        if cached_origin == origin and not _has_read_changed_file(origin):
+            return module, cached_origin
+        del _imported_files[path]
         forget_reads(origin)
-        neighbours = set(map(str, _imported.pop(path)[1].files))
-        for name, module in list(sys.modules.items()):
-            if isinstance(module, ModuleType) and vars(module).get("__file__") in neighbours:
-                del sys.modules[name]
-    name = f"gptlab_file_{fingerprint(str(path), origin.source)}"
-    module = sys.modules[name] = ModuleType(name)
+        _unload_modules(cached_origin.files)
+    module = _execute_module(f"gptlab_file_{fingerprint(str(path), origin.source)}", path, source)
+    _imported_files[path] = module, origin
+    return module, origin
+
+
+def _has_read_changed_file(origin: Origin) -> bool:
+    """Return whether a data file that the plugin read has since been changed or deleted."""
+    return any(
+        not file.is_file() or file_hash(file) != old_hash
+        for file, old_hash in files_read_by(origin).items()
+    )
+
+
+def _unload_modules(files: Iterable[Path]) -> None:
+    """Remove the modules of these source files from `sys.modules`, so that they import anew."""
+    paths = set(map(str, files))
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and vars(module).get("__file__") in paths:
+            del sys.modules[name]
+
+
+def _execute_module(name: str, path: Path, source: bytes) -> ModuleType:
+    """Run `source` as a new module, and turn any error into a GptlabError that names its line."""
+    module = ModuleType(name)
     module.__file__ = str(path)
+    sys.modules[name] = module
     sys.path.append(str(path.parent))
     try:
-        # Not importlib: its bytecode cache misses an edit made within the same second.
+        # importlib's bytecode cache would miss an edit made within the same second.
         with track_file_reads():
             exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
     except (Exception, SystemExit) as error:
@@ -197,5 +242,4 @@ def import_file(path: Path) -> tuple[ModuleType, Origin]:
         ) from error
     finally:
         sys.path.remove(str(path.parent))
-    _imported[path] = module, origin
-    return module, origin
+    return module

@@ -17,7 +17,7 @@ CORE_FOLDER = Path(__file__).parents[1]
 _AFFECTS_NUMBERS = (
     *("model", "training", "support/seeds.py", "plugins/hooks.py"),
     *("data/batches.py", "data/corpus.py", "data/tokenizer.py"),
-    *("storage/checkpoint.py", "storage/huggingface.py"),
+    *("storage/checkpoint.py", "storage/checkpointer.py", "storage/huggingface.py"),
 )
 """The rest of the core only produces settings and text, which a run records for themselves."""
 _ONLY_REPORTS = ("__init__.py", "divergence.py", "generate.py", "memory.py", "signals.py")

@@ -1,4 +1,4 @@
-"""Which code a run depends on, so that a result can be traced and a stale one is not reused."""
+"""Recording which code a run depends on, so that a result from other code is not reused."""
 
 import ast
 import functools
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gptlab.config.options import flag
-from gptlab.config.registry import Origin, Registry
+from gptlab.config.registry import Origin, Registry, Variant
 from gptlab.config.resolve import Config
 from gptlab.plugins.numerics import CORE_FOLDER, core_files, numerics_version
 from gptlab.plugins.reads import files_read_by
@@ -35,10 +35,10 @@ def origin_of(kind: Any, name: str, version: str | None, path: Path, package: st
     files = _python_files(path)
     if package or kind == "file":
         for file in files:  # the list grows as imports are found
-            for imported in _imported_names(file, package):
-                for neighbour in (f"{imported}.py", imported):
-                    found = _python_files(path.parent / neighbour)
-                    files.extend(each for each in found if each not in files)
+            for module in _imported_names(file, package):
+                for neighbour in (f"{module}.py", module):
+                    neighbour_files = _python_files(path.parent / neighbour)
+                    files.extend(each for each in neighbour_files if each not in files)
     source = None
     if package and name == "gptlab":
         source = numerics_version(path.parent, path.stem, source_fingerprint(files))
@@ -49,6 +49,7 @@ def origin_of(kind: Any, name: str, version: str | None, path: Path, package: st
 
 
 def _without_docstrings(file: Path) -> str:
+    """Return a file's source in a normal form, without comments and with docstrings blanked."""
     tree = parse_file(file)
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
@@ -57,38 +58,42 @@ def _without_docstrings(file: Path) -> str:
 
 
 def _python_files(path: Path) -> list[Path]:
+    """Return `[path]` for a file, the .py files under a folder, or nothing for a missing path."""
     return [path] if path.is_file() else sorted(path.rglob("*.py"))
 
 
 def _imported_names(file: Path, package: str) -> list[str]:
-    nodes = list(ast.walk(parse_file(file)))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
-        names += [f"{node.module or package}.{alias.name}" for alias in node.names]
+    """Return the top-level modules that `file` imports. Those in `package` count as top-level."""
+    names = []
+    for node in ast.walk(parse_file(file)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module or package}.{alias.name}" for alias in node.names]
     return sorted(
         {name.removeprefix(f"{package}.").partition(".")[0] for name in names if name[0] != "."}
     )
 
 
 def code_fingerprints(config: Config) -> dict[str, str | None]:
-    """Fingerprints of the `core`, and of each plugin's SLOT=NAME and the files that it has read.
+    """Return fingerprints of the core, of each selected variant, and of the files that they read.
 
-    None for code that has no file.
+    The keys are `core`, `SLOT=NAME` and `file PATH of NAME`. Code that has no file gets None.
     """
-    found = {"core": core_origin().source}
+    fingerprints = {"core": core_origin().source}
     for variant in config.variants:
         origin = config.registry.origin(variant)
         if origin != core_origin():
-            found[f"{variant.slot}={variant.name}"] = origin.source
-        for file, content in files_read_by(origin).items():
-            # Relative where it can be, so that a project can move.
-            is_beside = origin.path and file.is_relative_to(origin.path.parent)
-            name = file.relative_to(origin.path.parent) if origin.path and is_beside else file
-            found[f"file {name.as_posix()} of {variant.name}"] = content[:16]
-    return found
+            fingerprints[f"{variant.slot}={variant.name}"] = origin.source
+        for file, content_hash in files_read_by(origin).items():
+            if origin.path and file.is_relative_to(origin.path.parent):
+                file = file.relative_to(origin.path.parent)  # so that the project can be moved
+            fingerprints[f"file {file.as_posix()} of {variant.name}"] = content_hash[:16]
+    return fingerprints
 
 
 def library_versions() -> dict[str, str]:
+    """Return the versions of Python and of the libraries that can affect a run's results."""
     names = ("gptlab", "torch", "numpy", "tiktoken", "rustbpe")
     return {"python": platform.python_version()} | {name: _version(name) for name in names}
 
@@ -98,22 +103,25 @@ _version = functools.cache(importlib.metadata.version)
 
 @dataclass(frozen=True)
 class PluginRecord:
+    """What a run's config.json stores about one plugin that the run uses."""
+
     kind: Literal["package", "file", "memory"]
     name: str
     version: str | None
     source: str | None
     variants: tuple[tuple[str, str], ...]
-    """Those that a run uses, each as its slot and its name."""
+    """The plugin's variants that the run uses, each as (slot, name)."""
 
 
 def plugins_needed(config: Config) -> list[PluginRecord]:
-    supplied: dict[Origin, list[tuple[str, str]]] = {}
+    """Return a record of each plugin that provides one of the config's variants."""
+    variants_by_origin: dict[Origin, list[tuple[str, str]]] = {}
     for variant in config.variants:
         origin = config.registry.origin(variant)
-        supplied.setdefault(origin, []).append((variant.slot, variant.name))
+        variants_by_origin.setdefault(origin, []).append((variant.slot, variant.name))
     return [
-        PluginRecord(origin.kind, origin.name, origin.version, origin.source, (*variants,))
-        for origin, variants in supplied.items()
+        PluginRecord(origin.kind, origin.name, origin.version, origin.source, tuple(variants))
+        for origin, variants in variants_by_origin.items()
     ]
 
 
@@ -129,36 +137,53 @@ def changed_plugins(stored: Sequence[PluginRecord], registry: Registry) -> list[
 
 
 def registry_for(folder: Path, plugins: Sequence[PluginRecord], registry: Registry) -> Registry:
-    """In which each name means what it did when `folder` was trained.
+    """Return a registry in which each variant's name means what it did when `folder` was trained.
 
-    A stored file only names its plugins. Running one always takes the user's own --plugin.
+    Raise if one of the `plugins` that the run or study recorded is not loaded. A stored file never
+    causes code to be imported: only the user's own --plugin does.
     """
-    ours = {(variant.slot, variant.name): variant for variant in registry.overridable}
-
-    def was_ours(plugin: PluginRecord, name: tuple[str, str]) -> bool:
-        origin = registry.overridable[ours[name]]
-        now = registry.get(*name) if name in registry else ours[name]
-        if now != ours[name] and registry.origin(now).name == origin.name:
-            return plugin.source == origin.source  # a user's file that lies among gptlab's own
-        return (plugin.kind, plugin.name) == (origin.kind, origin.name)
-
-    used = [(plugin, name) for plugin in plugins for name in plugin.variants if name in ours]
-    registry = registry.with_builtins(ours[name] for plugin, name in used if was_ours(plugin, name))
-    namesakes = [name for plugin, name in used if not was_ours(plugin, name)]
-
-    def is_absent(name: tuple[str, str]) -> bool:
-        return name not in registry or (name in namesakes and registry.get(*name) == ours[name])
+    builtins = {(variant.slot, variant.name): variant for variant in registry.overridable}
+    used_builtins, replaced_builtins = [], []
+    for plugin in plugins:
+        for key in plugin.variants:
+            if key not in builtins:
+                continue
+            if _is_record_of_builtin(plugin, builtins[key], registry):
+                used_builtins.append(builtins[key])
+            else:
+                replaced_builtins.append(builtins[key])
+    registry = registry.with_builtins(used_builtins)
 
     missing = []
     for plugin in plugins:
-        absent = [f"{flag(s)} {n}" for s, n in plugin.variants if is_absent((s, n))]
-        remedy = {
-            "package": f"install the package {plugin.name}, if you trust it",
-            "file": f"pass --plugin with the path of {plugin.name}, if you trust it",
-            "memory": "it was defined in Python; pass it in plugins=[...] or with --plugin",
-        }[plugin.kind]
-        missing += [f"  {', '.join(absent)}: {remedy}."] if absent else []
+        flags = [
+            f"{flag(slot)} {name}"
+            for slot, name in plugin.variants
+            if (slot, name) not in registry or registry.get(slot, name) in replaced_builtins
+        ]
+        if flags:
+            missing.append(f"  {', '.join(flags)}: {_how_to_load(plugin)}.")
     if missing:
         lines = [f"{folder} needs plugins that are not loaded:", *missing, *registry.failures]
         raise GptlabError("\n".join(lines))
     return registry
+
+
+def _is_record_of_builtin(plugin: PluginRecord, builtin: Variant, registry: Registry) -> bool:
+    """Return whether a stored run used this built-in variant, and not a plugin's of that name."""
+    origin = registry.overridable[builtin]
+    if (builtin.slot, builtin.name) in registry:
+        current = registry.get(builtin.slot, builtin.name)
+        if current != builtin and registry.origin(current).name == origin.name:
+            # A user's file has been put among gptlab's own, so only the source tells them apart.
+            return plugin.source == origin.source
+    return (plugin.kind, plugin.name) == (origin.kind, origin.name)
+
+
+def _how_to_load(plugin: PluginRecord) -> str:
+    """Return the advice to print when a stored run needs `plugin` and it is not loaded."""
+    return {
+        "package": f"install the package {plugin.name}, if you trust it",
+        "file": f"pass --plugin with the path of {plugin.name}, if you trust it",
+        "memory": "it was defined in Python; pass it in plugins=[...] or with --plugin",
+    }[plugin.kind]

@@ -1,4 +1,4 @@
-"""What lies on disk: a run's folder, its weights, and Hugging Face's GPT-2."""
+"""Reading and writing a run's folder, its weights, and Hugging Face's GPT-2."""
 
 from gptlab.storage.checkpoint import weights_of, write_tensors
 from gptlab.storage.folder import RunFolder, RunRecord

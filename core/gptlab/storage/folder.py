@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""A run's folder: where its files are, and reading and checking them."""
 
 import dataclasses
 import os
@@ -28,17 +28,19 @@ from gptlab.support.files import (
 from gptlab.training.progress import AXES, Summary
 
 _ALWAYS_STORED = (*SHAPE, *keys_of(MachineConfig), "data", "seed", "lr", "eval_tokens", "log_every")
-"""Those that are read from a record directly. Others may be from after it was written."""
+"""Settings that every release has stored. A run may be older than any of the others."""
 
 
 @dataclass(frozen=True)
 class CostRecord(Cost):
+    """A model's size and compute as a run stores them, with the size of its KV cache."""
+
     kv_bytes_per_token: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord(Labels):
-    """config.json."""
+    """The content of a run's config.json."""
 
     options: dict[str, Any]
     steps: int
@@ -60,12 +62,13 @@ class RunRecord(Labels):
 
     @property
     def device_type(self) -> str:
+        """The type of device that the run trained on, such as `cuda`, without its index."""
         return str(self.options["device"]).partition(":")[0]
 
 
 @dataclass(frozen=True)
 class DataFiles:
-    """data-files.json."""
+    """The content of a run's data-files.json."""
 
     files: dict[str, str]
     """Each source file's name, with a hash of its content."""
@@ -74,6 +77,7 @@ class DataFiles:
 
 
 def _check_setting(option: Option, value: Any) -> None:
+    """Raise ValueError unless a stored `value` is valid for `option` and has the right type."""
     try:
         parsed = option.parse(value)
     except GptlabError as error:
@@ -83,6 +87,7 @@ def _check_setting(option: Option, value: Any) -> None:
 
 
 def _checked_row(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row of metrics, or raise ValueError if it lacks an axis or holds a non-number."""
     for key, value in (dict.fromkeys(AXES) | row).items():
         if not isinstance(value, int | float) and (value is not None or key in AXES):
             raise ValueError(f"a row's {key} is not a number")
@@ -90,10 +95,13 @@ def _checked_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_flags(plugin_files: Iterable[Path]) -> str:
+    """Format files as --plugin flags, to append to a command that the user will paste."""
     return "".join(f" --plugin {shell_quote(file)}" for file in plugin_files)
 
 
 class RunFolder:
+    """The paths of one run's files, with methods that read them."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
         self.config = path / "config.json"
@@ -108,6 +116,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, name: str) -> "RunFolder":
+        """Create an empty folder under runs/, named after `name` and the time."""
         stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
         path, attempt = Path("runs", stem), 1
         with write_errors(path):
@@ -121,6 +130,7 @@ class RunFolder:
                     path = path.with_name(f"{stem}-{attempt}")
 
     def refuse_if_taken(self, plugin_files: Iterable[Path] = ()) -> None:
+        """Raise if starting a run in this folder would overwrite a file."""
         results = [self.config, self.metrics, self.summary, self.last, self.best, self.checkpoint]
         with write_errors(self.path):
             if self.path.exists() and not self.path.is_dir():
@@ -138,17 +148,20 @@ class RunFolder:
         raise GptlabError(f"{message}\nFor a new run, choose another --out.")
 
     def resume_command(self, plugin_files: Iterable[Path]) -> str:
+        """Return the shell command that resumes this run with the given plugins."""
         return f"run-exp resume {shell_quote(self.path)}{_as_flags(plugin_files)}"
 
     def how_to_train_longer(self, budget: Overrides, plugin_files: Iterable[Path]) -> str:
+        """Return advice, with a shell command, on training these weights for a further `budget`."""
         flags = "".join(f" {flag(key)} {format_value(value)}" for key, value in budget.items())
         first = "" if self.has_ended() else "Resume it without that flag, to its end. "
         return (
-            f"{first}To train on from its weights, with its text and settings, in a new run:\n"
+            f"{first}To train for longer in a new run, from its weights, text and settings:\n"
             f"  run-exp --init-from {shell_quote(self.path)}{flags}{_as_flags(plugin_files)}"
         )
 
     def read_record(self) -> RunRecord:
+        """Read and validate config.json, with defaults for settings that are newer than it."""
         with read_errors(self.config):
             if not self.config.is_file():
                 raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
@@ -174,6 +187,7 @@ class RunFolder:
         )
 
     def read_summary(self) -> Summary:
+        """Read and validate summary.json."""
         summary = read_dataclass(Summary, self.summary, self.migrate_summary)
         has_validated = summary.best_val_loss is not None
         with read_errors(self.summary):
@@ -182,14 +196,15 @@ class RunFolder:
         return summary
 
     def status(self) -> str:
-        """A run that is going on, or was killed, is `unfinished`."""
+        """Return the run's status, which is `unfinished` if it is in progress or was killed."""
         return self.read_summary().status if self.summary.exists() else "unfinished"
 
     def has_ended(self) -> bool:
-        """For good: there is nothing left to resume."""
+        """Return whether the run finished or diverged, so that it cannot be resumed."""
         return self.status() in ("finished", "diverged")
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the complete rows of metrics.jsonl, or none if the file does not exist yet."""
         if not self.metrics.exists():
             return []
         with read_errors(self.metrics):
@@ -197,10 +212,12 @@ class RunFolder:
             return [_checked_row(from_json(line)) for line in whole_lines if line.strip()]
 
     def weights(self, which: str) -> Path:
+        """Return the file that holds the `last` or `best` weights, and raise if there is none."""
         candidates = [self.best] if which == "best" else [self.last, self.checkpoint]
         if which == "best" and self.status() == "finished":
             summary = self.read_summary()
-            candidates += [self.last] if summary.best_step == summary.steps else []
+            if summary.best_step == summary.steps:
+                candidates.append(self.last)
         for path in candidates:
             if path.exists():
                 return path
@@ -209,10 +226,10 @@ class RunFolder:
         raise GptlabError(f"{self.path} has no {which} weights: there is no {candidates[0]}.{why}")
 
     def rewind(self, step: float) -> None:
-        """Forget what was logged after `step`, which a resumed run will log again."""
+        """Delete the summary and the metrics after `step`, which a resumed run will log again."""
         rows = [row for row in self.read_metrics() if row["step"] <= step]
-        with atomic_write(self.metrics) as partial:
-            partial.write_text(
+        with atomic_write(self.metrics) as temporary:
+            temporary.write_text(
                 "".join(to_json(row) + "\n" for row in rows), encoding="utf-8", newline=""
             )
             self.summary.unlink(missing_ok=True)

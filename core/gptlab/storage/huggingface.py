@@ -35,7 +35,7 @@ _GPT2_VOCABULARY = 50257
 
 
 def gpt2_names(layers: int) -> dict[str, str]:
-    """Our modules' names to transformers'."""
+    """Map the names of gptlab's modules to those in transformers' GPT-2 with so many `layers`."""
     outer = {"embedding": "wte", "position.table": "wpe", "norm": "ln_f"}
     return outer | {
         f"blocks.{layer}.{ours}": f"h.{layer}.{theirs}"
@@ -45,70 +45,78 @@ def gpt2_names(layers: int) -> dict[str, str]:
 
 
 def transposed_if_conv1d(name: str, tensor: Tensor) -> Tensor:
-    """transformers' GPT-2 stores its linear layers as (in, out)."""
+    """Transpose `tensor` if transformers' GPT-2 stores the weight `name` as (in, out)."""
     return tensor.T if ".c_" in name and tensor.ndim == 2 else tensor
 
 
 def byte_alphabet() -> list[str]:
-    """The visible character that stands for each byte in Hugging Face's vocabularies."""
+    """Return the printable character that stands for each byte in Hugging Face's vocabularies."""
     visible = [value for value in range(256) if chr(value).isprintable() and value != 32]
     hidden = [value for value in range(256) if value not in visible]
     return [chr(value if value in visible else 256 + hidden.index(value)) for value in range(256)]
 
 
 class Gpt2Folder:
+    """The `ModelSource` for a GPT-2 in Hugging Face's format, in a folder or on the hub."""
+
     defaults: ClassVar[Overrides] = {"lr": 1e-4, "batch_size": 2}
-    """gptlab's own suit a tiny model, and would wreck this one or exhaust memory."""
+    """gptlab's usual defaults suit a tiny model. They would wreck this one, or exhaust memory."""
 
     def __init__(self, name: str, registry: Registry) -> None:
         self.name = name
         path = self._require("config.json")
         with read_errors(path):
-            given = json.loads(path.read_bytes())
-            self._check(given)
-            self.vocab_size = int(given["vocab_size"])
+            stored = json.loads(path.read_bytes())
+            self._check_architecture(stored)
+            self.vocab_size = int(stored["vocab_size"])
             settings = {
-                "layers": given["n_layer"],
-                "heads": given["n_head"],
-                "width": given["n_embd"],
-                "context": given["n_positions"],
-                "tie_embeddings": given.get("tie_word_embeddings", True),
+                "layers": stored["n_layer"],
+                "heads": stored["n_head"],
+                "width": stored["n_embd"],
+                "context": stored["n_positions"],
+                "tie_embeddings": stored.get("tie_word_embeddings", True),
                 "tokenizer": "gpt2" if self.vocab_size == _GPT2_VOCABULARY else None,
                 "data": None,
             }
         self.config = resolve([self.defaults, settings], registry)
 
-    def _check(self, given: dict[str, Any]) -> None:
-        wrong = [key for key, value in GPT2_FIXED.items() if given.get(key, value) != value]
-        if given.get("activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"):
+    def _check_architecture(self, stored: dict[str, Any]) -> None:
+        """Raise if a Hugging Face config.json describes anything but GPT-2's architecture."""
+        wrong = [key for key, value in GPT2_FIXED.items() if stored.get(key, value) != value]
+        if stored.get("activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"):
             wrong.append("activation_function")
-        if given.get("n_inner") and given["n_inner"] != 4 * given["n_embd"]:
+        if stored.get("n_inner") and stored["n_inner"] != 4 * stored["n_embd"]:
             wrong.append("n_inner")
         if wrong:
             raise GptlabError(
-                f"{self.name} has {wrong[0]} = {given[wrong[0]]!r}. Of Hugging Face's models, "
+                f"{self.name} has {wrong[0]} = {stored[wrong[0]]!r}. Of Hugging Face's models, "
                 "gptlab reads those with GPT-2's own architecture."
             )
 
     def _find(self, file: str) -> Path | None:
+        """Return the local path of one of the model's files, downloading it if needed, or None."""
         if self.name.startswith(HUB):
             return hub.model_file(self.name, file)
-        return path if (path := Path(self.name, file)).is_file() else None
+        path = Path(self.name, file)
+        return path if path.is_file() else None
 
     def _require(self, file: str) -> Path:
+        """Return the local path of one of the model's files, and raise if it has no such file."""
         if path := self._find(file):
             return path
         raise GptlabError(f"{self.name} has no {file}. Pickled weights are never read.")
 
     def weight_files(self) -> list[Path]:
-        if whole := self._find("model.safetensors"):
-            return [whole]
+        """Return the model's safetensors file, or all of its shards."""
+        if single_file := self._find("model.safetensors"):
+            return [single_file]
         index = self._find("model.safetensors.index.json") or self._require("model.safetensors")
         with read_errors(index):
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         return [self._require(shard) for shard in shards]
 
     def weights(self) -> dict[str, Tensor]:
+        """Read the weights, renamed and transposed to fit gptlab's GPT."""
         ours = {theirs: name for name, theirs in gpt2_names(self.config.model.layers).items()}
         if not self.config.model.tie_embeddings:
             ours["lm_head"] = "head"
@@ -123,18 +131,20 @@ class Gpt2Folder:
         return weights
 
     def tokenizer(self) -> Tokenizer | None:
+        """Load the folder's tokenizer, or GPT-2's if it has none and the vocabulary's size fits."""
         path = self._find("tokenizer.json") or self._find("vocab.json")
         if path is None:
             return vocabularies.fixed("gpt2") if self.config.data.tokenizer else None
         with read_errors(path):
             return self._read_tokenizer(json.loads(path.read_bytes()), path.name == "vocab.json")
 
-    def _read_tokenizer(self, given: Any, is_bare: bool) -> Tokenizer:
+    def _read_tokenizer(self, stored: Any, is_vocab_only: bool) -> Tokenizer:
+        """Convert a parsed tokenizer.json, or vocab.json if `is_vocab_only`, to a Tokenizer."""
         from tiktoken_ext.openai_public import r50k_pat_str
 
-        ids = given if is_bare else given["model"]["vocab"]
-        added = {} if is_bare else {t["content"]: t["id"] for t in given["added_tokens"]}
-        steps = [] if is_bare else (given["pre_tokenizer"] or {}).get("pretokenizers", [])
+        ids = stored if is_vocab_only else stored["model"]["vocab"]
+        added = {} if is_vocab_only else {t["content"]: t["id"] for t in stored["added_tokens"]}
+        steps = [] if is_vocab_only else (stored["pre_tokenizer"] or {}).get("pretokenizers", [])
         patterns = [step["pattern"]["Regex"] for step in steps if step["type"] == "Split"]
         values = {character: value for value, character in enumerate(byte_alphabet())}
         ranks = {
@@ -143,7 +153,7 @@ class Gpt2Folder:
             if token != END_OF_TEXT and token not in added and set(token) <= values.keys()
         }
         # tiktoken merges in the order of ids, so the file's merges must be in that order too.
-        merges = [] if is_bare else given["model"]["merges"]
+        merges = [] if is_vocab_only else stored["model"]["merges"]
         order = [ids["".join(m.split(" ") if isinstance(m, str) else m)] for m in merges]
         end_of_text = (ids | added).get(END_OF_TEXT)
         if end_of_text is None or order != sorted(order) or not ranks.keys() >= set(BYTES):

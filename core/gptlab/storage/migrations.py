@@ -36,6 +36,7 @@ def _released() -> dict[str, list[str]]:
 
 
 def _as_version(source: str | None) -> str | None:
+    """Return the numerics version for a hash of released code, or any other value unchanged."""
     return RELEASED_NUMERICS if source in _released()["second_release_sources"] else source
 
 
@@ -76,6 +77,7 @@ def _added_by_user(plugin: Record) -> bool:
 
 
 def _has_unscreened_variant(record: Record) -> bool:
+    """Return whether a study's run used a variant that its release did not check for leaks."""
     # The first release's studies did not screen a file that a user had put among gptlab's own.
     own = [plugin for plugin in record["plugins"] if plugin["name"] == "gptlab"]
     return is_from_first_release(record) and any(_added_by_user(plugin) for plugin in own)
@@ -126,6 +128,7 @@ def select_files_as_first_release(config: DataConfig) -> FileSelection:
     has_records = any(file.suffix in RECORD_SUFFIXES for file in files)
 
     def format_of(file: Source) -> str | None:
+        """Return the format in which the first release read `file`, or None if it skipped it."""
         name, known = PurePosixPath(file.name).name, _FIRST_FORMATS.get(file.suffix)
         if file.found != "in a folder":
             is_binary = is_media(file) or file.suffix in _FIRST_BINARY or is_hidden(name)

@@ -1,13 +1,14 @@
-"""A trained model as it lies on disk: one of our runs, or a GPT-2 in Hugging Face's format."""
+"""Opening a trained model on disk: a gptlab run, or a GPT-2 in Hugging Face's format."""
 
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from gptlab.config.registry import Registry
@@ -34,18 +35,27 @@ _IDENTITY = ("fingerprint", "train", "val", "test")
 
 
 class ModelSource(Protocol):
+    """A trained model on disk, which can be sampled from, scored or fine-tuned."""
+
     name: str
     config: Config
     vocab_size: int
     defaults: ClassVar[Overrides]
-    """For fine-tuning it."""
+    """Default settings for fine-tuning it."""
 
-    def tokenizer(self) -> Tokenizer | None: ...
-    def weight_files(self) -> list[Path]: ...
-    def weights(self) -> dict[str, Tensor]: ...
+    def tokenizer(self) -> Tokenizer | None:
+        """Load the model's tokenizer. A model trained on bare token ids has none."""
+
+    def weight_files(self) -> list[Path]:
+        """Return the safetensors files that hold the model's weights."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """Read the model's weights, named as in gptlab's GPT."""
 
 
 class RunSource:
+    """The `ModelSource` for a gptlab run's folder, with its `last` or `best` weights."""
+
     defaults: ClassVar[Overrides] = {}
 
     def __init__(self, name: str, registry: Registry, weights: str = "last") -> None:
@@ -59,6 +69,7 @@ class RunSource:
             raise GptlabError(f"{self.folder.config}: {error}") from error
 
     def tokenizer(self) -> Tokenizer | None:
+        """Load the run's tokenizer if it has one, and raise if the file is another run's."""
         if not self.record.data.tokenizer_fingerprint:
             return None
         loaded = Tokenizer.load(self.folder.vocabulary)
@@ -67,56 +78,65 @@ class RunSource:
         return loaded
 
     def weight_files(self) -> list[Path]:
+        """Return the one file that holds the chosen weights."""
         return [self.folder.weights(self._weights)]
 
     def weights(self) -> dict[str, Tensor]:
+        """Read the chosen weights."""
         return read_weights(*self.weight_files())
 
     def corpus(self, moved_to: Sequence[str] | None = None) -> Corpus:
-        """Refuses text that is not, to the byte, what the run first read."""
+        """Load the corpus that the run was trained on, from `moved_to` if it has moved.
+
+        Raise if the text differs by even a byte from what the run read.
+        """
         config = dataclasses.replace(
             self.config.data, data=tuple(moved_to or self.config.data.data or ())
         )
         tokenizer, expected = self.tokenizer(), self.record.data
         load = functools.partial(load_corpus, config, self.config.registry, tokenizer)
 
-        def is_own(corpus: Corpus) -> bool:
+        def is_unchanged(corpus: Corpus) -> bool:
+            """Return whether `corpus` has the text and the splits that the run recorded."""
             found = corpus.describe()
             return all(getattr(found, key) == getattr(expected, key) for key in _IDENTITY)
 
         failure, corpus = None, None
         try:
-            if is_own(corpus := load()):
+            corpus = load()
+            if is_unchanged(corpus):
                 return corpus
         except GptlabError as error:
             failure = error
         with suppress(GptlabError):
-            if is_own(as_then := load(select_files_as_first_release(config))):
-                return as_then
+            legacy_corpus = load(select_files_as_first_release(config))
+            if is_unchanged(legacy_corpus):
+                return legacy_corpus
         stored = self.folder.read_data_files()
-        before = stored.files
         remedy = "If the run's text has moved, point to it with --data."
         for name in stored.readers:
             remedy += f" The plugin {name} read it, and must be loaded (--plugin)."
         if not corpus:
             raise GptlabError(f"{failure}\n{remedy}") from failure
-        now = corpus.files
-        kinds = {
-            "changed": [name for name in before if now.get(name, before[name]) != before[name]],
-            "missing": [name for name in before if name not in now],
-            "new": [name for name in now if name not in before],
-        }
-        details = "".join(
-            f"\n  {kind}: {short_list(names)}" for kind, names in kinds.items() if names
-        )
         raise GptlabError(
             f"The data at {short_list(config.data or ())} has changed since {self.folder.path} was "
             f"trained on it (fingerprint {corpus.fingerprint}, not {expected.fingerprint})."
-            f"{details}\n{remedy}"
+            f"{_describe_changed_files(stored.files, corpus.files)}\n{remedy}"
         )
 
 
+def _describe_changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """List the changed, missing and new files, given two mappings from names to hashes."""
+    kinds = {
+        "changed": [name for name in before if name in now and now[name] != before[name]],
+        "missing": [name for name in before if name not in now],
+        "new": [name for name in now if name not in before],
+    }
+    return "".join(f"\n  {kind}: {short_list(names)}" for kind, names in kinds.items() if names)
+
+
 def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSource:
+    """Open a run's folder, a GPT-2 folder or hf:OWNER/NAME, without reading its weights yet."""
     path = RunFolder(name).config
     with read_errors(path):
         is_ours = not (path.is_file() and "model_type" in json.loads(path.read_bytes()))
@@ -128,10 +148,10 @@ def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSo
 
 
 def load_model(source: ModelSource, config: Config | None = None) -> GPT:
+    """Build the model of `source` on the CPU and load its weights. `config` replaces its own."""
     config = config or source.config
-    check_weights_fit(
-        cost_of(build_meta_model(config, source.vocab_size)).params, 4, host_memory_limit()
-    )
+    params = cost_of(build_meta_model(config, source.vocab_size)).params
+    check_weights_fit(params, torch.float32.itemsize, host_memory_limit())
     model = build_uninitialised(config, source.vocab_size)
     load_weights(model, source.weights(), source.name)
     return model

@@ -1,4 +1,4 @@
-"""What every layer needs: errors, files, the terminal and keyed randomness."""
+"""Helpers for the whole package: errors, files, the terminal and keyed random seeds."""
 
 from gptlab.support.console import (
     format_bytes,

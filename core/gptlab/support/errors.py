@@ -10,19 +10,21 @@ class GptlabError(Exception):
 
 
 class DamagedError(GptlabError):
-    """A stored file is not what gptlab wrote."""
+    """A stored file is damaged, or was not written by gptlab."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Work stopped on a signal, after saving what it needs to go on."""
+    """A signal stopped the work, after everything needed to resume it was saved."""
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the valid name closest to `name`, or "" if none is close."""
     close = difflib.get_close_matches(name.lower(), list(valid), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def unknown_name_error(kind: str, name: str, valid: Iterable[str], remedy: str = "") -> GptlabError:
+    """Return an error that rejects `name`, suggests a close match and lists the valid names."""
     names = list(valid)
     message = (
         f"Unknown {kind} {name!r}.{did_you_mean(name, names)}\nChoose from: {', '.join(names)}."
@@ -31,10 +33,10 @@ def unknown_name_error(kind: str, name: str, valid: Iterable[str], remedy: str =
 
 
 def short_list(names: Iterable[str], limit: int = 5) -> str:
-    """A list short enough for a message."""
-    listed = list(names)
-    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+    """Join the first `limit` names with commas, and count the rest, as in `a, b and 3 more`."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
 
 
 def list_grouped(names: Iterable[str]) -> str:

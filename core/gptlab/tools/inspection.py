@@ -1,4 +1,4 @@
-"""What a model is made of and will cost, found without training it."""
+"""`run-exp inspect`: a model's parameters, shapes, compute and memory, without training it."""
 
 import dataclasses
 import math
@@ -33,10 +33,11 @@ _PARTS = {
     "norm": "norms",
     "block": "blocks' own",
 }
+"""The key of each slot's parameters in the `parts` of `inspect --json`."""
 
 
 def vocabulary_and_corpus(config: Config, wants_data: bool) -> tuple[int, Corpus | None]:
-    """With --vocab-size, or a fixed vocabulary and no text, nothing needs to be read."""
+    """Return the vocabulary's size, and the corpus if it had to be read or `wants_data` is set."""
     data = config.data
     build_meta_model(config, vocab_size=2)
     if data.vocab_size and not wants_data:
@@ -49,15 +50,16 @@ def vocabulary_and_corpus(config: Config, wants_data: bool) -> tuple[int, Corpus
 
 
 def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
+    """Return the result of `run-exp inspect`, with excerpts of the text if `wants_data`."""
     vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
-    shapes = build_meta_model(config, vocab_size)
-    cost = cost_of(shapes)
+    meta_model = build_meta_model(config, vocab_size)
+    cost = cost_of(meta_model)
     if corpus:
         suggest_compact_vocabulary(config, corpus, cost)
     # A model meant for a larger machine is still described, from one layer of each kind.
     fits = 4 * cost.params < host_memory_limit() / 2
-    counts = None if fits else representative_layers(shapes)
-    memory.check_weights_fit(count_params(shapes, counts), 4, host_memory_limit())
+    counts = None if fits else representative_layers(meta_model)
+    memory.check_weights_fit(count_params(meta_model, counts), 4, host_memory_limit())
     model = build_model(config, vocab_size, only=counts).eval()
     require_compatible(config)
     device, precision = resolve_device(config.machine)
@@ -68,8 +70,8 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
         "kv_bytes_per_token": cache_bytes if precision == "fp32" else cache_bytes // 2,
         "initial_loss": initial_loss(model) if fits else None,
         "uniform_loss": math.log(vocab_size),
-        "parts": _parts(shapes),
-        "shapes": _shapes(model, config),
+        "parts": _params_by_part(meta_model),
+        "shapes": _output_shapes(model, config),
         "device": device,
         "precision": precision,
         "memory_mb": sum(needed.values()) / 1e6,
@@ -82,9 +84,10 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
 
 
 def _excerpts(corpus: Corpus) -> dict[str, list[list[str]]]:
-    """By split, the first lines of a few documents."""
+    """Return the first lines of a few documents from each split."""
 
     def first_lines(text: str) -> list[str]:
+        """Return the first three lines of `text` that are not blank, shortened."""
         return [truncate(line, 100) for line in text.split("\n") if line.strip()][:3]
 
     found = {name: corpus.openings(name, 3) for name in corpus.splits}
@@ -92,28 +95,33 @@ def _excerpts(corpus: Corpus) -> dict[str, list[list[str]]]:
 
 
 def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
-    """None when the budget is a time, or epochs of a text that is not at hand or too short."""
+    """Return the number of steps that a run would take, or None if that cannot be known yet.
+
+    It is unknown under --minutes, and under --epochs if the text is missing or too short.
+    """
     tokens = len(corpus.train.tokens) if corpus else 0
     if config.training.minutes or (config.training.epochs and tokens <= config.model.context):
         return None
     return BatchSampler.plan(config, tokens).steps
 
 
-def _parts(model: GPT) -> dict[str, int]:
+def _params_by_part(model: GPT) -> dict[str, int]:
+    """Count the model's parameters in each part, such as attention or the norms."""
     counts: Counter[str] = Counter()
-    for piece in parameter_slices(model):
-        slot = piece.role.slot or "block"
-        counts[_PARTS.get(slot, slot)] += piece.values.numel()
+    for part in parameter_slices(model):
+        slot = part.role.slot or "block"
+        counts[_PARTS.get(slot, slot)] += part.values.numel()
     return dict(counts)
 
 
 @torch.no_grad()
-def _shapes(model: GPT, config: Config) -> list[dict[str, Any]]:
-    """What each layer outside the blocks, and in the first block, gives for one batch."""
+def _output_shapes(model: GPT, config: Config) -> list[dict[str, Any]]:
+    """Return the output shape, for one batch, of each module outside the blocks or in the first."""
     full = {"batch": config.training.batch_size, "time": config.model.context}
     seen: dict[str, list[list[int]]] = {}
 
     def record(name: str, output: Any) -> None:
+        """Append the shape of a module's output to those seen under its `name`."""
         if isinstance(value := Extras().take(output), Tensor):
             seen.setdefault(name, []).append(list(value.shape))
 
@@ -135,9 +143,10 @@ def _shapes(model: GPT, config: Config) -> list[dict[str, Any]]:
     for hook in hooks:
         hook.remove()
 
-    def scaled(one: int, two_rows: int, two_tokens: int) -> int:
-        rows = full["batch"] if two_rows > one else 1
-        return one * rows * (full["time"] if two_tokens > one else 1)
+    def scaled(one: int, two_sequences: int, two_tokens: int) -> int:
+        """Extrapolate a dimension to a full batch, from its size in the three tiny passes."""
+        batch = full["batch"] if two_sequences > one else 1
+        return one * batch * (full["time"] if two_tokens > one else 1)
 
     rows = [{"name": "ids", "shape": list(full.values())}]
     for name, shapes in seen.items():

@@ -122,7 +122,7 @@ class OptimizerModes:
     def __init__(self, optimizer: Any, parameters: Sequence[nn.Parameter]) -> None:
         self._optimizer, self._parameters = optimizer, parameters
         self._has_modes = all(callable(getattr(optimizer, n, None)) for n in ("train", "eval"))
-        self.set_aside: list[Tensor] = []
+        self.training_weights: list[Tensor] = []
         """A copy of the training weights, while the model holds the evaluation weights."""
         if self._has_modes:
             optimizer.train()
@@ -134,19 +134,19 @@ class OptimizerModes:
         Switching there and back would round the training weights, so they are restored from a copy.
         How often a run validates or saves then changes none of its bits.
         """
-        if not self._has_modes or self.set_aside:
+        if not self._has_modes or self.training_weights:
             yield
             return
-        self.set_aside = [parameter.detach().clone() for parameter in self._parameters]
+        self.training_weights = [parameter.detach().clone() for parameter in self._parameters]
         self._optimizer.eval()
         try:
             yield
         finally:
             self._optimizer.train()
             with torch.no_grad():
-                for parameter, values in zip(self._parameters, self.set_aside, strict=True):
+                for parameter, values in zip(self._parameters, self.training_weights, strict=True):
                     parameter.copy_(values)
-            self.set_aside = []
+            self.training_weights = []
 
 
 Schedule = Callable[[int], float]

@@ -327,7 +327,7 @@ def accelerator(monkeypatch):
             return Accelerator(**vars(choose(dataclasses.replace(config, device="cpu"))))
 
         monkeypatch.setattr(Machine, "choose", chosen)
-        monkeypatch.setattr(device_check, "_agreed", set())
+        monkeypatch.setattr(device_check, "_verified", set())
 
     return plug_in
 
@@ -336,7 +336,7 @@ def accelerator(monkeypatch):
 def test_a_device_that_only_rounds_otherwise_trains(precision, accelerator, tiny, cli):
     accelerator()
     cli(**tiny, precision=precision).ok()
-    assert device_check._agreed
+    assert device_check._verified
 
 
 @pytest.mark.parametrize(
