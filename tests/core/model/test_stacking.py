@@ -230,7 +230,7 @@ def test_a_stack_keeps_the_weights_that_it_shares_with_the_baseline(registry):
         ({"ffn": "moe@2"}, ["names no layer", "0 to 1"]),
         ({"ffn": "moe@odd"}, ["@1%2 is every second layer"]),
         ({"ffn": "moe@1%0"}, ["does not name layers"]),
-        ({"pos": "rope@1"}, ["--pos holds for the whole model"]),
+        ({"pos": "rope@1"}, ["--pos applies to the whole model"]),
         (
             {"ffn": "moe@1", "stack": "looped"},
             ["moe@1 differs between layers 0 and 1", "--stack looped"],
