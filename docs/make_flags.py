@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gptlab.config import flag, format_value
 from gptlab.plugins import load_registry
-from gptlab_experiments.cli.command import described
+from gptlab_experiments.cli.command import help_text
 from gptlab_experiments.cli.dispatch import COMMANDS
 from gptlab_experiments.cli.training import train
 
@@ -29,7 +29,7 @@ def table(options, registry):
     yield from ["| Flag | Default | Meaning |", "|---|---|---|"]
     for option in options:
         default = "" if option.default is None else f"`{format_value(option.default)}`"
-        yield f"| `{flag(option.key)}` | {default} | {described(option, registry)} |"
+        yield f"| `{flag(option.key)}` | {default} | {help_text(option, registry)} |"
     yield ""
 
 

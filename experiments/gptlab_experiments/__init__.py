@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-# The command comes through here, and must be able to answer a Ctrl-C before torch is imported.
+# The command comes through here, and must be able to handle Ctrl-C before torch is imported.
 if TYPE_CHECKING:
     from gptlab import Experiment
     from gptlab.plugins import Plugin
@@ -16,7 +16,7 @@ __all__ = ["experiment", "load_study", "run_study"]
 
 
 def experiment(name: str) -> Experiment:
-    """One of `run-exp list`'s experiments, or the one in a .py file."""
+    """Return the built-in experiment called `name`, or the one that a .py file defines."""
     from gptlab_experiments.catalog import find_experiment
 
     return find_experiment(name)
@@ -25,24 +25,24 @@ def experiment(name: str) -> Experiment:
 def run_study(
     *arms: str | Experiment | dict[str, Any], plugins: Iterable[Plugin] = (), **settings: Any
 ) -> dict[str, Any]:
-    """`run-exp study`, with `settings` in the place of flags. Returns what --json prints."""
+    """Run a study as `run-exp study` does, with `settings` as flags, and return its JSON."""
     from gptlab.plugins import as_plugins, load_registry
     from gptlab.support import as_dicts
-    from gptlab_experiments.study.api import ask
-    from gptlab_experiments.study.recipes import plugins_among
-    from gptlab_experiments.study.resume import in_python
+    from gptlab_experiments.study.api import start_study
+    from gptlab_experiments.study.parse_arms import plugins_of_arms
+    from gptlab_experiments.study.resume import format_python_call
 
-    registry = load_registry([*as_plugins(plugins), *plugins_among(arms)])
-    answer = ask(arms, [settings], registry, in_python(arms, settings, plugins))
-    return cast(dict[str, Any], as_dicts(answer))
+    registry = load_registry([*as_plugins(plugins), *plugins_of_arms(arms)])
+    results = start_study(arms, [settings], registry, format_python_call(arms, settings, plugins))
+    return cast(dict[str, Any], as_dicts(results))
 
 
 def load_study(folder: str | os.PathLike[str]) -> dict[str, list[dict[str, Any]]]:
-    """A finished study as lists of rows, each of which `pandas.DataFrame` takes as it is.
+    """Load a finished study as lists of rows, each of which `pandas.DataFrame` accepts.
 
     The keys are `comparisons`, `curves`, `delta_curves`, `trends` and `interactions`.
     """
-    from gptlab_experiments.study.report.rows import study_rows
-    from gptlab_experiments.study.stored import read_study
+    from gptlab_experiments.study.report.rows import study_records
+    from gptlab_experiments.study.store import read_study
 
-    return study_rows(*read_study(Path(folder).expanduser()))
+    return study_records(*read_study(Path(folder).expanduser()))

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_start_and_exit() -> Iterator[None]:
-    """For a whole process, never a library call. Walking those objects takes about a second."""
+    """Make garbage collection rare, and skip it at exit, which saves about a second.
+
+    It changes the whole process, so a library call must not use it.
+    """
     gc.freeze()
     gc.set_threshold(20_000)
     try:

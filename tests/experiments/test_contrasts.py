@@ -7,35 +7,38 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from gptlab_experiments.study.arms import Arm
-from gptlab_experiments.study.verdict.answer import Comparison
-from gptlab_experiments.study.verdict.contrast import Rules, band, contrast, final
-from gptlab_experiments.study.verdict.interactions import interaction
-from gptlab_experiments.study.verdict.multiplier import in_words, is_precise, multiplier
+from gptlab_experiments.study.arms import Arm, ArmResults
+from gptlab_experiments.study.metrics import VAL_LOSS
+from gptlab_experiments.study.results import Comparison
+from gptlab_experiments.study.verdict.contrast import VerdictConfig, confidence_band, contrast
+from gptlab_experiments.study.verdict.interactions import estimate_interaction
+from gptlab_experiments.study.verdict.multiplier import estimate_multiplier, format_ratio
 from gptlab_experiments.study.verdict.statistics import judge
-from gptlab_experiments.study.verdict.trends import trend
+from gptlab_experiments.study.verdict.trends import estimate_trend
 
 STUDIES, SEEDS, NOISE = 1000, 5, 0.01
-RULES = Rules(0.02, rows=1)
+CONFIG = VerdictConfig(0.02, num_comparisons=1)
 WIDTHS, TOKENS = (48, 64, 96), (225, 400, 900)
 DOUBLINGS = 2 * np.log2(TOKENS)
 
 
-def arm(name, losses, tokens=400, price=1, **design):
+def arm(name, losses, tokens=400, price=1, budgets=(), **design):
     def run(loss):
         costs = {"flops_per_token": price, "train_seconds": tokens * price, "epochs": 0.1}
         outcome = SimpleNamespace(val_loss=loss, tokens=tokens, **costs)
         record = SimpleNamespace(cost=outcome)
         return SimpleNamespace(outcome=outcome, record=record, has_diverged=False)
 
-    return Arm(name, runs=dict(enumerate(map(run, losses))), **design)
+    return ArmResults(
+        Arm(name, **design), {0.01: dict(enumerate(map(run, losses)))}, budgets=budgets
+    )
 
 
-def row(control, other):
-    deltas = contrast({other: 1, control: -1}, final("val_loss")).tolist()
-    delta, ci, verdict, _ = judge(deltas, RULES.margin, rows=1)
+def comparison(control, other):
+    deltas = contrast({other: 1, control: -1}, other.score_function(VAL_LOSS)).tolist()
+    delta, ci, verdict, _ = judge(deltas, CONFIG.margin, num_intervals=1)
     known = {"delta": delta, "ci": ci, "verdict": verdict, "deltas": deltas, "seeds": len(deltas)}
-    plain = {"margin": RULES.margin, "table": 0, "vary": None, "caveats": []}
+    plain = {"metric": "val_loss", "margin": CONFIG.margin, "table": 0, "vary": None, "caveats": []}
     return Comparison(arm=other.name, control=control.name, **known, **plain)
 
 
@@ -52,32 +55,34 @@ class World:
     def ladder(self, deltas):
         return [
             tuple(
-                arm(name, self.losses(3 + shift), tokens, tokens, rung=width)
+                arm(name, self.losses(3 + shift), tokens, tokens, ladder_width=width)
                 for name, shift in (("control", 0), ("idea", delta))
             )
             for width, tokens, delta in zip(WIDTHS, TOKENS, deltas, strict=True)
         ]
 
-    def trend(self, deltas, rules=RULES):
+    def trend(self, deltas, config=CONFIG):
         pairs = self.ladder(deltas)
-        return trend(pairs, [row(*pair) for pair in pairs], rules)
+        return estimate_trend(pairs, [comparison(*pair) for pair in pairs], config)
 
     def interaction(self, extra):
         means = {"control": 0, "a": -0.1, "b": -0.03, "a + b": -0.13 + extra}
         control, *arms = (arm(name, self.losses(3 + mean)) for name, mean in means.items())
-        return interaction(control, arms, [row(control, each) for each in arms], RULES)
+        return estimate_interaction(
+            control, arms, [comparison(control, each) for each in arms], CONFIG
+        )
 
-    def multiplier(self, worth, law=lambda share: 2.4 + 0.85 * share**-0.4, **own):
+    def multiplier(self, worth, law=lambda fraction: 2.4 + 0.85 * fraction**-0.4, **own):
         budgets = [arm("", self.losses(law(s)), 400 * s) for s in (0.25, 0.5, 2, 4)]
         control = arm("control", self.losses(law(1)), budgets=budgets)
         idea = arm("idea", self.losses(law(worth)), **own)
-        return multiplier(control, idea, row(control, idea), RULES)
+        return estimate_multiplier(control, idea, comparison(control, idea), CONFIG)
 
 
 def coverage(name, holds):
-    share = np.mean([holds(World(seed)) for seed in range(STUDIES)])
-    print(f"\n{name}: {share:.1%} of {STUDIES} intervals held the truth")
-    return share
+    fraction = np.mean([holds(World(seed)) for seed in range(STUDIES)])
+    print(f"\n{name}: {fraction:.1%} of {STUDIES} intervals held the truth")
+    return fraction
 
 
 def inside(ci, truth):
@@ -86,10 +91,10 @@ def inside(ci, truth):
 
 def test_a_trend_is_the_t_interval_of_each_seeds_regression():
     pairs = World(0).ladder([-0.1, -0.09, -0.05])
-    rows = [row(*pair) for pair in pairs]
-    by_seed = np.transpose([each.deltas for each in rows])
+    comparisons = [comparison(*pair) for pair in pairs]
+    by_seed = np.transpose([each.deltas for each in comparisons])
     slopes = [scipy.stats.linregress(DOUBLINGS, deltas).slope for deltas in by_seed]
-    found = trend(pairs, rows, Rules(0.02, 9, trends=3))
+    found = estimate_trend(pairs, comparisons, VerdictConfig(0.02, 9, num_trends=3))
     assert found.slope == pytest.approx(np.mean(slopes))
     expected = scipy.stats.ttest_1samp(slopes, 0).confidence_interval(1 - 0.05 / 3)
     assert found.ci == pytest.approx(tuple(expected))
@@ -118,12 +123,12 @@ def test_a_trend_is_of_the_effects_size_and_a_flip_is_said_first(deltas, noise, 
     assert found.sentence.startswith(opening)
 
 
-def test_a_flip_needs_two_verdicts_and_outlives_a_diverged_rung():
+def test_a_flip_needs_two_verdicts_and_outlives_a_diverged_width():
     assert not World(0, 1e-4).trend([-0.003, 0, 0.003]).flips
     pairs = World(0, 0.002).ladder([-0.05, 0.05, 0])
-    rows = [row(*pair) for pair in pairs]
-    rows[-1].deltas, rows[-1].verdict = [], "diverged"
-    found = trend(pairs, rows, RULES)
+    comparisons = [comparison(*pair) for pair in pairs]
+    comparisons[-1].deltas, comparisons[-1].verdict = [], "diverged"
+    found = estimate_trend(pairs, comparisons, CONFIG)
     assert (found.slope, found.sentence.startswith("idea flips")) == (None, True)
 
 
@@ -141,8 +146,10 @@ def test_an_interactions_interval_covers():
 @pytest.mark.parametrize("worth", [0.6, 1.5, 3.7])
 @pytest.mark.long
 def test_a_multipliers_interval_covers(worth):
-    share = coverage(f"multiplier {worth}", lambda w: inside(w.multiplier(worth).tokens.ci, worth))
-    assert 0.93 < share < (0.97 if worth < 3 else 0.99)  # near the edge it is often one-sided
+    fraction = coverage(
+        f"multiplier {worth}", lambda w: inside(w.multiplier(worth).tokens.ci, worth)
+    )
+    assert 0.93 < fraction < (0.97 if worth < 3 else 0.99)  # near the edge it is often one-sided
 
 
 @pytest.mark.parametrize(
@@ -150,14 +157,14 @@ def test_a_multipliers_interval_covers(worth):
 )
 def test_outside_the_budgets_that_were_run_a_multiplier_is_a_bound(worth, ci, words):
     tokens = World(0).multiplier(worth).tokens
-    assert (tokens.value, tokens.ci, in_words(tokens)) == (None, pytest.approx(ci), words)
+    assert (tokens.value, tokens.ci, format_ratio(tokens)) == (None, pytest.approx(ci), words)
     assert tokens.bound == pytest.approx(ci[0] or ci[1])
-    assert is_precise(tokens)
+    assert tokens.is_precise
 
 
 def test_a_bound_keeps_its_side_however_dear_the_arm():
     flops = World(0, seeds=1).multiplier(9, price=5).flops
-    assert in_words(flops) == "perhaps over 0.80×"
+    assert format_ratio(flops) == "perhaps over 0.80×"
 
 
 def test_a_dearer_token_counts_against_an_arm_once():
@@ -171,31 +178,34 @@ def test_a_dearer_token_counts_against_an_arm_once():
 
 
 def test_a_control_that_overfits_gives_no_false_multiplier():
-    def turning(share):
-        return 3 + 0.1 * math.log2(share / 2) ** 2 if share != 9 else 2.9
+    def turning(fraction):
+        return 3 + 0.1 * math.log2(fraction / 2) ** 2 if fraction != 9 else 2.9
 
     # The same loss comes again at 2.7×, on the way up.
     assert 1 < World(0, 1e-4).multiplier(1.5, turning).tokens.value < 2
-    assert in_words(World(0, 1e-4).multiplier(9, turning).tokens) == "over 4.00×"
-    rising = World(0).multiplier(1.5, lambda share: 3 + share)
+    assert format_ratio(World(0, 1e-4).multiplier(9, turning).tokens) == "over 4.00×"
+    rising = World(0).multiplier(1.5, lambda fraction: 3 + fraction)
     assert (rising.tokens.value, "has no multiplier" in rising.sentence) == (None, True)
 
 
 def test_a_band_covers_at_each_point():
     truth = np.linspace(0, -0.1, 4000)
     noise = np.random.default_rng(0).normal(0, NOISE, (SEEDS, len(truth)))
-    found = band(range(len(truth)), truth + noise)
-    share = np.mean((found.low <= truth) & (truth <= found.high))
-    print(f"\nband: {share:.1%} of {len(truth)} points")
-    assert 0.94 < share < 0.96
-    assert band([1], np.array([[0.5]])).points() == [[1, 0.5, None, None]]
+    found = confidence_band(range(len(truth)), truth + noise)
+    fraction = np.mean((found.low <= truth) & (truth <= found.high))
+    print(f"\nband: {fraction:.1%} of {len(truth)} points")
+    assert 0.94 < fraction < 0.96
+    assert confidence_band([1], np.array([[0.5]])).points() == [[1, 0.5, None, None]]
 
 
-def test_a_trend_that_is_looked_at_after_every_seed_is_seldom_false():
+def test_a_trend_that_is_analysed_after_every_seed_is_seldom_false():
     def is_ever_wrong(seed):
         pairs = World(seed, seeds=12).ladder([-0.1] * 3)
-        rows, rules = [row(*pair) for pair in pairs], Rules(0.02, 3, sequential=True)
-        looks = ([(c, a.only(range(seeds))) for c, a in pairs] for seeds in range(4, 13))
-        return not all(inside(trend(look, rows, rules).ci, 0) for look in looks)
+        comparisons, config = (
+            [comparison(*pair) for pair in pairs],
+            VerdictConfig(0.02, 3, sequential=True),
+        )
+        analyses = ([(c, a.at_seeds(range(seeds))) for c, a in pairs] for seeds in range(4, 13))
+        return not all(inside(estimate_trend(seen, comparisons, config).ci, 0) for seen in analyses)
 
     assert np.mean([*map(is_ever_wrong, range(300))]) < 0.05

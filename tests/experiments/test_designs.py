@@ -13,8 +13,8 @@ import gptlab
 from gptlab.config import diff, parse_overrides
 from gptlab_experiments import run_study
 from gptlab_experiments.study.design import configure_arms
+from gptlab_experiments.study.parse_arms import parse_arms
 from gptlab_experiments.study.plan import Plan
-from gptlab_experiments.study.recipes import recipes
 from helpers import prose
 
 
@@ -23,9 +23,11 @@ def changes(registry):
     """What each arm changes, without training any."""
 
     def of(*arms, flags=None, **options):
-        plan = Plan(recipes(arms, registry), [parse_overrides(flags or {}, registry)], options, "")
-        (table,) = configure_arms(plan, registry)
-        (_, control), *others = table.items()
+        plan = Plan(
+            parse_arms(arms, registry), [parse_overrides(flags or {}, registry)], options, ""
+        )
+        (group,) = configure_arms(plan, registry)
+        (_, control), *others = group.items()
         found = {arm.name: diff(control.settings, config.settings) for arm, config in others}
         return {
             name: {key: new for key, (old, new) in own.items() if None not in (old, new)}
@@ -68,7 +70,7 @@ def test_a_ladder_keeps_the_head_size_and_the_tokens_for_each_parameter(tiny, cl
 
 
 @pytest.mark.long
-def test_a_ladder_warns_of_a_short_text_and_leaves_mups_rate_alone(tiny, cli, trained):
+def test_a_ladder_warns_of_a_short_text_and_leaves_mups_learning_rate_alone(tiny, cli, trained):
     Path("short.txt").write_text(prose(150), encoding="utf-8")
     tiny |= {"data": "short.txt", "init": "mup", "lr": 0.01, "seeds": 1, "json": True}
     outcome = cli("study", "baseline", "rope", ladder="32,64", **tiny).ok()
@@ -79,7 +81,7 @@ def test_a_ladder_warns_of_a_short_text_and_leaves_mups_rate_alone(tiny, cli, tr
 
 
 @pytest.mark.long
-def test_rungs_take_seeds_together_until_the_trend_is_decided(tiny, trained):
+def test_a_ladders_widths_take_seeds_together_until_the_trend_is_decided(tiny, trained):
     tiny |= {"steps": 8, "eval_every": 99, "ladder": (16, 32), "seeds": "auto", "max_seeds": 5}
     answer = run_study("baseline", "lr=0.02", "placebo", margin=0, **tiny)
     assert [row["seeds"] for row in answer["comparisons"]][1::2] == [5, 5]
@@ -185,7 +187,7 @@ def test_a_name_goes_before_any_kind_of_arm(registry):
         "import gptlab\nexperiment = gptlab.Experiment('mine', pos='rope')", encoding="utf-8"
     )
     specs = ["A:rope", "a:b.py", "B:a:b.py", "Noise:placebo", "=F(x:y):lr=1", "data=hf:a/b"]
-    arms = recipes(specs, registry)
+    arms = parse_arms(specs, registry)
     assert [arm.name for arm in arms] == ["A", "mine", "B", "Noise", "=F(x:y)", "data=hf:a/b"]
     assert [arm.name for arm in arms if arm.is_placebo] == ["Noise"]
 

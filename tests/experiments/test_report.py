@@ -22,8 +22,8 @@ import gptlab
 from gptlab_experiments import load_study, run_study
 from gptlab_experiments.study.report import style
 from gptlab_experiments.study.report.dashboard import build_workspace
-from gptlab_experiments.study.report.figures import write_figures
-from gptlab_experiments.study.stored import read_study
+from gptlab_experiments.study.report.page import write_plots
+from gptlab_experiments.study.store import read_study
 from helpers import ROOT, TINY, process, prose
 from helpers.servers import Wandb
 
@@ -54,7 +54,7 @@ def test_the_page_leads_with_the_difference_and_names_the_model_and_the_text(stu
 def test_an_arm_keeps_its_colour_and_seconds_are_plain(study, monkeypatch):
     figures: dict[str, Figure] = {}
     monkeypatch.setattr(style, "save", lambda figure, path: figures.update({path.stem: figure}))
-    [*write_figures(Path(), "png", *read_study(Path(study["folder"])))]
+    [*write_plots(Path(), "png", *read_study(Path(study["folder"])))]
     (colour,) = {to_hex(line.get_color()) for line in figures["delta"].axes[1].lines} - {"#000000"}
     for name in ("cost", "curves", "metrics"):
         (legend,) = figures[name].legends

@@ -10,7 +10,7 @@ STUDIES = 10_000
 def test_the_interval_is_scipys_paired_one_with_bonferronis_correction():
     control, arm = np.random.default_rng(0).normal(size=(2, 5))
     expected = scipy.stats.ttest_rel(arm, control).confidence_interval(1 - 0.05 / 3)
-    assert judge(arm - control, 0.02, rows=3).ci == pytest.approx(tuple(expected))
+    assert judge(arm - control, 0.02, num_intervals=3).ci == pytest.approx(tuple(expected))
 
 
 @pytest.mark.parametrize(
@@ -25,13 +25,13 @@ def test_the_interval_is_scipys_paired_one_with_bonferronis_correction():
     ],
 )
 def test_verdicts(deltas, verdict):
-    assert judge(deltas, 0.02, rows=1).verdict == verdict
+    assert judge(deltas, 0.02, num_intervals=1).verdict == verdict
 
 
 def test_the_seeds_needed_are_the_fewest_that_would_settle_it():
     def with_same_mean_and_spread(seeds):
         noise = np.arange(seeds) - (seeds - 1) / 2
-        return judge(-0.027 + 0.04 * noise / noise.std(ddof=1), 0.02, rows=2)
+        return judge(-0.027 + 0.04 * noise / noise.std(ddof=1), 0.02, num_intervals=2)
 
     needed = with_same_mean_and_spread(5).seeds_needed
     assert with_same_mean_and_spread(needed).verdict == "better"
@@ -46,7 +46,7 @@ def simulate(arms, effect):
     )
     for control, *others in losses:
         # With no margin, no false winner can hide behind `equivalent`.
-        yield [judge(arm + effect - control, 0, rows=arms) for arm in others]
+        yield [judge(arm + effect - control, 0, num_intervals=arms) for arm in others]
 
 
 @pytest.mark.parametrize("arms", [1, 5])

@@ -14,7 +14,7 @@ import yaml
 import gptlab
 import gptlab_experiments
 from gptlab_experiments import run_study
-from gptlab_experiments.study.arms import public_name
+from gptlab_experiments.study.arms import redact_name
 from gptlab_experiments.study.report.dashboard import build_workspace
 from helpers import ROOT, finish, linux_only, outcome_of, process, rows, start, wait_for
 from helpers.servers import Wandb
@@ -264,8 +264,8 @@ def test_without_an_account_the_dashboard_gathers_offline_runs(tiny, cli):
 
 
 def test_arm_names_keep_paths_from_wandb():
-    assert "diary" not in public_name("data=my diary/,lr=1,init-from=diary at field=diary")
-    assert public_name("norm=rmsnorm at width=64") == "norm=rmsnorm at width=64"
+    assert "diary" not in redact_name("data=my diary/,lr=1,init-from=diary at field=diary")
+    assert redact_name("norm=rmsnorm at width=64") == "norm=rmsnorm at width=64"
 
 
 def test_the_sweep_file_drives_run_exp(tiny, cli):

@@ -116,7 +116,7 @@ def zero_a_stretch(path):
 
 
 class InterruptAt:
-    """A plugin that presses Ctrl-C after some updates."""
+    """A plugin that presses Ctrl-C after some steps."""
 
     def __init__(self, *steps):
         import signal

@@ -37,7 +37,7 @@ def minutes_to_steps(prepared: PreparedRun, machine: Machine, began: float) -> P
         """Time a step, compiled or not, and return the run with as many steps as fit."""
         one_step = prepared.but(minutes=None, steps=1, compile=compile)
         step_seconds = seconds_per_step(one_step, machine, min(30, max(0.2, budget / 30)))
-        spent = machine.sum([time.monotonic() - began])[0] / machine.ranks + _OVERHEAD_SECONDS
+        spent = machine.sum([_seconds_since(began)])[0] / machine.ranks + _OVERHEAD_SECONDS
         remaining = max(budget - spent, _MIN_TRAINING_FRACTION * budget)
         return _with_steps_that_fit(prepared, remaining, step_seconds)
 
@@ -46,10 +46,15 @@ def minutes_to_steps(prepared: PreparedRun, machine: Machine, began: float) -> P
         plan = fit_steps(compile=True).but(compile=True)
     elif prepared.config.machine.compile is None:
         plan = plan.but(compile=False)
-    is_late = time.monotonic() - began + _OVERHEAD_SECONDS > (1 - _MIN_TRAINING_FRACTION) * budget
+    is_late = _seconds_since(began) + _OVERHEAD_SECONDS > (1 - _MIN_TRAINING_FRACTION) * budget
     warning = " Getting ready took most of that, so it will run over." if is_late else ""
     note(f"{plan.sampler.steps:,} steps fit into {format_duration(budget)}.{warning}")
     return plan
+
+
+def _seconds_since(began: float) -> float:
+    """Return the seconds that have passed since the `time.monotonic()` value `began`."""
+    return time.monotonic() - began
 
 
 def _with_steps_that_fit(prepared: PreparedRun, seconds: float, step_seconds: float) -> PreparedRun:

@@ -18,56 +18,57 @@ from gptlab_experiments.catalog import built_in, is_file, sets_experiment
 from gptlab_experiments.study.plan import PLAN, REPEATABLE
 
 
-def read_words(
-    words: Iterable[str], options: Mapping[str, Option], experiments: float
+def parse_words(
+    words: Iterable[str], options: Mapping[str, Option], max_experiments: float
 ) -> tuple[list[str], dict[str, Any]]:
-    """The other words, and the flags by key. Values stay text, for the core parses them.
+    """Split a command line into its positional arguments, and its flags' values by key.
 
-    Up to `experiments` of the other words may name files to run.
+    Values stay as text, since the core parses them. Up to `max_experiments` of the positional
+    arguments may be experiments' files.
     """
-    others: list[str] = []
+    positionals: list[str] = []
     flags: dict[str, Any] = {}
     queue = deque(words)
     while queue:
         word = queue.popleft()
         if word == "--":
-            return [*others, *queue], flags
+            return [*positionals, *queue], flags
         if not word.startswith("--") or word == "--help":
-            others.append(word)
+            positionals.append(word)
             continue
-        name, attached, text = word.partition("=")
-        key, value = _read_flag(key_of(name), text if attached else None, queue, options)
+        name, has_equals, text = word.partition("=")
+        key, value = _parse_flag(key_of(name), text if has_equals else None, queue, options)
         if key in REPEATABLE:
             flags.setdefault(key, []).append(value)
             if key == "data":
-                wanted = len(others) + ("experiment" in flags) < experiments
-                flags[key] += _more_data(word if attached else value, queue, wanted)
+                wants_experiment = len(positionals) + ("experiment" in flags) < max_experiments
+                flags[key] += _take_more_data(
+                    word if has_equals else value, queue, wants_experiment
+                )
         elif key in flags:
             raise GptlabError(f"{flag(key)} is given twice. Keep one.")
         elif value is not None:
             flags[key] = value
-    return others, flags
+    return positionals, flags
 
 
-def _read_flag(
+def _parse_flag(
     key: str, text: str | None, queue: deque[str], options: Mapping[str, Option]
 ) -> tuple[str, Any]:
-    """Its key and its value: the `text` after its = sign, or words taken from `queue`."""
-    plain = key if key in options else key.removeprefix("no_")
-    if plain in options and options[plain].kind is bool:
+    """Return a flag's key and value. The value is the `text` after its =, or is in `queue`."""
+    bare_key = key if key in options else key.removeprefix("no_")
+    if bare_key in options and options[bare_key].kind is bool:
         if text is None:
             text = queue.popleft() if queue and queue[0].lower() in ("true", "false") else "true"
-        on = None if text.lower() in ("none", "null") else options[plain].parse(text)
-        return plain, on if plain == key or on is None else not on
-    if (
-        text is None
-        and queue
-        and plain == key
-        and (key == "prompt" or not queue[0].startswith("--"))
-    ):
+        if text.lower() in ("none", "null"):
+            return bare_key, None
+        value = options[bare_key].parse(text)
+        return bare_key, value if bare_key == key else not value
+    has_next_value = bool(queue) and (key == "prompt" or not queue[0].startswith("--"))
+    if text is None and bare_key == key and has_next_value:
         text = queue.popleft()
     if key not in options:
-        return key, text or ""  # a plugin's that is not loaded yet, or a mistake
+        return key, text or ""  # the flag of a plugin that is not loaded yet, or a mistake
     if text is None:
         raise GptlabError(f"{flag(key)} needs a value.")
     is_tuple = get_origin(options[key].kind) is tuple and not options[key].is_path
@@ -76,12 +77,15 @@ def _read_flag(
     return key, text
 
 
-def _more_data(typed: str, queue: deque[str], wants_experiment: bool) -> list[str]:
-    """The rest of what a shell made of `--data *`, whose first word was `typed`."""
-    matched = list(itertools.takewhile(os.path.lexists, queue))
+def _take_more_data(typed: str, queue: deque[str], wants_experiment: bool) -> list[str]:
+    """Take from `queue` the other paths that a shell expanded `--data *` into, after `typed`.
+
+    Raise if a .py file among them could be either text to train on or an experiment to run.
+    """
+    existing = list(itertools.takewhile(os.path.lexists, queue))
 
     def is_data(word: str) -> bool:
-        """Rather than a run, or an experiment's name or file, that was typed after the flags."""
+        """Return whether `word` is text to train on, and not a run, an experiment or a flag."""
         if is_file(word) and not word.startswith("--"):
             return only_code or not wants_experiment
         is_run = any(map(os.path.exists, (f"{word}/config.json", f"{word}/{PLAN}")))
@@ -89,14 +93,16 @@ def _more_data(typed: str, queue: deque[str], wants_experiment: bool) -> list[st
 
     data: list[str] = []
     only_code = is_file(typed)
-    for word in itertools.takewhile(is_data, matched):
+    for word in itertools.takewhile(is_data, existing):
         data.append(queue.popleft())
         only_code = only_code and is_file(word)
-    for word in matched[len(data) :]:
-        # One pattern gives paths that exist, and that are all absolute or all relative.
-        alike = os.path.lexists(typed) and Path(typed).is_absolute() == Path(word).is_absolute()
+    for word in existing[len(data) :]:
+        # One glob gives paths that exist, and that are all absolute or all relative.
+        is_same_glob = (
+            os.path.lexists(typed) and Path(typed).is_absolute() == Path(word).is_absolute()
+        )
         if word.startswith("--") or (
-            is_file(word) and (alike or not sets_experiment(word, plainly=True))
+            is_file(word) and (is_same_glob or not sets_experiment(word, plainly=True))
         ):
             raise GptlabError(
                 f"{word} follows --data, so it could be text to train on or something to run. "

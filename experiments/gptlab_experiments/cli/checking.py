@@ -13,6 +13,7 @@ from gptlab_experiments.cli.command import Argument, Call, command
 
 
 def _options(registry: Registry) -> Iterator[Option]:
+    """Yield the flags of `check`: the variants and their options, the shape, and the device."""
     for key, option in registry.options.items():
         if key in TINY_SHAPE:
             yield dataclasses.replace(option, default=TINY_SHAPE[key])
@@ -33,21 +34,26 @@ def _options(registry: Registry) -> Iterator[Option]:
     first=("plugin", "device"),
 )
 def check(call: Call) -> int:
-    """Look for the bugs that fake a gain or waste a night."""
+    """Check variants for the bugs that fake a gain or waste a long run."""
     names, files = [*filterfalse(is_file, call.arguments)], filter(is_file, call.arguments)
     findings = gptlab.check(*names, plugins=[*call.plugins, *files], **call.settings())
     passed = all(finding.status != "failed" for finding in findings)
-    call.show({"passed": passed, "findings": findings}, lambda _: _print(findings))
+    call.show({"passed": passed, "findings": findings}, lambda _: _print_findings(findings))
     return 0 if passed else 1
 
 
-def _print(findings: Sequence[gptlab.Finding]) -> None:
+def _print_findings(findings: Sequence[gptlab.Finding]) -> None:
+    """Print how many checks each variant passed, and the message of each that it did not."""
     for variant in dict.fromkeys(finding.variant for finding in findings):
-        own = [finding for finding in findings if finding.variant == variant]
-        problems = [finding for finding in own if finding.status != "passed"]
-        printing.print_text(f"{variant}: {len(own) - len(problems)} of {len(own)} checks passed")
-        alike: dict[tuple[str, str], list[str]] = {}
+        results = [finding for finding in findings if finding.variant == variant]
+        problems = [finding for finding in results if finding.status != "passed"]
+        printing.print_text(
+            f"{variant}: {len(results) - len(problems)} of {len(results)} checks passed"
+        )
+        checks_by_message: dict[tuple[str, str], list[str]] = {}
         for finding in problems:
-            alike.setdefault((finding.status, finding.message), []).append(finding.check)
-        for (status, message), checks in alike.items():
+            checks_by_message.setdefault((finding.status, finding.message), []).append(
+                finding.check
+            )
+        for (status, message), checks in checks_by_message.items():
             printing.print_text(f"  {status} {', '.join(checks)}: {message}")

@@ -1,4 +1,4 @@
-"""What a command takes, and one call of it. Flags are made from options, a plugin's included."""
+"""Defining a command and parsing one call of it. Flags are made from options, plugins' too."""
 
 import argparse
 import math
@@ -25,25 +25,29 @@ from gptlab.plugins import load_registry
 from gptlab.support import did_you_mean, note
 from gptlab_experiments.catalog import is_file, protocol_in
 from gptlab_experiments.cli import printing
-from gptlab_experiments.cli.arguments import read_words
+from gptlab_experiments.cli.arguments import parse_words
+from gptlab_experiments.study.parse_arms import plugins_of_arms
 from gptlab_experiments.study.plan import StudyOptions
-from gptlab_experiments.study.recipes import plugins_among
 
 
 @dataclass(frozen=True)
-class _Common:
+class _CommonOptions:
     json: bool = option(False, "Print one JSON object.")
-    plugin: str | None = option(None, "A .py file with variants, readers, listeners or a protocol.")
-    config: str | None = option(None, "A TOML file, keyed like the flags.")
+    plugin: str | None = option(
+        None, "Load variants, formats, listeners or a protocol from a .py file."
+    )
+    config: str | None = option(None, "Read settings from a TOML file, keyed like the flags.")
 
 
 T = TypeVar("T")
-_SECTIONS = {"study": StudyOptions, **GROUPS, "any command": _Common}
+_SECTIONS = {"study": StudyOptions, **GROUPS, "any command": _CommonOptions}
 _OTHERS = "flags"
 
 
 @dataclass(frozen=True)
 class Argument:
+    """A positional argument of a command. `count` is argparse's `nargs`."""
+
     name: str
     help: str
     count: Literal["?", "*"] | None = None
@@ -52,18 +56,26 @@ class Argument:
 
 @dataclass(frozen=True)
 class Call:
+    """One parsed call of a command, with its plugins loaded."""
+
     words: list[str]
-    """All that was typed."""
+    """The whole command line."""
     arguments: list[str]
     typed: dict[str, Any]
+    """The flags that were typed, by key."""
     from_file: dict[str, Any]
+    """The settings in the --config file."""
     options: Mapping[str, Option]
     plugins: list[str]
     registry: Registry
     json: bool
 
     def settings(self, only_typed: Iterable[str] = ()) -> dict[str, Any]:
-        """For a command that takes only some options. A file may also hold those of training."""
+        """Return this command's settings: those in the --config file, overridden by the flags.
+
+        The file may also hold training settings, which are checked and left out. Keys in
+        `only_typed` are never taken from it.
+        """
         from_file = {key_of(key): value for key, value in self.from_file.items()}
         others = from_file.keys() - self.options.keys() - set(keys_of(StudyOptions))
         parse_overrides({key: from_file[key] for key in others}, self.registry)
@@ -71,16 +83,25 @@ class Call:
         return {key: from_file[key] for key in own} | self.typed
 
     def show(self, result: T, as_text: Callable[[T], None]) -> None:
-        printing.print_json(result) if self.json else as_text(result)
+        """Print `result` as JSON under --json, and otherwise by calling `as_text` on it."""
+        if self.json:
+            printing.print_json(result)
+        else:
+            as_text(result)
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises GptlabError instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
+        """Raise argparse's `message` as a GptlabError that points to --help."""
         raise GptlabError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
 @dataclass(frozen=True)
 class Command:
+    """A subcommand of `run-exp`: its function, its arguments and its flags."""
+
     run: Callable[[Call], int | None]
     """Returns the exit status, or None for 0. Its docstring is its help."""
     arguments: Sequence[Argument]
@@ -90,46 +111,51 @@ class Command:
     examples: Sequence[str]
 
     def options(self, registry: Registry) -> dict[str, Option]:
-        return {each.key: each for each in (*self.own_options(registry), *options_of(_Common))}
+        """Return all of the command's flags by key, with those that every command takes."""
+        return {
+            each.key: each for each in (*self.own_options(registry), *options_of(_CommonOptions))
+        }
 
-    def read(self, words: Sequence[str], everything: Sequence[str]) -> Call:
-        """Plugins bring flags, so `words` are read once for the plugins, and again with them."""
-        others, flags = read_words(words, self.options(Registry()), self.experiments)
+    def parse(self, words: Sequence[str], command_line: Sequence[str]) -> Call:
+        """Parse the `words` after the command's name, read --config, and load the plugins."""
+        # Plugins add flags, so the words are parsed once to find the plugins, and again with them.
+        others, flags = parse_words(words, self.options(Registry()), self.max_experiments)
         from_file = read_toml(Path(flags["config"])) if "config" in flags else {}
         listed = from_file.pop("plugin", [])
         plugins = [
             *map(str, listed if isinstance(listed, list) else [listed]),
             *flags.get("plugin", ()),
         ]
-        recipe = str(flags.get("protocol", from_file.get("protocol")))
-        plugins += filter(is_file, [recipe])
+        protocol = str(flags.get("protocol", from_file.get("protocol")))
+        plugins += filter(is_file, [protocol])
         named = (
-            [*filter(is_file, [*others, flags.get("experiment", "")])] if self.experiments else []
+            [*filter(is_file, [*others, flags.get("experiment", "")])]
+            if self.max_experiments
+            else []
         )
-        registry = load_registry([*plugins, *plugins_among(named)])
+        registry = load_registry([*plugins, *plugins_of_arms(named)])
         for failure in registry.failures:
             note(failure)
         registry.announce()
         options = self.options(registry)
-        others, flags = read_words(words, options, self.experiments)
-        for key in flags.keys() - options.keys():
-            hint = did_you_mean(flag(key), map(flag, options))
-            raise GptlabError(f"This command has no option {flag(key)}.{hint} --help lists them.")
-        if is_file(recipe):  # what is stored is its name, since a stored path is never run
-            (flags if "protocol" in flags else from_file)["protocol"] = protocol_in(
-                recipe, registry
-            )
+        others, flags = parse_words(words, options, self.max_experiments)
+        if unknown := [flag(key) for key in flags if key not in options]:
+            hint = did_you_mean(unknown[0], map(flag, options))
+            raise GptlabError(f"This command has no option {unknown[0]}.{hint} --help lists them.")
+        if is_file(protocol):  # its name is stored, since a stored path is never run
+            source = flags if "protocol" in flags else from_file
+            source["protocol"] = protocol_in(protocol, registry)
         json = flags.get("json", False)
-        typed = {key: value for key, value in flags.items() if key not in keys_of(_Common)}
-        return Call([*everything], others, typed, from_file, options, plugins, registry, json)
+        typed = {key: value for key, value in flags.items() if key not in keys_of(_CommonOptions)}
+        return Call([*command_line], others, typed, from_file, options, plugins, registry, json)
 
     @property
-    def experiments(self) -> float:
-        """How many its arguments can name."""
+    def max_experiments(self) -> float:
+        """The number of experiments that the command's positional arguments can name."""
         return sum(math.inf if a.count == "*" else 1 for a in self.arguments if a.names_experiments)
 
     def parser(self, name: str, registry: Registry) -> argparse.ArgumentParser:
-        """For counting the arguments, and for --help."""
+        """Return an argparse parser, which is used only to count the arguments and for --help."""
         shapes = {None: "{}", "?": "[{}]", "*": "[{}...]"}
         usage = " ".join(
             [name, *(shapes[a.count].format(a.name) for a in self.arguments), "[FLAGS]"]
@@ -146,20 +172,27 @@ class Command:
         for title, listed in sections.items():
             group = parser.add_argument_group(title)
             for each in listed:
-                text = described(each, registry)
+                text = help_text(each, registry)
                 text += "" if each.default is None else f" [default: {format_value(each.default)}]"
-                group.add_argument(flag(each.key), help=text.replace("%", "%%"), **_shape(each))
+                group.add_argument(
+                    flag(each.key), help=text.replace("%", "%%"), **_argparse_arguments(each)
+                )
         return parser
 
     def sections(self, registry: Registry) -> dict[str, list[Option]]:
-        """Its options under their titles. Only those of a command that builds a model need many."""
+        """Return the command's flags, grouped under the titles that --help shows."""
         options = self.options(registry)
-        home = {key: title for title, group in _SECTIONS.items() for key in keys_of(group)}
-        home |= {"size": "model"} | dict.fromkeys(registry.owners, "variants")
-        home |= {"minutes": "study"} if "seeds" in options else {}
-        home = home if "layers" in options else dict.fromkeys(keys_of(_Common), "any command")
-        titles = [*_SECTIONS, "variants", _OTHERS] if "layers" in options else [_OTHERS, *_SECTIONS]
-        return {t: [o for k, o in options.items() if home.get(k, _OTHERS) == t] for t in titles}
+        section_of = {key: title for title, group in _SECTIONS.items() for key in keys_of(group)}
+        section_of |= {"size": "model"} | dict.fromkeys(registry.owners, "variants")
+        if "seeds" in options:
+            section_of["minutes"] = "study"
+        titles = [*_SECTIONS, "variants", _OTHERS]
+        if "layers" not in options:  # a command that builds no model has too few flags to sort
+            section_of = dict.fromkeys(keys_of(_CommonOptions), "any command")
+            titles = [_OTHERS, *_SECTIONS]
+        return {
+            t: [o for k, o in options.items() if section_of.get(k, _OTHERS) == t] for t in titles
+        }
 
 
 def command(
@@ -168,18 +201,28 @@ def command(
     first: Sequence[str] = (),
     examples: Sequence[str] = (),
 ) -> Callable[[Callable[[Call], int | None]], Command]:
+    """Return a decorator that turns a function into a `Command`."""
     return lambda run: Command(run, arguments, options, first, examples)
 
 
-def described(option: Option, registry: Registry) -> str:
-    choices = get_args(option.kind) if get_origin(option.kind) is Literal else ()
-    choices = tuple(registry.names(option.slot)) if option.slot else choices
-    choices = tuple(registry.protocols) if option.key == "protocol" else choices
-    choices = tuple(registry.formats) if option == CORE_OPTIONS["format"] else choices
-    return option.help + (f" One of: {', '.join(map(str, choices))}." if choices else "")
+def help_text(option: Option, registry: Registry) -> str:
+    """Return a flag's help, followed by the values that it accepts if they can be listed."""
+    choices: Iterable[object]
+    if option == CORE_OPTIONS["format"]:
+        choices = registry.formats
+    elif option.key == "protocol":
+        choices = registry.protocols
+    elif option.slot:
+        choices = registry.names(option.slot)
+    elif get_origin(option.kind) is Literal:
+        choices = get_args(option.kind)
+    else:
+        return option.help
+    return f"{option.help} One of: {', '.join(map(str, choices))}."
 
 
-def _shape(option: Option) -> dict[str, Any]:
+def _argparse_arguments(option: Option) -> dict[str, Any]:
+    """Return the keyword arguments that make argparse show this flag's type in --help."""
     if option.kind is bool:
         is_off = option.default is False
         return {"action": "store_true" if is_off else argparse.BooleanOptionalAction}

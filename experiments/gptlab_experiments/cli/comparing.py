@@ -11,15 +11,20 @@ from gptlab.listeners import choose_mode, project_name
 from gptlab.support import note, shell_quote
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
-from gptlab_experiments.study.api import ask
-from gptlab_experiments.study.existing import compare_runs
-from gptlab_experiments.study.plan import DEFAULT_MARGIN, StudyOptions
-from gptlab_experiments.study.report.dashboard import gather_offline, open_viewer, save_workspace
-from gptlab_experiments.study.report.figures import write_figures
+from gptlab_experiments.study.api import start_study
+from gptlab_experiments.study.compare_runs import compare_runs
+from gptlab_experiments.study.metrics import DEFAULT_METRIC
+from gptlab_experiments.study.plan import StudyOptions
+from gptlab_experiments.study.report.dashboard import (
+    collect_offline_logs,
+    open_viewer,
+    save_workspace,
+)
 from gptlab_experiments.study.report.formats import FORMATS
-from gptlab_experiments.study.resume import in_a_shell
-from gptlab_experiments.study.stored import read_study
-from gptlab_experiments.study.verdict.answer import StudyAnswer
+from gptlab_experiments.study.report.page import write_plots
+from gptlab_experiments.study.results import StudyResults
+from gptlab_experiments.study.resume import format_shell_command
+from gptlab_experiments.study.store import read_study
 
 
 @command(
@@ -32,70 +37,74 @@ from gptlab_experiments.study.verdict.answer import StudyAnswer
 )
 def study(call: Call) -> int:
     """Train arms over several seeds, and give a verdict on each."""
-    typed = in_a_shell(call.words)
+    typed = format_shell_command(call.words)
     return report_study(
-        ask(call.arguments, [call.from_file, call.typed], call.registry, typed), call
+        start_study(call.arguments, [call.from_file, call.typed], call.registry, typed), call
     )
 
 
-def picture_in(out: str | Path, name: str) -> Path:
-    """`out` is the picture, or a folder for it."""
+def plot_path(out: str | Path, name: str) -> Path:
+    """Return `out` if it is a .png file, or else the file `name` in the folder `out`."""
     return Path(out, "" if str(out).lower().endswith(".png") else name)
 
 
-def report_study(answer: StudyAnswer, call: Call) -> int:
-    call.show(answer, printing.print_answer)
-    note(f"Report: {answer.report}")
-    return 1 if answer.failed_runs else 0
+def report_study(results: StudyResults, call: Call) -> int:
+    """Print a study's results, and return the exit status: 1 if any run failed."""
+    call.show(results, printing.print_results)
+    note(f"Report: {results.report}")
+    return 1 if results.failed_runs else 0
 
 
 @dataclass(frozen=True)
-class _Reporting:
-    format: Literal["md", "csv", "latex"] = option("md", "Of the table.")
-    figures: Literal["pdf", "svg", "png"] | None = option(None, "Also write the plots.")
+class _ReportOptions:
+    format: Literal["md", "csv", "latex"] = option("md", "The table's format.")
+    figures: Literal["pdf", "svg", "png"] | None = option(
+        None, "Also write the plots, in this format."
+    )
     out: str | None = option(None, "A folder for the plots; the study's by default.")
 
 
-@command(Argument("STUDY", "A study's folder."), options=lambda _: options_of(_Reporting))
+@command(Argument("STUDY", "A study's folder."), options=lambda _: options_of(_ReportOptions))
 def report(call: Call) -> None:
     """Print a study's table for a paper or a spreadsheet, and write its plots."""
-    asked = parse_into(_Reporting, call.settings(only_typed=["out"]))
+    options = parse_into(_ReportOptions, call.settings(only_typed=["out"]))
     folder = Path(call.arguments[0]).expanduser()
-    answer, tables = read_study(folder)
-    if asked.out and not asked.figures:
+    results, groups = read_study(folder)
+    if options.out and not options.figures:
         raise GptlabError("--out is for the plots of --figures. Send the table to a file with >.")
-    place = Path(asked.out).expanduser() if asked.out else folder
-    written = write_figures(place, asked.figures, answer, tables) if asked.figures else ()
-    figures, text = [str(path) for _, path in written], FORMATS[asked.format](answer, tables)
+    plot_folder = Path(options.out).expanduser() if options.out else folder
+    written = write_plots(plot_folder, options.figures, results, groups) if options.figures else ()
+    figures, text = [str(path) for _, path in written], FORMATS[options.format](results, groups)
     call.show({"table": text, "figures": figures}, lambda _: printing.print_text(text, end=""))
     for figure in figures:
         note(f"Wrote {figure}")
 
 
 @dataclass(frozen=True)
-class _Comparing:
-    control: str | None = option(None, "A name or folder; the baseline by default.")
-    out: str = option("compare.png", "The picture, or a folder for it.")
+class _CompareOptions:
+    control: str | None = option(None, "The control's name or folder; the baseline by default.")
+    out: str = option("compare.png", "The plot's file, or a folder for it.")
     margin: float | None = option(
         None,
-        f"Nats per token that count as no difference; a study's own, or {DEFAULT_MARGIN}.",
+        "The largest difference that counts as equivalent, in nats per token. The default is a "
+        f"study's own, or {DEFAULT_METRIC.margin}.",
         at_least=0,
     )
 
 
 @command(
     Argument("RUN", "Run folders, or studies' folders.", "*"),
-    options=lambda _: options_of(_Comparing),
+    options=lambda _: options_of(_CompareOptions),
 )
 def compare(call: Call) -> None:
     """Put existing runs in a table, with verdicts where seeds match, and draw their curves."""
-    asked = parse_into(_Comparing, call.settings(only_typed=["out"]))
-    picture = picture_in(asked.out, "compare.png")
-    answer = compare_runs(
-        [*map(Path, call.arguments)], asked.control, asked.margin, picture, call.registry
+    options = parse_into(_CompareOptions, call.settings(only_typed=["out"]))
+    plot = plot_path(options.out, "compare.png")
+    results = compare_runs(
+        [*map(Path, call.arguments)], options.control, options.margin, plot, call.registry
     )
-    call.show(vars(answer) | {"plot": str(picture)}, lambda _: printing.print_answer(answer))
-    note(f"Curves: {picture}")
+    call.show(vars(results) | {"plot": str(plot)}, lambda _: printing.print_results(results))
+    note(f"Curves: {plot}")
 
 
 @command(
@@ -109,7 +118,7 @@ def dashboard(call: Call) -> int:
         url = save_workspace(project_name(output))
         call.show({"url": url}, lambda _: printing.print_text(url))
         return 0
-    view, runs = gather_offline(Path(*call.arguments or ["runs"]))
+    view, runs = collect_offline_logs(Path(*call.arguments or ["runs"]))
     if sys.stdout.isatty() and not call.json:
         return open_viewer(view)
     text = f"{runs} offline runs. View them in a terminal with: wandb leet {shell_quote(view)}"

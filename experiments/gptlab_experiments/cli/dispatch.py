@@ -27,20 +27,20 @@ COMMANDS = {
 
 
 def parse(words: Sequence[str]) -> Callable[[], int | None]:
-    """What `words` ask for, ready to be called."""
+    """Parse a command line, and return a function that runs the command or prints its help."""
     first = words[0] if words else ""
     if "--version" in words[: 1 + (first in COMMANDS)]:
         return lambda: print(library_versions()["gptlab"])
     command = COMMANDS.get(first, training.train)
     settings = {}
     if first not in COMMANDS and first[:1] not in ("", "-") and not is_file(first):
-        # At once, or a mistyped command would only be told that its flags are unknown.
+        # Looked up first, or a mistyped command would only be told that its flags are unknown.
         settings = merge(overrides_of(find_experiment(first, other_words=COMMANDS)))
-    call = command.read(words[1:] if first in COMMANDS else words, words)
+    call = command.parse(words[1:] if first in COMMANDS else words, words)
     parser = command.parser(f"run-exp {first}" if first in COMMANDS else "run-exp", call.registry)
     if settings:
         own = " ".join(f"{flag(key)}={format_value(value)}" for key, value in settings.items())
-        about = f"{built_in()[first].__doc__}\n\nIn the place of the defaults below, it has:\n"
+        about = f"{built_in()[first].__doc__}\n\nIt replaces these of the defaults below:\n"
         parser.description = about + textwrap.fill(own, 80, break_on_hyphens=False)
     elif first not in COMMANDS:
         listed = (f"  {name:11}{each.run.__doc__}" for name, each in COMMANDS.items())
@@ -52,6 +52,7 @@ def parse(words: Sequence[str]) -> Callable[[], int | None]:
 
 
 def main(words: Sequence[str]) -> int:
+    """Run a command line and return its exit status: 2 for a user's mistake, 130 if interrupted."""
     try:
         return parse(words)() or 0
     except GptlabError as error:

@@ -1,4 +1,4 @@
-"""`run-exp` as a process. It imports nothing slow until it can answer a Ctrl-C."""
+"""`run-exp` as a process. It imports nothing slow until it can handle Ctrl-C."""
 
 import gc
 import os
@@ -14,16 +14,21 @@ _INTERRUPTED = 130
 
 
 def run() -> NoReturn:
-    asked = []
+    """Run `run-exp` with this process's arguments, and exit with its status."""
+    signals_received = []
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        asked.append(number)
+        """Record a signal, and raise KeyboardInterrupt so that the command can save its work."""
+        signals_received.append(number)
         raise KeyboardInterrupt
 
-    def ignored(failure: Any) -> None:  # in a finaliser, where Python would print it and go on
-        _leave() if failure.exc_type is KeyboardInterrupt else sys.__unraisablehook__(failure)
+    def on_unraisable(failure: Any) -> None:
+        """Exit on a Ctrl-C inside a finaliser, where Python would print it and carry on."""
+        if failure.exc_type is KeyboardInterrupt:
+            _exit_now()
+        sys.__unraisablehook__(failure)
 
-    _on_signals(_leave)
+    _set_signal_handler(_exit_now)
     for stream in (sys.stdout, sys.stderr):  # a pipe on Windows is not UTF-8 by itself
         stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     try:
@@ -31,27 +36,28 @@ def run() -> NoReturn:
             from gptlab_experiments.cli.dispatch import main
 
             gc.freeze()
-            sys.unraisablehook = ignored
-            _on_signals(interrupt)
+            sys.unraisablehook = on_unraisable
+            _set_signal_handler(interrupt)
             sys.exit(main(sys.argv[1:]))
     except BrokenPipeError:  # `run-exp sample ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (Exception, KeyboardInterrupt):
-        if asked:  # a library that is interrupted in its import may raise anything
-            _leave()
+        if signals_received:  # a library that is interrupted in its import may raise anything
+            _exit_now()
         raise
     finally:
-        _on_signals(_leave)
+        _set_signal_handler(_exit_now)
 
 
-def _on_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+def _set_signal_handler(handler: Callable[[int, FrameType | None], None]) -> None:
+    """Install `handler` for SIGINT and SIGTERM, unless the process was told to ignore them."""
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:  # as it is in a shell's background job
             signal.signal(number, handler)
 
 
-def _leave(*_: object) -> NoReturn:
-    """At once, with nothing to save: an exception inside torch's import can abort the process."""
+def _exit_now(*_: object) -> NoReturn:
+    """Exit at once as interrupted. An exception inside torch's import could abort the process."""
     os.write(2, b"Interrupted.\n")
     os._exit(_INTERRUPTED)

@@ -23,7 +23,7 @@ from gptlab.model import Sampling
 from gptlab.support import note
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
-from gptlab_experiments.cli.comparing import picture_in
+from gptlab_experiments.cli.comparing import plot_path
 from gptlab_experiments.export.folder import export_run
 from gptlab_experiments.study.plan import is_study
 from gptlab_experiments.study.rescoring import rescore
@@ -32,112 +32,140 @@ _SOURCE = Argument("RUN", "A run folder, a GPT-2 folder or hf:OWNER/NAME.")
 
 
 @dataclass(frozen=True)
-class _Loading:
-    weights: Literal["last", "best"] = option("last", "The final or the best-validating ones.")
+class _LoadOptions:
+    weights: Literal["last", "best"] = option(
+        "last", "Use the last weights, or those with the lowest validation loss."
+    )
 
 
 @dataclass(frozen=True)
-class _Drawing:
-    prompt: str | None = option(None, "Text to continue. Without it, a terminal asks.")
-    samples: int = option(1, "How many to draw, at successive seeds.", above=0)
-    copied: bool = option(False, "Report the longest stretch copied from the training text.")
+class _SampleOptions:
+    prompt: str | None = option(None, "Text to continue. Without it, a terminal is_interactive.")
+    samples: int = option(1, "How many samples to generate, at successive seeds.", above=0)
+    copied: bool = option(
+        False, "Report the longest passage that is copied from the training text."
+    )
     data: tuple[str, ...] | None = option(None, "For --copied: where the text has moved to.")
 
 
 @dataclass(frozen=True)
-class _Scoring:
+class _EvalOptions:
     on: Literal["val", "test"] | None = option(
-        None, "The run's own split; val by default. --data alone scores all of that."
+        None,
+        "Score this split of the run's text; val by default. --data alone scores all of that text.",
     )
-    context: int | None = option(None, "Tokens in a window; the run's own by default.")
+    context: int | None = option(None, "The sequence length; the run's own by default.")
     by_position: bool = option(False, "Also give the loss at each position, as for a study.")
 
 
 @dataclass(frozen=True)
-class _Rescoring:
+class _StudyEvalOptions:
     control: str | None = option(None, "For a study: another arm to compare with.")
-    out: str | None = option(None, "For a study: the picture, or a folder for it; its own.")
+    out: str | None = option(
+        None, "For a study: the plot's file, or a folder for it; the study's by default."
+    )
 
 
 def _options(*groups: type) -> Callable[[Registry], list[Option]]:
-    """Without training's defaults, which do not apply here."""
+    """Return a function that lists the flags of `groups`, and those that load a model.
+
+    Training's defaults are removed, since they do not apply here.
+    """
     return lambda _: [
         dataclasses.replace(each, default=None) if each.key in CORE_OPTIONS else each
-        for group in (*groups, _Loading, DeviceConfig)
+        for group in (*groups, _LoadOptions, DeviceConfig)
         for each in options_of(group)
     ]
 
 
-def _take(settings: dict[str, Any], group: type) -> dict[str, Any]:
+def _pop_settings(settings: dict[str, Any], group: type) -> dict[str, Any]:
+    """Remove from `settings` the keys that are fields of the dataclass `group`, and return them."""
     return {key: settings.pop(key) for key in keys_of(group) if key in settings}
 
 
 def _load(call: Call, settings: dict[str, Any]) -> TrainedModel:
-    loading = _take(settings, _Loading) | _take(settings, DeviceConfig)
+    """Load the model that the command names, removing the settings for that from `settings`."""
+    loading = _pop_settings(settings, _LoadOptions) | _pop_settings(settings, DeviceConfig)
     return load(call.arguments[0], plugins=call.plugins, **loading)
 
 
 @command(
-    _SOURCE, options=_options(_Drawing, Sampling), first=("prompt", "max_tokens", "temperature")
+    _SOURCE,
+    options=_options(_SampleOptions, Sampling),
+    first=("prompt", "max_tokens", "temperature"),
 )
 def sample(call: Call) -> None:
-    """Continue a prompt."""
+    """Generate text that continues a prompt."""
     settings = call.settings()
     prompt = settings.pop("prompt", None)  # as it was typed, even if empty or `None`
-    drawing = parse_into(_Drawing, _take(settings, _Drawing))
-    sampling = _take(settings, Sampling)
+    options = parse_into(_SampleOptions, _pop_settings(settings, _SampleOptions))
+    sampling = _pop_settings(settings, Sampling)
     seed, model = parse_into(Sampling, sampling).seed, _load(call, settings)
-    asks = prompt is None and not call.json and sys.stdin.isatty()
-    for text in _typed_prompts() if asks else [str(prompt or "")]:
-        drawn = []
-        for index in range(drawing.samples):
+    is_interactive = prompt is None and not call.json and sys.stdin.isatty()
+    for text in _typed_prompts() if is_interactive else [str(prompt or "")]:
+        samples = []
+        for index in range(options.samples):
             pieces = model.stream(
                 text, **sampling | {"seed": None if seed is None else seed + index}
             )
-            continuation = "".join(pieces) if call.json else _echo(text, pieces, index)
-            drawn.append({"text": text + continuation})
-            if drawing.copied:
-                copy = drawn[-1]["longest_copy"] = model.longest_copy(continuation, drawing.data)
+            continuation = "".join(pieces) if call.json else _print_stream(text, pieces, index)
+            samples.append({"text": text + continuation})
+            if options.copied:
+                copy = samples[-1]["longest_copy"] = model.longest_copy(continuation, options.data)
                 note(f"Longest copy from the training text, {len(copy)} characters: {copy!r}")
         if call.json:
-            printing.print_json(drawn[0] | {"samples": drawn})
+            printing.print_json(samples[0] | {"samples": samples})
 
 
 @command(
     Argument("RUN", "A run, a study, a GPT-2 folder or hf:OWNER/NAME."),
-    options=_options(_Scoring, ReadingConfig, _Rescoring),
+    options=_options(_EvalOptions, ReadingConfig, _StudyEvalOptions),
     first=("data", "on"),
 )
 def evaluate(call: Call) -> None:
     """Score a model, or all of a study's, on its validation or test split or on other text."""
-    # A file's data is the training text, and scoring all of that would flatter the model.
+    # The --config file's data is the training text, and scoring on it would flatter the model.
     settings = call.settings(only_typed=[*keys_of(ReadingConfig), "out"])
-    for_study, folder = _take(settings, _Rescoring), Path(call.arguments[0]).expanduser()
-    if not is_study(folder):
-        for key in for_study:
-            raise GptlabError(f"{flag(key)} applies to a study, and {folder} is not one.")
-        model = _load(call, settings)
-        scoring = parse_into(_Scoring, _take(settings, _Scoring))
-        return call.show(model.evaluate(**vars(scoring), **settings), printing.print_score)
-    asked, loading = parse_into(_Rescoring, for_study), _take(settings, _Loading)
-    loading |= _take(settings, DeviceConfig)
-    scoring = parse_into(_Scoring, _take(settings, _Scoring) | {"by_position": True})
+    study_settings = _pop_settings(settings, _StudyEvalOptions)
+    folder = Path(call.arguments[0]).expanduser()
+    if is_study(folder):
+        _evaluate_study(folder, parse_into(_StudyEvalOptions, study_settings), settings, call)
+        return
+    if study_settings:
+        key = next(iter(study_settings))
+        raise GptlabError(f"{flag(key)} applies to a study, and {folder} is not one.")
+    model = _load(call, settings)
+    scoring = parse_into(_EvalOptions, _pop_settings(settings, _EvalOptions))
+    call.show(model.evaluate(**vars(scoring), **settings), printing.print_score)
+
+
+def _evaluate_study(
+    folder: Path, options: _StudyEvalOptions, settings: dict[str, Any], call: Call
+) -> None:
+    """Score every run of the study in `folder` as `settings` say, and print the new verdicts."""
+    loading = _pop_settings(settings, _LoadOptions) | _pop_settings(settings, DeviceConfig)
+    scoring = parse_into(
+        _EvalOptions, _pop_settings(settings, _EvalOptions) | {"by_position": True}
+    )
 
     def score(run: Run) -> dict[str, Any]:
+        """Load a run's weights and evaluate them."""
         model = Run(run.folder, _registry=call.registry).load(**loading)
         return model.evaluate(**vars(scoring), **settings)
 
     split = scoring.on or (None if settings.get("data") else "val")
-    picture = picture_in(asked.out or folder, "positions.png")
-    answer = rescore(folder, score, split, asked.control, picture, call.registry)
-    call.show(answer, printing.print_rescored)
-    return note(f"Loss by position: {picture}")
+    plot = plot_path(options.out or folder, "positions.png")
+    results = rescore(folder, score, split, options.control, plot, call.registry)
+    call.show(results, printing.print_eval_results)
+    note(f"Loss by position: {plot}")
 
 
-@command(_SOURCE, Argument("DIR", "A new or empty folder."), options=lambda _: options_of(_Loading))
+@command(
+    _SOURCE, Argument("DIR", "A new or empty folder."), options=lambda _: options_of(_LoadOptions)
+)
 def export(call: Call) -> None:
     """Write a GPT-2, Llama or Mixtral folder that transformers loads."""
-    (run, folder), weights = call.arguments, parse_into(_Loading, call.typed).weights
+    (run, folder), weights = call.arguments, parse_into(_LoadOptions, call.typed).weights
     written = export_run(run, Path(folder), call.registry, weights)
     call.show(
         written, lambda _: printing.print_text(f"Wrote {folder} as {written['architecture']}.")
@@ -145,6 +173,7 @@ def export(call: Call) -> None:
 
 
 def _typed_prompts() -> Iterator[str]:
+    """Yield each prompt that the user types, until Ctrl-D or Ctrl-C."""
     note("Type a prompt and press Enter. Ctrl-D or Ctrl-C ends.")
     while True:
         try:
@@ -154,8 +183,8 @@ def _typed_prompts() -> Iterator[str]:
             return
 
 
-def _echo(prompt: str, pieces: Iterator[str], index: int) -> str:
-    """Print the continuation as it is drawn, and return it."""
+def _print_stream(prompt: str, pieces: Iterator[str], index: int) -> str:
+    """Print sample number `index` piece by piece as it is generated, and return its text."""
     printing.print_text("---\n" * bool(index) + prompt, end="", exactly=True)
     seen = []
     for piece in pieces:

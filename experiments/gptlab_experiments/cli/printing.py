@@ -1,4 +1,4 @@
-"""Results, on standard output."""
+"""Printing results on standard output."""
 
 import itertools
 import statistics
@@ -19,23 +19,21 @@ from gptlab.support import (
     strip_control_characters,
     to_json,
 )
-from gptlab_experiments.study.report.tables import (
-    COST_HEADER,
-    HEADER,
-    headlines,
-    protocol_line,
-    text_tables,
-)
-from gptlab_experiments.study.verdict.answer import Answer, Rescored
+from gptlab_experiments.study.report.tables import protocol_sentence, text_tables, trend_sentences
+from gptlab_experiments.study.results import EvalResults, Results
 
 
 def print_json(result: object) -> None:
+    """Print `result` as one line of JSON, on rank 0 only."""
     if is_main_process():
         print(to_json(result))
 
 
 def print_text(text: str = "", end: str = "\n", exactly: bool = False) -> None:
-    """A pipe often ends in a terminal too, so it gets control characters only if `exactly`."""
+    """Print `text` on rank 0, with its control characters replaced.
+
+    With `exactly` they are kept, unless standard output is a terminal.
+    """
     if is_main_process():
         print(
             text if exactly and not sys.stdout.isatty() else strip_control_characters(text),
@@ -45,13 +43,14 @@ def print_text(text: str = "", end: str = "\n", exactly: bool = False) -> None:
 
 
 def _console() -> Console:
+    """Return a console for standard output, 240 columns wide unless that is a terminal."""
     return Console(width=None if sys.stdout.isatty() else 240)
 
 
 def print_table(
     title: str, header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()
 ) -> None:
-    """Cells are plain text, never markup. `right` are the columns of numbers."""
+    """Print a table of plain text, never markup. `right` lists the columns that align right."""
     table = Table(
         box=box.SIMPLE_HEAD if any(header) else None,
         show_header=any(header),
@@ -72,21 +71,24 @@ def print_table(
 
 
 def print_pairs(title: str, pairs: Mapping[str, object]) -> None:
+    """Print a two-column table of names and values, leaving out values that are None."""
     print_table(
         title, ("", ""), [(key, value) for key, value in pairs.items() if value is not None]
     )
 
 
-def number(value: float | None, format: str = ".4f") -> str | None:
+def format_number(value: float | None, format: str = ".4f") -> str | None:
+    """Format `value` with a format specification, or return None if it is None."""
     return None if value is None else f"{value:{format}}"
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
+    """Print a run's final losses, size, time and memory, from its summary.json."""
     speed = format_count(summary["tokens_per_second"] or 0)
     pairs = {
-        "validation loss": number(summary["val_loss"]),
-        "bits per byte": number(summary["val_bpb"]),
-        "training loss": number(summary["train_loss"]),
+        "validation loss": format_number(summary["val_loss"]),
+        "bits per byte": format_number(summary["val_bpb"]),
+        "training loss": format_number(summary["train_loss"]),
         "parameters": f"{summary['params']:,} ({summary['active_params']:,} active)",
         "trained on": f"{format_count(summary['tokens'])} tokens in {summary['steps']:,} steps",
         "time": f"{format_duration(summary['train_seconds'])} at {speed} tokens/s",
@@ -96,101 +98,112 @@ def print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def print_score(score: Mapping[str, Any]) -> None:
+    """Print the result of `run-exp eval` for one model."""
     names = {"loss": "loss", "perplexity": "perplexity", "bpb": "bits per byte"}
     title = f"{score['tokens']:,} tokens at context {score['context']}"
-    print_pairs(title, {name: number(score[key]) for key, name in names.items()})
+    print_pairs(title, {name: format_number(score[key]) for key, name in names.items()})
     if "by_position" in score:
         _print_by_position("", {"loss": score["by_position"]})
 
 
 def _print_by_position(title: str, losses: Mapping[str, Sequence[float]]) -> None:
-    """In stretches that double, since the loss changes most at the start."""
+    """Print each model's mean loss over ranges of positions, which double in length."""
     longest = max(map(len, losses.values()))
     ends = [min(2**power, longest) for power in range((longest - 1).bit_length() + 1)]
     spans = [*itertools.pairwise([0, *ends])]
     header = [str(end) if end == start + 1 else f"{start + 1}–{end}" for start, end in spans]
     rows = [
-        [name, *(f"{statistics.fmean(own[a:b]):.3f}" if own[a:b] else "" for a, b in spans)]
-        for name, own in losses.items()
+        [name, *(f"{statistics.fmean(values[a:b]):.3f}" if values[a:b] else "" for a, b in spans)]
+        for name, values in losses.items()
     ]
-    title = f"Loss by position in the window{title and ', at '}{title}"
+    title = f"Loss by position in the sequence{title and ', at '}{title}"
     print_table(title, ["", *header], rows, right=range(1, len(header) + 1))
 
 
-def print_rescored(answer: Rescored) -> None:
-    print_answer(answer)
-    for index, table in enumerate(answer.tables):
-        if losses := {each.arm: each.loss for each in answer.positions if each.table == index}:
-            _print_by_position(table.title, losses)
+def print_eval_results(results: EvalResults) -> None:
+    """Print the result of `run-exp eval` for a study: its verdicts, and its loss by position."""
+    print_results(results)
+    for index, group in enumerate(results.tables):
+        if losses := {each.arm: each.loss for each in results.positions if each.table == index}:
+            _print_by_position(group.title, losses)
 
 
-def print_inspection(found: Mapping[str, Any]) -> None:
-    total = found["params"]
-    parts = [*found["parts"].items(), ("total", total), ("active", found["active_params"])]
+def print_inspection(result: Mapping[str, Any]) -> None:
+    """Print the result of `run-exp inspect` as tables."""
+    total = result["params"]
+    parts = [*result["parts"].items(), ("total", total), ("active", result["active_params"])]
     rows = [(name, f"{value:,}", f"{value / total:.1%}") for name, value in parts]
-    print_table("Parameters", ("part", "count", "share"), rows, right=(1, 2))
-    shapes = [(row["name"], " × ".join(map(str, row["shape"]))) for row in found["shapes"]]
+    print_table("Parameters", ("part", "count", "fraction"), rows, right=(1, 2))
+    shapes = [(row["name"], " × ".join(map(str, row["shape"]))) for row in result["shapes"]]
     print_table("Shapes of one batch", ("after", "shape"), shapes)
-    loss = number(found["initial_loss"]) or "too large to build here"
+    loss = format_number(result["initial_loss"]) or "too large to build here"
     pairs = {
-        "untrained loss": f"{loss} (ln {found['vocab_size']:,} = {found['uniform_loss']:.4f})",
-        "FLOPs per token": f"{format_count(found['flops_per_token'])} to train",
-        "KV cache per token": f"{found['kv_bytes_per_token']:,} bytes",
-        "steps": found["steps"],
+        "untrained loss": f"{loss} (ln {result['vocab_size']:,} = {result['uniform_loss']:.4f})",
+        "FLOPs per token": f"{format_count(result['flops_per_token'])} to train",
+        "KV cache per token": f"{result['kv_bytes_per_token']:,} bytes",
+        "steps": result["steps"],
     }
     print_pairs("Costs", pairs)
-    memory = [*found["memory_parts_mb"].items(), ("total", found["memory_mb"])]
-    title = f"Memory to train on {found['device']} in {found['precision']}, estimated"
+    memory = [*result["memory_parts_mb"].items(), ("total", result["memory_mb"])]
+    title = f"Memory to train on {result['device']} in {result['precision']}, estimated"
     print_table(
         title, ("", ""), [(name, format_bytes(mb * 1e6)) for name, mb in memory], right=(1,)
     )
-    if corpus := found["corpus"]:
-        keys = ("documents", "bytes", "tokens", "distinct_tokens")
-        splits = [
-            (
-                name,
-                *(number(split[key], ",") or "" for key in keys),
-                f"{ratio:.2f}" if ratio else "",
-            )
-            for name in ("train", "val", "test")
-            if (split := corpus[name])["tokens"]
-            for ratio in [(split["bytes"] or 0) / split["tokens"]]
-        ]
-        header = ("split", "documents", "bytes", "tokens", "distinct tokens", "bytes/token")
-        print_table(f"Corpus {corpus['fingerprint']}", header, splits, right=range(1, 6))
-    for split, documents in found["excerpts"].items():
+    if result["corpus"]:
+        _print_corpus(result["corpus"])
+    for split, documents in result["excerpts"].items():
         listed = [(index, "\n".join(lines)) for index, lines in enumerate(documents, start=1)]
         print_table(f"How some {split} documents begin", ("", ""), listed)
 
 
-def print_bench(found: Mapping[str, Any]) -> None:
-    expected = found["expected_seconds"]
+def _print_corpus(corpus: Mapping[str, Any]) -> None:
+    """Print the size of each split of a corpus, from the record that a run stores of it."""
+    rows = []
+    for name in ("train", "val", "test"):
+        split = corpus[name]
+        if not split["tokens"]:
+            continue
+        keys = ("documents", "bytes", "tokens", "distinct_tokens")
+        counts = [format_number(split[key], ",") or "" for key in keys]
+        bytes_per_token = f"{split['bytes'] / split['tokens']:.2f}" if split["bytes"] else ""
+        rows.append([name, *counts, bytes_per_token])
+    header = ("split", "documents", "bytes", "tokens", "distinct tokens", "bytes/token")
+    print_table(f"Corpus {corpus['fingerprint']}", header, rows, right=range(1, 6))
+
+
+def print_bench(result: Mapping[str, Any]) -> None:
+    """Print the result of `run-exp bench` as a table."""
+    expected, peak = result["expected_seconds"], format_count(result["peak_flops"])
     pairs = {
-        "step": f"{found['step_ms']:.1f} ms",
-        "speed": f"{format_count(found['tokens_per_second'])} tokens/s",
-        "MFU": f"{found['mfu']:.0%} of the {format_count(found['peak_flops'])}FLOP/s measured here",
-        "peak memory": format_bytes(found["peak_memory_mb"] * 1e6),
-        "whole run": expected and f"{format_duration(expected)} for {found['steps']:,} steps",
+        "step": f"{result['step_ms']:.1f} ms",
+        "speed": f"{format_count(result['tokens_per_second'])} tokens/s",
+        "MFU": f"{result['mfu']:.0%} of the {peak}FLOP/s measured here",
+        "peak memory": format_bytes(result["peak_memory_mb"] * 1e6),
+        "whole run": expected and f"{format_duration(expected)} for {result['steps']:,} steps",
     }
-    where = f"{found['device']} in {found['precision']}, {found['threads']} threads"
-    print_pairs(f"{format_count(found['params'])} parameters on {where}", pairs)
+    where = f"{result['device']} in {result['precision']}, {result['threads']} threads"
+    print_pairs(f"{format_count(result['params'])} parameters on {where}", pairs)
 
 
-def print_answer(answer: Answer) -> None:
-    """Verdicts and costs are one table where the terminal has room, and otherwise two."""
-    header, split = [*HEADER, *COST_HEADER], len(HEADER)
-    if lines := headlines(answer):
-        print_text("\n".join(lines), end="\n\n")
-    for table in text_tables(answer):
-        needed = sum(max(map(len, column)) + 3 for column in zip(header, *table.rows, strict=True))
-        if needed <= _console().width:
-            print_table(table.title, header, table.rows, right=range(1, len(header)))
+def print_results(results: Results) -> None:
+    """Print each group's verdicts and costs: in one table, or in two if the terminal is narrow."""
+    if sentences := trend_sentences(results):
+        print_text("\n".join(sentences), end="\n\n")
+    for table in text_tables(results):
+        columns = [[name, *(row[name] for row in table.cells)] for name in table.cells[0]]
+        if sum(max(map(len, column)) + 3 for column in columns) <= _console().width:
+            _print_cells(table.title, table.cells)
         else:
-            print_table(table.title, HEADER, [row[:split] for row in table.rows], range(1, split))
-            costs = [[row[0], *row[split:]] for row in table.rows]
-            print_table("", ["arm", *COST_HEADER], costs, right=range(1, split))
+            _print_cells(table.title, [row.verdict_cells() for row in table.rows])
+            _print_cells("", [{"arm": row.arm.name} | row.cost_cells() for row in table.rows])
         for remarks in table.remarks:
             print_text("\n  ".join(remarks))
         print_text()
-    if line := protocol_line(answer):
-        print_text(line)
+    if sentence := protocol_sentence(results):
+        print_text(sentence)
+
+
+def _print_cells(title: str, rows: Sequence[Mapping[str, str]]) -> None:
+    """Print rows that map column names to text, with all but the first column aligned right."""
+    header = list(rows[0])
+    print_table(title, header, [list(row.values()) for row in rows], range(1, len(header)))

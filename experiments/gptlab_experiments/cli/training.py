@@ -26,21 +26,23 @@ from gptlab_experiments.study.api import resume_study
 from gptlab_experiments.study.plan import is_study
 
 _EXPERIMENT = Argument("EXPERIMENT", "A name from `run-exp list`, or a .py file.", "?", True)
-_SIZING = ("data", "size", "vocab_size", "device")
-_AS_A_FLAG = Option("experiment", "experiment", str, True, None, "EXPERIMENT, for a sweep.")
+_SIZE_FLAGS = ("data", "size", "vocab_size", "device")
+_EXPERIMENT_FLAG = Option("experiment", "experiment", str, True, None, "EXPERIMENT, for a sweep.")
 
 
 def _config(call: Call) -> tuple[Config, Experiment]:
+    """Return the config that a command's experiment and flags give, and that experiment."""
     typed = dict(call.typed)
     names = [*call.arguments, *([typed.pop("experiment")] if "experiment" in typed else [])]
     if len(names) > 1:
         raise GptlabError(f"{' and '.join(names)} both name the experiment. Keep one.")
     experiment = find_experiment(names[0] if names else "baseline")
-    layers = overrides_of(experiment), [call.from_file, typed]
-    return configure(experiment.name, *layers, call.registry), experiment
+    overrides = overrides_of(experiment), [call.from_file, typed]
+    return configure(experiment.name, *overrides, call.registry), experiment
 
 
-def _as_it_would_train(call: Call) -> Config:
+def _completed_config(call: Call) -> Config:
+    """Return the command's config, with the settings that its experiment fits to the machine."""
     config, experiment = _config(call)
     # `inspect` also describes runs for a device that is not here, or with no text yet.
     if config.data.data and is_available(config.machine.device):
@@ -50,7 +52,7 @@ def _as_it_would_train(call: Call) -> Config:
 
 @command(
     _EXPERIMENT,
-    options=lambda registry: [_AS_A_FLAG, *registry.options.values()],
+    options=lambda registry: [_EXPERIMENT_FLAG, *registry.options.values()],
     first=("data", "size", "steps", "minutes", "norm", "ffn", "pos", "attn", "plugin", "out"),
     examples=(
         "baseline",
@@ -62,14 +64,14 @@ def _as_it_would_train(call: Call) -> Config:
 def train(call: Call) -> int:
     """Does this change to GPT-2 help? With no command, trains EXPERIMENT, by default baseline."""
     config, experiment = _config(call)
-    return _report(start_run(config, complete=experiment.complete), call)
+    return _report_run(start_run(config, complete=experiment.complete), call)
 
 
-def _resuming(registry: Registry) -> list[Option]:
-    """A budget is taken only to be answered with the way to train longer."""
+def _resume_options(registry: Registry) -> list[Option]:
+    """Return the flags of `resume`. A budget is accepted only to explain how to train longer."""
     refused = "Refused, with the command that trains longer."
     budgets = [dataclasses.replace(registry.options[key], help=refused) for key in BUDGETS]
-    # Without training's defaults, for the run keeps its own.
+    # Training's defaults are removed, since the run keeps its own values.
     own = [dataclasses.replace(o, default=None) for o in registry.options.values() if o.resumable]
     moved = "Where the run's text has moved to."
     return [*(dataclasses.replace(o, help=moved) if o.key == "data" else o for o in own), *budgets]
@@ -77,7 +79,7 @@ def _resuming(registry: Registry) -> list[Option]:
 
 @command(
     Argument("RUN", "A run's or a study's folder."),
-    options=_resuming,
+    options=_resume_options,
     first=("data", "device", "plugin"),
 )
 def resume(call: Call) -> int:
@@ -85,28 +87,29 @@ def resume(call: Call) -> int:
     folder = RunFolder(*call.arguments)
     if is_study(folder.path):
         return report_study(resume_study(folder.path, call.settings(), call.registry), call)
-    return _report(resume_run(folder, call.settings(), call.registry), call)
+    return _report_run(resume_run(folder, call.settings(), call.registry), call)
 
 
-def _report(run: Run, call: Call) -> int:
+def _report_run(run: Run, call: Call) -> int:
+    """Print a run's summary, and return the exit status: 0 if it finished, or else 1."""
     call.show(run.summary | {"folder": str(run.folder)}, printing.print_summary)
     return 0 if run.outcome.status == "finished" else 1
 
 
-@command(_EXPERIMENT, options=lambda registry: registry.options.values(), first=_SIZING)
+@command(_EXPERIMENT, options=lambda registry: registry.options.values(), first=_SIZE_FLAGS)
 def inspect(call: Call) -> None:
     """Show a model's parameters, shapes, costs and memory, without training it."""
     call.show(
-        inspect_model(_as_it_would_train(call), "data" in call.settings()),
+        inspect_model(_completed_config(call), "data" in call.settings()),
         printing.print_inspection,
     )
 
 
-@command(_EXPERIMENT, options=lambda registry: registry.options.values(), first=_SIZING)
+@command(_EXPERIMENT, options=lambda registry: registry.options.values(), first=_SIZE_FLAGS)
 def bench(call: Call) -> None:
     """Time the training step, against this device's measured peak."""
     call.show(
-        time_training(_as_it_would_train(call), "data" in call.settings()), printing.print_bench
+        time_training(_completed_config(call), "data" in call.settings()), printing.print_bench
     )
 
 
@@ -150,4 +153,5 @@ def list_all(call: Call) -> None:
 
 
 def _first_line(text: str | None) -> str:
+    """Return the first line of a docstring, or an empty string if there is none."""
     return (text or "").strip().partition("\n")[0]

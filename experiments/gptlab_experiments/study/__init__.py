@@ -1,1 +1,1 @@
-"""Training arms over paired seeds, and judging them. Start at study.py."""
+"""Studies: training arms over paired seeds, and judging them. Start reading at study.py."""

@@ -1,4 +1,4 @@
-"""From what the user typed to a plan and its folder: a new study, or one that goes on."""
+"""From the user's arms and flags to a plan and its folder, for a new study or a resumed one."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,46 +8,59 @@ from gptlab.config import BUDGETS, Overrides, Registry, flag, key_of, keys_of, p
 from gptlab.plugins import registry_for
 from gptlab.storage import RunFolder
 from gptlab.support import shell_quote
+from gptlab_experiments.study.metrics import Metric
+from gptlab_experiments.study.parse_arms import ArmSpec, parse_arms
 from gptlab_experiments.study.plan import Plan, StudyOptions, is_study
-from gptlab_experiments.study.recipes import ArmSpec, recipes
-from gptlab_experiments.study.resume import amend, harmless_changes, refuse_other_inputs
+from gptlab_experiments.study.results import StudyResults
+from gptlab_experiments.study.resume import check_resume_changes, check_same_inputs, update_plan
 from gptlab_experiments.study.store import StudyStore
-from gptlab_experiments.study.study import conduct
-from gptlab_experiments.study.verdict.answer import StudyAnswer
+from gptlab_experiments.study.study import run_plan
 
 
-def ask(
-    specs: Sequence[ArmSpec], layers: Sequence[Overrides], registry: Registry, command: str
-) -> StudyAnswer:
-    """With no arms, the study in --out goes on, and `layers` amend it."""
-    given = [{key_of(key): value for key, value in layer.items()} for layer in layers]
+def start_study(
+    specs: Sequence[ArmSpec],
+    overrides: Sequence[Overrides],
+    registry: Registry,
+    command: str,
+    metric: Metric | None = None,
+) -> StudyResults:
+    """Run a study of the arms in `specs`, or with no arms, update and continue the one in --out.
+
+    `overrides` hold the flags, weakest source first. `command` is shown in the report. A new study
+    is judged by `metric`, or by the validation loss if that is None.
+    """
+    given = [{key_of(key): value for key, value in source.items()} for source in overrides]
     options = {
-        key: layer.pop(key) for layer in given for key in keys_of(StudyOptions) if key in layer
+        key: source.pop(key) for source in given for key in keys_of(StudyOptions) if key in source
     }
-    if isinstance(varied := options.get("vary"), list | tuple) and len(varied) == 1:
+    varied = options.get("vary")
+    if isinstance(varied, list | tuple) and len(varied) == 1:
         options["vary"] = varied[0]  # a list of one must name the same folder as a string
-    flags = [parse_overrides(layer, registry) for layer in given]
-    outs = [out for layer in flags if (out := layer.pop("out", None))]
-    folder = RunFolder(outs[-1]).path if outs else None
+    flags = [parse_overrides(source, registry) for source in given]
+    folder = None
+    for source in flags:
+        if out := source.pop("out", None):
+            folder = RunFolder(out).path
     if folder and is_study(folder) and not specs:
         registry = registry_for(folder, StudyStore(folder).state.plugins, registry)
-        plan = amend(folder, flags, options, registry)
+        plan = update_plan(folder, flags, options, registry)
     else:
-        plan = Plan(recipes(specs, registry), [*flags], options, command)
+        plan = Plan(parse_arms(specs, registry), list(flags), options, command, metric)
     folder = folder or Path("runs", plan.name())
     if not is_study(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise GptlabError(f"{folder} is neither empty nor a study's folder. Choose another --out.")
-    return conduct(plan, folder, registry)
+    return run_plan(plan, folder, registry)
 
 
-def resume_study(folder: Path, settings: Overrides, registry: Registry) -> StudyAnswer:
-    """Unlike `ask`, it refuses what would make finished runs those of another question."""
-    for key in settings.keys() & BUDGETS:
+def resume_study(folder: Path, settings: Overrides, registry: Registry) -> StudyResults:
+    """Continue the study in `folder`, refusing any change that would retrain its finished runs."""
+    if budgets := sorted(settings.keys() & BUDGETS):
+        change = f"{flag(budgets[0])} {settings[budgets[0]]}"
         raise GptlabError(
-            f"A resumed study keeps its plan. `run-exp study --out {shell_quote(folder)} "
-            f"{flag(key)} "
-            f"{settings[key]}` changes it."
+            "A resumed study keeps its plan. "
+            f"`run-exp study --out {shell_quote(folder)} {change}` changes it."
         )
     registry = registry_for(folder, StudyStore(folder).state.plugins, registry)
-    changes = harmless_changes(folder, parse_overrides(settings, registry), registry)
-    return conduct(amend(folder, [changes], {}, registry), folder, registry, refuse_other_inputs)
+    changes = check_resume_changes(folder, parse_overrides(settings, registry), registry)
+    plan = update_plan(folder, [changes], {}, registry)
+    return run_plan(plan, folder, registry, check_same_inputs)

@@ -1,120 +1,196 @@
-"""An arm of a study: its runs, its place in the design, and its name."""
+"""An arm of a study: its design, which planning makes, and its results, which running makes.
+
+Both are frozen. A stage that has something to add returns a changed copy, and judging only reads.
+"""
 
 import dataclasses
+import functools
 import re
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gptlab import Run
 from gptlab.config import CORE_OPTIONS, Overrides, format_value
 from gptlab.support import fingerprint
+from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric, Scorer
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Arm:
-    """Runs that differ only in their seed. A table is a list of arms, with its control first."""
+    """The design of one arm: its name and its place in the study. study.json stores its fields."""
 
     name: str
     vary: dict[str, Any] | None = None
-    """The settings, and their values here, that tell this arm's table from the others."""
+    """The settings, with their values here, that distinguish this arm's group from the others."""
     title: str = ""
-    """Of its table."""
+    """The title of its group."""
     is_placebo: bool = False
-    parts: Sequence[str] = ()
-    """Under --factorial, the arms whose changes it combines."""
-    rung: int | None = None
+    parts: tuple[str, ...] = ()
+    """Under --factorial, the names of the arms whose changes it combines."""
+    ladder_width: int | None = None
     """Under --ladder, its width, which is in `vary` too."""
-    budgets: list["Arm"] = field(default_factory=list)
-    """Under --multiplier, if it is a control: the same with fewer tokens, and with more."""
     is_matched: bool = False
-    """Whether --match chose its tokens."""
-    unscored: str | None = None
-    """Why `eval` could not score it."""
-    untuned_rate: float | None = None
-    """If it is tuned, the rate that it would otherwise have shared with its control."""
-    other_rates: list[float] = field(default_factory=list)
-    """Those that its search could not rule out."""
-    caveats: list[str] = field(default_factory=list)
-    runs: dict[int, Run] = field(default_factory=dict)
-    """By seed, those that finished or diverged. If it is tuned, those at its best rate."""
-    by_rate: dict[float, dict[int, Run]] = field(default_factory=dict)
-    """A study's runs, at every rate."""
-    failed: list[int] = field(default_factory=list)
-    """Seeds whose run ended in an error, which unlike divergence says nothing of the arm."""
+    """Whether --match chose its number of steps."""
+    caveats: tuple[str, ...] = ()
+    """The caveats that were known before it trained, such as a failed check."""
 
     @property
     def label(self) -> str:
-        return labelled(self.name, self.vary)
+        """The arm's name with its group's settings, such as "rope at width=64"."""
+        return format_label(self.name, self.vary)
 
     @property
-    def vary_along_ladder(self) -> dict[str, Any] | None:
-        """What it shares with its other rungs."""
-        return {k: v for k, v in (self.vary or {}).items() if k != "width" or not self.rung} or None
+    def vary_without_ladder(self) -> dict[str, Any] | None:
+        """The group's settings without the ladder's width, or None if that leaves none."""
+        if not (self.vary and self.ladder_width):
+            return self.vary
+        return {key: value for key, value in self.vary.items() if key != "width"} or None
+
+
+@dataclass(frozen=True, eq=False)
+class ArmResults:
+    """The runs of one arm, and what else was learnt by training or scoring it."""
+
+    design: Arm
+    runs_by_lr: Mapping[float, Mapping[int, Run]] = field(default_factory=dict)
+    """The runs that finished or diverged, by learning rate and then by seed."""
+    failed_seeds: tuple[int, ...] = ()
+    """The seeds whose run ended in an error, which unlike divergence says nothing of the arm."""
+    caveats: tuple[str, ...] = ()
+    """The caveats that arose after planning and cannot be derived from the runs."""
+    untuned_lr: float | None = None
+    """Under --tune-lr, the learning rate that it would otherwise have shared with its control."""
+    budgets: tuple["ArmResults", ...] = ()
+    """For a control under --multiplier, its results with fewer tokens and with more."""
+    metric: Metric = DEFAULT_METRIC
+    """What it is judged by, which also decides its best learning rate."""
+    scorer: Scorer = field(default_factory=Scorer)
+    scoring_error: str | None = None
+    """Why `run-exp eval` could not score it."""
+    unrecorded_leaks: tuple[str, ...] = ()
+    """The variants that were found to leak after its runs were stored."""
 
     @property
-    def example(self) -> Run:
+    def name(self) -> str:
+        return self.design.name
+
+    @property
+    def all_caveats(self) -> tuple[str, ...]:
+        """The caveats that go with this arm into any comparison: its design's and its own."""
+        return self.design.caveats + self.caveats
+
+    @functools.cached_property
+    def runs(self) -> Mapping[int, Run]:
+        """The runs at the arm's best learning rate, by seed."""
+        return next(iter(self.split_by_lr()[0].runs_by_lr.values()), {})
+
+    @property
+    def all_runs(self) -> list[Run]:
+        """The runs at every learning rate and seed."""
+        return [run for runs in self.runs_by_lr.values() for run in runs.values()]
+
+    @property
+    def first_run(self) -> Run:
+        """One run at the best learning rate, from which to read what all seeds have in common."""
         return next(iter(self.runs.values()))
 
     @property
-    def diverged(self) -> list[int]:
+    def diverged_seeds(self) -> list[int]:
+        """The seeds whose run diverged at the best learning rate."""
         return [seed for seed, run in self.runs.items() if run.has_diverged]
 
     @property
     def flops(self) -> float | None:
-        """Of one run's training."""
+        """The mean FLOPs of training one run, or None if no run finished."""
         tokens = self.mean("tokens")
-        return tokens and tokens * self.example.record.cost.flops_per_token
+        return None if tokens is None else tokens * self.first_run.record.cost.flops_per_token
 
-    def add(self, seed: int, runs: Sequence[Run | None]) -> None:
-        """One for each of its rates."""
-        if not all(runs):
-            self.failed += [seed] if seed not in self.failed else []
-            return
-        for run in filter(None, runs):
-            self.by_rate.setdefault(run.settings["lr"], {})[seed] = run
-        self.runs = self.at_each_rate()[0].runs
+    def with_caveats(self, caveats: Iterable[str]) -> "ArmResults":
+        """Return a copy with `caveats` added."""
+        return dataclasses.replace(self, caveats=(*self.caveats, *caveats))
 
-    def at_each_rate(self) -> list["Arm"]:
-        """The best first, and those at which a run diverged last."""
-        if not self.by_rate:  # as when it is made of loose runs
+    def at_seeds(self, seeds: Collection[int]) -> "ArmResults":
+        """Return a copy with only the runs at `seeds`. Its best learning rate may differ."""
+        runs_by_lr = {
+            lr: {seed: run for seed, run in runs.items() if seed in seeds}
+            for lr, runs in self.runs_by_lr.items()
+        }
+        return dataclasses.replace(self, runs_by_lr=runs_by_lr)
+
+    def at_lr(self, lr: float) -> "ArmResults":
+        """Return a copy with only the runs at the learning rate `lr`."""
+        return dataclasses.replace(self, runs_by_lr={lr: self.runs_by_lr.get(lr, {})})
+
+    def split_by_lr(self) -> list["ArmResults"]:
+        """Return the results at each learning rate, best first, and those that diverged last."""
+        if len(self.runs_by_lr) < 2:
             return [self]
-        arms = [dataclasses.replace(self, runs=runs, by_rate={}) for runs in self.by_rate.values()]
-        return sorted(arms, key=lambda arm: (bool(arm.diverged), arm.mean("val_loss") or 0))
 
-    def only(self, seeds: Collection[int]) -> "Arm":
-        def kept(runs: dict[int, Run]) -> dict[int, Run]:
-            return {seed: run for seed, run in runs.items() if seed in seeds}
+        def rank(arm: ArmResults) -> tuple[bool, float]:
+            return bool(arm.diverged_seeds), self.metric.sign * (arm.mean_score(self.metric) or 0)
 
-        by_rate = {rate: kept(runs) for rate, runs in self.by_rate.items()}
-        arm = dataclasses.replace(self, runs=kept(self.runs), by_rate=by_rate)
-        return dataclasses.replace(arm, runs=arm.at_each_rate()[0].runs)
+        return sorted(map(self.at_lr, self.runs_by_lr), key=rank)
+
+    def scores(self, metric: Metric) -> list[float | None]:
+        """Return the metric's value for each of `runs` that did not diverge."""
+        return [self.scorer.score(run, metric) for run in self._finished_runs()]
+
+    def score_function(self, metric: Metric) -> Callable[[Run], Any]:
+        """Return the function that maps a run to its value of `metric`."""
+        return lambda run: self.scorer.score(run, metric)
+
+    def mean_score(self, metric: Metric) -> float | None:
+        """Return the metric's mean over the runs that did not diverge, or None if one lacks it."""
+        return _mean(self.scores(metric))
 
     def mean(self, key: str) -> float | None:
-        """Of a key of the summary, over the runs that did not diverge."""
-        values = [getattr(run.outcome, key) for run in self.runs.values() if not run.has_diverged]
-        return statistics.fmean(values) if values and None not in values else None
+        """Return the mean of a key of summary.json over the runs that did not diverge."""
+        return _mean([getattr(run.outcome, key) for run in self._finished_runs()])
+
+    def _finished_runs(self) -> list[Run]:
+        """Return the runs at the best learning rate that did not diverge."""
+        return [run for run in self.runs.values() if not run.has_diverged]
 
 
-ArmTables = Sequence[Sequence[Arm]]
+Group = Sequence[ArmResults]
+"""A control, and then the arms that are compared with it."""
 
 
-def paired(tables: ArmTables) -> list[tuple[Arm, Arm]]:
-    """Each arm after its control, in the order of an answer's rows."""
-    return [(control, arm) for control, *arms in tables for arm in arms]
+def _mean(values: Sequence[Any]) -> float | None:
+    """Return the mean of `values`, or None if there are none or any is None."""
+    return statistics.fmean(values) if values and None not in values else None
 
 
-def labelled(name: str, vary: Overrides | None) -> str:
-    return f"{name} at {pairs(vary)}" if vary else name
+def index_runs(runs: Iterable[Run]) -> dict[float, dict[int, Run]]:
+    """Return `runs` in a dict by learning rate, and then by seed."""
+    runs_by_lr: dict[float, dict[int, Run]] = {}
+    for run in runs:
+        settings = run.record.options
+        runs_by_lr.setdefault(settings["lr"], {})[settings["seed"]] = run
+    return runs_by_lr
 
 
-def pairs(settings: Overrides | None, between: str = ", ") -> str:
-    return between.join(f"{key}={format_value(value)}" for key, value in (settings or {}).items())
+def control_pairs(groups: Sequence[Group]) -> list[tuple[ArmResults, ArmResults]]:
+    """Return (control, arm) for every arm but the controls, in the order of the comparisons."""
+    return [(control, arm) for control, *arms in groups for arm in arms]
 
 
-def public_name(name: str) -> str:
-    """An arm's name for W&B, where a path or a field of the user's is only a fingerprint."""
-    private = "|".join(key.replace("_", "[-_]") for key, o in CORE_OPTIONS.items() if o.private)
+def format_label(name: str, vary: Overrides | None) -> str:
+    """Return "NAME at KEY=VALUE, ...", or the name alone if no setting is varied."""
+    return f"{name} at {format_settings(vary)}" if vary else name
+
+
+def format_settings(settings: Overrides | None, separator: str = ", ") -> str:
+    """Return the settings as KEY=VALUE pairs, joined by `separator`."""
+    return separator.join(f"{key}={format_value(value)}" for key, value in (settings or {}).items())
+
+
+def redact_name(name: str) -> str:
+    """Replace each private value in an arm's name, such as a path, with a short hash for W&B."""
+    private = "|".join(
+        key.replace("_", "[-_]") for key, option in CORE_OPTIONS.items() if option.private
+    )
     pattern = rf"(?<![\w-])({private})\s*=(.*?)(?=,\s*[\w-]+\s*=| at [\w-]+=|$)"
     return re.sub(pattern, lambda match: f"{match[1]}={fingerprint(match[2])[:6]}", name)

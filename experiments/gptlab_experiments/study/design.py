@@ -1,5 +1,6 @@
-"""From a plan's recipes to the tables of its answer, each arm with its config."""
+"""From a plan to its groups of arms and their configs, under --vary, --ablate and --factorial."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -9,93 +10,117 @@ from gptlab.api import configure
 from gptlab.config import BUDGETS, Config, Overrides, Registry, diff, flag, key_of, parse_overrides
 from gptlab.support import fingerprint, note
 from gptlab_experiments.study import factorial
-from gptlab_experiments.study.arms import Arm, pairs
-from gptlab_experiments.study.plan import Plan, Recipe
-from gptlab_experiments.study.recipes import comparable
+from gptlab_experiments.study.arms import Arm, format_settings
+from gptlab_experiments.study.parse_arms import check_may_differ
+from gptlab_experiments.study.plan import ArmDefinition, Plan
 
-Configs = dict[Arm, Config]
-_MOST_TABLES = 100
+GroupConfigs = dict[Arm, Config]
+"""Each arm of one group with its config, the control first."""
+_MAX_GROUPS = 100
 
 
-def configure_arms(plan: Plan, registry: Registry) -> list[Configs]:
-    options, varied = plan.settings, _varied(plan, registry)
-    # A variant's option reaches only the arms that select it.
-    shared = registry.owners.keys() & {*varied, *itertools.chain(*plan.flags)}
+def configure_arms(plan: Plan, registry: Registry) -> list[GroupConfigs]:
+    """Return a group of arms, with their configs, for each combination of --vary's values."""
+    options, varied = plan.settings, _parse_vary(plan, registry)
+    # A variant's option that is given to all arms reaches only those that select the variant.
+    variant_keys = registry.owners.keys() & {*varied, *itertools.chain(*plan.flags)}
     arms = plan.arms
     if len(arms) == 1 and varied and not options.ablate:  # the first key's values are the arms
         key = next(iter(varied))
-        layers = {text: parse_overrides({key: text}, registry) for text in varied.pop(key)}
-        arms = [arms[0].changed(f"{flag(key)[2:]}={text}", layers[text]) for text in layers]
+        arms = [
+            arms[0].with_change(f"{flag(key)[2:]}={text}", parse_overrides({key: text}, registry))
+            for text in varied.pop(key)
+        ]
     if len(arms) < (1 if options.ablate else 2):
         raise GptlabError(
             "A study needs a control and an arm, as in `run-exp study baseline rope`, "
             "or one arm and --vary or --ablate."
         )
 
-    def configured(recipe: Recipe, at: Overrides) -> Config:
-        spare = shared.difference(*recipe.changes)
-        overrides = [*plan.flags, *recipe.changes, at]
-        config = configure(recipe.experiment, recipe.own, overrides, registry, spare)
-        if recipe.is_placebo and config.training.init_from:
+    def configure_arm(arm: ArmDefinition, varied_values: Overrides) -> Config:
+        """Resolve the arm's config, with the study's flags and this group's values of --vary."""
+        may_be_unused = variant_keys.difference(*arm.changes)
+        overrides = [*plan.flags, *arm.changes, varied_values]
+        config = configure(arm.experiment, arm.own, overrides, registry, may_be_unused)
+        if arm.is_placebo and config.training.init_from:
             raise GptlabError("placebo needs other initial weights, which --init-from rules out.")
         return config
 
-    def table_at(values: Sequence[str]) -> Configs:
-        at = dict(zip(varied, values, strict=True))
-        config_of = partial(configured, at=parse_overrides(at, registry))
-        table = {Arm(each.name, is_placebo=each.is_placebo): config_of(each) for each in arms}
+    def configure_group(values: Sequence[str]) -> GroupConfigs:
+        """Return the group in which the keys of --vary have `values`."""
+        texts = dict(zip(varied, values, strict=True))
+        to_config = partial(configure_arm, varied_values=parse_overrides(texts, registry))
+        group = {Arm(arm.name, is_placebo=arm.is_placebo): to_config(arm) for arm in arms}
         if options.ablate:
-            table |= _ablated(arms[0], table, config_of)
+            group |= _ablation_arms(arms[0], group, to_config)
         if options.factorial:
-            table |= _crossed(arms[0], table, config_of)
-        vary = {flag(key)[2:]: registry.options[key].parse(text) for key, text in at.items()}
-        for arm in table:
-            arm.vary, arm.title = vary or None, pairs(vary)
-        refuse_twins(table)
-        return table
+            group |= _factorial_arms(arms[0], group, to_config)
+        vary = {flag(key)[2:]: registry.options[key].parse(text) for key, text in texts.items()}
+        group = {
+            dataclasses.replace(arm, vary=vary or None, title=format_settings(vary)): config
+            for arm, config in group.items()
+        }
+        check_arms_differ(group)
+        return group
 
-    tables = [*map(table_at, itertools.product(*varied.values()))]
-    for stray in shared.difference(*(c.settings for table in tables for c in table.values())):
+    groups = [configure_group(values) for values in itertools.product(*varied.values())]
+    configs = [config for group in groups for config in group.values()]
+    if unused := sorted(variant_keys.difference(*(config.settings for config in configs))):
         raise GptlabError(
-            f"{flag(stray)} belongs to {registry.owners[stray].name}, which no arm selects."
+            f"{flag(unused[0])} belongs to {registry.owners[unused[0]].name}, which no arm selects."
         )
-    return tables
+    return groups
 
 
-def _varied(plan: Plan, registry: Registry) -> dict[str, list[str]]:
-    """Each key of --vary, with its values as they were typed."""
-    taken = {key: "an arm" for arm in plan.arms for layer in arm.changes for key in layer}
-    varied, tables = {}, 1
+def _parse_vary(plan: Plan, registry: Registry) -> dict[str, list[str]]:
+    """Return each key of --vary with its values as typed. Raise if something else sets the key."""
+    set_by = {key: "an arm" for arm in plan.arms for change in arm.changes for key in change}
+    varied: dict[str, list[str]] = {}
+    num_groups = 1
     for text in plan.settings.vary or ():
-        key, equals, listed = text.partition("=")
-        key, values = key_of(key), [value.strip() for value in listed.strip(", ").split(",")]
-        layers = [comparable(parse_overrides({key: value}, registry)) for value in values if equals]
-        if len({*map(fingerprint, layers)}) < max(2, len(values)):
+        name, equals, listed = text.partition("=")
+        key = key_of(name)
+        values = [value.strip() for value in listed.strip(", ").split(",")]
+        changes = [parse_overrides({key: value}, registry) for value in values if equals]
+        for change in changes:
+            check_may_differ(change)
+        if len({fingerprint(change) for change in changes}) < max(2, len(values)):
             raise GptlabError("--vary takes a key and two or more different values: width=64,128.")
-        touched = BUDGETS if key in BUDGETS else layers[0]
-        for other in taken.keys() & touched:
-            raise GptlabError(f"Both --vary and {taken[other]} set {flag(key)}. Keep one.")
-        taken |= dict.fromkeys(touched, "another --vary")
-        varied[key], tables = values, tables * len(values)
-    if tables > _MOST_TABLES:
-        raise GptlabError(f"--vary would make {tables} tables, and {_MOST_TABLES} is the most.")
-    if plan.settings.tune_lr and "lr" in taken:
-        raise GptlabError("--tune-lr chooses each arm's rate, so no arm or --vary may set lr.")
+        affected = BUDGETS if key in BUDGETS else changes[0]
+        if clashes := sorted(set_by.keys() & affected):
+            raise GptlabError(f"Both --vary and {set_by[clashes[0]]} set {flag(key)}. Keep one.")
+        set_by |= dict.fromkeys(affected, "another --vary")
+        varied[key] = values
+        num_groups *= len(values)
+    if num_groups > _MAX_GROUPS:
+        raise GptlabError(
+            f"--vary would make {num_groups} groups of arms, and the limit is {_MAX_GROUPS}. "
+            "Give fewer values."
+        )
+    if plan.settings.tune_lr and "lr" in set_by:
+        raise GptlabError(
+            "--tune-lr chooses each arm's learning rate, so no arm or --vary may set lr."
+        )
     return varied
 
 
-def _ablated(control: Recipe, table: Configs, config_of: Callable[[Recipe], Config]) -> Configs:
-    whole, added = next(iter(table.values())), {}
-    plain = config_of(Recipe("", "baseline", [{"protocol": whole.training.protocol}], []))
-    for name, change in factorial.ablations(plain, whole):
+def _ablation_arms(
+    control: ArmDefinition, group: GroupConfigs, to_config: Callable[[ArmDefinition], Config]
+) -> GroupConfigs:
+    """Return the arms that --ablate adds to `group`: the control without each of its changes."""
+    control_config = next(iter(group.values()))
+    protocol = {"protocol": control_config.training.protocol}
+    baseline = to_config(ArmDefinition("", "baseline", [protocol], []))
+    added = {}
+    for name, change in factorial.ablations(baseline, control_config):
         try:
-            config = config_of(control.changed(name, change))
+            config = to_config(control.with_change(name, change))
         except GptlabError as error:
             note(f"There is no arm {name}: {error}")
             continue
-        if not any(_are_twins(config, other) for other in table.values()):
+        if not any(_same_settings(config, other) for other in group.values()):
             added[Arm(name)] = config
-    if len(table) + len(added) < 2:
+    if len(group) + len(added) < 2:
         raise GptlabError(
             f"{control.name} has no change from the baseline for --ablate to take away. Flags "
             "apply to every arm, so give the changes as the control: "
@@ -104,23 +129,28 @@ def _ablated(control: Recipe, table: Configs, config_of: Callable[[Recipe], Conf
     return added
 
 
-def _crossed(control: Recipe, table: Configs, config_of: Callable[[Recipe], Config]) -> Configs:
-    (_, base), *others = table.items()
-    singles, added = {arm.name: config for arm, config in others if not arm.is_placebo}, {}
-    for parts, change in factorial.combinations(base, singles).items():
+def _factorial_arms(
+    control: ArmDefinition, group: GroupConfigs, to_config: Callable[[ArmDefinition], Config]
+) -> GroupConfigs:
+    """Return the arms that --factorial adds to `group`: each combination of its arms' changes."""
+    (_, control_config), *others = group.items()
+    singles = {arm.name: config for arm, config in others if not arm.is_placebo}
+    added = {}
+    for parts, change in factorial.combinations(control_config, singles).items():
         arm = Arm(" + ".join(parts), parts=parts)
         try:
-            added[arm] = config_of(control.changed(arm.name, change))
+            added[arm] = to_config(control.with_change(arm.name, change))
         except GptlabError as error:
             raise GptlabError(f"--factorial cannot make {arm.name}. {error}") from None
     return added
 
 
-def refuse_twins(table: Mapping[Arm, Config]) -> None:
-    for first, second in itertools.combinations(table, 2):
+def check_arms_differ(group: Mapping[Arm, Config]) -> None:
+    """Raise if two arms of a group have the same name or the same settings."""
+    for first, second in itertools.combinations(group, 2):
         if first.name == second.name:
             raise GptlabError(f"Two arms are called {first.name}. Drop or rename one.")
-        if _are_twins(table[first], table[second]):
+        if _same_settings(group[first], group[second]):
             raise GptlabError(
                 f"{first.label} and {second.label} resolve to the same config, so there is "
                 "nothing to compare. Flags and --match apply to every arm; `placebo` "
@@ -128,5 +158,6 @@ def refuse_twins(table: Mapping[Arm, Config]) -> None:
             )
 
 
-def _are_twins(*configs: Config) -> bool:
+def _same_settings(*configs: Config) -> bool:
+    """Return whether two configs have equal settings, taking an unset tokenizer to be bpe."""
     return not diff(*(c.settings | {"tokenizer": c.data.tokenizer or "bpe"} for c in configs))

@@ -1,4 +1,4 @@
-"""--ablate and --factorial: taking a config's changes apart, and putting changes together."""
+"""--ablate and --factorial: undoing a config's changes one by one, and combining changes."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -15,85 +15,96 @@ from gptlab.config import (
     keys_of,
     merge,
 )
-from gptlab_experiments.study.arms import pairs
+from gptlab_experiments.study.arms import format_settings
 
-MOST_CROSSED = 6
+MAX_FACTORS = 6
 _NOT_ABLATED = {*BUDGETS, *keys_of(DataConfig), "eval_tokens", "init_from", "precision"}
-"""Without these it would be another task, rather than a plainer way to do this one."""
+"""Undoing one of these would change the task, rather than the way of doing it."""
 
 
-def ablations(plain: Config, control: Config) -> Iterator[tuple[str, Overrides]]:
-    """For each departure of `control` from `plain`, a name and the change that undoes it."""
-    for key, value in changes_between(control, plain, of=control).items():
+def ablations(baseline: Config, control: Config) -> Iterator[tuple[str, Overrides]]:
+    """For each way that `control` differs from `baseline`, yield a name and a change to undo it."""
+    for key, value in _changes_between(control, baseline, limited_to=control).items():
         if key in _NOT_ABLATED:
             continue
-        if not _is_stack(key):
-            yield f"without {pairs({flag(key)[2:]: control.settings[key]})}", {key: value}
+        if not _is_slot(key):
+            setting = format_settings({flag(key)[2:]: control.settings[key]})
+            yield f"without {setting}", {key: value}
             continue
-        ours, theirs = _choices(control, key), _choices(plain, key)
-        if ours == [CORE_OPTIONS[key].default]:
-            yield f"without {key}={ours[0]}", {key: value}
+        variants = _variants_in(control, key)
+        if variants == [CORE_OPTIONS[key].default]:
+            yield f"without {key}={variants[0]}", {key: value}
             continue
-        for choice in (choice for choice in ours if choice not in theirs):
-            rest = "+".join(other for other in ours if other != choice)
-            name = f"{key}={choice}" if choice == "none" else choice
-            yield f"without {name}", {key: rest or value}
+        for variant in variants:
+            if variant not in _variants_in(baseline, key):
+                rest = "+".join(other for other in variants if other != variant)
+                name = f"{key}={variant}" if variant == "none" else variant
+                yield f"without {name}", {key: rest or value}
 
 
 def combinations(control: Config, arms: Mapping[str, Config]) -> dict[tuple[str, ...], Overrides]:
-    """By their names, each set of two or more arms, as one change to the control."""
-    if not 2 <= len(arms) <= MOST_CROSSED:
+    """Map the names of each set of two or more arms to their combined change to `control`."""
+    if not 2 <= len(arms) <= MAX_FACTORS:
         raise GptlabError(
-            f"--factorial crosses 2 to {MOST_CROSSED} changes, not {len(arms)}, as in "
+            f"--factorial combines 2 to {MAX_FACTORS} changes, not {len(arms)}, as in "
             "`run-exp study baseline rope swiglu --factorial`."
         )
-    changes = {name: changes_between(control, arm, of=arm) for name, arm in arms.items()}
-    for one, other in itertools.combinations(arms, 2):
-        _refuse_conflict(one, other, changes)
-    found: dict[tuple[str, ...], Overrides] = {}
+    changes = {name: _changes_between(control, arm, limited_to=arm) for name, arm in arms.items()}
+    for first, second in itertools.combinations(arms, 2):
+        _check_combinable(first, second, changes)
+    combined: dict[tuple[str, ...], Overrides] = {}
     for size in range(2, len(arms) + 1):
         for names in itertools.combinations(arms, size):
-            together = merge(changes[name] for name in names)
-            for key in filter(_is_stack, together):
-                together[key] = _stacked(key, control, [arms[name] for name in names])
-            found[names] = together
-    return found
+            change = merge(changes[name] for name in names)
+            for slot in filter(_is_slot, change):
+                change[slot] = _combine_variants(slot, control, [arms[name] for name in names])
+            combined[names] = change
+    return combined
 
 
-def changes_between(before: Config, after: Config, of: Config) -> dict[str, object]:
-    """The settings `of` one of the two that must be given to make `before` into `after`."""
-    options, changes = before.registry.options, {}
+def _changes_between(before: Config, after: Config, limited_to: Config) -> dict[str, object]:
+    """Return the overrides that turn `before` into `after`, for the keys that `limited_to` has."""
+    changes = {}
     for key in diff(before.given, after.given):
-        was, now = (side.settings.get(key, options[key].default) for side in (before, after))
-        if key in of.settings and was != now:
-            # What was left to be derived is left so again, where that can be said.
-            is_derived = key not in after.given and options[key].optional and options[key].derive
-            changes[key] = None if is_derived else now
+        option = before.registry.options[key]
+        old, new = (config.settings.get(key, option.default) for config in (before, after))
+        if key in limited_to.settings and old != new:
+            # A setting that `after` derives from others becomes None, so that it is derived again.
+            is_derived = key not in after.given and option.optional and option.derive
+            changes[key] = None if is_derived else new
     return changes
 
 
-def _is_stack(key: str) -> bool:
+def _is_slot(key: str) -> bool:
+    """Return whether the setting `key` selects variants, as --attn does."""
     return key in CORE_OPTIONS and CORE_OPTIONS[key].slot == key
 
 
-def _choices(config: Config, slot: str) -> list[str]:
+def _variants_in(config: Config, slot: str) -> list[str]:
+    """Return the names of the variants that `config` selects in `slot`: ["gqa", "window"]."""
     return str(config.settings[slot]).split("+")
 
 
-def _stacked(slot: str, control: Config, arms: list[Config]) -> str:
-    """Two arms may each add to one slot, as `gqa` and `gated` do."""
-    first, stacks = _choices(control, slot), [_choices(arm, slot) for arm in arms]
-    kept = [choice for choice in first if all(choice in stack for stack in stacks)]
-    added = [choice for stack in stacks for choice in stack if choice not in first]
+def _combine_variants(slot: str, control: Config, arms: list[Config]) -> str:
+    """Return the value of `slot` with every arm's additions and removals, such as "gqa+gated"."""
+    in_control = _variants_in(control, slot)
+    in_arms = [_variants_in(arm, slot) for arm in arms]
+    kept = [variant for variant in in_control if all(variant in names for names in in_arms)]
+    added = [variant for names in in_arms for variant in names if variant not in in_control]
     return "+".join(dict.fromkeys(kept + added)) or CORE_OPTIONS[slot].default
 
 
-def _refuse_conflict(one: str, other: str, changes: Mapping[str, Overrides]) -> None:
-    ours, theirs = changes[one], changes[other]
-    keys = [k for k in ours if k in theirs and ours[k] != theirs[k] and not _is_stack(k)]
-    clashes = [*map(flag, keys)] or ["the budget"] * all(c.keys() & BUDGETS for c in (ours, theirs))
-    for clash in clashes:
-        raise GptlabError(
-            f"{one} and {other} both set {clash}, so --factorial cannot combine them. "
-            "Drop one, or use --vary."
-        )
+def _check_combinable(first: str, second: str, changes: Mapping[str, Overrides]) -> None:
+    """Raise if the arms named `first` and `second` give one setting two values, or two budgets."""
+    one, other = changes[first], changes[second]
+    keys = [key for key in one if key in other and one[key] != other[key] and not _is_slot(key)]
+    if keys:
+        clash = flag(keys[0])
+    elif one.keys() & BUDGETS and other.keys() & BUDGETS:
+        clash = "the budget"
+    else:
+        return
+    raise GptlabError(
+        f"{first} and {second} both set {clash}, so --factorial cannot combine them. "
+        "Drop one, or use --vary."
+    )

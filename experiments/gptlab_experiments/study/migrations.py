@@ -1,9 +1,10 @@
-"""Upgrades what earlier releases stored in a study's plan.json to today's form, as it is read.
+"""Upgrades what earlier releases stored in plan.json and study.json, as those files are read.
 
 No other code of a study knows what an earlier release did. The core's storage/migrations.py does
 the same for each run's files, and says which the two releases are.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,24 @@ from gptlab.config import Registry
 from gptlab.plugins import code_fingerprints, library_versions
 from gptlab.storage import RELEASED_NUMERICS, RunSource, is_from_first_release, migrate_plugin
 from gptlab.support import fingerprint, note, read_record
+from gptlab_experiments.study.arms import format_label
 from gptlab_experiments.study.plan import PLAN
+
+# The two releases stored caveats only with each comparison. These are the ones that they derived
+# from the runs, in their own words. They are derived again, so an arm must not keep them too.
+_DERIVED_CAVEATS = (
+    r".* (diverged|failed) at seed [\d,]+",
+    r".* diverged at the rate \S+",
+    r"the tokenizers differ, so only bits per byte compare",
+    r"unequal tokens, .*",
+    r"[\d.]+% (more|fewer) FLOPs \(--match flops\)",
+    r"\d+ epochs over the data, .*",
+    r"\d+% of the validation text .*",
+    r"the runs differ in .*",
+    r"quick's short runs .*",
+    r"the learning rate is untuned \(--tune-lr\)",
+)
+_DERIVED_CAVEAT = re.compile("|".join(_DERIVED_CAVEATS), re.DOTALL)
 
 
 def migrate_state(plan: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +52,63 @@ def migrate_state(plan: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def migrate_results(study: dict[str, Any]) -> dict[str, Any]:
+    """Add the key `groups` to a study.json that lacks it, from its tables and comparisons."""
+    if "groups" in study:
+        return study
+    return study | {"groups": [_migrate_group(study, i) for i in range(len(study["tables"]))]}
+
+
+def _migrate_group(study: dict[str, Any], index: int) -> list[dict[str, Any]]:
+    """Return the stored arms of the group `index` of an earlier release's study.json."""
+    table = study["tables"][index]
+    comparisons = [each for each in study["comparisons"] if each["table"] == index]
+    all_caveats = [caveat for each in comparisons for caveat in each["caveats"]]
+    vary = comparisons[0]["vary"]
+    search = None
+    if study["tuning"]:
+        control_label = format_label(table["arms"][0]["name"], vary)
+        search = {each["arm"]: each for each in study["tuning"]}[control_label]
+
+    def migrate_arm(summary: dict[str, Any]) -> dict[str, Any]:
+        """Return the stored arm that an old summary describes, without caveats or budgets."""
+        design = {
+            "name": summary["name"],
+            "vary": vary,
+            "title": table["title"],
+            "parts": summary.get("parts", []),
+            "ladder_width": table.get("rung"),
+            "is_matched": table.get("matched", False),
+        }
+        return {
+            "design": design,
+            "runs": summary["runs"] + summary.get("runs_at_other_rates", []),
+            "failed_seeds": _failed_seeds(summary["name"], all_caveats),
+            "caveats": [],
+            "untuned_lr": (search.get("shared_lr") or search["lr"]) if search else None,
+            "budgets": [],
+        }
+
+    control, *arms = map(migrate_arm, table["arms"])
+    control["budgets"] = [migrate_arm(summary) for summary in table.get("budgets", [])]
+    # Which of a pair a caveat came from was not stored, so each arm takes its control's too.
+    for arm, comparison in zip(arms, comparisons, strict=True):
+        arm["caveats"] = [c for c in comparison["caveats"] if not _DERIVED_CAVEAT.fullmatch(c)]
+        if search and search.get("shared_lr") is None:  # the first release confirmed one only
+            arm["caveats"].append(
+                "its confidence interval leaves out the noise of tuning (run-exp resume)"
+            )
+    return [control, *arms]
+
+
+def _failed_seeds(name: str, caveats: Sequence[str]) -> list[int]:
+    """Return the seeds at which the arm `name` failed, which only its caveats recorded."""
+    for caveat in caveats:
+        if match := re.fullmatch(rf"{re.escape(name)} failed at seed ([\d,]+)", caveat):
+            return [int(seed) for seed in match[1].split(",")]
+    return []
+
+
 def assume_missing_inputs(
     folder: Path, runs: Sequence[Run], assumed: dict[str, dict[str, str]], registry: Registry
 ) -> None:
@@ -47,8 +122,8 @@ def assume_missing_inputs(
     if not old:
         return
     records = {run: read_record(run.files.config) for run in runs}
-    sources = {run: _own_sources(r) for run, r in records.items() if is_from_first_release(r)}
-    latest = {name: source for own in sources.values() for name, source in own.items()}
+    sources = {run: _gptlab_sources(r) for run, r in records.items() if is_from_first_release(r)}
+    latest = {name: source for hashes in sources.values() for name, source in hashes.items()}
     # If the second release has opened the study, it has already noted how things stood then.
     noted = (read_record(folder / PLAN).get("first_format") or {}).get("code", {})
     count = len(assumed)
@@ -64,7 +139,7 @@ def assume_missing_inputs(
         )
 
 
-def _own_sources(record: dict[str, Any]) -> dict[str, str]:
+def _gptlab_sources(record: dict[str, Any]) -> dict[str, str]:
     """Return the hashes of gptlab's code, and torch's version, from a stored config.json."""
     sources = {"core": record["source"], "torch": record["versions"]["torch"]}
     for plugin in record["plugins"]:

@@ -1,150 +1,203 @@
-"""What a study was asked, as plain data that its folder keeps in plan.json."""
+"""A study's plan: its arms, flags and options, as plain data that is stored in plan.json."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from gptlab import GptlabError, option
 from gptlab.config import Option, OutputConfig, Overrides, keys_of, parse_into
-from gptlab.support import fingerprint, read_errors, safe_file_name
+from gptlab.support import ABSENT_IF_NONE, fingerprint, read_errors, safe_file_name
+from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric
 
-DEFAULT_MARGIN = 0.02
-"""Nats for each of the control's tokens, within which two arms count as equivalent."""
-DEFAULT_SEEDS, DEFAULT_MAX_SEEDS, MOST_SEEDS = 5, 40, 1000
-FIRST_LOOK = 4
-"""The fewest seeds at which --seeds auto can decide a row."""
-_LIKELY_SEEDS = 8
-_A_COUNT = Option("seeds", "seeds", int, False, DEFAULT_SEEDS, above=0, at_most=MOST_SEEDS)
+DEFAULT_SEEDS = 5
+DEFAULT_MAX_SEEDS = 40
+MAX_SEEDS = 1000
+MIN_AUTO_SEEDS = 4
+"""The seeds at the first interim analysis of --seeds auto."""
+_LIKELY_AUTO_SEEDS = 8
+_SEED_COUNT = Option("seeds", "seeds", int, False, DEFAULT_SEEDS, above=0, at_most=MAX_SEEDS)
 PLACEBO = "placebo"
-PLAN, ANSWER, REPORT, JOB = "plan.json", "study.json", "report.html", "job.json"
+PLAN, RESULTS, REPORT, JOB = "plan.json", "study.json", "report.html", "job.json"
 REPEATABLE = ("data", "field", "plugin", "vary")
 """Flags that are typed once for each value."""
 
 
 @dataclass(frozen=True)
 class StudyOptions:
+    """The flags that only a study takes."""
+
     seeds: str | None = option(
         None,
-        f"Runs for each arm, or auto to stop each row once it is decided; {DEFAULT_SEEDS}, "
-        "or auto under a protocol.",
+        "Runs for each arm, or auto to stop each comparison once it is decided. The default is "
+        f"{DEFAULT_SEEDS}, or auto under a protocol.",
     )
     max_seeds: int | None = option(
         None,
-        f"The most that auto may use; {DEFAULT_MAX_SEEDS}.",
-        at_least=FIRST_LOOK,
-        at_most=MOST_SEEDS,
+        f"The most seeds that --seeds auto may use; {DEFAULT_MAX_SEEDS} by default.",
+        at_least=MIN_AUTO_SEEDS,
+        at_most=MAX_SEEDS,
     )
-    minutes: float | None = option(None, "Stop by then, and report what is known.", above=0)
+    minutes: float | None = option(
+        None, "Stop after this many minutes, and report the results so far.", above=0
+    )
     folds: int | None = option(
         None,
-        "Validate on each of so many stretches of the text in turn. --seeds is then for each; 1.",
+        "Cross-validate on this many folds of the text. --seeds is then per fold; 1 by default.",
         at_least=2,
         at_most=100,
     )
     vary: tuple[str, ...] | None = option(
-        None, "KEY=A,B,C repeats the comparison at each value. Several are crossed."
+        None, "KEY=A,B,C repeats the comparisons at each value. Several --vary form a grid."
     )
     ladder: tuple[int, ...] | None = option(
-        None, "Repeat it at these widths, and give each arm's trend.", above=0, at_most=2**20
+        None,
+        "Repeat the comparisons at these model widths, and give each arm's trend.",
+        above=0,
+        at_most=2**20,
     )
-    multiplier: bool = option(False, "Find how much more the control needs to match each arm.")
+    multiplier: bool = option(
+        False, "Estimate how many times as much compute the control needs to match each arm."
+    )
     factorial: bool = option(False, "Also run every combination of the arms' changes.")
-    ablate: bool = option(False, "Add an arm without each of the control's changes.")
-    tune_lr: bool = option(False, "Search each arm's rate, then confirm on fresh seeds.")
+    ablate: bool = option(False, "For each of the control's changes, add an arm without it.")
+    tune_lr: bool = option(
+        False, "Search for each arm's best learning rate, then confirm it on fresh seeds."
+    )
     match: Literal["tokens", "flops", "time"] | None = option(
         None, "Set each arm's steps so that this budget equals the control's."
     )
     margin: float = option(
-        DEFAULT_MARGIN, "Nats per token that count as no difference.", at_least=0
+        DEFAULT_METRIC.margin,
+        f"The largest difference that counts as equivalent, in {DEFAULT_METRIC.unit}.",
+        at_least=0,
     )
     fresh: bool = option(False, "Train every run again, rather than reuse the finished ones.")
-    jobs: int | None = option(None, "Runs at once; by default what finishes soonest.", above=0)
+    jobs: int | None = option(
+        None, "How many runs to train at once; by default whatever finishes soonest.", above=0
+    )
     slurm: str | None = option(None, "Send runs to Slurm with these submitit KEY=VALUE settings.")
 
     def seeding(self, has_protocol: bool) -> "Seeding":
+        """Return how many seeds to run, from --seeds, --max-seeds and --folds, or raise."""
         if self.folds:
-            return self._seeding_of_folds(self.folds)
-        usual = "auto" if has_protocol or self.max_seeds else DEFAULT_SEEDS
-        if (self.seeds or usual) == "auto":
+            return self._seeding_for_folds(self.folds)
+        default = "auto" if has_protocol or self.max_seeds else DEFAULT_SEEDS
+        seeds = self.seeds or default
+        if seeds == "auto":
             return Seeding(self.max_seeds or DEFAULT_MAX_SEEDS, sequential=True)
-        if not re.match(r"\s*[-+\d]", str(self.seeds or usual)):
+        if not re.match(r"\s*[-+\d]", str(seeds)):
             raise GptlabError(f"--seeds takes a whole number or auto, not {self.seeds!r}.")
         if self.max_seeds:
             raise GptlabError(
                 "--max-seeds bounds --seeds auto, so it cannot go with a count. Drop one."
             )
-        return Seeding(_A_COUNT.parse(self.seeds or usual), sequential=False)
+        return Seeding(_SEED_COUNT.parse(seeds), sequential=False)
 
-    def _seeding_of_folds(self, folds: int) -> "Seeding":
-        """Each run has a seed of its own, and the seeds take the folds in turn."""
-        if self.seeds == "auto" or self.max_seeds or self.multiplier:
+    def _seeding_for_folds(self, folds: int) -> "Seeding":
+        """Return a fixed count of --seeds for each fold. The seeds take the folds in turn."""
+        if self.seeds == "auto" or self.max_seeds:
             raise GptlabError(
-                "--folds judges once, after every fold, and only by Δ. Drop --seeds auto, "
-                "--max-seeds and --multiplier."
+                "--folds judges once, after every fold has run, so it cannot stop early. "
+                "Drop --seeds auto and --max-seeds."
             )
-        return Seeding(folds * _A_COUNT.parse(self.seeds or 1), sequential=False)
+        if self.multiplier:
+            raise GptlabError(
+                "--multiplier has no correction for folds that share their training text, so it "
+                "cannot go with --folds. Drop one."
+            )
+        return Seeding(folds * _SEED_COUNT.parse(self.seeds or 1), sequential=False)
 
 
 @dataclass(frozen=True)
 class Seeding:
-    most: int
+    """How many seeds a study runs."""
+
+    max_seeds: int
     sequential: bool
-    """Whether a row stops as soon as it is decided."""
+    """Whether a comparison stops as soon as it is decided. If not, it takes all `max_seeds`."""
 
     @property
-    def likely(self) -> int:
-        return min(self.most, _LIKELY_SEEDS) if self.sequential else self.most
+    def likely_seeds(self) -> int:
+        """A guess at how many seeds each arm will run, for estimating the study's cost."""
+        return min(self.max_seeds, _LIKELY_AUTO_SEEDS) if self.sequential else self.max_seeds
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How one arm is made: an experiment's `own` layers, and the `changes` that beat the flags."""
+class ArmDefinition:
+    """The settings that define one arm. Its fields are keys of plan.json."""
 
     name: str
     experiment: str
     own: list[Overrides]
+    """The experiment's settings, which the study's flags override."""
     changes: list[Overrides]
+    """The arm's KEY=VALUE changes, which override the flags."""
     file: str | None = None
-    """The experiment's, if it has one."""
+    """The experiment's .py file, if it has one."""
     typed: str | None = None
-    """What followed the colon, if the user gave it its name."""
+    """For an arm that was typed as NAME:ARM, the part after the colon."""
 
     @property
     def is_placebo(self) -> bool:
         return (self.typed or self.name) == PLACEBO
 
-    def changed(self, name: str, change: Overrides) -> "Recipe":
-        return Recipe(name, self.experiment, self.own, [*self.changes, change])
+    def with_change(self, name: str, change: Overrides) -> "ArmDefinition":
+        """Return a new arm called `name`, which is this one with `change` applied last."""
+        return ArmDefinition(name, self.experiment, self.own, [*self.changes, change])
 
 
 @dataclass(frozen=True)
 class Plan:
-    arms: list[Recipe]
+    """Everything that the user asked of a study. Its fields are keys of plan.json."""
+
+    arms: list[ArmDefinition]
     flags: list[Overrides]
     options: dict[str, Any]
-    """The StudyOptions that were given."""
+    """The `StudyOptions` that were given."""
     command: str
+    metric: Metric | None = field(default=None, metadata=ABSENT_IF_NONE)
+    """What the arms are judged by, unless that is the default metric."""
 
     @property
     def settings(self) -> StudyOptions:
+        """The study's options, parsed and with their defaults."""
         return parse_into(StudyOptions, self.options)
 
-    def name(self, shown: Callable[[str], str] = str) -> str:
-        """The same for the same question, so that asking again finds the runs."""
-        output = keys_of(OutputConfig)
-        flags = [{k: v for k, v in layer.items() if k not in output} for layer in self.flags]
-        asked = {key: self.options.get(key) for key in ("vary", "tune_lr", "match")}
-        later = ("ladder", "factorial", "ablate", "folds")
-        asked |= {key: value for key in later if (value := getattr(self.settings, key))}
-        names = safe_file_name("-vs-".join(shown(arm.name) for arm in self.arms[:2]))
+    @property
+    def judged_by(self) -> Metric:
+        """The metric that the arms are compared on."""
+        return self.metric or DEFAULT_METRIC
+
+    @property
+    def margin(self) -> float:
+        """The largest difference that counts as equivalent: --margin, or the metric's own."""
+        return self.settings.margin if "margin" in self.options else self.judged_by.margin
+
+    def name(self, format_arm: Callable[[str], str] = str) -> str:
+        """Return a folder name from the first two arms' names and a hash of the design.
+
+        The same command gives the same name, and so finds its runs again.
+        """
+        output_keys = keys_of(OutputConfig)
+        flags = [{k: v for k, v in source.items() if k not in output_keys} for source in self.flags]
+        design = {key: self.options.get(key) for key in ("vary", "tune_lr", "match")}
+        # These are hashed only if set, so that they leave the names of other studies unchanged.
+        for key in ("ladder", "factorial", "ablate", "folds"):
+            if value := getattr(self.settings, key):
+                design[key] = value
+        if self.metric:
+            design["metric"] = self.metric.name
         arms = [
             {k: v for k, v in vars(arm).items() if k not in ("file", "typed")} for arm in self.arms
         ]
-        return f"study-{names}-{fingerprint(arms, [*filter(None, flags)], asked)[:6]}"
+        names = safe_file_name("-vs-".join(format_arm(arm.name) for arm in self.arms[:2]))
+        design_hash = fingerprint(arms, [source for source in flags if source], design)
+        return f"study-{names}-{design_hash[:6]}"
 
 
 def is_study(folder: Path) -> bool:
+    """Return whether `folder` holds a study's plan.json."""
     with read_errors(folder / PLAN):
         return (folder / PLAN).exists()

@@ -1,66 +1,54 @@
-"""`eval STUDY`: the study's question again, with its stored weights scored on something else."""
+"""`run-exp eval STUDY`: judging a study again, with its stored weights scored on other text."""
 
-import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError, Run
 from gptlab.config import Registry
 from gptlab.support import note
-from gptlab_experiments.study.arms import Arm, ArmTables
-from gptlab_experiments.study.report.figures import write_positions
-from gptlab_experiments.study.stored import put_first, read_study, screen_late
-from gptlab_experiments.study.verdict.answer import Answer, ByPosition, Rescored
-from gptlab_experiments.study.verdict.conclude import conclude, rules_for
-from gptlab_experiments.study.verdict.contrast import band, contrast
+from gptlab_experiments.study.arms import ArmResults, Group
+from gptlab_experiments.study.compare_runs import check_control_exists, prepare_groups
+from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric, ScoredText, Scorer
+from gptlab_experiments.study.report.page import write_position_plot
+from gptlab_experiments.study.results import EvalResults, PositionLosses, Results
+from gptlab_experiments.study.store import read_study
+from gptlab_experiments.study.verdict.analysis import analyse, make_verdict_config
+from gptlab_experiments.study.verdict.contrast import confidence_band, contrast
 
 Scores = dict[str, Any]
 """What `TrainedModel.evaluate` returns."""
 
 
-@dataclass
-class _Scorer:
-    evaluate: Callable[[Run], Scores]
-    split: str | None
-    """Of each run's own corpus. None for one text that all of them are scored on."""
-    scores: dict[Path, Scores] = dataclasses.field(default_factory=dict)
+class _EvalScorer(Scorer):
+    """Scores runs by evaluating their weights, instead of reading what they stored.
 
-    def rescore(self, arm: Arm) -> None:
-        """At every rate that it ran, so that a tuned arm's interval still allows for the choice."""
-        runs = [run for own in arm.by_rate.values() for run in own.values()]
-        try:
-            scores = [*map(self._score, runs)]
-        except GptlabError as error:
-            arm.unscored = f"{arm.name} cannot be scored that way. {str(error).rstrip('.')}"
-            scores = [None] * len(runs)
-        for run, found in zip(runs, scores, strict=True):
-            arm.add(run.settings["seed"], [self._rescored(run, found)])
+    `split` names the split of each run's own corpus that `evaluate` scores, or is None if it scores
+    all the runs on one other text.
+    """
 
-    def _score(self, run: Run) -> Scores | None:
+    def __init__(self, evaluate: Callable[[Run], Scores], split: str | None) -> None:
+        self._evaluate, self._split = evaluate, split
+        self.scores: dict[Path, Scores] = {}
+        """By run folder, the scores of the runs that have been evaluated."""
+
+    def evaluate(self, run: Run) -> None:
+        """Evaluate the run's weights and keep the scores, unless that is done or it diverged."""
         if not run.has_diverged and run.folder not in self.scores:
-            self.scores[run.folder] = self.evaluate(run)
-        return self.scores.get(run.folder)
+            self.scores[run.folder] = self._evaluate(run)
 
-    def _rescored(self, run: Run, scores: Scores | None) -> Run:
-        """The run as if this had been its validation text."""
-        new, record, found = copy.copy(run), run.record, scores or {}
-        losses: Scores = {"val_loss": found.get("loss"), "val_bpb": found.get("bpb")}
-        new.outcome = dataclasses.replace(run.outcome, **losses)
-        if self.split == "val":
-            return new
-        text = record.data.test
-        if not self.split:
-            sizes = {"tokens": found.get("tokens", 0), "bytes": found.get("bytes")}
-            text = dataclasses.replace(text, fingerprint="other text", **sizes)
-        data, options = dataclasses.replace(record.data, val=text), {"eval_tokens": None}
-        new.record = dataclasses.replace(
-            record, data=data, options=record.options | options, overlap=None
-        )
-        return new
+    def score(self, run: Run, metric: Metric) -> float | None:
+        return self.scores.get(run.folder, {}).get(metric.val_key.removeprefix("val/"))
+
+    def text(self, run: Run) -> ScoredText:
+        if self._split == "val":
+            return super().text(run)
+        if self._split == "test":
+            test = run.record.data.test
+            return ScoredText((test.fingerprint,), test.tokens, test.bytes)
+        scores = self.scores.get(run.folder, {})
+        return ScoredText(("other text",), scores.get("tokens", 0), scores.get("bytes"))
 
 
 def rescore(
@@ -68,42 +56,89 @@ def rescore(
     evaluate: Callable[[Run], Scores],
     split: str | None,
     control: str | None,
-    picture: Path,
+    plot_path: Path,
     registry: Registry,
-) -> Rescored:
-    (stored, tables), scorer = read_study(folder), _Scorer(evaluate, split)
+) -> EvalResults:
+    """Score every run of the study in `folder` with `evaluate`, and judge the arms by that loss.
+
+    `split` is the split of the runs' own corpus that `evaluate` scores, or None for other text.
+    `control` names another control. The loss at each position is plotted in `plot_path`.
+    """
+    stored, stored_groups = read_study(folder)
     if control:
-        put_first(control, tables)
-    arms = [*itertools.chain(*tables), *(arm for table in tables for arm in table[0].budgets)]
-    for arm in arms:
-        note(f"Scoring {arm.label}.")
-        screen_late(arm, registry)
-        scorer.rescore(arm)
+        check_control_exists(control, stored_groups)
+    scorer = _EvalScorer(evaluate, split)
+    groups = [
+        _rescore_group(group, scorer) for group in prepare_groups(stored_groups, control, registry)
+    ]
     if not scorer.scores:
-        reasons = [arm.unscored for arm in arms if arm.unscored]
-        raise GptlabError(f"{reasons[0]}." if reasons else f"No run of {folder} has finished.")
-    for first, *others in tables:
-        if first.unscored and len(able := [arm for arm in others if not arm.unscored]) > 1:
-            first.unscored += f". To compare the others, pass --control {able[0].name}"
-    answer = conclude(tables, rules_for(tables, stored.margin, stored.sequential, stored.folds))
-    positions = [*_by_position(answer, tables, scorer.scores, stored.folds)]
-    found = Rescored(**vars(answer), folder=str(folder), positions=positions, plot=str(picture))
-    write_positions(picture, found, (arm.name for table in stored.tables for arm in table.arms))
-    return found
+        errors = [arm.scoring_error for group in groups for arm in group if arm.scoring_error]
+        raise GptlabError(f"{errors[0]}." if errors else f"No run of {folder} has finished.")
+    # The margin of a study that was judged by another metric is in another unit.
+    margin = DEFAULT_METRIC.margin if stored.tables[0].metric else stored.margin
+    results = analyse(groups, make_verdict_config(groups, margin, stored.sequential, stored.folds))
+    positions = list(_position_losses(results, groups, scorer, stored.folds))
+    rescored = EvalResults(
+        **vars(results), folder=str(folder), positions=positions, plot=str(plot_path)
+    )
+    names = [arm.name for group in stored.tables for arm in group.arms]
+    write_position_plot(plot_path, rescored, names)
+    return rescored
 
 
-def _by_position(
-    answer: Answer, tables: ArmTables, scores: dict[Path, Scores], folds: int | None
-) -> Iterator[ByPosition]:
-    def losses(run: Run) -> Any:
-        return scores[run.folder]["by_position"]
+def _rescore_group(group: Group, scorer: _EvalScorer) -> Group:
+    """Evaluate a group's arms and its control's other budgets, and return their new results."""
+    control, *others = (_rescore_arm(arm, scorer) for arm in group)
+    budgets = tuple(_rescore_arm(arm, scorer) for arm in control.budgets)
+    control = dataclasses.replace(control, budgets=budgets)
+    scored = [arm for arm in others if not arm.scoring_error]
+    if control.scoring_error and len(scored) > 1:
+        error = f"{control.scoring_error}. To compare the others, pass --control {scored[0].name}"
+        control = dataclasses.replace(control, scoring_error=error)
+    return [control, *others]
 
-    # Under two tokenizers, one position is not one place in the text.
-    alike = {(r.table, r.arm) for r in answer.comparisons if r.deltas and r.metric == "val_loss"}
-    for index, table in enumerate(tables):
-        for arm in (arm for arm in table if arm.runs and not (arm.unscored or arm.diverged)):
-            found = ByPosition(arm.name, index, contrast({arm: 1}, losses).mean(0).tolist())
-            if (index, arm.name) in alike and len(losses(table[0].example)) == len(found.loss):
-                _, *rest = band((), contrast({arm: 1, table[0]: -1}, losses, folds), folds)
-                found.delta, found.low, found.high = (each.tolist() for each in rest)
-            yield found
+
+def _rescore_arm(arm: ArmResults, scorer: _EvalScorer) -> ArmResults:
+    """Evaluate the arm's runs, and return its results with the new scores, or with the error.
+
+    Every learning rate is evaluated, so that a tuned arm's confidence interval still allows for
+    the choice among them.
+    """
+    note(f"Scoring {arm.design.label}.")
+    error = None
+    try:
+        for run in arm.all_runs:
+            scorer.evaluate(run)
+    except GptlabError as failure:
+        error = f"{arm.name} cannot be scored that way. {str(failure).rstrip('.')}"
+    return dataclasses.replace(arm, metric=DEFAULT_METRIC, scorer=scorer, scoring_error=error)
+
+
+def _position_losses(
+    results: Results, groups: Sequence[Group], scorer: _EvalScorer, folds: int | None
+) -> Iterator[PositionLosses]:
+    """Yield each scored arm's mean loss at each position, with its paired Δ where it has one."""
+
+    def by_position(run: Run) -> Any:
+        """Return the run's loss at each position of the sequence."""
+        return scorer.scores[run.folder]["by_position"]
+
+    # Under two tokenizers, the same position is not the same place in the text.
+    pairable = {
+        (comparison.table, comparison.arm)
+        for comparison in results.comparisons
+        if comparison.deltas and comparison.metric == DEFAULT_METRIC.name
+    }
+    for index, group in enumerate(groups):
+        control = group[0]
+        for arm in group:
+            if not arm.runs or arm.scoring_error or arm.diverged_seeds:
+                continue
+            losses = contrast({arm: 1}, by_position).mean(0).tolist()
+            if (index, arm.name) in pairable and len(by_position(control.first_run)) == len(losses):
+                deltas = contrast({arm: 1, control: -1}, by_position, folds)
+                band = confidence_band((), deltas, folds)
+                delta, low, high = band.mean.tolist(), band.low.tolist(), band.high.tolist()
+                yield PositionLosses(arm.name, index, losses, delta, low, high)
+            else:
+                yield PositionLosses(arm.name, index, losses)

@@ -1,4 +1,4 @@
-"""Going on with a stored study: what may change, and the command that then repeats it."""
+"""Continuing a stored study: what may change, and the command that then reproduces it."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -11,136 +11,172 @@ from gptlab.config import CORE_OPTIONS, Config, Overrides, Registry, flag, merge
 from gptlab.support import note, read_dataclass, shell_quote, to_json
 from gptlab.training import resolve_device
 from gptlab_experiments.catalog import built_in
-from gptlab_experiments.study.arms import public_name
+from gptlab_experiments.study.arms import redact_name
 from gptlab_experiments.study.design import configure_arms
-from gptlab_experiments.study.plan import ANSWER, PLAN, REPEATABLE, Plan, Recipe
-from gptlab_experiments.study.recipes import recipes
+from gptlab_experiments.study.parse_arms import parse_arms
+from gptlab_experiments.study.plan import PLAN, REPEATABLE, RESULTS, ArmDefinition, Plan
+from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.store import StudyStore
-from gptlab_experiments.study.trials import Trial, is_keyed, keyed_settings, protocol_of
-from gptlab_experiments.study.verdict.answer import StudyAnswer
+from gptlab_experiments.study.trials import Trial, is_keyed, keyed_settings, protocol_fingerprints
 
-_IN_PYTHON = "gptlab_experiments.run_study("
+_PYTHON_PREFIX = "gptlab_experiments.run_study("
 
 
-def amend(folder: Path, flags: Sequence[Overrides], options: Overrides, registry: Registry) -> Plan:
+def update_plan(
+    folder: Path, flags: Sequence[Overrides], options: Overrides, registry: Registry
+) -> Plan:
+    """Return the plan stored in `folder`, with new `flags` and study `options` applied on top.
+
+    If they change anything, the plan's command is rewritten to match. Nothing is written to disk.
+    """
     plan = read_dataclass(Plan, folder / PLAN)
     state = StudyStore(folder).state
     if plan.options.get("slurm") and "slurm" not in options:
-        # Such settings can hold shell commands, so a stored file's are never used.
+        # Such settings can hold shell commands, so those in a stored file are never used.
         raise GptlabError(
-            f"This study ran on a cluster. Go on with `run-exp study --out {shell_quote(folder)}` "
-            "and its --slurm settings, or --slurm None to run the rest here."
+            "This study ran on a cluster. Continue with "
+            f"`run-exp study --out {shell_quote(folder)}` and its --slurm settings, or "
+            "--slurm None to run the rest here."
         )
     try:
-        stored = [parse_overrides(layer, registry) for layer in plan.flags]
-        for layer in (layer for arm in plan.arms for layer in [*arm.own, *arm.changes]):
-            parse_overrides(layer, registry)
+        stored_flags = [parse_overrides(source, registry) for source in plan.flags]
+        for arm in plan.arms:
+            for source in [*arm.own, *arm.changes]:
+                parse_overrides(source, registry)
         plan.settings.seeding(has_protocol=False)
     except GptlabError as error:
         raise GptlabError(f"{folder / PLAN}: {error}") from error
+    kept = plan.options | {"fresh": False}
     # A count of seeds and a bound on them replace each other.
-    replaced = {
-        "max_seeds": options.get("seeds", "auto") != "auto",
-        "seeds": "max_seeds" in options,
-    }
-    kept = {key: value for key, value in plan.options.items() if not replaced.get(key)}
-    plan = dataclasses.replace(plan, flags=[*stored], options=kept | {"fresh": False})
-    amended = dataclasses.replace(
-        plan, flags=[*stored, *filter(None, flags)], options={**plan.options, **options}
+    if options.get("seeds", "auto") != "auto":
+        kept.pop("max_seeds", None)
+    if "max_seeds" in options:
+        kept.pop("seeds", None)
+    plan = dataclasses.replace(plan, flags=list(stored_flags), options=kept)
+    new_flags = [source for source in flags if source]
+    updated = dataclasses.replace(
+        plan, flags=[*stored_flags, *new_flags], options={**kept, **options}
     )
-    command = _command(amended, folder, registry)
-    if not state.command_is_outdated and command == _command(plan, folder, registry):
-        return amended
-    return dataclasses.replace(amended, command=command)
+    command = _format_command(updated, folder, registry)
+    if not state.command_is_outdated and command == _format_command(plan, folder, registry):
+        return updated
+    return dataclasses.replace(updated, command=command)
 
 
-def harmless_changes(folder: Path, changes: Overrides, registry: Registry) -> Overrides:
-    """Of a resume's `changes`, those that cost no finished run. Others are refused."""
+def check_resume_changes(folder: Path, changes: Overrides, registry: Registry) -> Overrides:
+    """Return those of a resume's `changes` that leave the study's finished runs reusable.
 
-    def configs(layer: Overrides) -> list[Config]:
-        tables = configure_arms(amend(folder, [layer], {}, registry), registry)
-        return [config for table in tables for config in table.values()]
+    Any other change raises, unless the study has already finished. Then it is dropped with a note.
+    """
+
+    def configs_with(overrides: Overrides) -> list[Config]:
+        """Return every arm's config, with `overrides` applied to the stored plan."""
+        groups = configure_arms(update_plan(folder, [overrides], {}, registry), registry)
+        return [config for group in groups for config in group.values()]
 
     is_same = True
-    for old, new in zip(configs({}), configs(changes), strict=True):
+    for old, new in zip(configs_with({}), configs_with(changes), strict=True):
         check_same_global_batch(old, new)
         is_same &= keyed_settings(old) == keyed_settings(new)
         is_same &= resolve_device(old.machine) == resolve_device(new.machine)
     if is_same or not any(run.files.has_ended() for run in StudyStore(folder).runs()):
         return changes
     costly = [key for key in changes if key == "device" or is_keyed(CORE_OPTIONS[key])]
-    flags, command = ", ".join(map(flag, costly)), read_dataclass(Plan, folder / PLAN).command
-    answer = read_dataclass(StudyAnswer, folder / ANSWER) if (folder / ANSWER).exists() else None
-    if not answer or answer.failed_runs or answer.command != command:
-        raise _would_retrain(folder, f"With another {flags}")
+    flags = ", ".join(map(flag, costly))
+    if not _has_finished(folder):
+        raise _retraining_error(folder, f"With another {flags}")
     note(f"{folder} has already finished, so {flags} changes nothing.")
     return {key: value for key, value in changes.items() if key not in costly}
 
 
-def refuse_other_inputs(trials: Iterable[Trial], store: StudyStore) -> None:
-    """For an arm that has finished runs, which a resume would then pass over."""
+def _has_finished(folder: Path) -> bool:
+    """Return whether the study in `folder` has results for its current plan, with no failed run."""
+    if not (folder / RESULTS).exists():
+        return False
+    results = read_dataclass(StudyResults, folder / RESULTS)
+    plan = read_dataclass(Plan, folder / PLAN)
+    return not results.failed_runs and results.command == plan.command
+
+
+def check_same_inputs(trials: Iterable[Trial], store: StudyStore) -> None:
+    """Raise if an arm's finished runs had another protocol, text, starting weights or device."""
     runs = store.runs()
     finished = {run.record.arm for run in runs if run.files.has_ended()}
     machines = {(run.record.device_type, run.settings["precision"]) for run in runs}
     weights = {run.record.inputs.get("weights") for run in runs}
-    for trial in (t for t in trials if finished & {t.arm.label, public_name(t.arm.label)}):
-        if not protocol_of(trial).items() <= store.state.protocols.items():
+    for trial in trials:
+        if not finished & {trial.arm.label, redact_name(trial.arm.label)}:
+            continue
+        device, precision = resolve_device(trial.config.machine)
+        if not protocol_fingerprints(trial).items() <= store.state.protocols.items():
             cause = f"The protocol {trial.config.training.protocol} has changed. Under it"
         elif trial.prepared.corpus.describe() not in (run.record.data for run in runs):
             cause = "The text has changed. If it has only moved, pass --data. On this text"
         elif not weights & {None, trial.inputs.get("weights")}:
             cause = "The weights of --init-from have changed. With these"
-        elif (machine := resolve_device(trial.config.machine)) not in machines:
-            cause = "On {} in {}".format(*machine)
+        elif (device, precision) not in machines:
+            cause = f"On {device} in {precision}"
         else:
             continue
-        raise _would_retrain(store.folder, cause)
+        raise _retraining_error(store.folder, cause)
 
 
-def _would_retrain(folder: Path, cause: str) -> GptlabError:
+def _retraining_error(folder: Path, cause: str) -> GptlabError:
+    """Return the error for a resume that would retrain finished runs. `cause` opens its message."""
     return GptlabError(
-        f"{cause}, this study's finished runs would be trained again, and its answer replaced.\n"
+        f"{cause}, this study's finished runs would be trained again, and its results replaced.\n"
         f"If that is what you want, use `run-exp study --out {shell_quote(folder)}` with the same "
         "flags."
     )
 
 
-def _command(plan: Plan, folder: Path, registry: Registry) -> str:
-    """In the language that the study was asked in, unless only Python can name an arm."""
+def _format_command(plan: Plan, folder: Path, registry: Registry) -> str:
+    """Return a shell command or a Python call that reproduces `plan` in `folder`.
+
+    It is Python if the study was started from Python, or if an arm cannot be typed in a shell.
+    """
     settings = merge(plan.flags) | plan.options | {"out": str(folder)}
     settings.pop("fresh", None)
-    arms, plugins = [_spec(arm, registry) for arm in plan.arms], [*map(str, registry.files)]
-    if plan.command.startswith(_IN_PYTHON) or not all(isinstance(arm, str) for arm in arms):
-        return in_python(arms, settings, plugins)
+    arms = [_to_spec(arm, registry) for arm in plan.arms]
+    plugins = [str(file) for file in registry.files]
+    if plan.command.startswith(_PYTHON_PREFIX) or not all(isinstance(arm, str) for arm in arms):
+        return format_python_call(arms, settings, plugins)
     flags = [f"--plugin={file}" for file in plugins]
     for key, value in settings.items():
-        is_repeated = key in REPEATABLE and isinstance(value, tuple | list)
-        flags += [f"{flag(key)}={_spelt(each)}" for each in (value if is_repeated else [value])]
-    return in_a_shell(["study", *arms, *flags])
+        values = value if key in REPEATABLE and isinstance(value, tuple | list) else [value]
+        flags += [f"{flag(key)}={_format_exactly(item)}" for item in values]
+    return format_shell_command(["study", *arms, *flags])
 
 
-def in_python(arms: Sequence[object], settings: Overrides, plugins: object) -> str:
-    listed = [*map(repr, arms), *(f"{key}={value!r}" for key, value in settings.items())]
-    return f"{_IN_PYTHON}{', '.join(listed + ([f'plugins={plugins!r}'] if plugins else []))})"
+def format_python_call(arms: Sequence[object], settings: Overrides, plugins: object) -> str:
+    """Return the source code of a call of `run_study` with these arguments."""
+    arguments = [repr(arm) for arm in arms]
+    arguments += [f"{key}={value!r}" for key, value in settings.items()]
+    if plugins:
+        arguments.append(f"plugins={plugins!r}")
+    return f"{_PYTHON_PREFIX}{', '.join(arguments)})"
 
 
-def in_a_shell(words: Sequence[object]) -> str:
-    return " ".join(map(shell_quote, ["run-exp", *words]))
+def format_shell_command(args: Sequence[object]) -> str:
+    """Return the `run-exp` command with these arguments, quoted for a shell."""
+    return " ".join(map(shell_quote, ["run-exp", *args]))
 
 
-def _spec(recipe: Recipe, registry: Registry) -> str | Experiment:
-    if recipe.typed:
-        return f"{recipe.name}:{recipe.file or recipe.typed}"
-    if recipe.file or recipe.changes:
-        return recipe.file or recipe.name
-    is_ours = recipe.name in built_in() and to_json(recipes([recipe.name], registry)) == to_json(
-        [recipe]
-    )
-    return recipe.name if is_ours else Experiment(recipe.name, **merge(recipe.own))
+def _to_spec(arm: ArmDefinition, registry: Registry) -> str | Experiment:
+    """Return the string that parses to `arm`, or an `Experiment` if no string does."""
+    if arm.typed:
+        return f"{arm.name}:{arm.file or arm.typed}"
+    if arm.file or arm.changes:
+        return arm.file or arm.name
+    if arm.name in built_in():
+        (definition,) = parse_arms([arm.name], registry)
+        if to_json(definition) == to_json(arm):
+            return arm.name
+    return Experiment(arm.name, **merge(arm.own))
 
 
-def _spelt(value: Any) -> str:
-    """Unlike `show`, to the last digit, and with None as every option reads it."""
+def _format_exactly(value: Any) -> str:
+    """Return a value as it is typed after a flag, with enough digits to parse back equal."""
     if isinstance(value, tuple | list):
-        return ",".join(map(_spelt, value))
+        return ",".join(map(_format_exactly, value))
     return str(value)

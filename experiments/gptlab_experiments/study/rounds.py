@@ -1,133 +1,219 @@
-"""Which seeds each row still needs."""
+"""Running a study seed by seed, until each comparison is decided or has all its seeds."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
+from gptlab import Run
 from gptlab.support import note
-from gptlab_experiments.study.arms import Arm, labelled, pairs
+from gptlab_experiments.study.arms import Arm, ArmResults, Group, format_settings, index_runs
 from gptlab_experiments.study.launch.progress import announce_runs
 from gptlab_experiments.study.launch.scheduler import Scheduler
-from gptlab_experiments.study.plan import FIRST_LOOK, Seeding
-from gptlab_experiments.study.scaling import at_other_budgets
-from gptlab_experiments.study.trials import Tables, Trial, arms_of
-from gptlab_experiments.study.verdict.compare import with_interval
-from gptlab_experiments.study.verdict.conclude import conclude
-from gptlab_experiments.study.verdict.contrast import Rules
-from gptlab_experiments.study.verdict.multiplier import is_precise
+from gptlab_experiments.study.plan import MIN_AUTO_SEEDS, Plan, Seeding
+from gptlab_experiments.study.results import Estimate, Trend
+from gptlab_experiments.study.scaling import trials_at_other_budgets
+from gptlab_experiments.study.store import StudyStore
+from gptlab_experiments.study.trials import Trial, TrialGroups
+from gptlab_experiments.study.verdict.analysis import analyse, make_verdict_config
+from gptlab_experiments.study.verdict.compare import format_delta
 
-_MOST_FAILURES = 3
-"""After so many, a row is given up rather than run to its last seed."""
+_MAX_FAILED_SEEDS = 3
+"""After this many, a comparison is abandoned rather than run to its last seed."""
 _CLUSTER_SLOTS = 32
 
 
 @dataclass
-class StoppingGroup:
-    """Rows that take their seeds together: one alone, an arm's rungs, or a factorial table."""
+class _StoppingGroup:
+    """Comparisons that stop at the same seed: one alone, an arm's ladder, or a factorial group."""
 
-    tables: Tables
-    budgets: list[Trial] = field(default_factory=list)
+    groups: TrialGroups
+    trials: list[Trial]
+    """Those of `groups`, and under --multiplier their controls' other budgets."""
     seeds: int = 0
-    """How many it has taken in, failed ones included."""
+    """How many seeds it has collected, failed ones included."""
     is_open: bool = True
-
-    @property
-    def trials(self) -> list[Trial]:
-        return [*itertools.chain(*self.tables), *self.budgets]
+    """Whether it needs more seeds."""
 
 
-def families_of(tables: Tables, multiplier: bool) -> list[StoppingGroup]:
-    found: dict[tuple[str, str], dict[Arm, list[Trial]]] = {}
-    for control, *others in tables:
-        is_crossed = any(trial.arm.parts for trial in others)
+def _stopping_groups(
+    groups: TrialGroups, budgets: Mapping[Arm, list[Trial]]
+) -> list[_StoppingGroup]:
+    """Sort a study's comparisons into sets that must stop at the same seed.
+
+    `budgets` holds each control's trials at other budgets.
+    """
+    members: dict[tuple[str, str], dict[Arm, list[Trial]]] = defaultdict(dict)
+    for control, *others in groups:
+        is_factorial = any(trial.arm.parts for trial in others)
         for trial in others:
-            key = "" if is_crossed else trial.arm.name, pairs(trial.arm.vary_along_ladder)
-            found.setdefault(key, {}).setdefault(control.arm, [control]).append(trial)
-    budgets = {table[0].arm: at_other_budgets(table[0]) if multiplier else [] for table in tables}
-    return [
-        StoppingGroup([*own.values()], [trial for control in own for trial in budgets[control]])
-        for own in found.values()
-    ]
+            name = "" if is_factorial else trial.arm.name
+            by_control = members[name, format_settings(trial.arm.vary_without_ladder)]
+            by_control.setdefault(control.arm, [control]).append(trial)
+    stopping_groups = []
+    for by_control in members.values():
+        trials = list(itertools.chain(*by_control.values()))
+        trials += [trial for control in by_control for trial in budgets.get(control, ())]
+        stopping_groups.append(_StoppingGroup(list(by_control.values()), trials))
+    return stopping_groups
 
 
 class Rounds:
-    """A family takes in its seeds in order, so the order in which runs end changes nothing."""
+    """Decides which seeds to run next, and collects the finished runs into each arm's results.
+
+    Seeds are collected in order, so the order in which runs end changes nothing.
+    """
 
     def __init__(
-        self, families: list[StoppingGroup], seeding: Seeding, rules: Rules, scheduler: Scheduler
+        self, groups: TrialGroups, plan: Plan, seeding: Seeding, scheduler: Scheduler
     ) -> None:
-        self._families, self._rules, self._scheduler = families, rules, scheduler
-        self._most, self._first = seeding.most, families[0].trials[0].seed
-        self._trials: dict[tuple[Arm, int], list[Trial]] = {}
+        self._groups, self._seeding, self._scheduler = groups, seeding, scheduler
+        self._metric = plan.judged_by
+        self._budgets: dict[Arm, list[Trial]] = {}
+        if plan.settings.multiplier:
+            self._budgets = {group[0].arm: trials_at_other_budgets(group[0]) for group in groups}
+        self._stopping_groups = _stopping_groups(groups, self._budgets)
+        self._seeded_trials: dict[tuple[Arm, int], list[Trial]] = {}
+        self._runs: dict[Arm, dict[int, list[Run]]] = defaultdict(dict)
+        """By arm and seed, the run at each learning rate. A seed that failed has none."""
+        self._config = make_verdict_config(
+            self.results(), plan.margin, seeding.sequential, plan.settings.folds
+        )
 
     def run(self) -> None:
-        """Fill the arms with their runs."""
-        certain = self._up_to(lambda _: FIRST_LOOK if self._rules.sequential else self._most)
-        more = f"for {FIRST_LOOK} seeds, and more for the rows that stay open"
-        announce_runs([*certain], self._scheduler, more if self._rules.sequential else None)
-        self._scheduler.run(self._wanted)
-        self._take_in()
+        """Train or reuse runs until every comparison has stopped, or time is up."""
+        if self._seeding.sequential:
+            seeds = MIN_AUTO_SEEDS
+            purpose = f"for {seeds} seeds, and more for the comparisons that stay undecided"
+        else:
+            seeds, purpose = self._seeding.max_seeds, None
+        announce_runs(list(self._trials_up_to(lambda _: seeds)), self._scheduler, purpose)
+        self._scheduler.run(self._wanted_trials)
+        self._collect()
 
-    def _wanted(self) -> Iterator[Trial]:
-        """The next seed of each open family, or several where that would leave slots idle."""
-        self._take_in()
-        ahead, scheduler = self._most, self._scheduler
-        if self._rules.sequential:
-            width = sum(not scheduler.is_reused(t) for t in self._up_to(lambda f: f.seeds + 1))
-            ahead = max(1, (scheduler.launcher.at_once or _CLUSTER_SLOTS) // max(1, width))
-        return self._up_to(lambda family: max(FIRST_LOOK, family.seeds + ahead))
+    def results(self, groups: TrialGroups | None = None) -> list[Group]:
+        """Return the results so far of each arm in `groups`, or by default in the whole study."""
+        return [[self._arm_results(t.arm) for t in group] for group in groups or self._groups]
 
-    def _up_to(self, end: Callable[[StoppingGroup], int]) -> Iterator[Trial]:
-        """Seed by seed, so that a study that is cut short has whole pairs."""
-        for index in range(self._most):
-            wanting = [f for f in self._families if f.is_open and f.seeds <= index < end(f)]
-            for trial in {t.arm: t for family in wanting for t in family.trials}.values():
-                yield from self._at(trial, index)
+    def record_stopping(self, store: StudyStore) -> dict[Arm, list[str]]:
+        """Store how many seeds each comparison had, and return each arm's caveats about that.
 
-    def _at(self, trial: Trial, index: int) -> list[Trial]:
-        if (trial.arm, index) not in self._trials:
-            self._trials[trial.arm, index] = trial.at_seed(self._first + index)
-        return self._trials[trial.arm, index]
+        A caveat says that time ran out, or that the same comparison was reported before.
+        """
+        caveats: dict[Arm, list[str]] = defaultdict(list)
+        for stopping in self._stopping_groups:
+            seeds = stopping.seeds
+            pairs = [(control, trial) for control, *others in stopping.groups for trial in others]
+            for control, trial in pairs:
+                if stopping.is_open:
+                    caveats[trial.arm].append(
+                        f"--minutes ended it at {seeds} seeds; `run-exp resume` continues it"
+                    )
+                if seeds:
+                    count = 0 if self._seeding.sequential else seeds
+                    earlier = store.record_analysis(control, trial, count)
+                    caveats[trial.arm] += _repeated_analysis_caveats(earlier, count)
+        return caveats
 
-    def _take_in(self) -> None:
-        for family in self._families:
-            while family.is_open and self._take_next_seed(family):
-                is_settled = self._rules.sequential and not self._needs_more(family)
-                family.is_open = family.seeds < self._most and not is_settled
+    def _arm_results(self, arm: Arm) -> ArmResults:
+        """Return the runs and failures that have been collected for `arm` so far."""
+        by_seed = self._runs[arm]
+        return ArmResults(
+            arm,
+            index_runs(itertools.chain(*by_seed.values())),
+            failed_seeds=tuple(seed for seed, runs in by_seed.items() if not runs),
+            budgets=tuple(self._arm_results(trial.arm) for trial in self._budgets.get(arm, ())),
+            metric=self._metric,
+        )
 
-    def _take_next_seed(self, family: StoppingGroup) -> bool:
-        sides = [self._at(trial, family.seeds) for trial in family.trials]
-        if not all(map(self._scheduler.has_ended, itertools.chain(*sides))):
+    def _wanted_trials(self) -> Iterator[Trial]:
+        """Collect the runs that have ended, and return the trials that should run next.
+
+        Under --seeds auto that is one more seed, or several if one would leave slots idle.
+        """
+        self._collect()
+        ahead = self._seeding.max_seeds
+        if self._seeding.sequential:
+            next_seed = self._trials_up_to(lambda stopping: stopping.seeds + 1)
+            to_train = sum(not self._scheduler.is_reused(trial) for trial in next_seed)
+            slots = self._scheduler.launcher.max_parallel or _CLUSTER_SLOTS
+            ahead = max(1, slots // max(1, to_train))
+        return self._trials_up_to(lambda stopping: max(MIN_AUTO_SEEDS, stopping.seeds + ahead))
+
+    def _trials_up_to(self, num_seeds: Callable[[_StoppingGroup], int]) -> Iterator[Trial]:
+        """Yield the trials that would bring each open stopping group up to its `num_seeds`.
+
+        They come seed by seed, so that a study that is cut short has whole pairs.
+        """
+        for index in range(self._seeding.max_seeds):
+            by_arm = {
+                trial.arm: trial
+                for stopping in self._stopping_groups
+                if stopping.is_open and stopping.seeds <= index < num_seeds(stopping)
+                for trial in stopping.trials
+            }
+            for trial in by_arm.values():
+                yield from self._trials_at_seed(trial, index)
+
+    def _trials_at_seed(self, trial: Trial, index: int) -> list[Trial]:
+        """Return the arm's trials at the study's seed number `index`, one per learning rate."""
+        if (trial.arm, index) not in self._seeded_trials:
+            self._seeded_trials[trial.arm, index] = trial.at_seed(self._groups[0][0].seed + index)
+        return self._seeded_trials[trial.arm, index]
+
+    def _collect(self) -> None:
+        """Collect each seed whose runs have all ended, and close the groups that need no more."""
+        for stopping in self._stopping_groups:
+            while stopping.is_open and self._collect_next_seed(stopping):
+                is_decided = self._seeding.sequential and not self._interim_analysis(stopping)
+                stopping.is_open = stopping.seeds < self._seeding.max_seeds and not is_decided
+
+    def _collect_next_seed(self, stopping: _StoppingGroup) -> bool:
+        """Record the runs of the group's next seed. Return False if some have not ended yet."""
+        by_arm = [self._trials_at_seed(trial, stopping.seeds) for trial in stopping.trials]
+        if not all(map(self._scheduler.has_ended, itertools.chain(*by_arm))):
             return False
-        for trials in sides:
-            trials[0].arm.add(trials[0].seed, [*map(self._scheduler.run_of, trials)])
-        family.seeds += 1
+        for trials in by_arm:
+            runs = [run for run in map(self._scheduler.ended_run, trials) if run]
+            # A failure at one learning rate fails the seed at all of them, to keep them paired.
+            self._runs[trials[0].arm][trials[0].seed] = runs if len(runs) == len(trials) else []
+        stopping.seeds += 1
         return True
 
-    def _needs_more(self, family: StoppingGroup) -> bool:
-        """It shows each interval too."""
+    def _interim_analysis(self, stopping: _StoppingGroup) -> bool:
+        """Print the group's confidence intervals so far, and return whether it needs more seeds."""
+        results = analyse(self.results(stopping.groups), self._config)
+        estimates: list[Estimate] = [*results.comparisons, *results.trends, *results.interactions]
+        for estimate in estimates:
+            _print_interim(estimate)
+        return any(
+            estimate.is_undecided and stopping.seeds - estimate.seeds < _MAX_FAILED_SEEDS
+            for estimate in estimates
+        )
 
-        def is_open(
-            name: str, seeds: int, value: float | None, ci: tuple[float, float] | None, state: str
-        ) -> bool:
-            if ci or state == "diverged":
-                shown = "" if value is None else f" {with_interval(value, ci)}"
-                note(f"  {name} at {seeds} seeds:{shown} {state}")
-            return state == "open" and family.seeds - seeds < _MOST_FAILURES
 
-        answer, wants = conclude(arms_of(family.tables), self._rules), []
-        for row in answer.comparisons:
-            is_early = row.verdict is None and row.seeds < FIRST_LOOK  # or else withheld for good
-            is_rough = row.multiplier and not is_precise(row.multiplier.tokens)
-            is_undecided = is_early or is_rough or row.verdict == "inconclusive"
-            state = "open" if is_undecided else str(row.verdict)
-            wants.append(is_open(row.label, row.seeds, row.delta, row.ci, state))
-        for line in (line for line in answer.trends if line.ci):
-            name = f"the trend of {line.label}"
-            state = "open" if line.trend == "unresolved" else line.trend
-            wants.append(is_open(name, line.seeds, line.slope, line.ci, state))
-        for pair in (pair for pair in answer.interactions if pair.ci):
-            name = labelled(" × ".join(pair.arms), pair.vary)
-            state = "open" if pair.verdict == "inconclusive" else str(pair.verdict)
-            wants.append(is_open(name, pair.seeds, pair.delta, pair.ci, state))
-        return any(wants)
+def _print_interim(estimate: Estimate) -> None:
+    """Print one line of progress for an estimate that has a confidence interval or diverged."""
+    state = "undecided" if estimate.is_undecided else estimate.conclusion
+    if estimate.ci or state == "diverged":
+        name = f"the trend of {estimate.label}" if isinstance(estimate, Trend) else estimate.label
+        value = "" if estimate.value is None else f" {format_delta(estimate.value, estimate.ci)}"
+        note(f"  {name} at {estimate.seeds} seeds:{value} {state}")
+
+
+def _repeated_analysis_caveats(earlier: int, now: int) -> list[str]:
+    """Return a caveat if analysing a comparison at both seed counts inflates its error rate.
+
+    A count of 0 stands for --seeds auto.
+    """
+    if bool(earlier) != bool(now):
+        return [
+            "analysed both with a count of seeds and with --seeds auto; taking whichever "
+            "result suits can double the false positives"
+        ]
+    if earlier < now:
+        return [
+            f"extended from {earlier} to {now} seeds after its results were seen; adding seeds "
+            "until a difference appears gives about 20% false positives"
+        ]
+    return []

@@ -38,13 +38,14 @@ class RunIndex:
         # A key changes when a setting is added to gptlab, so the stored settings decide.
         matching = [
             run
-            for run in filter(None, map(self._read, paths))
-            if trial.matches(run.record, self._assumed_inputs.get(run.folder.name))
+            for run in map(self._read, paths)
+            if run and trial.matches(run.record, self._assumed_inputs.get(run.folder.name))
         ]
         finished = [run for run in matching if run.files.has_ended()]
         return RunFolder((finished or matching)[0].folder) if matching else None
 
     def _read(self, path: Path) -> Run | None:
+        """Return the run in `path` from a cache, or None if it cannot be opened."""
         if path not in self._runs:
             with suppress(GptlabError):  # it has not started, or it is damaged
                 self._runs[path] = Run(path)
@@ -62,17 +63,17 @@ class OtherStudies:
     """The other studies under the same runs/ folder, whose finished runs can be copied."""
 
     def __init__(self, study: Path) -> None:
-        # Any other folder, such as /tmp, may hold the studies of strangers.
-        own = Path(os.path.abspath(study))  # noqa: PTH100 (runs/ may be a link to another name)
-        homes = [parent for parent in own.parents if parent.name == "runs"][:1]
+        # Any other folder, such as /tmp, may hold other users' studies.
+        this_study = Path(os.path.abspath(study))  # noqa: PTH100 (runs/ may be a link)
+        roots = [parent for parent in this_study.parents if parent.name == "runs"][:1]
         plans = [
-            p for home in homes for depth in ("*", "*/*") for p in home.glob(f"{depth}/{PLAN}")
+            p for root in roots for depth in ("*", "*/*") for p in root.glob(f"{depth}/{PLAN}")
         ]
         salts: dict[Path, str] = {}
         for plan in plans:
             with suppress(GptlabError):  # a damaged study is no concern of this one
                 salts[plan.parent] = read_dataclass(_Salt, plan).salt
-        salts.pop(own, None)
+        salts.pop(this_study, None)
         # Salted studies come first: whoever passed --fresh had reason to doubt the others.
         ordered = sorted(salts, key=lambda path: (not salts[path], path))
         self._studies = [(RunIndex(path, {}), salts[path]) for path in ordered]

@@ -1,4 +1,4 @@
-"""The same trials at other sizes: --ladder's widths, and --multiplier's budgets."""
+"""The same trials at other sizes: the widths of --ladder, and the budgets of --multiplier."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,99 +9,116 @@ from gptlab.config import Config
 from gptlab.model import build_meta_model, count_params
 from gptlab.support import format_count, note
 from gptlab.training import lr_multipliers
-from gptlab_experiments.study.arms import Arm, pairs
-from gptlab_experiments.study.trials import Tables, Trial
+from gptlab_experiments.study.arms import Arm, format_settings
+from gptlab_experiments.study.trials import Trial, TrialGroups
 
-_BUDGETS = 0.25, 0.5, 2, 4
+_BUDGET_FACTORS = 0.25, 0.5, 2, 4
 
 
-def expand_widths(tables: Tables, ladder: Sequence[int]) -> Tables:
-    """Each table at each width. At the control's own width it is unchanged, and so is reused."""
+def expand_widths(groups: TrialGroups, ladder: Sequence[int]) -> TrialGroups:
+    """Return a copy of each group at each model width in `ladder`.
+
+    At the control's own width the trials are unchanged, so their runs can be reused.
+    """
     widths = sorted(set(ladder))
     if len(widths) < max(2, len(ladder)):
         raise GptlabError("--ladder takes two or more different widths, such as 48,64,96.")
-    rungs = []
-    for table in tables:
-        for trial in table:
-            _check(trial, table[0], widths)
+    expanded = []
+    for group in groups:
+        control = group[0]
+        for trial in group:
+            _check_can_resize(trial, control, widths)
         for width in widths:
-            growth = _block_params(table[0], width) / _block_params(table[0], _width(table[0]))
-            rungs.append([_at_width(trial, width, growth) for trial in table])
-            _warn_of_short_text(rungs[-1])
-    return rungs
+            growth = _block_params(control, width) / _block_params(control, _width(control))
+            resized = [_resize(trial, width, growth) for trial in group]
+            expanded.append([_warn_if_text_repeats(resized[0]), *resized[1:]])
+    return expanded
 
 
-def at_other_budgets(control: Trial) -> list[Trial]:
-    """Each a whole run, with its own warm-up and its own fall."""
-    arm, own = control.arm, control.prepared.sampler.steps
-    trials = []
-    for steps in sorted({max(1, round(own * share)) for share in _BUDGETS} - {own}):
-        name = f"{arm.name} for {steps} steps"
-        arm.budgets.append(Arm(name, arm.vary, other_rates=arm.other_rates))
-        trial = control.for_steps(steps)
-        trials.append(dataclasses.replace(trial, arm=arm.budgets[-1], phase="budget"))
-    return trials
+def trials_at_other_budgets(control: Trial) -> list[Trial]:
+    """Return the control with ¼, ½, 2 and 4 times its steps, each with a whole schedule."""
+    own_steps = control.prepared.sampler.steps
+    budgets = {max(1, round(own_steps * factor)) for factor in _BUDGET_FACTORS} - {own_steps}
+    return [
+        dataclasses.replace(
+            control.with_steps(steps),
+            arm=Arm(f"{control.arm.name} for {steps} steps", control.arm.vary),
+            phase="budget",
+        )
+        for steps in sorted(budgets)
+    ]
 
 
 def _width(trial: Trial) -> int:
+    """Return the width of the trial's model."""
     return trial.config.model.width
 
 
 def _head_size(trial: Trial) -> int:
+    """Return the size of one attention head in the trial's model."""
     return _width(trial) // trial.config.model.heads
 
 
-def _check(trial: Trial, control: Trial, widths: Sequence[int]) -> None:
-    for key in (trial.arm.vary or {}).keys() & {"width", "size"}:
-        raise GptlabError(f"Both --ladder and --vary {key} set the width. Keep one.")
+def _check_can_resize(trial: Trial, control: Trial, widths: Sequence[int]) -> None:
+    """Raise if something else sets the trial's width, or its head size does not divide `widths`."""
+    if keys := sorted((trial.arm.vary or {}).keys() & {"width", "size"}):
+        raise GptlabError(f"Both --ladder and --vary {keys[0]} set the width. Keep one.")
     if trial.config.training.init_from:
         raise GptlabError("--ladder changes the width, which --init-from decides. Keep one.")
     if _width(trial) != _width(control):
         raise GptlabError(
-            f"--ladder sets every arm's width, but {trial.label} differs from the control in it."
+            f"--ladder sets every arm's width, but that of {trial.label} differs from the "
+            "control's. Pass --width as a flag instead, or drop --ladder."
         )
     size = _head_size(trial)
-    for width in (width for width in widths if width % size):
+    if indivisible := [width for width in widths if width % size]:
         raise GptlabError(
-            f"--ladder keeps the head size, which is {size} in {trial.label}, and {width} is no "
-            f"multiple of it. Choose widths that are, such as {2 * size},{3 * size},{4 * size}, "
-            "or change --heads."
+            f"--ladder keeps the head size, which is {size} in {trial.label}, and {indivisible[0]} "
+            f"is no multiple of it. Choose widths that are, such as {2 * size},{3 * size},"
+            f"{4 * size}, or change --heads."
         )
 
 
-def _widened(trial: Trial, width: int) -> Config:
+def _config_at_width(trial: Trial, width: int) -> Config:
+    """Return the trial's config at `width`, with as many heads as keep the head size."""
     return trial.config.but(width=width, heads=width // _head_size(trial))
 
 
 def _block_params(trial: Trial, width: int) -> int:
-    model = build_meta_model(_widened(trial, width), trial.prepared.corpus.vocab_size)
+    """Return how many parameters the transformer blocks of the trial's model have at `width`."""
+    model = build_meta_model(_config_at_width(trial, width), trial.prepared.corpus.vocab_size)
     return count_params(model, None) - count_params(model, ())
 
 
-def _at_width(trial: Trial, width: int, growth: float) -> Trial:
+def _resize(trial: Trial, width: int, growth: float) -> Trial:
+    """Return the trial at `width`, with `growth` times the steps and a learning rate to suit."""
     vary = (trial.arm.vary or {}) | {"width": width}
-    arm = Arm(trial.arm.name, vary, pairs(vary), trial.arm.is_placebo, trial.arm.parts, width)
+    arm = dataclasses.replace(trial.arm, vary=vary, title=format_settings(vary), ladder_width=width)
     if width == _width(trial):
         return dataclasses.replace(trial, arm=arm)
-    config, corpus = _widened(trial, width), trial.prepared.corpus
-    wide = dataclasses.replace(trial, arm=arm, prepared=prepare_run(config, corpus))
-    # The best rate falls about as 1 / width. An init such as μP sees to that by itself.
-    rates = [
-        {*lr_multipliers(build_meta_model(c, corpus.vocab_size)).values()}
-        for c in (trial.config, config)
-    ]
-    fall = _width(trial) / width if rates[0] == rates[1] else 1
-    rate = float(f"{trial.config.training.lr * fall:.4g}")
-    return wide.at_rate(rate).for_steps(max(1, round(trial.prepared.sampler.steps * growth)))
+    config, corpus = _config_at_width(trial, width), trial.prepared.corpus
+    resized = dataclasses.replace(trial, arm=arm, prepared=prepare_run(config, corpus))
+    # The best learning rate falls about as 1 / width. An init such as μP scales it by itself.
+    before, after = (
+        set(lr_multipliers(build_meta_model(each, corpus.vocab_size)).values())
+        for each in (trial.config, config)
+    )
+    lr_factor = _width(trial) / width if before == after else 1
+    lr = float(f"{trial.config.training.lr * lr_factor:.4g}")
+    return resized.with_lr(lr).with_steps(max(1, round(trial.prepared.sampler.steps * growth)))
 
 
-def _warn_of_short_text(table: Sequence[Trial]) -> None:
-    run, title = table[0].prepared, table[0].arm.title
-    if (have := len(run.corpus.train.tokens)) < run.tokens:
-        short = f"the text is too short for {title}, which reads it {run.tokens / have:.1f} times"
-        note(
-            f"Warning: {short} ({format_count(run.tokens)} tokens of {format_count(have)}), so the "
-            "trend mixes "
-            "size with repetition. Add text, or lower --tokens or the ladder."
-        )
-        table[0].arm.caveats.append(short)
+def _warn_if_text_repeats(control: Trial) -> Trial:
+    """Warn if the control trains for over one epoch, and return it with that as a caveat."""
+    needed, available = control.prepared.tokens, len(control.prepared.corpus.train.tokens)
+    if needed <= available:
+        return control
+    caveat = (
+        f"the text is too short for {control.arm.title}, which reads it "
+        f"{needed / available:.1f} times"
+    )
+    note(
+        f"Warning: {caveat} ({format_count(needed)} tokens of {format_count(available)}), so the "
+        "trend mixes size with repetition. Add text, or lower --tokens or the ladder."
+    )
+    return control.with_caveats([caveat])

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ from gptlab_experiments.study.arms import Arm
 
 @dataclass(frozen=True)
 class Trial:
+    """One run that a study needs: an arm at one seed and one learning rate."""
+
     arm: Arm
     prepared: PreparedRun
     inputs: Mapping[str, str]
@@ -33,6 +35,8 @@ class Trial:
     phase: Literal["main", "budget", "tuning", "other-rate"] = "main"
     folds: Sequence[Corpus] = ()
     """Under --folds, the text as each of them splits it. The first is its own."""
+    other_lrs: Sequence[float] = ()
+    """Under --tune-lr, the other learning rates that its search could not rule out."""
 
     @property
     def config(self) -> Config:
@@ -44,31 +48,40 @@ class Trial:
 
     @property
     def label(self) -> str:
-        rate = f" lr={self.config.training.lr:g}" if self.phase in ("tuning", "other-rate") else ""
-        return self.arm.label + rate
+        """The arm's label, with the learning rate if --tune-lr is only trying that one out."""
+        if self.phase in ("tuning", "other-rate"):
+            return f"{self.arm.label} lr={self.config.training.lr:g}"
+        return self.arm.label
 
     def but(self, **changes: Any) -> "Trial":
+        """Return a copy with the settings in `changes` replaced."""
         return dataclasses.replace(self, prepared=self.prepared.but(**changes))
 
-    def for_steps(self, steps: int) -> "Trial":
-        """Itself if it has as many, so that its runs are reused."""
+    def with_caveats(self, caveats: Iterable[str]) -> "Trial":
+        """Return a copy whose arm has `caveats` added to its design."""
+        arm = dataclasses.replace(self.arm, caveats=(*self.arm.caveats, *caveats))
+        return dataclasses.replace(self, arm=arm)
+
+    def with_steps(self, steps: int) -> "Trial":
+        """Return the trial with `steps` steps: itself if it has as many, so its run is reused."""
         is_same = steps == self.prepared.sampler.steps
         return self if is_same else self.but(steps=steps, tokens=None, epochs=None)
 
-    def at_rate(self, rate: float) -> "Trial":
-        """With the last rate in proportion."""
+    def with_lr(self, lr: float) -> "Trial":
+        """Return a copy with the peak learning rate `lr`, and the final one scaled to match."""
         training = self.config.training
-        return self.but(
-            lr=rate, min_lr=float(f"{(training.min_lr or 0) / training.lr * rate:.12g}")
-        )
+        return self.but(lr=lr, min_lr=float(f"{(training.min_lr or 0) / training.lr * lr:.12g}"))
 
     def at_seed(self, seed: int) -> list["Trial"]:
-        """It, and if its arm is tuned, the same at each rate that may yet prove better."""
-        own = self._at_fold(seed - self.seed).but(seed=seed)
-        others = (own.at_rate(rate) for rate in self.arm.other_rates)
-        return [own, *(dataclasses.replace(other, phase="other-rate") for other in others)]
+        """Return this trial at `seed` and that seed's fold, then a copy for each of `other_lrs`."""
+        main = self._at_fold(seed - self.seed).but(seed=seed)
+        others = [
+            dataclasses.replace(main.with_lr(lr), phase="other-rate") for lr in self.other_lrs
+        ]
+        return [main, *others]
 
     def _at_fold(self, index: int) -> "Trial":
+        """Return the trial on fold `index` modulo the number of folds, or itself if it has none."""
         if not self.folds:
             return self
         index %= len(self.folds)
@@ -78,16 +91,16 @@ class Trial:
         return dataclasses.replace(self, prepared=prepared, inputs=inputs)
 
     @property
-    def is_only_scored(self) -> bool:
-        """Whether only its last loss is read: it is under a protocol, or not a main run."""
+    def needs_only_final_score(self) -> bool:
+        """Whether nothing but its final score is read: under a protocol, or not a main run."""
         return bool(self.config.training.protocol) or self.phase != "main"
 
     @property
     def eval_every(self) -> int:
-        """Steps between its validations. Unless a flag says so, an only-scored run has just one."""
+        """The steps between validations: --eval-every, or a default that suits the trial."""
         if self.config.training.eval_every:
             return self.config.training.eval_every
-        if self.is_only_scored:
+        if self.needs_only_final_score:
             return self.prepared.sampler.steps
         return validation_interval(self.prepared)
 
@@ -108,7 +121,7 @@ class Trial:
 
     @functools.cached_property
     def run_inputs(self) -> dict[str, str]:
-        """Its `inputs`, with torch's version and the type of device."""
+        """The fingerprints of its code and data, with torch's version and the type of device."""
         device = resolve_device(self.config.machine)[0]
         return {**self.inputs, "torch": library_versions()["torch"], "device": device}
 
@@ -118,7 +131,7 @@ class Trial:
         return fingerprint(self.run_settings, self.run_inputs)
 
     def matches(self, record: RunRecord, assumed_inputs: Mapping[str, str] | None = None) -> bool:
-        """Return whether the stored run is a run of this trial, whichever release trained it.
+        """Return whether the stored run with this config.json is a run of this trial.
 
         `assumed_inputs` stand in for those of a run that recorded none.
         """
@@ -129,62 +142,67 @@ class Trial:
         options = self.config.registry.options
         later = [options[key] for key in self.run_settings if key not in record.options]
         stored = from_json(to_json(with_derived(record.options, later)))
-        asked = self.config.machine
-        if not is_available(asked.device) and record.precision_asked == asked.precision:
+        requested = self.config.machine
+        if not is_available(requested.device) and record.precision_asked == requested.precision:
             stored["precision"] = self.run_settings["precision"]  # a cluster's node resolved it
         return all(stored[key] == value for key, value in self.run_settings.items())
 
 
-Tables = list[list[Trial]]
-"""Each arm's trial at the first seed, in the tables of the answer."""
-
-
-def arms_of(tables: Tables) -> list[list[Arm]]:
-    return [[trial.arm for trial in table] for table in tables]
+TrialGroups = list[list[Trial]]
+"""For each group of a study, each arm's trial at the first seed, with the control's first."""
 
 
 def first_trials(
-    tables: Sequence[Mapping[Arm, Config]], folds: int | None, commits: dict[str, str]
-) -> Tables:
+    groups: Sequence[Mapping[Arm, Config]], folds: int | None, commits: dict[str, str]
+) -> TrialGroups:
+    """Load each arm's corpus, and return its trial at the first seed.
+
+    `commits` pins each data set on the hub to a commit. Those that it lacks are added to it.
+    """
     corpora: dict[object, Corpus] = {}
-    attempt = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
+    unknown = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
 
-    def prepare(arm: Arm, config: Config, is_first: bool) -> PreparedRun:
+    def prepare(arm: Arm, config: Config, quietly: bool) -> PreparedRun:
+        """Prepare a run of `config`, loading its corpus unless another arm already has."""
         key = dataclasses.replace(config.data, stride=None), config.training.init_from
-        corpora[key] = corpus = corpora.get(key) or load_run_corpus(config, quietly=not is_first)
-        if not corpus.val.tokens:
+        if key not in corpora:
+            corpora[key] = load_run_corpus(config, quietly=quietly)
+        if not corpora[key].val.tokens:
             raise GptlabError(f"{arm.label} has no validation split to be judged on. See --split.")
-        return prepare_run(config, corpus)
+        return prepare_run(config, corpora[key])
 
-    def trial(arm: Arm, config: Config) -> Trial:
+    def first_trial(arm: Arm, config: Config) -> Trial:
+        """Return the arm's trial at the first seed, and under --folds on the first fold."""
         if config.training.minutes:
             raise GptlabError(
-                f"{arm.label} trains for a time, which gives other steps at every start, and a "
-                "study's own --minutes bounds all of it. Give it --steps or --tokens."
+                f"{arm.label} trains for a set time, so its steps would differ from run to run. "
+                "Give it --steps or --tokens. A study's own --minutes limits the whole study."
             )
         if folds and config.data.fold:
             raise GptlabError("--folds takes every fold, and --fold one. Keep one.")
-        configs = [config.but(fold=f"{i + 1}/{folds}") for i in range(folds or 0)] or [config]
-        prepared, *others = (prepare(arm, each, each is configs[0]) for each in configs)
-        found = input_fingerprints(prepared, config.training.init_from)
-        inputs = {name: value or attempt for name, value in found.items()}
-        by_fold = [each.corpus for each in (prepared, *others)] if folds else ()
-        return Trial(arm, prepared, inputs, folds=by_fold)
+        configs = [config.but(fold=f"{i + 1}/{folds}") for i in range(folds)] if folds else [config]
+        runs = [prepare(arm, each, quietly=index > 0) for index, each in enumerate(configs)]
+        fingerprints = input_fingerprints(runs[0], config.training.init_from)
+        inputs = {name: value or unknown for name, value in fingerprints.items()}
+        return Trial(arm, runs[0], inputs, folds=[run.corpus for run in runs] if folds else ())
 
     return [
-        [trial(arm, pin_hub_datasets(config, commits)) for arm, config in table.items()]
-        for table in tables
+        [first_trial(arm, pin_hub_datasets(config, commits)) for arm, config in group.items()]
+        for group in groups
     ]
 
 
-def protocol_of(trial: Trial) -> dict[str, str]:
+def protocol_fingerprints(trial: Trial) -> dict[str, str]:
+    """Map the name of the trial's protocol, if it has one, to a hash of its settings."""
     name = trial.config.training.protocol
     return {name: fingerprint(protocol_settings(name, trial.config.registry))} if name else {}
 
 
 def is_keyed(option: Option) -> bool:
+    """Return whether the option's value affects a run's numbers, and so is in a trial's key."""
     return option.affects != "nothing" and not option.is_path
 
 
 def keyed_settings(config: Config) -> dict[str, Any]:
+    """Return those of the config's settings that affect a run's numbers."""
     return {k: v for k, v in config.settings.items() if is_keyed(config.registry.options[k])}

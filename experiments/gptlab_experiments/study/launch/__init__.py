@@ -1,1 +1,1 @@
-"""Getting trials run, on this machine or on a cluster."""
+"""Running a study's trials, in worker processes on this machine or as jobs on a Slurm cluster."""

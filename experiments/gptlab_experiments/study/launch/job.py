@@ -1,4 +1,4 @@
-"""One trial as plain data, and running it in this process."""
+"""A job: one trial as plain data that any process can run."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from gptlab.support import lock_folder, note, write_errors
 from gptlab_experiments.study.trials import keyed_settings
 
 LOG = "log.txt"
-NEW_ATTEMPT = "--- started ---"
-"""In a log, what follows the last of these is the news."""
+ATTEMPT_MARKER = "--- started ---"
+"""The line in a job's log that begins each attempt to run it."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """job.json: all that another process needs to run a trial."""
+    """All that another process needs to run a trial. Its fields are the keys of job.json."""
 
     settings: dict[str, Any]
     labels: Labels
@@ -29,32 +29,37 @@ class Job:
     seconds: float | None = None
     """How long it should take, if that is known."""
     warning_seconds: float | None = None
-    """How long before killing it a cluster asks it to stop."""
+    """On a cluster, the time between asking the job to stop and killing it."""
     save_best: bool = True
     """Whether to write best.safetensors even if the only validation is at the last step."""
 
     @property
     def folder(self) -> RunFolder:
+        """The folder that the job's run is written to."""
         return RunFolder(self.settings["out"])
 
     @property
     def seconds_to_save(self) -> float:
-        """How long it may take to stop, once it is asked to."""
+        """How long the job may take to save a checkpoint and exit, once it is asked to stop."""
         if self.warning_seconds:
             return 0.8 * self.warning_seconds  # the rest is for queueing it again
         return 120 if self.seconds is None else min(120, 10 + self.seconds)
 
     def but(self, **changes: Any) -> "Job":
+        """Return a copy with the settings in `changes` replaced."""
         return dataclasses.replace(self, settings=self.settings | changes)
 
     def log(self, line: str) -> None:
-        with write_errors(path := self.folder.path / LOG):
+        """Append `line` to the job's log.txt."""
+        path = self.folder.path / LOG
+        with write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a", encoding="utf-8") as log:
                 log.write(f"{line}\n")
 
 
 def run_job(job: Job, registry: Registry) -> None:
+    """Train the job's run in this process, resuming it if it has already started."""
     # A stored study may use one of gptlab's variants whose name a plugin has taken since.
     registry = registry.with_builtins(
         variant
@@ -67,16 +72,16 @@ def run_job(job: Job, registry: Registry) -> None:
     if job.folder.config.exists():
         with lock_folder(job.folder.path, patience=job.seconds_to_save):
             pass  # the worker of a study that was killed a moment ago may still be saving
-        # What is not in its key may have changed since the run began.
-        free = config.settings.keys() - keyed_settings(config)
-        movable = {key: config.settings[key] for key in free if registry.options[key].resumable}
-        resume_run(job.folder, movable, registry, options)
+        # Settings that do not affect its numbers may have changed since the run began.
+        unkeyed = config.settings.keys() - keyed_settings(config)
+        changes = {key: config.settings[key] for key in unkeyed if registry.options[key].resumable}
+        resume_run(job.folder, changes, registry, options)
     else:
         start_run(config, options)
 
 
 def work(job: Job, plugins: Sequence[Path]) -> int:
-    """Returns an exit status."""
+    """Load the plugins, run the job, and return an exit status: 0, or 1 after printing an error."""
     try:
         run_job(job, load_registry(plugins))
     except (GptlabError, KeyboardInterrupt) as error:

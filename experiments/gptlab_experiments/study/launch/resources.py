@@ -1,4 +1,4 @@
-"""Where trials run, and what each gets of the machine."""
+"""Deciding where trials run, how many at once, with how many threads, and whether to compile."""
 
 import itertools
 import math
@@ -9,109 +9,129 @@ from gptlab import GptlabError
 from gptlab.api import choose_machine, should_compile
 from gptlab.support import note
 from gptlab.tools import precompile
-from gptlab.training import Machine, PreparedRun, check_training_fits, resolve_device, usable_cores
-from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, gpus
+from gptlab.training import Machine, check_training_fits, resolve_device, usable_cores
+from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, expand_device
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import Seeding, StudyOptions
 from gptlab_experiments.study.store import StudyStore
-from gptlab_experiments.study.trials import Tables, Trial
+from gptlab_experiments.study.trials import Trial, TrialGroups
 
 _THREAD_SCALING = 0.65
 """n threads make a small model's step about n to this power times as fast."""
-_FLOPS_THAT_FILL_A_CARD = 1e12
-"""In one batch: some milliseconds of a large card, about what Python takes to queue a step."""
-_MOST_ON_A_CARD = 8
-_CONTEXT_BYTES = 1e9
+_FLOPS_THAT_FILL_A_GPU = 1e12
+"""A micro-batch this large keeps a GPU busy for about as long as Python takes to queue the next."""
+_MAX_RUNS_PER_GPU = 8
+_CUDA_CONTEXT_BYTES = 1e9
 """What each process holds on a GPU besides its tensors."""
 
 
-def share_machine(
-    tables: Tables, options: StudyOptions, seeding: Seeding, store: StudyStore
-) -> tuple[Launcher, Tables]:
-    """The launcher, and the trials with their threads and their device."""
-    trials, state = list(itertools.chain(*tables)), store.state
-    registry, device = trials[0].config.registry, "auto"
+def allocate_resources(
+    groups: TrialGroups, options: StudyOptions, seeding: Seeding, store: StudyStore
+) -> tuple[Launcher, TrialGroups]:
+    """Return a local or Slurm launcher, and the trials with their device and CPU threads set."""
+    trials, state = list(itertools.chain(*groups)), store.state
+    registry = trials[0].config.registry
     launcher: Launcher
     if options.slurm:
         if options.match == "time":
-            raise GptlabError("--match time would time this machine, not the cluster's nodes.")
+            raise GptlabError(
+                "--match time would time this machine, not the cluster's nodes. Use --match flops."
+            )
         launcher = SlurmLauncher(store.folder, options.slurm, registry, options.jobs)
         state.threads = state.threads or launcher.threads
-        device = "cuda" if launcher.wants_gpu else "cpu"
+        default_device = "cuda" if launcher.wants_gpu else "cpu"
     else:
-        at_once, threads = _divide(trials, len(trials) * seeding.most, options.jobs)
+        jobs, threads = _divide_machine(trials, len(trials) * seeding.max_seeds, options.jobs)
         state.threads = state.threads or threads
-        if not options.jobs:  # the stored threads may fill more cores each
-            at_once = max(1, at_once * threads // max(threads, state.threads))
-        launcher = LocalLauncher(registry, at_once)
+        if not options.jobs:  # a resumed study keeps its threads, which may need more cores each
+            jobs = max(1, jobs * threads // max(threads, state.threads))
+        launcher = LocalLauncher(registry, jobs)
+        default_device = "auto"
 
-    def placed(trial: Trial) -> Trial:
-        own = trial.config.machine
-        chosen = device if own.device == "auto" else own.device
-        if options.slurm and (chosen, own.precision) == ("cpu", "fastest"):
-            trial = trial.but(precision="fp32")  # the nodes need not have what this CPU has
-        return trial.but(threads=own.threads or state.threads, device=chosen)
+    def place(trial: Trial) -> Trial:
+        """Return the trial with the study's device and threads, unless it has its own."""
+        machine = trial.config.machine
+        device = default_device if machine.device == "auto" else machine.device
+        if options.slurm and (device, machine.precision) == ("cpu", "fastest"):
+            trial = trial.but(precision="fp32")  # the nodes may lack this CPU's bf16 instructions
+        return trial.but(threads=machine.threads or state.threads, device=device)
 
-    return launcher, [[placed(trial) for trial in table] for table in tables]
+    return launcher, [[place(trial) for trial in group] for group in groups]
 
 
-def share_compilation(
-    tables: Tables, seeds: int, is_here: bool, store: StudyStore, deadline: float
-) -> Tables:
-    """Every arm is compiled, or none, since compiling changes a run's rounding and its speed."""
-    trials = list(itertools.chain(*tables))
-    asked = {trial.config.machine.compile for trial in trials}
+def decide_compilation(
+    groups: TrialGroups, seeds: int, is_local: bool, store: StudyStore, deadline: float
+) -> TrialGroups:
+    """Return the trials with `torch.compile` on for every arm, or for none.
 
-    def has_runs(compile: bool | None) -> bool:
-        return any(store.has(trial.but(compile=compile)) for trial in trials)
+    Arms must agree because compiling changes a run's rounding and its speed. Each is expected to
+    run `seeds` seeds. If one fails to compile, or `deadline` passes, none is compiled.
+    """
+    trials = list(itertools.chain(*groups))
+    if not _wants_compilation(trials, seeds, store):
+        return groups
 
-    def pays(run: PreparedRun) -> bool:
-        return should_compile(run.config, run.flops, seeds)
-
-    def compiles_in_time(trial: Trial) -> bool:
-        if not is_here or store.has(trial.but(compile=True)):
+    def try_compiling(trial: Trial) -> bool:
+        """Compile the trial's model here if that is needed, and return whether it can be used."""
+        if not is_local or store.has(trial.but(compile=True)):
             return True
         note(f"Compiling {trial.label}.")
         return time.monotonic() < deadline and precompile(trial.prepared)
 
-    if asked == {None}:  # runs that exist save more than compiling does
-        wanted = not has_runs(None) and (has_runs(True) or any(pays(t.prepared) for t in trials))
-    else:
-        wanted = True in asked
-    if not wanted:
-        return tables
-    if not (compiled := all(map(compiles_in_time, trials))):
-        note("So that the arms stay alike, none is compiled.")
-    return [[trial.but(compile=compiled or None) for trial in table] for table in tables]
+    all_compile = all(map(try_compiling, trials))
+    if not all_compile:
+        note("To keep the arms comparable, none is compiled.")
+    return [[trial.but(compile=all_compile or None) for trial in group] for group in groups]
 
 
-def runs_on_one_card(batch_flops: float, needed: int, machine: Machine) -> int:
-    """A small run leaves a GPU idle between its kernels, and others can use those gaps."""
-    fitting = 0.8 * machine.memory_limit() / (needed + _CONTEXT_BYTES)
-    most = _MOST_ON_A_CARD if machine.device.type == "cuda" else 1
-    return max(1, int(min(most, _FLOPS_THAT_FILL_A_CARD / batch_flops, fitting)))
+def _wants_compilation(trials: Sequence[Trial], seeds: int, store: StudyStore) -> bool:
+    """Return whether to compile: as --compile says, as stored runs were, or if it saves time."""
+    requested = {trial.config.machine.compile for trial in trials}
+    if requested != {None}:
+        return True in requested
+    # Reusing runs saves more than compiling does.
+    if any(store.has(trial.but(compile=None)) for trial in trials):
+        return False
+    if any(store.has(trial.but(compile=True)) for trial in trials):
+        return True
+    return any(should_compile(trial.config, trial.prepared.flops, seeds) for trial in trials)
 
 
-def _divide(trials: Sequence[Trial], runs: int, jobs: int | None) -> tuple[int, int]:
-    """Runs at once, and threads for each. Refuses an arm that would not fit in memory."""
-    cores, most = usable_cores(), runs
-    for trial in trials:
-        config, machine = trial.config, choose_machine(trial.config)
-        sizes = trial.prepared.cost.params, trial.prepared.corpus.vocab_size
-        needed = check_training_fits(config, *sizes, machine)
-        if machine.device.type == "cpu":
-            fitting = int(0.8 * machine.memory_limit() / needed)
-            most = min(most, fitting, cores // (config.machine.threads or 1))
-        else:
-            cards = len(gpus(config.machine.device))
-            flops = trial.prepared.cost.flops_per_token * config.model.context
-            each = runs_on_one_card(flops * config.training.batch_size, needed, machine)
-            most = min(most, max(cards, min(cores, cards * each)))
+def runs_per_gpu(micro_batch_flops: float, bytes_per_run: int, machine: Machine) -> int:
+    """Return how many runs to train at once on one GPU, given each one's FLOPs and memory."""
+    # A small run leaves a GPU idle between its kernels, and other runs can use those gaps.
+    to_fill = _FLOPS_THAT_FILL_A_GPU / micro_batch_flops
+    that_fit = 0.8 * machine.memory_limit() / (bytes_per_run + _CUDA_CONTEXT_BYTES)
+    limit = _MAX_RUNS_PER_GPU if machine.device.type == "cuda" else 1
+    return max(1, int(min(limit, to_fill, that_fit)))
 
-    def duration(at_once: int) -> float:
-        return math.ceil(runs / at_once) / math.pow(cores // at_once, _THREAD_SCALING)
+
+def _divide_machine(trials: Sequence[Trial], num_runs: int, jobs: int | None) -> tuple[int, int]:
+    """Return how many of `num_runs` to train at once, and the CPU threads for each.
+
+    `jobs` fixes the first number. Raises if an arm would not fit in memory.
+    """
+    cores = usable_cores()
+    max_jobs = max(1, min(num_runs, *(_max_parallel(trial, cores) for trial in trials)))
+
+    def relative_duration(parallel: int) -> float:
+        """Estimate the time for all the runs on a CPU, with `parallel` of them at once."""
+        return math.ceil(num_runs / parallel) / math.pow(cores // parallel, _THREAD_SCALING)
 
     if jobs is None:
-        on_cpu = resolve_device(trials[0].config.machine)[0] == "cpu"
-        jobs = min(range(1, max(1, most) + 1), key=duration) if on_cpu else max(1, most)
-    return jobs, max(1, cores // min(jobs, runs))
+        is_on_cpu = resolve_device(trials[0].config.machine)[0] == "cpu"
+        jobs = min(range(1, max_jobs + 1), key=relative_duration) if is_on_cpu else max_jobs
+    return jobs, max(1, cores // min(jobs, num_runs))
+
+
+def _max_parallel(trial: Trial, cores: int) -> int:
+    """Return how many runs like `trial` this machine has room for. Raise if one does not fit."""
+    config, run = trial.config, trial.prepared
+    machine = choose_machine(config)
+    bytes_per_run = check_training_fits(config, run.cost.params, run.corpus.vocab_size, machine)
+    if machine.device.type == "cpu":
+        that_fit = int(0.8 * machine.memory_limit() / bytes_per_run)
+        return min(that_fit, cores // (config.machine.threads or 1))
+    num_gpus = len(expand_device(config.machine.device))
+    flops = run.cost.flops_per_token * config.model.context * config.training.batch_size
+    return max(num_gpus, min(cores, num_gpus * runs_per_gpu(flops, bytes_per_run, machine)))

@@ -1,4 +1,4 @@
-"""Keeping a launcher's slots full for as long as trials are wanted."""
+"""Scheduling: starting trials in a launcher's free slots, for as long as a study wants more."""
 
 import itertools
 import math
@@ -16,38 +16,48 @@ from gptlab import Run
 from gptlab.config import DeviceConfig, Registry
 from gptlab.support import note, show_progress
 from gptlab.training import resolve_device
-from gptlab_experiments.study.launch.job import LOG, NEW_ATTEMPT, Job, run_job
+from gptlab_experiments.study.launch.job import ATTEMPT_MARKER, LOG, Job, run_job
 from gptlab_experiments.study.launch.worker import Worker
+from gptlab_experiments.study.metrics import Metric, Scorer
 from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.trials import Trial
 
 
-class Running(Protocol):
-    def is_running(self) -> bool: ...
+class JobHandle(Protocol):
+    """A job that a launcher has started."""
+
+    def is_running(self) -> bool:
+        """Return whether the job is still queued or training."""
 
 
 class Launcher(Protocol):
-    at_once: int | None
-    """None for as many as there are."""
+    """Starts jobs in other processes, here or on a cluster."""
+
+    max_parallel: int | None
+    """How many jobs may run at once, or None for no limit."""
     poll_seconds: float
 
-    def start(self, job: Job, slot: int) -> Running: ...
+    def start(self, job: Job, slot: int) -> JobHandle:
+        """Start `job` without waiting for it. No other running job has the number `slot`."""
 
     def close(self) -> None:
-        """Stop whatever still runs, in such a way that it can be resumed."""
+        """Stop the jobs that still run, in such a way that they can be resumed."""
 
 
 @dataclass
 class LocalLauncher:
+    """Runs jobs on this machine, with one worker process for each slot."""
+
     registry: Registry
-    at_once: int | None
+    max_parallel: int | None
     poll_seconds: float = 0.03
     _workers: dict[int, Worker] = field(default_factory=dict)
 
-    def start(self, job: Job, slot: int) -> Running:
-        devices = gpus(job.settings["device"])
+    def start(self, job: Job, slot: int) -> JobHandle:
+        """Start `job` in the slot's worker. The slots take the machine's GPUs in turn."""
+        devices = expand_device(job.settings["device"])
         worker = self._workers.setdefault(slot, Worker(self.registry.files))
-        # The first card's, or each would choose its own.
+        # The first GPU decides the precision, or each would choose its own.
         _, precision = resolve_device(
             DeviceConfig(job.settings["device"], job.settings["precision"])
         )
@@ -55,118 +65,146 @@ class LocalLauncher:
         return worker
 
     def close(self) -> None:
-        with ExitStack() as closing:
-            for worker in self._workers.values():  # all save at once, and then each is waited for
+        """Ask every worker to save its run and stop, and then wait for each."""
+        with ExitStack() as stack:
+            for worker in self._workers.values():
                 worker.ask_to_stop()
-                closing.callback(worker.close)
+                stack.callback(worker.close)
 
 
-def gpus(device: str) -> list[str]:
-    """The devices that jobs asking for `device` take in turn."""
+def expand_device(device: str) -> list[str]:
+    """Return every CUDA device if `device` is "auto" or "cuda", and otherwise `device` alone."""
     count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
     return [f"cuda:{index}" for index in range(count)] or [device]
 
 
 @dataclass
 class Scheduler:
+    """Gets a run for each trial that is wanted, by reusing a stored one or by training it."""
+
     launcher: Launcher
     store: StudyStore
-    seconds_for: Callable[[Trial], float | None]
+    estimate_seconds: Callable[[Trial], float | None]
+    metric: Metric
+    """The score that is printed as each run ends."""
     deadline: float = math.inf
-    """On the monotonic clock."""
-    planned: int | None = None
+    """The time on the monotonic clock at which to stop."""
+    num_planned: int | None = None
     """How many runs there are to train, if that is known."""
-    trained: int = 0
+    num_trained: int = 0
     reused: set[str] = field(default_factory=set)
-    """The keys of the trials that it did not have to train."""
+    """The keys of the trials that did not have to be trained."""
     _ended: dict[str, Run | None] = field(default_factory=dict)
-    _running: dict[int, tuple[Trial, Running]] = field(default_factory=dict)
+    _running: dict[int, tuple[Trial, JobHandle]] = field(default_factory=dict)
 
     @property
-    def is_late(self) -> bool:
+    def is_past_deadline(self) -> bool:
         return time.monotonic() > self.deadline
 
     def has_ended(self, trial: Trial) -> bool:
-        is_news = trial.key not in self._ended and not self._is_running(trial)
-        if is_news and (run := self.store.fetch(trial)):
-            self._ended[trial.key] = run
-            self.reused.add(trial.key)
+        """Return whether the trial has finished, diverged or failed, counting stored runs too."""
+        if trial.key not in self._ended and not self._is_running(trial):
+            run = self.store.fetch(trial)
+            if run:
+                self._ended[trial.key] = run
+                self.reused.add(trial.key)
         return trial.key in self._ended
 
     def is_reused(self, trial: Trial) -> bool:
+        """Return whether the trial has a stored run, and so needs no training."""
         return self.has_ended(trial) and trial.key in self.reused
 
-    def run_of(self, trial: Trial) -> Run | None:
-        """None for a trial that failed, which is reported and costs the others nothing."""
+    def ended_run(self, trial: Trial) -> Run | None:
+        """Return the run of a trial that has ended, or None if it failed."""
         return self._ended[trial.key]
 
-    def run(self, wanted: Callable[[], Iterable[Trial]]) -> None:
-        """Until all that is `wanted` has ended, or the deadline. It is asked again as runs end."""
-        with show_progress("Runs", self.planned) as advance:
-            seen = self.trained
-            while self._fill(wanted) and not self.is_late:
-                while self.trained == seen and not self.is_late:
+    def run(self, get_wanted: Callable[[], Iterable[Trial]]) -> None:
+        """Train until every trial that `get_wanted` returns has ended, or until the deadline.
+
+        `get_wanted` is called again whenever a run ends, and may then return other trials.
+        """
+        with show_progress("Runs", self.num_planned) as advance:
+            counted = self.num_trained
+            while self._fill_slots(get_wanted()) and not self.is_past_deadline:
+                while self.num_trained == counted and not self.is_past_deadline:
                     time.sleep(self.launcher.poll_seconds)
-                    for slot, (_, process) in list(self._running.items()):
-                        if not process.is_running():
-                            self._report(self._running.pop(slot)[0])
-                advance(self.trained - seen)
-                seen = self.trained
+                    self._poll()
+                advance(self.num_trained - counted)
+                counted = self.num_trained
 
     def _is_running(self, trial: Trial) -> bool:
+        """Return whether one of the slots is running this trial."""
         return any(trial.key == other.key for other, _ in self._running.values())
 
-    def _fill(self, wanted: Callable[[], Iterable[Trial]]) -> bool:
-        """Returns whether any trial is still wanted. Others that are running do not count."""
+    def _fill_slots(self, wanted: Iterable[Trial]) -> bool:
+        """Start wanted trials in the free slots, and return whether any of them has yet to end."""
         is_waiting = False
-        for trial in itertools.filterfalse(self.has_ended, wanted()):
+        for trial in itertools.filterfalse(self.has_ended, wanted):
             is_waiting = True
-            if self.is_late or len(self._running) == self.launcher.at_once:
+            if self.is_past_deadline or len(self._running) == self.launcher.max_parallel:
                 break
             if _needs_this_process(trial):
-                self._run_here(trial)
+                self._run_in_this_process(trial)
                 break
             if not self._is_running(trial):
                 slot = min(set(range(len(self._running) + 1)) - self._running.keys())
-                self._running[slot] = trial, self.launcher.start(self._job(trial), slot)
+                self._running[slot] = trial, self.launcher.start(self._make_job(trial), slot)
         return is_waiting
 
-    def _run_here(self, trial: Trial) -> None:
+    def _poll(self) -> None:
+        """Free the slot of each job that has ended, and record its outcome."""
+        for slot, (trial, handle) in list(self._running.items()):
+            if not handle.is_running():
+                del self._running[slot]
+                self._record_outcome(trial)
+
+    def _run_in_this_process(self, trial: Trial) -> None:
+        """Train the trial here and now. An exception is printed, and fails only this trial."""
         try:
-            run_job(self._job(trial), trial.config.registry)
+            run_job(self._make_job(trial), trial.config.registry)
         except Exception:
             note(traceback.format_exc())
-        self._report(trial)
+        self._record_outcome(trial)
 
-    def _job(self, trial: Trial) -> Job:
-        settings = trial.config.settings | {"out": str(self.store.folder_of(trial).path)}
+    def _make_job(self, trial: Trial) -> Job:
+        """Return the trial as plain data that another process can run."""
+        settings = trial.config.settings | {"out": str(self.store.run_folder(trial).path)}
         settings["compile"] = bool(settings["compile"])  # the study decides this for all its arms
         settings["eval_every"] = trial.eval_every
-        labels, seconds = self.store.labels(trial), self.seconds_for(trial)
-        return Job(settings, labels, {**trial.inputs}, seconds, save_best=not trial.is_only_scored)
+        return Job(
+            settings,
+            self.store.labels(trial),
+            dict(trial.inputs),
+            self.estimate_seconds(trial),
+            save_best=not trial.needs_only_final_score,
+        )
 
-    def _report(self, trial: Trial) -> None:
-        self._ended[trial.key] = run = self.store.fetch(trial)
-        self.trained += 1
-        number = f"{self.trained}/{self.planned}" if self.planned else self.trained
-        outcome = _outcome(run, self.store.folder_of(trial).path / LOG)
+    def _record_outcome(self, trial: Trial) -> None:
+        """Record the run of a trial whose job has just ended, and print its score or its error."""
+        run = self.store.fetch(trial)
+        self._ended[trial.key] = run
+        self.num_trained += 1
+        if run:
+            score = Scorer().score(run, self.metric)
+            outcome = run.outcome.status if score is None else f"{self.metric.label} {score:.4f}"
+        else:
+            outcome = _describe_failure(self.store.run_folder(trial).path / LOG)
+        number = f"{self.num_trained}/{self.num_planned}" if self.num_planned else self.num_trained
         note(f"[{number}] {trial.label}, seed {trial.seed}: {outcome}")
 
 
 def _needs_this_process(trial: Trial) -> bool:
-    """A plugin with no source file cannot be loaded elsewhere."""
+    """Return whether the trial uses a plugin with no source file, which no worker could load."""
     registry = trial.config.registry
     origins = map(registry.origin, trial.config.variants)
     return registry.is_in_memory or any(origin.kind == "memory" for origin in origins)
 
 
-def _outcome(run: Run | None, log: Path) -> str:
-    if run:
-        loss = run.outcome.val_loss
-        return run.outcome.status if loss is None else f"loss {loss:.4f}"
+def _describe_failure(log: Path) -> str:
+    """Return "failed", with the path of the job's log and its last error or last line."""
     if not log.exists():
         return "failed"
     text = log.read_text(encoding="utf-8", errors="replace")
-    lines = text.rpartition(NEW_ATTEMPT)[2].strip().splitlines()
+    lines = text.rpartition(ATTEMPT_MARKER)[2].strip().splitlines()
     errors = [line for line in lines if line.startswith("error: ")]
     return f"failed, see {log}\n  {(errors or lines or [''])[-1]}"

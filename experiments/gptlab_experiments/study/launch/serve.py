@@ -1,8 +1,8 @@
-"""What runs in a worker's process. Each line of its standard input names a job's folder.
+"""The main program of a worker process. Each line of its standard input names a job's folder.
 
-Importing takes seconds, so it is done once, and each job runs in a fork of the result. Whatever a
+Importing takes seconds, so it is done once, and each job runs in a fork of this process. Whatever a
 plugin does to its process then ends with its own trial. When the input closes, on request or
-because the study has died, the job saves and everything ends.
+because the study has died, the job saves a checkpoint and the worker exits.
 """
 
 import _thread
@@ -31,37 +31,44 @@ from gptlab_experiments.study.plan import JOB
 _IMPORTED_LATE = ("torch._dynamo", "einops._torch_specific")
 _PR_SET_PDEATHSIG = 1
 _STD_INPUT_HANDLE = -10
-_FOR_OTHERS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
-"""Two for the job, which must save, and two with which Slurm warns this process's starter."""
+_IGNORED_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+"""The first two are for the job, which must save. With the others, Slurm warns the parent."""
 
 
 def serve(replies: int | None, plugins: Sequence[Path]) -> int:
-    """Writes each job's exit status to `replies`. With none, it runs one job, and never forks."""
+    """Run each job that standard input names in a fork, and write its exit status to `replies`.
+
+    `replies` is a file descriptor. If it is None, one job is run without forking. Returns the exit
+    status of the process.
+    """
     for number in signal.Signals:
-        if number.name in _FOR_OTHERS:
+        if number.name in _IGNORED_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-    requests = _take_input()
+    requests = _detach_stdin()
     # Unbuffered, so that the end of the input is all that is ever left to read.
     for line in open(requests, "rb", buffering=0, closefd=False):  # noqa: SIM115
         job = read_dataclass(Job, Path(json.loads(line), JOB))
         if replies is None:
-            return _run(job, plugins, requests)
-        _warm_up(job)
-        if not (child := os.fork()):
+            return _run_with_log(job, plugins, requests)
+        _preload(job)
+        child = os.fork()
+        if child == 0:
             os.close(replies)
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            return _run(job, plugins, requests)
-        status = _wait(child, job, requests)
+            return _run_with_log(job, plugins, requests)
+        status = _wait_for_child(child, job, requests)
         with suppress(BrokenPipeError):
             os.write(replies, b"%d" % status)
     return 0
 
 
-def _take_input() -> int:
-    """On Windows, a DLL or a child that touches stdin would wait behind a thread that reads it."""
-    private, nothing = os.dup(0), os.open(os.devnull, os.O_RDONLY)
-    os.dup2(nothing, 0)
-    os.close(nothing)
+def _detach_stdin() -> int:
+    """Move standard input to a new file descriptor, return that, and leave the null device."""
+    # On Windows, a DLL or a child that touches stdin would wait behind a thread that reads it.
+    private = os.dup(0)
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
     if sys.platform == "win32":  # dup2 does this in python.exe, but not in pythonw.exe
         import msvcrt
 
@@ -70,29 +77,40 @@ def _take_input() -> int:
     return private
 
 
-def _warm_up(job: Job) -> None:
-    """Nothing here may compute: neither OpenMP's threads nor a GPU would survive a fork."""
-    logs = "disabled" not in (job.settings["wandb"], os.environ.get("WANDB_MODE"))
-    for name in (*_IMPORTED_LATE, *["wandb"] * logs):
+def _preload(job: Job) -> None:
+    """Import and cache what the job will need before forking, so that later jobs find it done."""
+    # Nothing here may compute: neither OpenMP's threads nor a GPU would survive a fork.
+    for name in _IMPORTED_LATE:
         importlib.import_module(name)
+    if "disabled" not in (job.settings["wandb"], os.environ.get("WANDB_MODE")):
+        importlib.import_module("wandb")
     core_origin()
     library_versions()
     gc.freeze()
 
 
-def _wait(child: int, job: Job, requests: int) -> int:
+def _wait_for_child(child: int, job: Job, requests: int) -> int:
+    """Wait for the forked `child` and return its exit status.
+
+    Once the `requests` pipe closes, the child has the job's time to save, and is then killed.
+    """
     deadline = math.inf
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+    while True:
+        pid, status = os.waitpid(child, os.WNOHANG)
+        if pid:
+            return os.waitstatus_to_exitcode(status)
         time.sleep(0.02)
         if select.select([requests], [], [], 0)[0]:
             deadline = min(deadline, time.monotonic() + job.seconds_to_save)
         if time.monotonic() > deadline:
             os.kill(child, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(ended[1])
 
 
-def _run(job: Job, plugins: Sequence[Path], requests: int) -> int:
+def _run_with_log(job: Job, plugins: Sequence[Path], requests: int) -> int:
+    """Run the job with its output in its log, and stop it if the `requests` pipe closes."""
+
     def stop_when_input_closes() -> None:
+        """Block until the pipe closes, and then ask the main thread to save and exit."""
         os.read(requests, 1)
         faulthandler.dump_traceback_later(job.seconds_to_save, exit=True)
         _thread.interrupt_main(signal.SIGTERM)  # a SIGINT would cut short a save that has begun

@@ -18,36 +18,40 @@ from gptlab.support import note
 from gptlab_experiments.study.launch.job import Job
 from gptlab_experiments.study.launch.slurm_settings import (
     LOCAL_WARNING_SECONDS,
-    for_submitit,
-    read_settings,
+    parse_settings,
+    to_submitit_parameters,
     warning_seconds,
 )
 from gptlab_experiments.study.launch.worker import Worker
 
-_ATTEMPTS = 20
+_MAX_ATTEMPTS = 20
 _QUEUE_SECONDS = 30
-"""Between two calls of squeue, which a cluster's users share. A finished run needs none."""
+"""The least time between two calls of squeue, which all of a cluster's users depend on."""
 _STOPPED_BY_SLURM = ("PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL")
 _ENDED = (*_STOPPED_BY_SLURM, "COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY", "DEADLINE")
-_STUCK = re.compile(r"Partition(Config|\w+Limit)|PerJob|Never|Invalid|BadConstraints")
-"""Reasons for waiting that no amount of waiting removes."""
+_STUCK_REASONS = re.compile(r"Partition(Config|\w+Limit)|PerJob|Never|Invalid|BadConstraints")
+"""Slurm's reasons for a pending job that will never start."""
 
 
 class Task:
-    """What runs on the node: the same worker as at home."""
+    """The callable that submitit runs on a node, which starts the same worker as a local study."""
 
     def __init__(self, job: Job, plugins: Sequence[Path]) -> None:
         self.job, self._plugins = job, plugins
         self._worker: Worker | None = None
 
     def __call__(self) -> None:
+        """Run the job in a worker process, and wait for it to end."""
         self._worker = Worker(self._plugins, forks=False)
         self._worker.start(self.job)
         while self._worker.is_running():
             time.sleep(0.2)
 
     def checkpoint(self) -> Any:
-        """submitit calls this on pre-emption or a time-out, and requeues what it returns."""
+        """Save and stop the run, and return a task to requeue, or None if the run has ended.
+
+        submitit calls this when the job is pre-empted or reaches its time limit.
+        """
         from submitit.helpers import DelayedSubmission
 
         if self._worker:
@@ -58,27 +62,32 @@ class Task:
 
 
 class SlurmLauncher:
+    """Submits each job to Slurm, with the KEY=VALUE `settings` of --slurm."""
+
     poll_seconds = 0.5
 
     def __init__(
-        self, folder: Path, settings: str, registry: Registry, at_once: int | None
+        self, folder: Path, settings: str, registry: Registry, max_parallel: int | None
     ) -> None:
         try:
             import submitit
         except ImportError:
             raise GptlabError("--slurm needs submitit: pip install submitit") from None
 
-        self._registry, self.at_once = registry, at_once
-        self._submitted: list[_Submitted] = []
-        # submitit unpickles what it finds in its folder, so it gets one that nobody has seen.
-        own = folder.absolute() / "slurm" / secrets.token_hex(4)
+        self._registry = registry
+        self.max_parallel = max_parallel
+        self._submitted: list[_SlurmJob] = []
+        # submitit unpickles what it finds in its folder, so it gets a new one with a random name.
+        scratch = folder.absolute() / "slurm" / secrets.token_hex(4)
         try:
-            given = read_settings(settings)
+            given = parse_settings(settings)
             cluster = given.pop("cluster", "slurm")
             self._queue = _Queue() if cluster == "slurm" else None
-            self._warning = warning_seconds(given) if self._queue else LOCAL_WARNING_SECONDS
-            self._executor = submitit.AutoExecutor(own, cluster, slurm_max_num_timeout=_ATTEMPTS)
-            self._executor.update_parameters(**for_submitit(given, self._warning))
+            self._warning_seconds = warning_seconds(given) if self._queue else LOCAL_WARNING_SECONDS
+            self._executor = submitit.AutoExecutor(
+                scratch, cluster, slurm_max_num_timeout=_MAX_ATTEMPTS
+            )
+            self._executor.update_parameters(**to_submitit_parameters(given, self._warning_seconds))
         except (RuntimeError, ValueError, NameError, AssertionError) as error:
             raise GptlabError(f"--slurm {settings}: {error}") from error
         self.wants_gpu = any(
@@ -87,25 +96,27 @@ class SlurmLauncher:
         )
         self.threads: int = given.get("cpus_per_task", given.get("cpus_per_gpu", 1))
 
-    def start(self, job: Job, slot: int) -> "_Submitted":
-        job = dataclasses.replace(job, warning_seconds=self._warning)
+    def start(self, job: Job, slot: int) -> "_SlurmJob":
+        """Submit `job` to the cluster. `slot` is ignored, since Slurm chooses the node."""
+        job = dataclasses.replace(job, warning_seconds=self._warning_seconds)
         task = Task(job.but(out=str(job.folder.path.absolute())), self._registry.files)
-        self._submitted.append(_Submitted(self._executor, task, self._queue))
+        self._submitted.append(_SlurmJob(self._executor, task, self._queue))
         return self._submitted[-1]
 
     def close(self) -> None:
-        handles = [job.handle for job in self._submitted if not job.end()]
+        """Cancel every submitted job that has not ended."""
+        handles = [job.handle for job in self._submitted if not job.final_state()]
         if not self._queue:
             for handle in handles:
                 handle.cancel(check=False)
         elif handles:  # in one call, so that a second Ctrl-C leaves none behind
             command = ["scancel", "--quiet", *(handle.job_id for handle in handles)]
-            if _ask_slurm(command) is None:
+            if _run_slurm_command(command) is None:
                 note(f"The study's jobs may still run. To stop them:\n  {shlex.join(command)}")
 
 
-def _ask_slurm(command: Sequence[str]) -> str | None:
-    """None if it fails."""
+def _run_slurm_command(command: Sequence[str]) -> str | None:
+    """Run a Slurm command such as squeue, and return its output, or None if it fails."""
     # A user's own defaults for these commands would hide jobs from them.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     if clusters := env.get("SBATCH_CLUSTERS"):  # which sbatch alone reads
@@ -117,8 +128,9 @@ def _ask_slurm(command: Sequence[str]) -> str | None:
 
 
 @contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """A study may itself be a job, whose memory and CPUs its runs' srun would take for theirs."""
+def _hide_enclosing_job() -> Iterator[None]:
+    """Hide the environment variables of the Slurm job that this process is in, if it is in one."""
+    # Otherwise each run's srun would take the study's own memory and CPUs for the run's.
     is_inside = "SLURM_JOB_ID" in os.environ
     names = [name for name in os.environ if re.match(r"SLURM_(?!CONF|CLUSTERS|JWT)", name)]
     hidden = {name: os.environ.pop(name) for name in names if is_inside}
@@ -129,94 +141,108 @@ def _outside_any_job() -> Iterator[None]:
 
 
 class _Queue:
-    """The states of jobs, from squeue.
+    """The states of the study's Slurm jobs, read from squeue.
 
-    submitit asks sacct, which needs accounting. It also takes a suspended job for ended, and one
-    that pre-emption has cancelled for alive.
+    submitit's own come from sacct, which needs accounting to be enabled. It also counts a suspended
+    job as ended, and one that pre-emption has cancelled as alive.
     """
 
     def __init__(self) -> None:
         self._states: dict[str, str] = {}
-        self._asked, self._told = time.monotonic(), set[str]()
+        self._last_refresh = time.monotonic()
+        self._printed: set[str] = set()
 
     def add(self, job_id: str) -> None:
+        """Start tracking a job that has just been submitted."""
         self._states[job_id] = "PENDING"
 
-    def end_of(self, job_id: str) -> str | None:
+    def final_state(self, job_id: str) -> str | None:
+        """Return the state in which the job ended, such as "TIMEOUT", or None if it has not."""
         state = self._states.get(job_id, "UNKNOWN")  # Slurm forgets a job minutes after its end
         return state if state in (*_ENDED, "UNKNOWN") else None
 
     def refresh(self) -> None:
-        if time.monotonic() < self._asked + _QUEUE_SECONDS:
+        """Read the jobs' states from squeue, unless that was done recently."""
+        if time.monotonic() < self._last_refresh + _QUEUE_SECONDS:
             return
         flags = "--noheader", "--all", "--states=all", "--format=%i|%T|%r"
-        answer = _ask_slurm(["squeue", f"--user={os.getuid()}", *flags])
-        self._asked = time.monotonic()
-        if answer is None:
-            self._tell("squeue failed. Until it answers, a job that dies goes unnoticed.")
+        output = _run_slurm_command(["squeue", f"--user={os.getuid()}", *flags])
+        self._last_refresh = time.monotonic()
+        if output is None:
+            self._print_once("squeue failed. Until it works again, a job that dies goes unnoticed.")
             return
-        rows = re.findall(r"^(\d+)\|(\w+)\|(.*)", answer, re.MULTILINE)
+        rows = re.findall(r"^(\d+)\|(\w+)\|(.*)", output, re.MULTILINE)
         rows = [row for row in rows if row[0] in self._states]
         self._states = {job_id: state for job_id, state, _ in rows}
         for _, state, reason in rows:
-            if state == "PENDING" and _STUCK.search(reason):
-                self._tell(f"Slurm will not start the runs ({reason}). Stop, and change --slurm.")
+            if state == "PENDING" and _STUCK_REASONS.search(reason):
+                self._print_once(
+                    f"Slurm will not start the runs ({reason}). Stop, and change --slurm."
+                )
 
-    def _tell(self, news: str) -> None:
-        if news not in self._told:
-            self._told.add(news)
-            note(news)
+    def _print_once(self, message: str) -> None:
+        """Print `message`, unless it has been printed before."""
+        if message not in self._printed:
+            self._printed.add(message)
+            note(message)
 
 
-class _Submitted:
+class _SlurmJob:
+    """One run's job on the cluster, which is submitted again whenever Slurm stops it."""
+
     def __init__(self, executor: Any, task: Task, queue: _Queue | None) -> None:
-        self._executor, self._task, self._queue, self._attempts = executor, task, queue, 0
+        self._executor, self._task, self._queue = executor, task, queue
+        self._attempts = 0
         self._folder = task.job.folder
         self._submit()
 
     def _submit(self) -> None:
+        """Submit the task to Slurm, and count the attempt."""
         from submitit.core.utils import FailedJobError
 
         self._attempts += 1
-        self._earlier_stop = self._stopped_at()
+        self._earlier_interruption = self._interruption_time()
         try:
-            with _outside_any_job():
+            with _hide_enclosing_job():
                 self.handle = self._executor.submit(self._task)
         except (FailedJobError, ValueError) as error:
-            raise GptlabError(f"Slurm refused the job: {error}") from error
+            raise GptlabError(f"Slurm rejected the job: {error}") from error
         if self._queue:
             self._queue.add(self.handle.job_id)
 
-    def _stopped_at(self) -> int | None:
+    def _interruption_time(self) -> int | None:
+        """Return when the run saved on being interrupted, or None if it is not in that state."""
         is_stopped = self._folder.status() == "interrupted"
         return self._folder.summary.stat().st_mtime_ns if is_stopped else None
 
-    def end(self) -> str | None:
-        """How the job ended, once it has."""
+    def final_state(self) -> str | None:
+        """Return the Slurm state in which the job ended, or None if it has not."""
         if not self._queue:
             return "COMPLETED" if self.handle.done() else None
         # A pre-empted job leaves a result too, although Slurm may yet requeue it.
         if self.handle.paths.result_pickle.exists() and self._folder.has_ended():
             return "COMPLETED"
-        return self._queue.end_of(self.handle.job_id)
+        return self._queue.final_state(self.handle.job_id)
 
     def is_running(self) -> bool:
+        """Return whether the job is queued or running, resubmitting it if Slurm stopped it."""
         if self._queue:
             self._queue.refresh()
-        if not (end := self.end()):
+        state = self.final_state()
+        if not state:
             return True
         if self._folder.has_ended():
             return False
         # Slurm's SIGTERM can reach the run, which saves and ends, before any requeue.
-        has_saved = self._stopped_at() not in (None, self._earlier_stop)
-        goes_on = end in _STOPPED_BY_SLURM or (has_saved and end != "CANCELLED")
-        if goes_on and self._attempts < _ATTEMPTS:
+        has_saved = self._interruption_time() not in (None, self._earlier_interruption)
+        can_continue = state in _STOPPED_BY_SLURM or (has_saved and state != "CANCELLED")
+        if can_continue and self._attempts < _MAX_ATTEMPTS:
             note(f"{self._folder.path.name} was stopped by Slurm, and is submitted again.")
             self._submit()
             return True
-        if end != "COMPLETED":  # or else the run has told its log why
+        if state != "COMPLETED":  # otherwise the run has logged its own error
             paths = self.handle.paths
             logs = [path for path in (paths.stderr, paths.stdout) if path.exists()]
             see = f" See {logs[0]}" if logs else ""
-            self._task.job.log(f"\nerror: Slurm's job {self.handle.job_id} ended as {end}.{see}")
+            self._task.job.log(f"\nerror: Slurm's job {self.handle.job_id} ended as {state}.{see}")
         return False

@@ -1,4 +1,4 @@
-"""A process that runs a study's trials one after another, as its starter sees it."""
+"""Starting, watching and stopping a worker process, which runs jobs one after another."""
 
 import json
 import math
@@ -14,21 +14,21 @@ from pathlib import Path
 import psutil
 
 from gptlab.support import format_duration, write_errors, write_record
-from gptlab_experiments.study.launch.job import LOG, NEW_ATTEMPT, Job
+from gptlab_experiments.study.launch.job import ATTEMPT_MARKER, LOG, Job
 from gptlab_experiments.study.plan import JOB
 
 CAN_FORK = sys.platform == "linux"
-"""Windows cannot, and on macOS it is unsafe. There each trial starts a process of its own."""
-PATIENCE = 90
-"""Seconds that a trial may write nothing, beyond five times what all of it should take."""
-_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-"""Variables that would make a run look for other ranks."""
-_MALLOC = (f"trim_threshold={2**28}", f"mmap_threshold={2**25}", "hugetlb=1")
+"""Windows cannot fork, and on macOS it is unsafe. There each job starts a process of its own."""
+HANG_SECONDS = 90
+"""A job has hung if it writes nothing for this long, plus five times its expected duration."""
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+"""Environment variables that would make a run look for other ranks."""
+_MALLOC_TUNABLES = (f"trim_threshold={2**28}", f"mmap_threshold={2**25}", "hugetlb=1")
 """Keep freed memory for the next step's activations, and in huge pages. It saves about 5%."""
 
 
 class Worker:
-    """`serve.py` is the other side. A process that has died is replaced for the next job."""
+    """The study's handle on a process that runs serve.py. One that has died is replaced."""
 
     def __init__(self, plugins: Sequence[Path], forks: bool = CAN_FORK) -> None:
         self._plugins, self._forks = plugins, forks
@@ -36,10 +36,12 @@ class Worker:
         self._replies: int | None = None
 
     def start(self, job: Job) -> None:
-        # Not an argument: a glob of thousands of files would pass the system's limit on those.
+        """Send `job` to the worker process, starting one if none is alive, and return at once."""
+        # The job goes in a file, since a glob of thousands of paths would be too long an argument.
         write_record(job.folder.path / JOB, job)
-        self._job, self._silence = job, _Silence(job)
-        job.log(NEW_ATTEMPT)
+        self._job = job
+        self._hang_detector = _HangDetector(job)
+        job.log(ATTEMPT_MARKER)
         if not self._process or self._process.poll() is not None:
             self.close()
             self._process = self._spawn()
@@ -48,14 +50,18 @@ class Worker:
             self._process.stdin.write(f"{json.dumps(str(job.folder.path))}\n".encode())
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
-        folder, theirs = self._job.folder.path, None
+        """Start the worker process, with a pipe for its jobs' exit statuses if it forks."""
+        folder = self._job.folder.path
+        write_end = None
         if self._forks:
-            self._replies, theirs = os.pipe()
+            self._replies, write_end = os.pipe()
             os.set_blocking(self._replies, False)
-        command = [sys.executable, "-P", "-m", f"{__package__}.serve", json.dumps(theirs)]
-        env = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS}
+        command = [sys.executable, "-P", "-m", f"{__package__}.serve", json.dumps(write_end)]
+        env = {name: value for name, value in os.environ.items() if name not in _TORCHRUN_VARIABLES}
         env |= {"PYTHONUTF8": "1", "OMP_NUM_THREADS": str(self._job.settings["threads"])}
-        env.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in _MALLOC))
+        env.setdefault(
+            "GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in _MALLOC_TUNABLES)
+        )
         with write_errors(folder), (folder / LOG).open("ab") as log:
             process = subprocess.Popen(
                 [*command, *map(str, self._plugins)],
@@ -63,46 +69,51 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs] if theirs else [],
+                pass_fds=[write_end] if write_end else [],
                 env=env,
             )
-        if theirs:
-            os.close(theirs)
+        if write_end:
+            os.close(write_end)
         return process
 
     def is_running(self) -> bool:
-        """Whether the job is. The first time that it is not, its log is told what ended it."""
+        """Return whether the current job still runs. If it crashed or hung, its log says so.
+
+        A job that has hung is killed.
+        """
         assert self._process
         status = self._process.poll()
         with suppress(BlockingIOError):
-            if self._replies and (reply := os.read(self._replies, 16)):
+            reply = os.read(self._replies, 16) if self._replies else b""
+            if reply:
                 status = int(reply)
-        if status is None and self._silence.is_too_long():
-            _kill(self._process)
+        if status is None and self._hang_detector.has_hung():
+            _kill_tree(self._process)
             self._process.wait()
-            self._explain(
-                f"It hung, and was killed after {format_duration(self._silence.seconds)} of "
-                "silence."
-            )
+            silence = format_duration(self._hang_detector.silent_seconds)
+            self._log_error(f"It hung, and was killed after {silence} without any output.")
             return False
         if status is not None and status < 0:
             hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
-            self._explain(
+            self._log_error(
                 f"Its process was killed by signal {-status} ({signal.strsignal(-status)}){hint}."
             )
         elif status not in (None, 0, 1):
-            shown = f"0x{status:X}" if status > 255 else status  # as Windows lists its crashes
-            self._explain(f"Its process exited with status {shown}.")
+            code = f"0x{status:X}" if status > 255 else status  # as Windows lists its crashes
+            self._log_error(f"Its process exited with status {code}.")
         return status is None
 
-    def _explain(self, reason: str) -> None:
+    def _log_error(self, reason: str) -> None:
+        """Append `reason` to the current job's log as an error."""
         self._job.log(f"\nerror: {reason}")
 
     def ask_to_stop(self) -> None:
+        """Close the worker's standard input, which makes its job save a checkpoint and exit."""
         if self._process and self._process.stdin:
             self._process.stdin.close()
 
     def close(self) -> None:
+        """Ask the worker to stop, give its job time to save, and then kill whatever is left."""
         if not self._process:
             return
         self.ask_to_stop()
@@ -111,36 +122,43 @@ class Worker:
             while self._process.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.02)  # not wait(), which a signal handler must not enter twice
         finally:
-            _kill(self._process)
+            _kill_tree(self._process)
             if self._replies:
                 os.close(self._replies)
                 self._replies = None
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """With whatever a plugin has started, and the Python that a Windows venv's launcher has."""
-    others = []
+def _kill_tree(process: "subprocess.Popen[bytes]") -> None:
+    """Kill `process` and all its descendants."""
+    # A plugin may have started some, and on Windows a venv's Python is the child of a launcher.
+    children = []
     with suppress(psutil.Error):
         if process.poll() is None:
-            others = psutil.Process(process.pid).children(recursive=True)
+            children = psutil.Process(process.pid).children(recursive=True)
     process.kill()
-    for other in others:
+    for child in children:
         with suppress(psutil.Error):
-            other.kill()
+            child.kill()
 
 
-class _Silence:
-    """For how long a job has written neither a metric nor a line of its log."""
+class _HangDetector:
+    """Measures for how long a job has written neither a metric nor a line of its log."""
 
     def __init__(self, job: Job) -> None:
         self._files = job.folder.metrics, job.folder.path / LOG
-        self._limit = math.inf if job.seconds is None else PATIENCE + 5 * job.seconds
-        self.seconds, self._written, self._asked = 0.0, 0, time.monotonic()
+        self._limit = math.inf if job.seconds is None else HANG_SECONDS + 5 * job.seconds
+        self.silent_seconds = 0.0
+        self._size = 0
+        self._last_check = time.monotonic()
 
-    def is_too_long(self) -> bool:
+    def has_hung(self) -> bool:
+        """Check the size of the job's files, and return whether it has been silent for too long."""
         now = time.monotonic()
-        written = sum(file.stat().st_size for file in self._files if file.exists())
-        # After a long gap between two looks, this process was suspended, and the job with it.
-        self.seconds = self.seconds + min(1, now - self._asked) if written == self._written else 0
-        self._written, self._asked = written, now
-        return self.seconds > self._limit
+        size = sum(file.stat().st_size for file in self._files if file.exists())
+        if size == self._size:
+            # A long gap between two checks means that this process was suspended, and the job too.
+            self.silent_seconds += min(1, now - self._last_check)
+        else:
+            self.silent_seconds = 0
+        self._size, self._last_check = size, now
+        return self.silent_seconds > self._limit

@@ -1,1 +1,1 @@
-"""An answer as tables, plots and a page, and on W&B."""
+"""A study's results as tables, plots and an HTML page, and on Weights & Biases (W&B)."""

@@ -1,4 +1,4 @@
-"""Where runs are compared: a W&B workspace, or its viewer in the terminal."""
+"""`run-exp dashboard`: a W&B workspace that compares runs, or W&B's viewer in the terminal."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from typing import Any
 
 from gptlab import GptlabError
 from gptlab.support import cache_dir, fingerprint, write_errors
+from gptlab_experiments.study.metrics import DEFAULT_METRIC
 from gptlab_experiments.study.report.wandb import CHARTS, TABLES
 
 VIEW = "gptlab"
@@ -25,34 +26,37 @@ SECTIONS = {
     "Cost": [("perf/tokens_per_second", "step"), ("perf/peak_memory_mb", "step")],
     "Experts": [("moe/balance_loss", "step"), ("moe/z_loss", "step")],
 }
-"""Line plots, each as (metric, axis)."""
+"""The line plots of each section, as (metric, x axis)."""
 PROBES = ("grad_norm", "update_ratio", "activation_rms", "attention_entropy")
 
 
 def build_workspace(entity: str, project: str) -> Any:
-    import wandb_workspaces.reports.v2.interface as panels
+    """Return gptlab's W&B workspace for a project, without saving it."""
     import wandb_workspaces.workspaces as ws
 
-    def line(metric: str, axis: str) -> Any:
-        return panels.LinePlot(
-            title=f"{metric} against {axis}",
-            x=axis,
-            y=[metric],
-            groupby_aggfunc="mean",
-            groupby_rangefunc="minmax",
-        )
-
-    bars: list[Any] = [
-        panels.BarPlot(title=m, metrics=[m]) for m in ("val_loss", "val_bpb", "active_params")
-    ]
     sections = [
-        ws.Section(name=name, panels=[line(*plot) for plot in plots], is_open=True)
-        for name, plots in SECTIONS.items()
+        ws.Section(name=name, panels=panels, is_open=True)
+        for name, panels in _build_panels().items()
     ]
-    probes: list[Any] = [
-        panels.LinePlot(title=f"{name} by layer", x="step", metric_regex=f"^probe/{name}/")
-        for name in PROBES
-    ]
+    return ws.Workspace(
+        entity=entity,
+        project=project,
+        name="gptlab: compare variants",
+        sections=sections,
+        auto_generate_panels=True,  # for plugins' metrics, whose names cannot be known
+        settings=ws.WorkspaceSettings(x_axis="step", max_runs=50),
+        # An arm's seeds are averaged. Learning-rate searches and other budgets are left out.
+        runset_settings=ws.RunsetSettings(
+            groupby=[ws.Config("curve")],
+            filters=[ws.Config("study_phase").isin(["main", "summary"])],
+        ),
+    )
+
+
+def _build_panels() -> dict[str, list[Any]]:
+    """Return the workspace's panels, by the name of their section."""
+    import wandb_workspaces.reports.v2.interface as panels
+
     verdicts: list[Any] = [
         panels.CustomChart(
             query={"summaryTable": {"tableKey": f"{key}_table"}},
@@ -63,37 +67,41 @@ def build_workspace(entity: str, project: str) -> Any:
         for key, chart in CHARTS.items()
     ]
     verdicts += [panels.WeavePanelSummaryTable(table_name=name) for name in TABLES]
-    sections.insert(0, ws.Section(name="Verdicts", panels=verdicts, is_open=True))
-    sections.append(ws.Section(name="Probes", panels=probes, is_open=True))
-    return ws.Workspace(
-        entity=entity,
-        project=project,
-        name="gptlab: compare variants",
-        sections=[*sections, ws.Section(name="Final", panels=bars, is_open=True)],
-        auto_generate_panels=True,  # for plugins' metrics, whose names cannot be known
-        settings=ws.WorkspaceSettings(x_axis="step", max_runs=50),
-        # Seeds of one arm on one text are averaged; rate searches and other budgets are left out.
-        runset_settings=ws.RunsetSettings(
-            groupby=[ws.Config("curve")],
-            filters=[ws.Config("study_phase").isin(["main", "summary"])],
-        ),
-    )
+    sections = {"Verdicts": verdicts}
+    for name, plots in SECTIONS.items():
+        sections[name] = [
+            panels.LinePlot(
+                title=f"{metric} against {axis}",
+                x=axis,
+                y=[metric],
+                groupby_aggfunc="mean",
+                groupby_rangefunc="minmax",
+            )
+            for metric, axis in plots
+        ]
+    sections["Probes"] = [
+        panels.LinePlot(title=f"{name} by layer", x="step", metric_regex=f"^probe/{name}/")
+        for name in PROBES
+    ]
+    final_keys = [*(metric.name for metric in DEFAULT_METRIC.reported), "active_params"]
+    sections["Final"] = [panels.BarPlot(title=key, metrics=[key]) for key in final_keys]
+    return sections
 
 
 def save_workspace(project: str) -> str:
-    """Create it, or replace the one that was saved before. Returns its link."""
+    """Save the workspace on W&B, replacing any that gptlab saved before, and return its URL."""
     import wandb
     import wandb_workspaces.workspaces as ws
 
     try:
         entity = os.environ.get("WANDB_ENTITY") or wandb.Api(timeout=10).default_entity
         workspace = build_workspace(str(entity), project)
-        # Saving without these makes another view each time, and the library has no other way in.
+        # Without these, each save makes another view. The library has no public way to set them.
         workspace._internal_name = f"nw-{VIEW}-v"
         try:
             workspace._internal_id = ws.Workspace.from_url(workspace.url)._internal_id
         except ValueError as error:
-            if "Workspace `" not in str(error):  # which only says that this is the first time
+            if "Workspace `" not in str(error):  # that error means there is no view yet
                 raise
         return str(workspace.save().url)
     except Exception as error:
@@ -103,8 +111,9 @@ def save_workspace(project: str) -> str:
         ) from error
 
 
-def gather_offline(root: Path) -> tuple[Path, int]:
-    """The viewer overlays the runs of one folder, and each of ours has its own."""
+def collect_offline_logs(root: Path) -> tuple[Path, int]:
+    """Copy the offline W&B logs under `root` into one folder, and return it and their count."""
+    # W&B's viewer overlays the runs of one folder, and each gptlab run has a folder of its own.
     logs = sorted(root.glob("**/wandb/*run-*/run-*.wandb"))
     if not logs:
         raise GptlabError(f"There are no W&B runs under {root}. Train one, or name their folder.")
@@ -118,6 +127,7 @@ def gather_offline(root: Path) -> tuple[Path, int]:
 
 
 def open_viewer(view: Path) -> int:
+    """Run W&B's terminal viewer on the folder `view`, and return its exit status."""
     return subprocess.run(
         [sys.executable, "-P", "-m", "wandb", "leet", str(view)], check=False
     ).returncode

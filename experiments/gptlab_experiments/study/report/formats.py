@@ -1,19 +1,19 @@
-"""The table for a paper or a spreadsheet. In each format, a name stays text."""
+"""A study's table as CSV, Markdown or LaTeX. Each escapes arms' names, so that they stay text."""
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gptlab.support import format_count, strip_control_characters
-from gptlab_experiments.study.arms import ArmTables
-from gptlab_experiments.study.report.rows import Row, arm_rows
-from gptlab_experiments.study.report.tables import headlines, protocol_line
-from gptlab_experiments.study.verdict.answer import Answer, Comparison
-from gptlab_experiments.study.verdict.multiplier import in_words
+from gptlab.support import strip_control_characters
+from gptlab_experiments.study.arms import Group
+from gptlab_experiments.study.report.rows import build_rows
+from gptlab_experiments.study.report.tables import protocol_sentence, trend_sentences
+from gptlab_experiments.study.results import Results
 
-_LATEX = str.maketrans(
+_LATEX_ESCAPES = str.maketrans(
     {mark: f"\\{mark}" for mark in "#$%&_{}"}
     # After a line's end, [ and * would be read as its arguments. The rest form ligatures.
     | {mark: f"{{{mark}}}" for mark in "[]*"}
@@ -23,114 +23,108 @@ _LATEX = str.maketrans(
 )
 
 
-class _Paper(NamedTuple):
+class _PaperTable(NamedTuple):
+    """The unescaped text of a table for a paper."""
+
     header: list[str]
     rows: list[list[str]]
-    names: int
-    """How many columns of words come before the numbers."""
+    num_text_columns: int
+    """How many left-aligned columns come before the numbers."""
     notes: list[str]
 
 
-def as_csv(answer: Answer, tables: ArmTables) -> str:
-    def cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        text = _one_line(value)
-        return f"'{text}" if text.startswith(tuple("=+-@＝＋－＠")) else text
-
-    rows, out = [*arm_rows(answer, tables)], io.StringIO()
+def format_csv(results: Results, groups: Sequence[Group]) -> str:
+    """Return CSV with a row for each arm, and every number in full."""
+    records = [row.values() for row in itertools.chain(*build_rows(results, groups))]
+    out = io.StringIO()
     # Text is always quoted, or a spreadsheet that splits at semicolons would find a formula in it.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([rows[0], *(map(cell, row.values()) for row in rows)])
+    writer.writerow(records[0].keys())
+    writer.writerows(map(_escape_csv, record.values()) for record in records)
     return out.getvalue()
 
 
-def as_markdown(answer: Answer, tables: ArmTables) -> str:
-    def text(cell: str) -> str:
-        # An interval's bracket is left bare, since some renderers take \[ for mathematics.
-        return re.sub(r"[\\`*_<>|&~$#]|\[(?![-+−…\d])|(?<=\])[(:]", r"\\\g<0>", _one_line(cell))
-
-    paper = _paper(answer, tables)
-    rule = ["---" if index < paper.names else "---:" for index in range(len(paper.header))]
-    lines = [f"| {' | '.join(map(text, row))} |" for row in (paper.header, rule, *paper.rows)]
-    return "\n".join([*lines, "", *(f"- {text(note)}" for note in paper.notes), ""])
-
-
-def as_latex(answer: Answer, tables: ArmTables) -> str:
-    """It needs no package."""
-
-    def text(cell: str) -> str:
-        return re.sub("-(?=-)", "-{}", _one_line(cell).translate(_LATEX))
-
-    paper = _paper(answer, tables)
-    header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (paper.header, *paper.rows))
-    columns = ("l" * paper.names).ljust(len(paper.header), "r")
-    table = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
-    notes = [rf"\par\noindent{{\footnotesize {text(note)}\par}}" for note in paper.notes]
-    return "\n".join([*table, r"\end{tabular}", *notes, ""])
+def format_markdown(results: Results, groups: Sequence[Group]) -> str:
+    """Return a Markdown table of the results, followed by a list of notes."""
+    table = _paper_table(results, groups)
+    rule = ["---" if i < table.num_text_columns else "---:" for i in range(len(table.header))]
+    rows = [table.header, rule, *table.rows]
+    lines = [f"| {' | '.join(map(_escape_markdown, row))} |" for row in rows]
+    notes = [f"- {_escape_markdown(note)}" for note in table.notes]
+    return "\n".join([*lines, "", *notes, ""])
 
 
-FORMATS: dict[str, Callable[[Answer, ArmTables], str]] = {
-    "md": as_markdown,
-    "csv": as_csv,
-    "latex": as_latex,
+def format_latex(results: Results, groups: Sequence[Group]) -> str:
+    """Return a LaTeX `tabular` of the results, followed by notes. It needs no package."""
+    table = _paper_table(results, groups)
+    header, *rows = (
+        " & ".join(map(_escape_latex, row)) + r" \\" for row in (table.header, *table.rows)
+    )
+    columns = ("l" * table.num_text_columns).ljust(len(table.header), "r")
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
+    notes = [rf"\par\noindent{{\footnotesize {_escape_latex(note)}\par}}" for note in table.notes]
+    return "\n".join([*lines, r"\end{tabular}", *notes, ""])
+
+
+FORMATS: dict[str, Callable[[Results, Sequence[Group]], str]] = {
+    "md": format_markdown,
+    "csv": format_csv,
+    "latex": format_latex,
 }
 
 
-def _one_line(text: str) -> str:
+def _escape_csv(value: Any) -> Any:
+    """Return a cell's value, with an apostrophe before text that a spreadsheet would evaluate."""
+    if not isinstance(value, str):
+        return value
+    text = _to_one_line(value)
+    return f"'{text}" if text.startswith(tuple("=+-@＝＋－＠")) else text
+
+
+def _escape_markdown(text: str) -> str:
+    """Return `text` on one line, with a backslash before each character that is markup."""
+    # A confidence interval's bracket is left bare, since some renderers take \[ for mathematics.
+    return re.sub(r"[\\`*_<>|&~$#]|\[(?![-+−…\d])|(?<=\])[(:]", r"\\\g<0>", _to_one_line(text))
+
+
+def _escape_latex(text: str) -> str:
+    """Return `text` on one line, written so that LaTeX prints every character as it is."""
+    return re.sub("-(?=-)", "-{}", _to_one_line(text).translate(_LATEX_ESCAPES))
+
+
+def _to_one_line(text: str) -> str:
+    """Return `text` with runs of whitespace as single spaces, and no control characters."""
     return strip_control_characters(" ".join(text.split()))
 
 
-def _paper(answer: Answer, tables: ArmTables) -> _Paper:
-    comparisons = iter(answer.comparisons)
-    rows = [
-        _cells(row, None if row["verdict"] == "control" else next(comparisons))
-        for row in arm_rows(answer, tables)
-    ]
-    header = [name for name in rows[0] if any(row[name] for row in rows)]
-    cells = [[row[name] for name in header] for row in rows]
-    return _Paper(header, cells, header.index("Verdict") + 1, [*_notes(answer)])
+def _paper_table(results: Results, groups: Sequence[Group]) -> _PaperTable:
+    """Return one table of all the groups' arms, without the columns that would be empty."""
+    cells = [row.paper_cells() for row in itertools.chain(*build_rows(results, groups))]
+    header = [name for name in cells[0] if any(row[name] for row in cells)]
+    rows = [[row[name] for name in header] for row in cells]
+    return _PaperTable(header, rows, header.index("Verdict") + 1, list(_notes(results)))
 
 
-def _cells(row: Row, judged: Comparison | None) -> dict[str, str]:
-    def signed(value: float) -> str:
-        return f"{value:+.4f}".replace("-", "−")
-
-    def with_deviation(key: str, write: Callable[[float], str]) -> str:
-        spread = "" if row[f"{key}_sd"] is None else f" ± {row[f'{key}_sd']:.4f}"
-        return "" if row[key] is None else write(row[key]) + spread
-
-    unit = " bpb" if row["metric"] == "val_bpb" and row["delta"] is not None else ""
-    worth = judged and judged.multiplier
-    return {
-        "At": row["at"],
-        "Arm": row["arm"],
-        "Verdict": row["verdict"] or "none",
-        "Loss ± sd": with_deviation("val_loss", "{:.4f}".format),
-        "Δ ± sd": with_deviation("delta", signed) + unit,
-        "95% interval": f"[{', '.join(map(signed, judged.ci))}]" if judged and judged.ci else "",
-        "Seeds": str(row["seeds"]),
-        "Params": format_count(row["params"]) if row["params"] else "",
-        "Token multiplier": in_words(worth.tokens) if worth else "",
-    }
-
-
-def _notes(answer: Answer) -> Iterator[str]:
-    yield from headlines(answer)
-    for pair in answer.interactions:
-        at = answer.tables[pair.table].title
-        yield f"At {at}, {pair.sentence}" if at else pair.sentence
+def _notes(results: Results) -> Iterator[str]:
+    """Yield the notes under a paper's table: trends, interactions, units, protocol and caveats."""
+    yield from trend_sentences(results)
+    for interaction in results.interactions:
+        title = results.tables[interaction.table].title
+        yield f"At {title}, {interaction.sentence}" if title else interaction.sentence
+    metric = results.tables[0].judged_by
     yield (
-        "Loss is in nats per token, and sd is the standard deviation over seeds. The intervals "
-        f"hold together. Within {answer.margin} of zero counts as equivalent."
+        f"{metric.label.capitalize()} is in {metric.unit}, and sd is the standard deviation over "
+        "seeds. The confidence intervals are corrected for the number of comparisons. A "
+        f"difference within {results.margin} of zero counts as equivalent."
     )
-    yield from filter(None, [protocol_line(answer)])
-    arms: dict[str, Sequence[str]] = {}
-    for row in answer.comparisons:
-        if row.verdict in (None, "diverged"):
-            yield row.sentence
-        for caveat in row.caveats:
-            arms[caveat] = [*arms.get(caveat, ()), row.label]
-    for caveat, names in arms.items():
-        which = "every arm" if len(names) == len(answer.comparisons) else "; ".join(names)
+    if protocol := protocol_sentence(results):
+        yield protocol
+    labels_by_caveat: dict[str, list[str]] = {}
+    for comparison in results.comparisons:
+        if comparison.verdict in (None, "diverged"):
+            yield comparison.sentence
+        for caveat in comparison.caveats:
+            labels_by_caveat.setdefault(caveat, []).append(comparison.label)
+    for caveat, labels in labels_by_caveat.items():
+        which = "every arm" if len(labels) == len(results.comparisons) else "; ".join(labels)
         yield f"For {which}: {caveat}."

@@ -1,103 +1,118 @@
-"""How a study was done, in enough words for a paper."""
+"""The method section of a study's report, in enough detail for a paper."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 
 from gptlab import Run
 from gptlab.config import MODEL_SLOTS, format_value
 from gptlab.support import format_count, short_list
-from gptlab_experiments.study.arms import ArmTables
-from gptlab_experiments.study.verdict.answer import StudyAnswer
+from gptlab_experiments.study.arms import Group
+from gptlab_experiments.study.results import StudyResults
 
 
-def method(answer: StudyAnswer, tables: ArmTables) -> Iterator[str]:
-    """Paragraphs."""
-    controls = [table[0] for table in tables if table[0].runs]
-    for describe in (_model, _text, _training):
-        titles: dict[str, list[str]] = {}
+def method_paragraphs(results: StudyResults, groups: Sequence[Group]) -> Iterator[str]:
+    """Yield paragraphs on the control's model, text and training, and then on the statistics."""
+    controls = [group[0] for group in groups if group[0].runs]
+    for describe in (_describe_model, _describe_text, _describe_training):
+        titles_by_text: dict[str, list[str]] = {}
         for control in controls:
-            titles.setdefault(describe(control.example), []).append(control.title)
-        for sentence, at in titles.items():
-            yield sentence if len(titles) == 1 else f"At {'; '.join(at)}: {sentence}"
-    seeds = sorted({seed for arm in itertools.chain(*tables) for seed in arm.runs})
-    which = f"Seeds run from {seeds[0]} to at most {seeds[-1]}. " if seeds else ""
+            titles_by_text.setdefault(describe(control.first_run), []).append(control.design.title)
+        for text, titles in titles_by_text.items():
+            yield text if len(titles_by_text) == 1 else f"At {'; '.join(titles)}: {text}"
+    seeds = sorted({seed for arm in itertools.chain(*groups) for seed in arm.runs})
+    seed_range = f"Seeds run from {seeds[0]} to at most {seeds[-1]}. " if seeds else ""
+    metric = results.tables[0].judged_by
     yield (
-        f"{which}Both runs of a pair are scored on the same validation text. Δ is the arm's "
-        "loss less the control's at the same seed. Intervals are paired t-intervals that hold "
-        "with 95% confidence over all rows together. An arm is equivalent when its interval lies "
-        f"within {answer.margin} nats per token of zero, and otherwise better or worse when it "
+        f"{seed_range}Both runs of a pair are scored on the same validation text. Δ is the arm's "
+        f"{metric.label} minus the control's at the same seed. The confidence intervals are paired "
+        "t-intervals, with a Bonferroni correction so that all the comparisons together have 95% "
+        "confidence. An arm is equivalent if its confidence interval lies within "
+        f"{results.margin} {metric.unit} of zero. Otherwise it is better or worse if that interval "
         "excludes zero."
     )
-    if answer.folds:
+    yield from _describe_options(results, metric.label)
+
+
+def _describe_options(results: StudyResults, score: str) -> Iterator[str]:
+    """Yield a paragraph on the statistics of each study flag in use. `score` names the metric."""
+    if folds := results.folds:
         yield (
-            f"The text is cut into {answer.folds} stretches, and the seeds take them in turn as "
-            "validation text, with the vocabulary learnt from the rest. Δ is averaged within each "
-            "fold. Folds share training text, so the interval has Nadeau and Bengio's correction: "
-            f"the variance of the mean is (1/{answer.folds} + 1/{answer.folds - 1}) times the "
-            "folds'."
+            f"The text is split into {folds} folds, and the seeds take them in turn as validation "
+            "text, with the vocabulary learnt from the rest. Δ is averaged within each fold. The "
+            "folds share training text, so the confidence interval has Nadeau and Bengio's "
+            f"correction: the variance of the mean is (1/{folds} + 1/{folds - 1}) times the "
+            "variance over folds."
         )
-    if answer.sequential:
+    if results.sequential:
         yield (
-            "Each row took seeds until it was decided. Its interval is widened to hold at every "
-            "number of seeds at once, so the stopping costs no confidence. A Δ that stopped its "
-            "row early tends to lie a little too far from zero. The control's loss is over all "
-            "its seeds, and each Δ over its row's."
+            "Each comparison ran more seeds until it was decided. Its confidence interval is "
+            "widened to hold at every number of seeds at once, so stopping early costs no "
+            "confidence. The Δ of a comparison that stopped early tends to lie a little too far "
+            f"from zero. The control's {score} is its mean over all its seeds, and each Δ is a "
+            "mean over the seeds of that comparison."
         )
-    if answer.tuning:
+    if results.tuning:
         yield (
-            "Each arm ran at every rate that its search could not rule out, and Δ compares their "
-            "best. Its interval allows for not knowing which rates are truly best."
+            "Each arm ran at every learning rate that its search could not rule out, and Δ "
+            "compares the best of each. The confidence interval allows for not knowing which "
+            "learning rates are truly the best."
         )
-    if answer.trends:
+    if results.trends:
         yield (
-            "A trend is the mean over seeds of the least-squares slope of Δ on the logarithm of "
-            "the control's FLOPs. It says nothing of models outside the ladder."
+            "A trend is the least-squares slope of Δ against the logarithm of the control's FLOPs, "
+            "averaged over seeds. It says nothing about widths outside the ladder."
         )
-    if answer.interactions:
-        yield "An interaction is, at each seed, both changes less each alone plus the control."
-    if any(table.budgets for table in answer.tables):
+    if results.interactions:
         yield (
-            "A multiplier is read, at each seed, from finished runs of the control with a quarter "
-            "to four times its steps, joined by a monotone cubic. Its interval is a t-interval of "
-            "the logarithms."
+            f"The interaction of A and B is {score}(A+B) − {score}(A) − {score}(B) + "
+            f"{score}(control), for each seed."
+        )
+    if any(group.budgets for group in results.tables):
+        yield (
+            "A multiplier is interpolated, for each seed, with a monotone cubic through finished "
+            "runs of the control that have a quarter to four times its steps. Its confidence "
+            "interval is a t-interval on the logarithms."
         )
 
 
-def _model(run: Run) -> str:
-    s, cost = run.settings, run.record.cost
-    parts = [f"{slot} {s[slot]}" for slot in (*MODEL_SLOTS, "qk_norm") if s.get(slot)]
-    start = " It starts from trained weights." if s["init_from"] else ""
+def _describe_model(run: Run) -> str:
+    """Return a paragraph on the shape, size and variants of the run's model."""
+    settings = run.settings
+    parts = [f"{slot} {settings[slot]}" for slot in (*MODEL_SLOTS, "qk_norm") if settings.get(slot)]
+    start = " It starts from trained weights." if settings["init_from"] else ""
     return (
-        f"The control has {s['layers']} layers, {s['heads']} heads, width {s['width']} and a "
-        f"context of {s['context']}, with {format_count(cost.params)} parameters. Its parts are: "
+        f"The control has {settings['layers']} layers, {settings['heads']} heads, width "
+        f"{settings['width']} and a context of {settings['context']}, with "
+        f"{format_count(run.record.cost.params)} parameters. Its parts are: "
         f"{', '.join(parts).replace('_', '-')}.{start}"
     )
 
 
-def _text(run: Run) -> str:
-    s, data = run.settings, run.record.data
-    names = short_list(
-        (PureWindowsPath(path).name for path in s["data"]), 3
-    )  # a report gets passed on
-    scored = min(data.val.tokens, s["eval_tokens"] or data.val.tokens)
+def _describe_text(run: Run) -> str:
+    """Return a paragraph on the run's corpus and vocabulary."""
+    settings, data = run.settings, run.record.data
+    # A report gets passed on, so it names the files without their folders.
+    names = short_list((PureWindowsPath(path).name for path in settings["data"]), 3)
+    val_tokens = min(data.val.tokens, settings["eval_tokens"] or data.val.tokens)
     return (
         f"The text is {names} (fingerprint {data.fingerprint}), in a vocabulary of "
-        f"{data.vocab_size:,} ({s['tokenizer'] or 'token files'}): "
-        f"{format_count(data.train.tokens)} "
-        f"tokens to train on, and {format_count(scored)} to validate."
+        f"{data.vocab_size:,} ({settings['tokenizer'] or 'token files'}): "
+        f"{format_count(data.train.tokens)} tokens for training, and {format_count(val_tokens)} "
+        "for validation."
     )
 
 
-def _training(run: Run) -> str:
-    s, done, versions = run.settings, run.outcome, run.record.versions
+def _describe_training(run: Run) -> str:
+    """Return a paragraph on the run's budget, optimizer, schedule and machine."""
+    settings, outcome, versions = run.settings, run.outcome, run.record.versions
+    sequences = settings["batch_size"] * settings["grad_accum"]
     return (
-        f"It trains for {run.record.steps:,} steps of {s['batch_size'] * s['grad_accum']} windows "
-        f"({format_count(done.tokens)} tokens, {done.epochs:.2g} epochs) with {s['optimizer']}, at "
-        "a peak "
-        f"rate of {format_value(s['lr'])} under the {s['schedule']} schedule, with a warm-up of "
-        f"{s['warmup']}, weight decay {format_value(s['weight_decay'])} and dropout "
-        f"{format_value(s['dropout'])}. "
-        f"It ran on {s['device'].partition(':')[0]} in {s['precision']}, with gptlab "
-        f"{versions['gptlab']} and torch {versions['torch']}."
+        f"The control trains for {run.record.steps:,} steps of {sequences} sequences "
+        f"({format_count(outcome.tokens)} tokens, {outcome.epochs:.2g} epochs) with "
+        f"{settings['optimizer']}, at a peak learning rate of {format_value(settings['lr'])} under "
+        f"the {settings['schedule']} schedule, with a warm-up of {settings['warmup']}, weight "
+        f"decay {format_value(settings['weight_decay'])} and dropout "
+        f"{format_value(settings['dropout'])}. It ran on {settings['device'].partition(':')[0]} in "
+        f"{settings['precision']}, with gptlab {versions['gptlab']} and torch {versions['torch']}."
     )

@@ -1,33 +1,99 @@
-"""A study's report: one HTML file that needs nothing else, and its plots as PNG beside it."""
+"""A study's report: one self-contained HTML file, and its plots as image files beside it."""
 
 import base64
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jinja2
 
 from gptlab.support import atomic_write
-from gptlab_experiments.study.arms import ArmTables
+from gptlab_experiments.study.arms import Group
 from gptlab_experiments.study.plan import REPORT
-from gptlab_experiments.study.report import tables as text
-from gptlab_experiments.study.report.figures import write_figures
-from gptlab_experiments.study.report.method import method
-from gptlab_experiments.study.verdict.answer import StudyAnswer
+from gptlab_experiments.study.report.method import method_paragraphs
+from gptlab_experiments.study.report.tables import protocol_sentence, text_tables, trend_sentences
+from gptlab_experiments.study.results import EvalResults, StudyResults
+from gptlab_experiments.study.verdict.curves import delta_curves
 
 
-def write_report(folder: Path, answer: StudyAnswer, tables: ArmTables) -> None:
-    pictures = [
+def write_report(folder: Path, results: StudyResults, groups: Sequence[Group]) -> None:
+    """Write report.html and the plots into the study's `folder`."""
+    plots = [
         (caption, base64.b64encode(path.read_bytes()).decode())
-        for caption, path in write_figures(folder, "png", answer, tables, is_own=True)
+        for caption, path in write_plots(folder, "png", results, groups, remove_outdated=True)
     ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     page = environment.get_template("report.html").render(
-        answer=answer,
-        protocol=text.protocol_line(answer),
-        headlines=text.headlines(answer),
-        tables=text.text_tables(answer),
-        header=[*text.HEADER, *text.COST_HEADER],
-        pictures=pictures,
-        method=method(answer, tables),
+        results=results,
+        protocol=protocol_sentence(results),
+        trends=trend_sentences(results),
+        tables=text_tables(results),
+        plots=plots,
+        method=method_paragraphs(results, groups),
     )
     with atomic_write(folder / REPORT) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
+
+
+def write_plots(
+    folder: Path,
+    extension: str,
+    results: StudyResults,
+    groups: Sequence[Group],
+    remove_outdated: bool = False,
+) -> list[tuple[str, Path]]:
+    """Save each plot that applies to the study in `folder`, and return their captions and paths.
+
+    With `remove_outdated`, the file of a plot that no longer applies is deleted.
+    """
+    # matplotlib is slow to import.
+    from gptlab_experiments.study.report import delta_plots, run_plots, style
+
+    colours, curves = run_plots.arm_colours(groups), delta_curves(results, groups)
+    varied = results.varied[0] if results.varied else None
+    figures = {
+        "delta": (
+            "Difference from the control, over training",
+            delta_plots.plot_over_training(curves, colours),
+        ),
+        "intervals": (
+            "Final differences, with their confidence intervals",
+            delta_plots.plot_intervals(results.comparisons, results.metrics, colours),
+        ),
+        "trends": ("Difference against compute", delta_plots.plot_trends(results, colours)),
+        "vary": (
+            f"Difference against {varied}",
+            delta_plots.plot_against_setting(results, varied, colours) if varied else None,
+        ),
+        "interactions": (
+            "Interactions",
+            delta_plots.plot_intervals(results.interactions, results.metrics, colours),
+        ),
+        "multipliers": (
+            "What the control needs to match each arm",
+            delta_plots.plot_multipliers(results.comparisons, colours),
+        ),
+        "cost": ("Difference against cost", delta_plots.plot_against_cost(results, colours)),
+        "curves": ("Learning curves: mean and range over seeds", run_plots.plot_curves(groups)),
+        "metrics": ("Other logged metrics", run_plots.plot_other_metrics(groups)),
+        "tuning": ("Learning-rate search", run_plots.plot_lr_searches(results.tuning, groups)),
+        "experts": (
+            "Expert load at the first seed's last step",
+            run_plots.plot_expert_load(groups),
+        ),
+    }
+    written = []
+    for name, (caption, figure) in figures.items():
+        path = folder / f"{name}.{extension}"
+        if figure:
+            style.save(figure, path)
+            written.append((caption, path))
+        elif remove_outdated:
+            path.unlink(missing_ok=True)
+    return written
+
+
+def write_position_plot(path: Path, results: EvalResults, names: Iterable[str]) -> None:
+    """Save the plot of loss by position. The order of the arms' `names` decides their colours."""
+    from gptlab_experiments.study.report import delta_plots, style
+
+    style.save(delta_plots.plot_by_position(results, style.assign_colours(names)), path)

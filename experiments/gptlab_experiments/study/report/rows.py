@@ -1,75 +1,215 @@
-"""A study as flat rows, for a data frame or a spreadsheet."""
+"""One row for each arm, from which every table is made: terminal, HTML, paper, CSV and W&B."""
 
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from gptlab_experiments.study.arms import ArmTables, pairs
-from gptlab_experiments.study.verdict.answer import COSTS, Answer
+from gptlab.support import format_bytes, format_count
+from gptlab_experiments.study.arms import ArmResults, Group, format_settings
+from gptlab_experiments.study.results import (
+    COSTS,
+    ArmSummary,
+    Comparison,
+    Estimate,
+    GroupSummary,
+    Results,
+)
 from gptlab_experiments.study.verdict.curves import delta_curves
-from gptlab_experiments.study.verdict.multiplier import in_words
+from gptlab_experiments.study.verdict.multiplier import format_ratio
 
-Row = dict[str, Any]
-_SIZES = "params", "active_params", "flops_per_token", "tokens", "train_seconds"
+Record = dict[str, Any]
+"""One row of a data frame, by column name."""
+CI_COLUMN = "95% confidence interval"
+_SIZE_KEYS = "params", "active_params", "flops_per_token", "tokens", "train_seconds"
 
 
-def study_rows(answer: Answer, tables: ArmTables) -> dict[str, list[Row]]:
-    judged = (row for row in arm_rows(answer, tables) if row["verdict"] != "control")
+@dataclass(frozen=True)
+class ArmRow:
+    """One arm's row in a table of results. Each method returns it by column name."""
+
+    group: GroupSummary
+    arm: ArmSummary
+    comparison: Comparison | None
+    """None for the control."""
+    score_stds: Mapping[str, float | None]
+    """By metric name, the standard deviation of the arm's scores over seeds, if that is known."""
+
+    @property
+    def seeds(self) -> int:
+        """The seeds that the arm shares with its control, or all of the control's own."""
+        return self.comparison.seeds if self.comparison else len(self.arm.runs)
+
+    @property
+    def verdict(self) -> str | None:
+        """The arm's verdict, or "control" for the control, or None if it is withheld."""
+        return self.comparison.verdict if self.comparison else "control"
+
+    def values(self) -> Record:
+        """Return the row's unrounded values, with nothing nested, for CSV and pandas."""
+        comparison = self.comparison
+        values: Record = {"at": self.group.title, "arm": self.arm.name, "seeds": self.seeds}
+        for metric in self.group.judged_by.reported:
+            values[metric.name] = self.arm.mean_score(metric)
+            values[f"{metric.name}_sd"] = self.score_stds.get(metric.name)
+        values["metric"] = comparison.metric if comparison else None
+        values["delta"] = comparison.delta if comparison else None
+        values["delta_sd"] = _std(comparison.deltas) if comparison else None
+        values |= _limits("ci", comparison.ci if comparison else None)
+        values["verdict"] = self.verdict
+        if self.group.budgets:
+            values |= self._multiplier_values()
+        values |= {key: getattr(self.arm, key) for key in _SIZE_KEYS}
+        values["caveats"] = "; ".join(comparison.caveats) if comparison else ""
+        return values
+
+    def verdict_cells(self) -> dict[str, str]:
+        """Return the arm's name, scores and verdict as text, for the terminal, HTML and W&B."""
+        values = self.values()
+        cells = {"arm": self.arm.name}
+        for metric in self.group.judged_by.reported:
+            cells[metric.label] = _cell(values[metric.name], "{:.4f}".format)
+        return cells | {
+            "Δ": _cell(values["delta"], "{:+.4f}".format) + self._delta_unit(),
+            CI_COLUMN: self._ci_cell("{:+.4f}".format),
+            "verdict": self.verdict or "none",
+            "seeds": str(self.seeds),
+        }
+
+    def cost_cells(self) -> dict[str, str]:
+        """Return the arm's size, speed and memory as text, for the terminal, HTML and W&B."""
+        arm = self.arm
+        return {
+            "params": _cell(arm.params, format_count),
+            "active": _cell(arm.active_params, format_count),
+            "FLOPs/token": _cell(arm.flops_per_token, format_count),
+            "tokens/s": _cell(arm.tokens_per_second, format_count),
+            "memory": _cell(arm.peak_memory_mb, lambda mb: format_bytes(mb * 1e6)),
+            "KV/token": _cell(arm.kv_bytes_per_token, format_bytes),
+        }
+
+    def paper_cells(self) -> dict[str, str]:
+        """Return the row as text with standard deviations, for Markdown and LaTeX."""
+        values, metric = self.values(), self.group.judged_by
+
+        def with_std(key: str, format_number: Callable[[float], str]) -> str:
+            """Return the value of `key` as "MEAN ± SD", leaving out whatever is unknown."""
+            std = _cell(values[f"{key}_sd"], " ± {:.4f}".format)
+            return _cell(values[key], lambda mean: format_number(mean) + std)
+
+        multiplier = self.comparison.multiplier if self.comparison else None
+        return {
+            "At": self.group.title,
+            "Arm": self.arm.name,
+            "Verdict": self.verdict or "none",
+            f"{metric.label.capitalize()} ± sd": with_std(metric.name, "{:.4f}".format),
+            "Δ ± sd": with_std("delta", _format_signed) + self._delta_unit(),
+            CI_COLUMN: self._ci_cell(_format_signed),
+            "Seeds": str(self.seeds),
+            "Params": _cell(self.arm.params, format_count),
+            "Token multiplier": format_ratio(multiplier.tokens) if multiplier else "",
+        }
+
+    def _multiplier_values(self) -> Record:
+        """Return the columns of --multiplier, which are all None if the arm has no multiplier."""
+        multiplier = self.comparison.multiplier if self.comparison else None
+        values: Record = {}
+        for key in COSTS:
+            name = f"multiplier_{key}"
+            ratio = multiplier.ratios()[key] if multiplier else None
+            values[name] = ratio.value if ratio else None
+            values |= _limits(name, ratio.ci if ratio else None)
+            values[f"{name}_bound"] = format_ratio(ratio) if ratio and ratio.side else None
+        return values
+
+    def _ci_cell(self, format_number: Callable[[float], str]) -> str:
+        """Return the confidence interval on Δ as "[LOW, HIGH]", or "" if there is none."""
+        if not (self.comparison and self.comparison.ci):
+            return ""
+        low, high = self.comparison.ci
+        return f"[{format_number(low)}, {format_number(high)}]"
+
+    def _delta_unit(self) -> str:
+        """Return a suffix that names Δ's metric, or "" if that is the group's own metric."""
+        metric, comparison = self.group.judged_by, self.comparison
+        if comparison and comparison.delta is not None and comparison.metric != metric.name:
+            return f" {metric.across_tokenizers.label}"
+        return ""
+
+
+def build_rows(results: Results, groups: Sequence[Group] = ()) -> list[list[ArmRow]]:
+    """Return the rows of each group, with the control's first.
+
+    Without `groups`, which hold the runs, the scores have no standard deviations.
+    """
+    rows = []
+    for index, summary in enumerate(results.tables):
+        comparisons = [None, *(each for each in results.comparisons if each.table == index)]
+        stds = [_score_stds(arm) for arm in groups[index]] if groups else [{}] * len(comparisons)
+        columns = zip(summary.arms, comparisons, stds, strict=True)
+        rows.append([ArmRow(summary, arm, comparison, std) for arm, comparison, std in columns])
+    return rows
+
+
+def study_records(results: Results, groups: Sequence[Group]) -> dict[str, list[Record]]:
+    """Return what `load_study` returns: lists of records, each of which makes a data frame."""
+    rows = itertools.chain(*build_rows(results, groups))
     return {
         "comparisons": [
-            flat | _flat(row) for row, flat in zip(answer.comparisons, judged, strict=True)
+            row.values() | _to_record(row.comparison) for row in rows if row.comparison
         ],
         "curves": [
-            {"arm": arm.name, "at": arm.title, "seed": seed} | logged
-            for arm in itertools.chain(*tables)
+            {"arm": arm.name, "at": arm.design.title, "seed": seed} | logged
+            for arm in itertools.chain(*groups)
             for seed, run in arm.runs.items()
             for logged in run.metrics
         ],
         "delta_curves": [
-            {"arm": row.arm, "at": pairs(row.vary), "metric": metric}
-            | dict(zip(("tokens", "delta", "low", "high"), point, strict=True))
-            for row, metric, band, _ in delta_curves(answer, tables)
-            for point in band.points()
+            {
+                "arm": curve.comparison.arm,
+                "at": format_settings(curve.comparison.vary),
+                "metric": curve.key,
+                "tokens": tokens,
+                "delta": delta,
+                "low": low,
+                "high": high,
+            }
+            for curve in delta_curves(results, groups)
+            for tokens, delta, low, high in curve.band.points()
         ],
-        "trends": [*map(_flat, answer.trends)],
-        "interactions": [*map(_flat, answer.interactions)],
+        "trends": [_to_record(trend) for trend in results.trends],
+        "interactions": [_to_record(interaction) for interaction in results.interactions],
     }
 
 
-def arm_rows(answer: Answer, tables: ArmTables) -> Iterator[Row]:
-    """One for each arm, the controls too, with nothing nested."""
-    comparisons = iter(answer.comparisons)
-    has_multipliers = any(table.budgets for table in answer.tables)
-    for table, arms in zip(answer.tables, tables, strict=True):
-        for summary, arm in zip(table.arms, arms, strict=True):
-            row = None if arm is arms[0] else next(comparisons)
-            flat: Row = {"at": table.title, "arm": arm.name}
-            flat["seeds"] = row.seeds if row else len(arm.runs)
-            for key in ("val_loss", "val_bpb"):
-                scores = [getattr(r.outcome, key) for r in arm.runs.values() if not r.has_diverged]
-                flat |= {key: getattr(summary, key), f"{key}_sd": _deviation(scores)}
-            flat |= {"metric": row and row.metric, "delta": row and row.delta}
-            flat |= {"delta_sd": row and _deviation(row.deltas), **_ends("ci", row and row.ci)}
-            flat["verdict"] = row.verdict if row else "control"
-            for key in COSTS if has_multipliers else ():
-                ratio = row and row.multiplier and row.multiplier.ratios()[key]
-                name = f"multiplier_{key}"
-                flat |= {name: ratio and ratio.value, **_ends(name, ratio and ratio.ci)}
-                flat[f"{name}_bound"] = in_words(ratio) if ratio and ratio.side else None
-            flat |= {key: getattr(summary, key) for key in _SIZES}
-            yield flat | {"caveats": "; ".join(row.caveats if row else ())}
+def _to_record(estimate: Estimate) -> Record:
+    """Return the estimate's fields, with its confidence interval also as ci_low and ci_high."""
+    return dataclasses.asdict(estimate) | _limits("ci", estimate.ci)
 
 
-def _flat(record: Any) -> Row:
-    return dataclasses.asdict(record) | _ends("ci", record.ci)
-
-
-def _ends(name: str, ci: Any) -> Row:
+def _limits(name: str, ci: tuple[float | None, float | None] | None) -> Record:
+    """Return a confidence interval as the two columns NAME_low and NAME_high."""
     low, high = ci or (None, None)
     return {f"{name}_low": low, f"{name}_high": high}
 
 
-def _deviation(values: Sequence[Any]) -> float | None:
+def _score_stds(arm: ArmResults) -> dict[str, float | None]:
+    """Return, by metric name, the standard deviation of the arm's scores over seeds."""
+    return {metric.name: _std(arm.scores(metric)) for metric in arm.metric.reported}
+
+
+def _std(values: Sequence[Any]) -> float | None:
+    """Return the sample standard deviation, or None for under two values or a missing one."""
     return statistics.stdev(values) if len(values) > 1 and None not in values else None
+
+
+def _cell(value: float | None, format_number: Callable[[float], str]) -> str:
+    """Return `value` as the text of a table's cell, which is empty for None."""
+    return "" if value is None else format_number(value)
+
+
+def _format_signed(value: float) -> str:
+    """Return `value` with four decimals and a plus sign or a typographic minus sign."""
+    return f"{value:+.4f}".replace("-", "−")

@@ -1,165 +1,217 @@
-"""Pictures of what the runs logged."""
+"""Plots of what the runs logged: learning curves, probes, learning-rate searches and expert load.
+
+A function returns None if the study has nothing for its plot to show.
+"""
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gptlab_experiments.study.arms import Arm, ArmTables
+from gptlab_experiments.study.arms import ArmResults, Group
+from gptlab_experiments.study.metrics import logged_rows
 from gptlab_experiments.study.report.style import (
     Colours,
-    colours_of,
-    in_thousands,
-    legend,
-    panels,
-    short,
-    styled,
+    add_legend,
+    assign_colours,
+    make_panels,
+    shorten,
+    use_si_prefixes,
+    with_style,
 )
+from gptlab_experiments.study.results import COSTS, Tuning
 from gptlab_experiments.study.verdict import fairness
-from gptlab_experiments.study.verdict.answer import COSTS, UNITS, Tuning
-from gptlab_experiments.study.verdict.curves import by_seed, metrics_of, split_for
+from gptlab_experiments.study.verdict.curves import choose_curve_key, curves_by_seed
 from gptlab_experiments.study.verdict.statistics import Array
 
-_AXES = COSTS | {"seconds": "training seconds"}
-_MOST_PANELS = 36
+_X_LABELS = COSTS | {"seconds": "training seconds"}
+_MAX_PANELS = 36
 _SHOWN_ELSEWHERE = (
     r"(train|val)/(loss|eval_loss|perplexity|bpb|lr)|perf/(tokens_per_second|peak_memory_mb)"
+    r"|.*/load/layer_\d+/\d+|step|tokens|flops|seconds|epoch"
 )
-_SHOWN_ELSEWHERE += r"|.*/load/layer_\d+/\d+|step|tokens|flops|seconds|epoch"
-_BY_PART = r"(probe/\w+|.*?(?=/layer_\d|/\d+$)|.*)/?(.*)"
-"""A metric, and the layer or the part that it is of."""
+_NAME_AND_PART = r"(probe/\w+|.*?(?=/layer_\d|/\d+$)|.*)/?(.*)"
+"""Splits a logged key into a metric's name and the layer or part that it was measured on."""
 
 
-def colours_for(tables: ArmTables) -> Colours:
-    return colours_of(arm.name for arm in itertools.chain(*tables))
+class _MetricPanel(NamedTuple):
+    """One panel of `plot_other_metrics`."""
+
+    group: Group
+    name: str
+    parts: Mapping[str, str]
+    """For each key that the metric is logged under, the layer or part that it was measured on."""
+    is_by_part: bool
+    """Whether the x axis is the parts, rather than tokens."""
 
 
-@styled
-def loss_curves(tables: ArmTables) -> Figure:
-    figure, grid = panels(3 * len(tables), 3, 3.7, 3)
-    colours, lines = colours_for(tables), {}
-    for table, row in zip(tables, grid.reshape(-1, 3), strict=True):
-        arms = [arm for arm in table if arm.runs and not arm.example.has_diverged]
-        one_tokenizer = all(fairness.same_tokenizer(arms[0].example, a.example) for a in arms)
-        split = split_for(arms)
-        y = f"{split}/loss" if one_tokenizer else f"{split}/bpb"
-        for axes, (x, name) in zip(row, _AXES.items(), strict=True):
-            for arm in table:
-                if found := by_seed(arm, x, y):
-                    (xs, ys), colour = found, colours[arm.name]
+def arm_colours(groups: Sequence[Group]) -> Colours:
+    """Return each arm's colour, which is the same in every plot of the study."""
+    return assign_colours(arm.name for arm in itertools.chain(*groups))
+
+
+@with_style
+def plot_curves(groups: Sequence[Group]) -> Figure:
+    """Plot each arm's score against tokens, FLOPs and seconds, with its range over seeds."""
+    figure, grid = make_panels(3 * len(groups), 3, 3.7, 3)
+    colours, lines = arm_colours(groups), {}
+    for group, panels in zip(groups, grid.reshape(-1, 3), strict=True):
+        control = group[0]
+        trained = [arm for arm in group if arm.runs and not arm.first_run.has_diverged]
+        metric = control.metric
+        if not all(fairness.same_tokenizer(trained[0].first_run, a.first_run) for a in trained):
+            metric = metric.across_tokenizers
+        y_key = choose_curve_key(metric, trained)
+        for axes, (x_key, x_label) in zip(panels, _X_LABELS.items(), strict=True):
+            for arm in group:
+                if curves := curves_by_seed(arm, x_key, y_key):
+                    xs, ys = curves
+                    colour = colours[arm.name]
                     (lines[arm.name],) = axes.plot(xs, ys.mean(0), ".-", color=colour, lw=1, ms=2)
                     axes.fill_between(xs, ys.min(0), ys.max(0), color=colour, alpha=0.12, lw=0)
-            axes.set_xlabel(name)
-            if x != "seconds":
-                in_thousands(axes)
-        unit = UNITS["val_loss" if one_tokenizer else "val_bpb"]
-        row[0].set_ylabel(f"{'validation' if split == 'val' else 'training'} loss, {unit}")
-        row[0].set_title(short(table[0].title))
-    legend(figure, lines)
+            axes.set_xlabel(x_label)
+            if x_key != "seconds":
+                use_si_prefixes(axes)
+        split = "validation" if y_key == metric.val_key else "training"
+        panels[0].set_ylabel(f"{split} {control.metric.label}, {metric.unit}")
+        panels[0].set_title(shorten(control.design.title))
+    add_legend(figure, lines)
     return figure
 
 
-@styled
-def other_metrics(tables: ArmTables) -> Figure | None:
-    """Probes and plugins' metrics: each over training, and by layer."""
-    views = [
-        (table, metric, parts, is_by_part)
-        for table in tables
-        for metric, parts in _metrics_of(table).items()
-        for is_by_part in (False, True)[: len(parts)]
-    ][:_MOST_PANELS]
-    if not views:
+@with_style
+def plot_other_metrics(groups: Sequence[Group]) -> Figure | None:
+    """Plot the probes and plugins' metrics over training, and by layer if they have several."""
+    panels = []
+    for group in groups:
+        for name, parts in _other_metrics(group).items():
+            panels.append(_MetricPanel(group, name, parts, is_by_part=False))
+            if len(parts) > 1:
+                panels.append(_MetricPanel(group, name, parts, is_by_part=True))
+    panels = panels[:_MAX_PANELS]
+    if not panels:
         return None
-    figure, grid = panels(len(views), 3, max(3.7, 7 / len(views)), 2.7)
-    colours, lines = colours_for(tables), {}
-    for axes, (table, metric, parts, is_by_part) in zip(grid, views, strict=True):
-        arms = {arm: own for arm in table if (own := _by_part(arm, parts))}
-        # A mean over other parts would be no comparison.
-        common = set(parts).intersection(*arms.values()) or parts
-        for arm, own in arms.items():
-            style = {"color": colours[arm.name], "lw": 2 if arm is table[0] else 1.1}
-            if is_by_part:
-                means = [own[part][1].mean() if part in own else np.nan for part in parts]
-                (lines[arm.name],) = axes.plot(means, "o-", ms=4, **style)
-            else:
-                tokens = max((xs for xs, _ in own.values()), key=len)
-                curves = [np.interp(tokens, *own[part]) for part in own if part in common]
-                (lines[arm.name],) = axes.plot(tokens, np.mean(curves, 0), ".-", ms=2, **style)
-        axes.set_title(short(f"{metric} {table[0].title}", 44))
-        if is_by_part:
-            names = [short(parts[part].removeprefix("layer_"), 20) for part in parts]
-            axes.set_xticks(range(len(names)), names, rotation=45 * (max(map(len, names)) > 3))
-            axes.set_xlabel("layer or part; the mean over training")
+    figure, grid = make_panels(len(panels), 3, max(3.7, 7 / len(panels)), 2.7)
+    colours = arm_colours(groups)
+    lines: dict[str, Any] = {}
+    for axes, panel in zip(grid, panels, strict=True):
+        lines |= _draw_metric(axes, panel, colours)
+    add_legend(figure, lines)
+    return figure
+
+
+def _draw_metric(axes: Axes, panel: _MetricPanel, colours: Colours) -> dict[str, Any]:
+    """Draw one logged metric for each arm of a group, and return the lines by the arms' names."""
+    parts, control = panel.parts, panel.group[0]
+    curves_by_arm = {arm: _mean_curves(arm, parts) for arm in panel.group}
+    curves_by_arm = {arm: curves for arm, curves in curves_by_arm.items() if curves}
+    # Means over different parts would not be comparable.
+    common_keys = set(parts).intersection(*curves_by_arm.values()) or parts
+    lines = {}
+    for arm, curves in curves_by_arm.items():
+        style = {"color": colours[arm.name], "lw": 2 if arm is control else 1.1}
+        if panel.is_by_part:
+            means = [curves[key][1].mean() if key in curves else np.nan for key in parts]
+            (lines[arm.name],) = axes.plot(means, "o-", ms=4, **style)
         else:
-            axes.set_xlabel("tokens" if len(parts) == 1 else "tokens; the mean over its parts")
-            in_thousands(axes)
-    legend(figure, lines)
-    return figure
+            tokens = max((xs for xs, _ in curves.values()), key=len)
+            resampled = [np.interp(tokens, *curves[key]) for key in curves if key in common_keys]
+            (lines[arm.name],) = axes.plot(tokens, np.mean(resampled, 0), ".-", ms=2, **style)
+    axes.set_title(shorten(f"{panel.name} {control.design.title}", 44))
+    if panel.is_by_part:
+        labels = [shorten(part.removeprefix("layer_"), 20) for part in parts.values()]
+        rotation = 45 if max(map(len, labels)) > 3 else 0
+        axes.set_xticks(range(len(labels)), labels, rotation=rotation)
+        axes.set_xlabel("layer or part; the mean over training")
+    else:
+        axes.set_xlabel("tokens" if len(parts) == 1 else "tokens; the mean over layers or parts")
+        use_si_prefixes(axes)
+    return lines
 
 
-def _by_part(arm: Arm, keys: Iterable[str]) -> dict[str, tuple[Array, Array]]:
-    """Tokens, and the mean over seeds, for each key that it logged."""
-    logged = {key: by_seed(arm, "tokens", key) for key in keys}
-    return {key: (found[0], found[1].mean(0)) for key, found in logged.items() if found}
+def _mean_curves(arm: ArmResults, keys: Iterable[str]) -> dict[str, tuple[Array, Array]]:
+    """Return (tokens, mean over seeds) for each of `keys` that the arm logged."""
+    means = {}
+    for key in keys:
+        if curves := curves_by_seed(arm, "tokens", key):
+            tokens, by_seed = curves
+            means[key] = tokens, by_seed.mean(0)
+    return means
 
 
-def _metrics_of(table: Sequence[Arm]) -> dict[str, dict[str, str]]:
-    """For each metric, the keys that it is logged under, and the part that each is of."""
-    found: dict[str, dict[str, str]] = {}
-    for key in (key for arm in table if arm.runs for row in metrics_of(arm.example) for key in row):
-        if not re.fullmatch(_SHOWN_ELSEWHERE, key) and (match := re.match(_BY_PART, key)):
-            found.setdefault(match[1], {})[key] = match[2]
-    return found
+def _other_metrics(group: Group) -> dict[str, dict[str, str]]:
+    """Return the metrics that no other plot shows, as {name: {logged key: layer or part}}."""
+    rows = [row for arm in group if arm.runs for row in logged_rows(arm.first_run)]
+    metrics: dict[str, dict[str, str]] = {}
+    for key in dict.fromkeys(itertools.chain(*rows)):
+        match = re.match(_NAME_AND_PART, key)
+        if match and not re.fullmatch(_SHOWN_ELSEWHERE, key) and key != group[0].metric.val_key:
+            metrics.setdefault(match[1], {})[key] = match[2]
+    return metrics
 
 
-@styled
-def tuning_curves(searches: Sequence[Tuning], tables: ArmTables) -> Figure | None:
-    by_arm = {search.arm: search for search in searches}
-    if not by_arm:
+@with_style
+def plot_lr_searches(searches: Sequence[Tuning], groups: Sequence[Group]) -> Figure | None:
+    """Plot each arm's score against the learning rates of its search, and mark the chosen one."""
+    if not searches:
         return None
-    figure, grid = panels(len(tables), 3, max(3.7, 7 / len(tables)), 3.4)
-    colours, lines = colours_for(tables), {}
-    for axes, table in zip(grid, tables, strict=True):
-        rates: set[float] = set()
-        for arm in (arm for arm in table if arm.label in by_arm):
-            search, colour = by_arm[arm.label], colours[arm.name]
-            xs, ys = np.array(search.points, float).T
-            ys[~np.isfinite(ys)] = np.nan
-            rates |= set(xs)
-            (lines[arm.name],) = axes.plot(xs, ys, ".-", color=colour)
-            axes.plot(xs[xs == search.lr], ys[xs == search.lr], "*", color=colour, markersize=12)
+    by_label = {search.arm: search for search in searches}
+    figure, grid = make_panels(len(groups), 3, max(3.7, 7 / len(groups)), 3.4)
+    colours, lines = arm_colours(groups), {}
+    for axes, group in zip(grid, groups, strict=True):
+        lrs: set[float] = set()
+        for arm in group:
+            if search := by_label.get(arm.design.label):
+                xs, ys = np.array(search.points, float).T
+                ys[~np.isfinite(ys)] = np.nan
+                lrs |= set(xs)
+                colour, is_chosen = colours[arm.name], xs == search.lr
+                (lines[arm.name],) = axes.plot(xs, ys, ".-", color=colour)
+                axes.plot(xs[is_chosen], ys[is_chosen], "*", color=colour, markersize=12)
         axes.set_xscale("log", base=2)
-        axes.set_xticks(sorted(rates), [f"{rate:.3g}" for rate in sorted(rates)])
-        axes.set(xlabel="peak learning rate; a star is the one chosen", ylabel="validation loss")
-        axes.set_title(short(table[0].title))
-    legend(figure, lines)
+        axes.set_xticks(sorted(lrs), [f"{lr:.3g}" for lr in sorted(lrs)])
+        axes.set_xlabel("peak learning rate; a star marks the chosen one")
+        axes.set_ylabel(f"validation {group[0].metric.label}")
+        axes.set_title(shorten(group[0].design.title))
+    add_legend(figure, lines)
     return figure
 
 
-@styled
-def expert_load(tables: ArmTables) -> Figure | None:
-    """From any variant that logs a vector `.../load` in each layer, at one seed's last step."""
-    loads: dict[str, dict[tuple[int, int], float]] = {}
-    for arm in itertools.chain(*tables):
-        for last in metrics_of(arm.example)[-1:] if arm.runs else ():
-            for name, share in last.items():
-                if match := re.fullmatch(r".*/load/layer_(\d+)/(\d+)", name):
-                    cell = int(match[1]), int(match[2])
-                    loads.setdefault(arm.label, {})[cell] = share
+@with_style
+def plot_expert_load(groups: Sequence[Group]) -> Figure | None:
+    """Plot a heat map of the experts' load by layer, for each arm that logged one."""
+    loads = {arm.design.label: _expert_load(arm) for arm in itertools.chain(*groups) if arm.runs}
+    loads = {label: load for label, load in loads.items() if load}
     if not loads:
         return None
-    figure, grid = panels(len(loads), 2, 5, 2.2)
-    for axes, (name, shares) in zip(grid, loads.items(), strict=True):
-        table = np.full(np.max(list(shares), axis=0) + 1, np.nan)
-        for cell, share in shares.items():
-            table[cell] = share
-        image = axes.imshow(table * table.shape[1], cmap="RdBu_r", vmin=0, vmax=2, aspect="auto")
-        figure.colorbar(image, label="load; 1 is an even share")
-        axes.set(title=short(name), xlabel="expert", ylabel="layer")
+    figure, grid = make_panels(len(loads), 2, 5, 2.2)
+    for axes, (label, load) in zip(grid, loads.items(), strict=True):
+        layers, experts = np.max(list(load), axis=0) + 1
+        fractions = np.full((layers, experts), np.nan)
+        for layer_and_expert, fraction in load.items():
+            fractions[layer_and_expert] = fraction
+        image = axes.imshow(fractions * experts, cmap="RdBu_r", vmin=0, vmax=2, aspect="auto")
+        figure.colorbar(image, label="load; 1 is balanced")
+        axes.set(title=shorten(label), xlabel="expert", ylabel="layer")
         axes.grid(False)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
+
+
+def _expert_load(arm: ArmResults) -> dict[tuple[int, int], float]:
+    """Return the fraction of tokens by (layer, expert) at the last step of the arm's first run.
+
+    Any variant that logs a vector named `.../load` in its layers has one.
+    """
+    rows = logged_rows(arm.first_run)
+    load = {}
+    for key, fraction in (rows[-1] if rows else {}).items():
+        if match := re.fullmatch(r".*/load/layer_(\d+)/(\d+)", key):
+            load[int(match[1]), int(match[2])] = fraction
+    return load

@@ -1,4 +1,4 @@
-"""What all plots share: their look, each arm's colour, and how they are saved."""
+"""What all plots have in common: their style, each arm's colour, and how they are saved."""
 
 import itertools
 import math
@@ -16,15 +16,15 @@ from matplotlib.ticker import EngFormatter
 from gptlab.support import atomic_write, strip_control_characters
 
 Colours = Mapping[str, Any]
-"""By an arm's name."""
+"""Each arm's colour, by its name."""
 
-MARGIN = "#e8eef7"
-_WIDE_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic", "Microsoft YaHei")
-_INSTALLED = {font.name for font in font_manager.fontManager.ttflist}
+MARGIN_COLOUR = "#e8eef7"
+_CJK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic", "Microsoft YaHei")
+_INSTALLED_FONTS = {font.name for font in font_manager.fontManager.ttflist}
 _STYLE: Any = {
-    "text.parse_math": False,  # names are the user's, dollar signs and all
+    "text.parse_math": False,  # an arm's name may contain dollar signs
     "text.usetex": False,
-    "font.family": ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in _INSTALLED)],
+    "font.family": ["DejaVu Sans", *(name for name in _CJK_FONTS if name in _INSTALLED_FONTS)],
     "font.size": 9,
     "axes.titlesize": 9,
     "axes.titlelocation": "left",
@@ -34,51 +34,57 @@ _STYLE: Any = {
     "grid.alpha": 0.25,
     "figure.labelsize": 9,
     "legend.frameon": False,
-    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "pdf.fonttype": 42,  # publishers reject the default, Type 3
 }
-styled = matplotlib.rc_context(_STYLE)
+with_style = matplotlib.rc_context(_STYLE)
+"""A decorator that applies gptlab's plot style while a function runs."""
 
 
-def colours_of(names: Iterable[str]) -> Colours:
-    """The first is the control's."""
+def assign_colours(names: Iterable[str]) -> Colours:
+    """Give each distinct name a colour. The first, which is the control, gets black."""
     palettes: Any = [matplotlib.colormaps[name] for name in ("tab10", "Dark2", "tab20b")]
     others = itertools.cycle([colour for palette in palettes for colour in palette.colors])
     return dict(zip(dict.fromkeys(names), itertools.chain(["black"], others), strict=False))
 
 
-def panels(
-    count: int, across: int, width: float, height: float, **shared: Any
+def make_panels(
+    count: int, max_columns: int, width: float, height: float, **subplot_options: Any
 ) -> tuple[Figure, Any]:
-    """A figure, and its axes row by row."""
-    columns, rows = min(count, across), math.ceil(count / across)
+    """Return a figure with `count` panels of the given size in inches, and its axes row by row."""
+    columns, rows = min(count, max_columns), math.ceil(count / max_columns)
     figure = Figure(figsize=(columns * width, rows * height + 0.4), layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False, **shared).flatten()
-    for spare in axes[count:]:
-        spare.remove()
+    axes = figure.subplots(rows, columns, squeeze=False, **subplot_options).flatten()
+    for unused in axes[count:]:
+        unused.remove()
     return figure, axes[:count]
 
 
-def short(name: str, most: int = 48) -> str:
+def shorten(name: str, max_length: int = 48) -> str:
+    """Return `name` on one line, with an ellipsis in place of its middle if it is too long."""
     name = strip_control_characters(" ".join(name.split()))
-    return name if len(name) <= most else f"{name[: most - 18]}…{name[-17:]}"
+    return name if len(name) <= max_length else f"{name[: max_length - 18]}…{name[-17:]}"
 
 
-def legend(figure: Figure, lines: Mapping[str, Any]) -> None:
-    if lines:  # given in full, or a name that starts with an underscore would be hidden
-        names = [*map(short, lines)]
-        across = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, names)))))
-        figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(names) / across))
-        figure.legend([*lines.values()], names, loc="outside upper left", ncols=across)
+def add_legend(figure: Figure, lines: Mapping[str, Any]) -> None:
+    """Add a legend of `lines`, by name, above the panels, and make the figure taller to fit it."""
+    if not lines:
+        return
+    names = [shorten(name) for name in lines]
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, names)))))
+    figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(names) / columns))
+    # The names are passed explicitly, or one that starts with an underscore would be hidden.
+    figure.legend(list(lines.values()), names, loc="outside upper left", ncols=columns)
 
 
-def in_thousands(axes: Axes) -> None:
-    """400k and 2G, for an axis of counts."""
+def use_si_prefixes(axes: Axes) -> None:
+    """Label the ticks of the x axis like 400k and 2G."""
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params("x", nbins=5)
 
 
-@styled
+@with_style
 def save(figure: Figure, path: Path) -> None:
+    """Write the figure to `path` atomically, in the format that its extension names."""
     with atomic_write(path) as partial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)

@@ -1,4 +1,4 @@
-"""A study's answer on W&B: one run in its group, with the report's tables and charts."""
+"""A study's results on W&B: one summary run in its group, with the report's tables and charts."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,106 +6,129 @@ from typing import Any, NamedTuple
 from gptlab.config import OutputConfig
 from gptlab.listeners import WandbRun, choose_mode
 from gptlab.support import fingerprint, note
-from gptlab_experiments.study.arms import ArmTables, public_name
-from gptlab_experiments.study.report.tables import COST_HEADER, HEADER, text_tables
+from gptlab_experiments.study.arms import Group, redact_name
+from gptlab_experiments.study.report.tables import text_tables
+from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.store import StudyStore
-from gptlab_experiments.study.verdict.answer import StudyAnswer
 from gptlab_experiments.study.verdict.curves import delta_curves
-from gptlab_experiments.study.verdict.multiplier import in_words
+from gptlab_experiments.study.verdict.multiplier import format_ratio
 
 
 class Chart(NamedTuple):
+    """A W&B custom chart: its Vega preset, the columns that it draws, and its fixed labels."""
+
     spec: str
     fields: dict[str, str]
     strings: dict[str, str]
 
 
-def _lines(x: str, title: str) -> Chart:
+def _line_chart(x: str, title: str) -> Chart:
+    """Return a chart with a line of Δ against the column `x` for each arm."""
     fields = {"step": x, "lineKey": "arm", "lineVal": "delta"}
     return Chart("wandb/lineseries/v0", fields, {"title": title, "xname": x})
 
 
 CHARTS = {
-    "delta": _lines("tokens", "Δ from the control over training"),
-    "ladder": _lines("flops", "Δ against compute"),
+    "delta": _line_chart("tokens", "Δ from the control over training"),
+    "ladder": _line_chart("flops", "Δ against compute"),
     "multiplier": Chart(
         "wandb/bar/v0", {"label": "arm", "value": "value"}, {"title": "What the control needs"}
     ),
 }
 TABLES = "verdicts", "trends", "interactions"
-_Table = tuple[Sequence[str], list[list[Any]]]
+"""The keys that are logged as plain tables, rather than as charts."""
+_Table = tuple[list[str], list[list[Any]]]
+"""Column names, and rows."""
+_NO_CI = None, None
 
 
-def publish(answer: StudyAnswer, arms: ArmTables, store: StudyStore, output: OutputConfig) -> None:
-    """Unless W&B already has it."""
-    verdicts = fingerprint(answer.comparisons, output.wandb, output.wandb_project)
+def publish(
+    results: StudyResults, groups: Sequence[Group], store: StudyStore, output: OutputConfig
+) -> None:
+    """Log the study's results to W&B, unless it is disabled or already has these verdicts."""
+    verdicts = fingerprint(results.comparisons, output.wandb, output.wandb_project)
     if verdicts == store.state.published or choose_mode(output.wandb) == "disabled":
         return
-    import wandb
-
-    shown, group = str if output.wandb_text else public_name, store.state.name
-    config: dict[str, Any] = {"study": group, "study_phase": "summary", "margin": answer.margin}
-    config |= {"protocol": answer.protocol, "curve": f"verdicts ({group[-6:]})"}
+    name = store.state.name
+    config: dict[str, Any] = {
+        "study": name,
+        "study_phase": "summary",
+        "margin": results.margin,
+        "protocol": results.protocol,
+        "curve": f"verdicts ({name[-6:]})",
+    }
     try:
-        logged: dict[str, Any] = {}
-        for key, (columns, rows) in _tables(answer, arms).items():
-            data = [[shown(c) if isinstance(c, str) else c for c in row] for row in rows]
-            if data:
-                table = wandb.Table(columns=[*columns], data=data)
-                chart = CHARTS.get(key)
-                logged[key] = wandb.plot_table(chart.spec, table, *chart[1:]) if chart else table
+        tables = {
+            key: _to_wandb(table, CHARTS.get(key), redact=not output.wandb_text)
+            for key, table in _build_tables(results, groups).items()
+            if table[1]
+        }
         summary = WandbRun(
             store.folder,
             output,
             name="verdicts",
-            group=group,
+            group=name,
             job_type="summary",
             tags=[],
             config=config,
         )
         try:
-            summary.run.log(logged)
+            summary.run.log(tables)
         finally:
             summary.finish(members="runs/*")
         store.state.published = verdicts
-    except Exception as error:  # the report has the same
-        note(f"W&B did not take the verdicts ({type(error).__name__}: {error}).")
+    except Exception as error:  # nothing is lost, since the report has the same tables
+        note(f"The verdicts could not be logged to W&B ({type(error).__name__}: {error}).")
 
 
-def _tables(answer: StudyAnswer, arms: ArmTables) -> dict[str, _Table]:
-    """Each name has a cell to itself or ends one, so that `public_name` finds where it ends."""
-    unknown = None, None
-    verdicts = [[table.title, *row] for table in text_tables(answer) for row in table.rows]
-    over_training = [
-        [curve.row.label, curve.metric, *point]
-        for curve in delta_curves(answer, arms)
+def _to_wandb(table: _Table, chart: Chart | None, redact: bool) -> Any:
+    """Return the table as a W&B table or chart. With `redact`, paths in names become hashes."""
+    import wandb
+
+    columns, rows = table
+    if redact:
+        rows = [[redact_name(c) if isinstance(c, str) else c for c in row] for row in rows]
+    logged = wandb.Table(columns=[*columns], data=rows)
+    return wandb.plot_table(chart.spec, logged, chart.fields, chart.strings) if chart else logged
+
+
+def _build_tables(results: StudyResults, groups: Sequence[Group]) -> dict[str, _Table]:
+    """Return every table that a study can log, by its key. Those that do not apply have no rows."""
+    # An arm's name always ends its cell, so that `redact_name` can tell where a path in it ends.
+    cells = [{"at": table.title} | row for table in text_tables(results) for row in table.cells]
+    curves = [
+        [curve.comparison.label, curve.key, *point]
+        for curve in delta_curves(results, groups)
         for point in curve.band.points()
     ]
-    rungs = [
-        [t.label, rung.width, rung.flops, rung.delta, *(rung.ci or unknown)]
-        for t in answer.trends
-        for rung in t.rungs
+    ladder = [
+        [trend.label, point.width, point.flops, point.delta, *(point.ci or _NO_CI)]
+        for trend in results.trends
+        for point in trend.rungs
     ]
-    trends = [[t.label, t.slope, *(t.ci or unknown), t.trend, t.flips] for t in answer.trends]
+    trends = [
+        [trend.label, trend.slope, *(trend.ci or _NO_CI), trend.trend, trend.flips]
+        for trend in results.trends
+    ]
     multipliers = [
         [
-            f"{key} {in_words(ratio)}: {row.label}",
+            f"{key} {format_ratio(ratio)}: {comparison.label}",
             ratio.value or ratio.bound,
-            *(ratio.ci or unknown),
+            *(ratio.ci or _NO_CI),
         ]
-        for row in answer.comparisons
-        if row.multiplier
-        for key, ratio in row.multiplier.ratios().items()
+        for comparison in results.comparisons
+        if comparison.multiplier
+        for key, ratio in comparison.multiplier.ratios().items()
     ]
-    pairs = [
-        [answer.tables[pair.table].title, *pair.arms, pair.delta, *(pair.ci or unknown)]
-        for pair in answer.interactions
+    interactions = [
+        [results.tables[each.table].title, *each.arms, each.delta, *(each.ci or _NO_CI)]
+        for each in results.interactions
     ]
     return {
-        "verdicts": (["at", *HEADER, *COST_HEADER], verdicts),
-        "delta": (["arm", "metric", "tokens", "delta", "low", "high"], over_training),
-        "ladder": (["arm", "width", "flops", "delta", "low", "high"], rungs),
+        "verdicts": (list(cells[0]), [list(row.values()) for row in cells]),
+        "delta": (["arm", "metric", "tokens", "delta", "low", "high"], curves),
+        "ladder": (["arm", "width", "flops", "delta", "low", "high"], ladder),
         "trends": (["arm", "slope", "low", "high", "trend", "flips"], trends),
         "multiplier": (["arm", "value", "low", "high"], multipliers),
-        "interactions": (["at", "one", "other", "delta", "low", "high"], pairs),
+        "interactions": (["at", "one", "other", "delta", "low", "high"], interactions),
     }

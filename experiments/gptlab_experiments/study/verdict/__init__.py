@@ -1,1 +1,1 @@
-"""What finished runs say. Nothing here trains, writes or prints."""
+"""Statistics and verdicts from finished runs. Nothing here trains, writes or prints."""

@@ -1,98 +1,152 @@
-"""Comparing arms with their control, seed by seed, and saying what came of it."""
+"""Comparing one arm with its control, seed by seed, and stating the verdict in a sentence."""
 
-from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.arms import ArmResults
+from gptlab_experiments.study.metrics import Metric, convert_margin
+from gptlab_experiments.study.plan import MAX_SEEDS
+from gptlab_experiments.study.results import Comparison, Estimate
 from gptlab_experiments.study.verdict import fairness
-from gptlab_experiments.study.verdict.answer import UNITS, Comparison
-from gptlab_experiments.study.verdict.contrast import Rules, contrast, final, shared_seeds
-from gptlab_experiments.study.verdict.statistics import (
-    Judgement,
-    in_words,
-    judge,
-    margin_in_bits_per_byte,
-)
+from gptlab_experiments.study.verdict.contrast import VerdictConfig, common_seeds, contrast
+from gptlab_experiments.study.verdict.statistics import Judgement
 
 
-def compare(control: Arm, arm: Arm, rules: Rules, table: int = 0) -> Comparison:
-    caveats = [*fairness.caveats(control, arm), *control.caveats, *arm.caveats]
-    if (rules.sequential or rules.folds) and shared_seeds([control, arm]):
-        control = control.only(arm.runs)  # or a row would depend on how long the others went on
-        arm = arm.only(control.runs) if rules.folds else arm  # each fold has a text of its own
-    row = Comparison(
+def compare(
+    control: ArmResults, arm: ArmResults, config: VerdictConfig, group_index: int = 0
+) -> Comparison:
+    """Compare `arm` with `control` at their common seeds, and give it a verdict and caveats."""
+    caveats = [*fairness.find_caveats(control, arm), *control.all_caveats, *arm.all_caveats]
+    if (config.sequential or config.folds) and common_seeds([control, arm]):
+        # Otherwise this comparison would depend on how many seeds the others took.
+        control = control.at_seeds(arm.runs)
+        if config.folds:  # each fold has a text of its own
+            arm = arm.at_seeds(control.runs)
+    comparison = Comparison(
         arm=arm.name,
         control=control.name,
-        seeds=len(shared_seeds([control, arm])),
-        margin=rules.margin,
-        table=table,
-        vary=arm.vary,
+        metric=arm.metric.name,
+        seeds=len(common_seeds([control, arm])),
+        margin=config.margin,
+        table=group_index,
+        vary=arm.design.vary,
         caveats=list(dict.fromkeys(caveats)),
-        folds=rules.folds,
+        folds=config.folds,
     )
-    row.sentence = _fill_in(row, control, arm, rules)
-    return row
+    comparison.sentence = _fill_in(comparison, control, arm, config)
+    return comparison
 
 
-def at_shared_rate(row: Comparison, control: Arm, arm: Arm, rules: Rules) -> Judgement | None:
-    """What the study would have said without tuning, unless that rate diverges."""
-    ours, theirs = (
-        Arm("", runs=side.by_rate.get(arm.untuned_rate or 0, {})) for side in (control, arm)
-    )
-    if (
-        not row.deltas
-        or not (ours.runs and theirs.runs)
-        or ours.only(arm.runs).diverged
-        or theirs.diverged
-    ):
+def metric_used(estimate: Estimate, arm: ArmResults) -> Metric:
+    """Return the metric that `estimate` is in: the arm's, or its replacement across tokenizers."""
+    return arm.metric if estimate.metric == arm.metric.name else arm.metric.across_tokenizers
+
+
+def judge_untuned(
+    comparison: Comparison, control: ArmResults, arm: ArmResults, config: VerdictConfig
+) -> Judgement | None:
+    """Judge a tuned arm against its control with both at the untuned learning rate.
+
+    Returns None if `comparison` has no Δ, or if the runs at that learning rate diverged.
+    """
+    if arm.untuned_lr is None or not comparison.deltas:
         return None
-    return judge(_deltas(ours, theirs, row), row.margin, rules.rows, rules.sequential, rules.folds)
+    untuned_control, untuned_arm = control.at_lr(arm.untuned_lr), arm.at_lr(arm.untuned_lr)
+    if not (untuned_control.runs and untuned_arm.runs):
+        return None
+    if untuned_control.at_seeds(arm.runs).diverged_seeds or untuned_arm.diverged_seeds:
+        return None
+    metric = metric_used(comparison, arm)
+    deltas = _paired_deltas(untuned_control, untuned_arm, metric, config.folds)
+    return config.judge(deltas, metric, comparison.margin, config.num_comparisons)
 
 
-def _deltas(control: Arm, arm: Arm, row: Comparison) -> list[float]:
-    return [*map(float, contrast({arm: 1, control: -1}, final(row.metric), row.folds))]
+def _paired_deltas(
+    control: ArmResults, arm: ArmResults, metric: Metric, folds: int | None
+) -> list[float]:
+    """Return the arm's score minus the control's, for each common seed or each fold."""
+    deltas = contrast({arm: 1, control: -1}, arm.score_function(metric), folds)
+    return [float(delta) for delta in deltas]
 
 
-def _fill_in(row: Comparison, control: Arm, arm: Arm, rules: Rules) -> str:
-    """As far as the runs allow. Returns the row's sentence."""
+def _fill_in(
+    comparison: Comparison, control: ArmResults, arm: ArmResults, config: VerdictConfig
+) -> str:
+    """Set the comparison's Δ, confidence interval and verdict, and return its sentence.
 
-    def withheld(reason: str) -> str:
-        return f"{arm.name} gets no verdict: {reason}."
-
+    Whatever the runs cannot support stays None, and the sentence says why.
+    """
+    no_verdict = f"{arm.name} gets no verdict"
     if not (control.runs and arm.runs):
-        return withheld(f"no run of {control.name if arm.runs else 'it'} finished")
-    ours, theirs = control.example, arm.example
-    row.differences = fairness.differences(ours, theirs)
-    if reason := fairness.why_unsound(control, arm):
-        return withheld(reason)
-    if not fairness.same_tokenizer(ours, theirs):
-        row.metric = "val_bpb"
+        return f"{no_verdict}: no run of {control.name if arm.runs else 'it'} finished."
+    comparison.differences = fairness.differences(control.first_run, arm.first_run)
+    if reason := fairness.why_incomparable(control, arm):
+        return f"{no_verdict}: {reason}."
+    metric = arm.metric
+    if not fairness.same_tokenizer(control.first_run, arm.first_run):
+        metric = metric.across_tokenizers
+    comparison.metric = metric.name
     for side in (arm, control):
-        if side.diverged:
-            row.verdict, share = "diverged", f"{len(side.diverged)} of {len(side.runs)}"
-            return f"{side.name} diverged in {share} runs; try a lower --lr."
-    means = control.mean(row.metric), arm.mean(row.metric)
-    if means[0] is None or means[1] is None:
-        return withheld("there is no validation score that both arms have")
-    if not row.seeds:
-        row.delta = means[1] - means[0]
-        return withheld(f"it shares no seed with {control.name}, so its Δ is not paired")
-    if row.metric == "val_bpb":
-        val = ours.record.data.val
-        row.margin = margin_in_bits_per_byte(row.margin, val.tokens, val.bytes or 0)
-    row.deltas = _deltas(control, arm, row)
-    controls, arms = ([a for a in side.at_each_rate() if not a.diverged] for side in (control, arm))
-    paired = [[_deltas(before, after, row) for before in controls] for after in arms]
-    judged = judge(paired, row.margin, rules.rows, rules.sequential, rules.folds)
-    row.delta, row.ci, row.verdict, row.seeds_needed = judged
-    sentence = in_words(
-        judged, arm.name, control.name, row.seeds, row.margin, UNITS[row.metric], row.folds
-    )
-    if arm.untuned_rate is None:
+        if side.diverged_seeds:
+            comparison.verdict = "diverged"
+            count = f"{len(side.diverged_seeds)} of {len(side.runs)}"
+            return f"{side.name} diverged in {count} runs; try a lower --lr."
+    control_mean, arm_mean = control.mean_score(metric), arm.mean_score(metric)
+    if control_mean is None or arm_mean is None:
+        return f"{no_verdict}: there is no validation score that both arms have."
+    if not comparison.seeds:
+        comparison.delta = arm_mean - control_mean
+        return f"{no_verdict}: it shares no seed with {control.name}, so its Δ is not paired."
+
+    text = control.scorer.text(control.first_run)
+    comparison.margin = convert_margin(config.margin, arm.metric, metric, text)
+    comparison.deltas = _paired_deltas(control, arm, metric, config.folds)
+    control_by_lr, arm_by_lr = _usable_lrs(control), _usable_lrs(arm)
+    deltas_by_lr = [
+        [_paired_deltas(at_lr, arm_at_lr, metric, config.folds) for at_lr in control_by_lr]
+        for arm_at_lr in arm_by_lr
+    ]
+    judged = config.judge(deltas_by_lr, metric, comparison.margin, config.num_comparisons)
+    comparison.delta, comparison.ci, comparison.verdict, comparison.seeds_needed = judged
+    sentence = _verdict_sentence(comparison, metric.unit)
+    if arm.untuned_lr is None:
         return sentence
-    rates = f"{theirs.settings['lr']:g} against {ours.settings['lr']:g}"
-    sentence += f" Tuned, at the rates {rates}, Δ is {with_interval(judged.delta, judged.ci)}"
-    if shared := at_shared_rate(row, control, arm, rules):
-        sentence += f"; at the shared rate {arm.untuned_rate:g}, {with_interval(*shared[:2])}"
+    lrs = f"{arm.first_run.settings['lr']:g} against {control.first_run.settings['lr']:g}"
+    sentence += f" At the tuned learning rates, {lrs}, Δ is {format_delta(judged.delta, judged.ci)}"
+    if untuned := judge_untuned(comparison, control, arm, config):
+        delta = format_delta(untuned.delta, untuned.ci)
+        sentence += f"; at the untuned learning rate {arm.untuned_lr:g}, {delta}"
     return f"{sentence}."
 
 
-def with_interval(delta: float, ci: tuple[float, float] | None) -> str:
-    return f"{delta:+.3f}" + (" [{:+.3f}, {:+.3f}]".format(*ci) if ci else "")
+def _usable_lrs(arm: ArmResults) -> list[ArmResults]:
+    """Return the arm's results at each learning rate at which no run diverged."""
+    return [at_lr for at_lr in arm.split_by_lr() if not at_lr.diverged_seeds]
+
+
+def _verdict_sentence(comparison: Comparison, unit: str) -> str:
+    """Return the sentence that states the verdict of a comparison with a paired Δ."""
+    arm, control = comparison.arm, comparison.control
+    match comparison:
+        case Comparison(verdict="better" | "worse" as verdict, ci=(low, high)):
+            near, far = sorted([abs(low), abs(high)])
+            least = f"{near:.3f}" if near >= 0.001 else f"{near:.1g}"
+            return f"{arm} is {verdict} than {control}, by {least} to {far:.3f} {unit}."
+        case Comparison(verdict="equivalent"):
+            return f"{arm} is equivalent to {control}, to within {comparison.margin:.3g} {unit}."
+        case Comparison(verdict="inconclusive", folds=int(folds)):
+            return f"{arm} cannot be distinguished from {control} over {folds} folds of this text."
+        case Comparison(verdict="inconclusive", seeds_needed=needed):
+            count = f"about {needed}" if needed else f"more than {MAX_SEEDS}"
+            return (
+                f"{arm} cannot be distinguished from {control} yet; {count} seeds would decide it."
+            )
+    seeds = "one seed" if comparison.seeds == 1 else f"{comparison.seeds} seeds"
+    return (
+        f"{arm} differs from {control} by {comparison.delta:+.3f} {unit} at {seeds}, "
+        "too few for a verdict."
+    )
+
+
+def format_delta(delta: float, ci: tuple[float, float] | None) -> str:
+    """Return a difference and its confidence interval as text: "+0.012 [-0.003, +0.027]"."""
+    if not ci:
+        return f"{delta:+.3f}"
+    return f"{delta:+.3f} [{ci[0]:+.3f}, {ci[1]:+.3f}]"

@@ -1,7 +1,7 @@
-"""The one question behind every answer: at each seed, a weighted sum of some arms' scores.
+"""Contrasts: at each seed, a weighted sum of some arms' scores.
 
 Δ weighs an arm +1 and its control −1. A trend, an interaction and a curve only take other weights
-or another score, and `judge` makes an interval of any of them.
+or another score, and `judge` gives any of them a confidence interval.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -12,41 +12,58 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gptlab import Run
-from gptlab_experiments.study.arms import Arm
-from gptlab_experiments.study.verdict.boundaries import reaches
-from gptlab_experiments.study.verdict.statistics import Array, spread_of
-
-Score = Callable[[Run], ArrayLike]
+from gptlab_experiments.study.arms import ArmResults
+from gptlab_experiments.study.metrics import Metric
+from gptlab_experiments.study.verdict.statistics import (
+    Array,
+    Judgement,
+    half_widths,
+    judge,
+    sample_std,
+)
 
 
 @dataclass(frozen=True)
-class Rules:
-    """The counts say how many intervals of each kind must hold together."""
+class VerdictConfig:
+    """How a study is judged. The counts say how many confidence intervals must hold together."""
 
     margin: float
-    rows: int
+    num_comparisons: int
     sequential: bool = False
-    trends: int = 1
-    interactions: int = 1
+    num_trends: int = 1
+    num_interactions: int = 1
     folds: int | None = None
 
+    def judge(
+        self, deltas: ArrayLike, metric: Metric, margin: float, num_intervals: int
+    ) -> Judgement:
+        """Return the confidence interval and verdict for per-seed differences in `metric`."""
+        return judge(deltas, margin, num_intervals, self.sequential, self.folds, metric.direction)
 
-class Band(NamedTuple):
+
+class ConfidenceBand(NamedTuple):
+    """A curve's mean over seeds, with the lower and upper confidence limit at each `x`."""
+
     x: Array
     mean: Array
     low: Array
     high: Array
 
     def points(self) -> list[list[float | None]]:
-        return [[None if np.isnan(v) else v for v in row] for row in np.stack(self, 1).tolist()]
+        """Return [x, mean, low, high] for each point, with None in place of NaN."""
+        points = np.stack(self, 1).tolist()
+        return [[None if np.isnan(value) else value for value in point] for point in points]
 
 
-def contrast(weights: Mapping[Arm, float], score: Score, folds: int | None = None) -> Array:
-    """(seed, ...), at the seeds that all the arms have. A score may be a whole curve.
+def contrast(
+    weights: Mapping[ArmResults, float], score: Callable[[Run], ArrayLike], folds: int | None = None
+) -> Array:
+    """Return the weighted sum of the arms' scores, at each seed that all the arms have.
 
-    With `folds` it is (fold, ...), since seeds on one fold say nothing new of the text.
+    `score` maps a run to a number or a whole curve, so the shape is (seed, ...). With `folds` it is
+    each fold's mean, (fold, ...), since more seeds on one fold say nothing new about the text.
     """
-    seeds = shared_seeds(weights)
+    seeds = common_seeds(weights)
     terms = [
         weight * np.array([score(arm.runs[seed]) for seed in seeds], float)
         for arm, weight in weights.items()
@@ -54,20 +71,23 @@ def contrast(weights: Mapping[Arm, float], score: Score, folds: int | None = Non
     by_seed = np.asarray(np.sum(terms, axis=0))
     if not folds:
         return by_seed
-    fold = np.array(seeds) % folds
-    return np.array([by_seed[fold == each].mean(0) for each in dict.fromkeys(fold)])
+    fold_of_seed = np.array(seeds) % folds
+    return np.array([by_seed[fold_of_seed == fold].mean(0) for fold in dict.fromkeys(fold_of_seed)])
 
 
-def shared_seeds(arms: Iterable[Arm]) -> list[int]:
+def common_seeds(arms: Iterable[ArmResults]) -> list[int]:
+    """Return the seeds at which every one of `arms` has a run, in order."""
     return sorted(set.intersection(*(set(arm.runs) for arm in arms)))
 
 
-def final(metric: str) -> Score:
-    return lambda run: float(getattr(run.outcome, metric))
+def confidence_band(x: ArrayLike, by_seed: Array, folds: int | None = None) -> ConfidenceBand:
+    """Return the pointwise 95% confidence band of curves with the shape (seed, point).
 
-
-def band(x: ArrayLike, by_seed: Array, folds: int | None = None) -> Band:
-    """A 95% t-interval at each point alone, which is for looking at. One seed gives NaN."""
+    It is for plots, and is not corrected for the number of points. One seed gives limits of NaN.
+    """
     mean, seeds = by_seed.mean(0), len(by_seed)
-    reach = reaches(1, False)[seeds] * spread_of(by_seed, 0, folds) if seeds > 1 else np.nan
-    return Band(np.asarray(x, float), mean, mean - reach, mean + reach)
+    if seeds > 1:
+        half_width = half_widths(1, sequential=False)[seeds] * sample_std(by_seed, 0, folds)
+    else:
+        half_width = np.nan
+    return ConfidenceBand(np.asarray(x, float), mean, mean - half_width, mean + half_width)

@@ -1,91 +1,105 @@
-"""What runs logged on the way: each arm's curves, and its paired Δ over training."""
+"""Curves from what runs logged during training: each arm's own, and its paired Δ."""
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gptlab import Run
-from gptlab_experiments.study.arms import Arm, ArmTables, paired
-from gptlab_experiments.study.verdict.answer import Answer, Comparison
-from gptlab_experiments.study.verdict.contrast import Band, band, contrast
+from gptlab_experiments.study.arms import ArmResults, Group, control_pairs
+from gptlab_experiments.study.metrics import Metric, logged_rows
+from gptlab_experiments.study.results import Comparison, Results
+from gptlab_experiments.study.verdict.compare import metric_used
+from gptlab_experiments.study.verdict.contrast import ConfidenceBand, confidence_band, contrast
 from gptlab_experiments.study.verdict.statistics import Array
 
-_FEWEST_VALIDATIONS = 3
+_MIN_VALIDATIONS = 3
 
 
 class DeltaCurve(NamedTuple):
-    row: Comparison
-    metric: str
-    band: Band
-    """Against the control's tokens."""
-    ends: tuple[int, int]
-    """All of those, and all of the arm's."""
+    """One comparison's Δ over training."""
+
+    comparison: Comparison
+    metric: Metric
+    key: str
+    """The key of metrics.jsonl that it is made from."""
+    band: ConfidenceBand
+    """The Δ against the tokens that the control has trained on."""
+    control_tokens: int
+    arm_tokens: int
 
 
-def delta_curves(answer: Answer, tables: ArmTables) -> list[DeltaCurve]:
-    pairs = paired(tables)
-    found = (_delta_curve(*pair, row) for pair, row in zip(pairs, answer.comparisons, strict=True))
-    return [*filter(None, found)]
-
-
-def _delta_curve(control: Arm, arm: Arm, row: Comparison) -> DeltaCurve | None:
-    """Arms with unequal budgets are compared at equal shares of them."""
-    if not row.deltas:
-        return None
-    control = control.only(arm.runs)
-    metric = f"{split_for([control, arm])}/{row.metric.removeprefix('val_')}"
-    tokens, end = _logged(control.example, metric)[0], control.example.outcome.tokens
-
-    def curve(run: Run) -> Array:
-        seen, values = _logged(run, metric)
-        return np.asarray(np.interp(tokens / end, seen / run.outcome.tokens, values, left=np.nan))
-
-    if not all(_logged(side.example, metric).size for side in (control, arm)):
-        return None
-    deltas = contrast({arm: 1, control: -1}, curve, row.folds)
-    known = np.isfinite(deltas).all(0)
-    return DeltaCurve(
-        row,
-        metric,
-        band(tokens[known], deltas[:, known], row.folds),
-        (end, arm.example.outcome.tokens),
-    )
-
-
-def split_for(arms: list[Arm]) -> str:
-    """A run that validates only at its end has no validation curve."""
-    counts = (sum("val/loss" in row for row in metrics_of(arm.example)) for arm in arms)
-    return "val" if min(counts, default=0) >= _FEWEST_VALIDATIONS else "train"
-
-
-def _logged(run: Run, metric: str) -> Array:
-    """(tokens or value, row)."""
-    rows = [row for row in metrics_of(run) if row.get(metric) is not None]
-    # A training loss is the mean since the row before, so a short last one is mostly noise.
-    if (
-        metric.startswith("train/")
-        and len(rows) > 2
-        and rows[-1]["step"] % run.settings["log_every"]
-    ):
-        rows.pop()
-    return np.array([[row[key] for row in rows] for key in ("tokens", metric)], float)
-
-
-@functools.lru_cache(maxsize=64)  # a deep model's probes ask for hundreds of keys
-def metrics_of(run: Run) -> list[dict[str, Any]]:
-    return run.metrics
-
-
-def by_seed(arm: Arm, x: str, y: str) -> tuple[Array, Array] | None:
-    """The mean of x, and y for each seed, at the steps that every seed logged."""
-    runs = [
-        {row["step"]: (row[x], row[y]) for row in metrics_of(run) if row.get(y) is not None}
-        for seed, run in arm.runs.items()
-        if seed not in arm.diverged
+def delta_curves(results: Results, groups: Sequence[Group]) -> list[DeltaCurve]:
+    """Return the Δ over training of each comparison whose runs logged a curve."""
+    curves = [
+        _delta_curve(control, arm, comparison)
+        for (control, arm), comparison in zip(
+            control_pairs(groups), results.comparisons, strict=True
+        )
     ]
-    steps = sorted(set.intersection(*map(set, runs))) if runs else []
+    return [curve for curve in curves if curve]
+
+
+def _delta_curve(control: ArmResults, arm: ArmResults, comparison: Comparison) -> DeltaCurve | None:
+    """Return the arm's paired Δ over training, or None if it has no Δ or logged no curve.
+
+    Arms with unequal budgets are compared at equal fractions of them.
+    """
+    if not comparison.deltas:
+        return None
+    control = control.at_seeds(arm.runs)
+    metric = metric_used(comparison, arm)
+    key = choose_curve_key(metric, [control, arm])
+    if not all(_logged_curve(side.first_run, key).size for side in (control, arm)):
+        return None
+    tokens = _logged_curve(control.first_run, key)[0]
+    control_tokens, arm_tokens = control.first_run.outcome.tokens, arm.first_run.outcome.tokens
+
+    def resample(run: Run) -> Array:
+        """Interpolate the run's curve at the fractions of training at which the control logged."""
+        seen, values = _logged_curve(run, key)
+        fractions = seen / run.outcome.tokens
+        return np.asarray(np.interp(tokens / control_tokens, fractions, values, left=np.nan))
+
+    deltas = contrast({arm: 1, control: -1}, resample, comparison.folds)
+    is_known = np.isfinite(deltas).all(0)
+    band = confidence_band(tokens[is_known], deltas[:, is_known], comparison.folds)
+    return DeltaCurve(comparison, metric, key, band, control_tokens, arm_tokens)
+
+
+def choose_curve_key(metric: Metric, arms: Sequence[ArmResults]) -> str:
+    """Return the metric's validation key, or its training key if the arms validated too seldom."""
+    counts = [sum(metric.val_key in row for row in logged_rows(arm.first_run)) for arm in arms]
+    if metric.train_key and min(counts, default=0) < _MIN_VALIDATIONS:
+        return metric.train_key
+    return metric.val_key
+
+
+def _logged_curve(run: Run, key: str) -> Array:
+    """Return the tokens seen and the value of `key` at each step that logged it, as (2, step)."""
+    rows = [row for row in logged_rows(run) if row.get(key) is not None]
+    # A training score is the mean since the row before, so a short last stretch is mostly noise.
+    if key.startswith("train/") and len(rows) > 2 and rows[-1]["step"] % run.settings["log_every"]:
+        rows.pop()
+    return np.array([[row["tokens"] for row in rows], [row[key] for row in rows]], float)
+
+
+def curves_by_seed(arm: ArmResults, x_key: str, y_key: str) -> tuple[Array, Array] | None:
+    """Return the mean of `x_key` as (step), and `y_key` as (seed, step), or None if not logged.
+
+    Only the steps that every seed logged count, and runs that diverged are left out.
+    """
+    curves = [
+        {
+            row["step"]: (row[x_key], row[y_key])
+            for row in logged_rows(run)
+            if row.get(y_key) is not None
+        }
+        for run in arm.runs.values()
+        if not run.has_diverged
+    ]
+    steps = sorted(set.intersection(*map(set, curves))) if curves else []
     if not steps:
         return None
-    points = np.array([[run[step] for step in steps] for run in runs])
+    points = np.array([[curve[step] for step in steps] for curve in curves])
     return points[..., 0].mean(0), points[..., 1]

@@ -1,19 +1,22 @@
-"""What differs between two arms, and what that means for their verdict."""
+"""What differs between two arms, and the caveats that follow from it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from gptlab import Run
 from gptlab.config import diff, format_value, key_of
 from gptlab.data import MUCH_OVERLAP
 from gptlab.support import format_count
-from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.arms import ArmResults
 
 FLOPS_TOLERANCE = 0.02
 MANY_EPOCHS = 4
+_SHORT_RUN_TOKENS = 1_000_000
+"""A run with fewer tokens gains more from a good position encoding than a long run does."""
 
 
-def facts(run: Run) -> dict[str, Any]:
-    """All that can change a run's outcome. Text counts by its content, not its path."""
+def _comparable_settings(run: Run) -> dict[str, Any]:
+    """Return the run's settings and plugins' hashes, with the text's hash in place of its path."""
     record, settings = run.record, run.settings
     del settings["data"]
     sources = {f"plugin {p.name}": p.source for p in record.plugins if p.name != "gptlab"}
@@ -21,10 +24,18 @@ def facts(run: Run) -> dict[str, Any]:
 
 
 def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
-    """Each as [the control's, the arm's]. An input counts where both runs have it."""
-    ours, theirs = control.record.inputs, arm.record.inputs
-    shared = [name for name in ours if name in theirs and name not in ("core", "text")]
-    return diff(*(facts(run) | {n: run.record.inputs[n] for n in shared} for run in (control, arm)))
+    """Return each setting or input in which two runs differ, as [the control's, the arm's]."""
+    # An input counts only if both runs recorded it.
+    names = [
+        name
+        for name in control.record.inputs
+        if name in arm.record.inputs and name not in ("core", "text")
+    ]
+    control_values, arm_values = (
+        _comparable_settings(run) | {name: run.record.inputs[name] for name in names}
+        for run in (control, arm)
+    )
+    return diff(control_values, arm_values)
 
 
 def same_but_for_seed(one: Run, other: Run) -> bool:
@@ -37,89 +48,107 @@ def same_but_for_seed(one: Run, other: Run) -> bool:
     return differences(one, other).keys() <= unrecorded
 
 
-def why_unsound(control: Arm, arm: Arm) -> str | None:
-    """Why the two arms' losses say nothing about which is better, if so."""
+def why_incomparable(control: ArmResults, arm: ArmResults) -> str | None:
+    """Return why the two arms' scores cannot be compared, such as a leak, or None if they can."""
     for side in (control, arm):
-        if side.unscored:
-            return side.unscored
-        if leaks := [name for run in side.runs.values() for name in run.record.leaks or ()]:
+        if side.scoring_error:
+            return side.scoring_error
+        leaks = [name for run in side.runs.values() for name in run.record.leaks or ()]
+        leaks += side.unrecorded_leaks
+        if leaks:
             return f"{leaks[0]} sees the tokens that it must predict (run-exp check)"
         if len({run.record.data.fingerprint for run in side.runs.values()}) > 1:
             return f"the text changed between the runs of {side.name}"
-    if _scored_on(control.example) != _scored_on(arm.example):
+    if control.scorer.text(control.first_run).identity != arm.scorer.text(arm.first_run).identity:
         return f"it was scored on other validation text than {control.name}"
     return None
 
 
-def _scored_on(run: Run) -> tuple[object, ...]:
-    data, limit = run.record.data, run.settings["eval_tokens"]
-    # The first tokens are the same text only under the same tokenizer.
-    cut = (limit, data.tokenizer_fingerprint) if limit and limit < data.val.tokens else ()
-    return data.val.fingerprint, *cut
-
-
 def same_tokenizer(control: Run, arm: Run) -> bool:
+    """Return whether two runs had the same vocabulary, so that their losses per token compare."""
     return control.record.data.tokenizer_fingerprint == arm.record.data.tokenizer_fingerprint
 
 
-def caveats(control: Arm, arm: Arm) -> list[str]:
-    found = []
-    for side in (control, arm):
-        if side.diverged:
-            found.append(f"{side.name} diverged at seed {format_value(side.diverged)}")
-        for other in side.at_each_rate()[1:]:
-            if other.diverged:
-                found.append(f"{side.name} diverged at the rate {other.example.settings['lr']:g}")
-        if side.failed:
-            found.append(f"{side.name} failed at seed {format_value(side.failed)}")
+def find_caveats(control: ArmResults, arm: ArmResults) -> list[str]:
+    """Return the caveats on comparing `arm` with `control` that their runs reveal."""
+    caveats = [*_lost_run_caveats(control), *_lost_run_caveats(arm)]
     if not (control.runs and arm.runs):
-        return found
-    if shared := control.runs.keys() & arm.runs.keys():  # each fold has a vocabulary of its own
-        pair = control.runs[min(shared)], arm.runs[min(shared)]
+        return caveats
+    if seeds := control.runs.keys() & arm.runs.keys():  # each fold has a vocabulary of its own
+        control_run, arm_run = control.runs[min(seeds)], arm.runs[min(seeds)]
     else:
-        pair = control.example, arm.example
-    if not same_tokenizer(*pair):
-        found.append("the tokenizers differ, so only bits per byte compare")
-    found += _budgets(control, arm)
-    epochs = max(side.mean("epochs") or 0 for side in (control, arm))
-    if epochs > MANY_EPOCHS:
-        found.append(f"{epochs:.0f} epochs over the data, which rewards resisting overfitting")
-    runs = [*control.runs.values(), *arm.runs.values()]
-    if (overlap := max(run.record.overlap or 0 for run in runs)) >= MUCH_OVERLAP:
-        found.append(
-            f"{overlap:.0%} of the validation text is in the training text too, which rewards "
-            "learning by heart"
-        )
-    if len(set(map(_platform, runs))) > 1:
-        found.append("the runs differ in gptlab's source, torch's version or the device")
-    precisions = [
-        {run.settings["precision"] for run in side.runs.values()} for side in (control, arm)
-    ]
-    if max(map(len, [*precisions, {run.settings["compile"] for run in runs}])) > 1:
-        found.append("the runs differ in their precision or in being compiled")
-    changed = differences(*pair)
-    if "pos" in changed and pair[0].settings.get("protocol") == "quick" and not arm.rung:
-        found.append("quick's short runs exaggerate what positions do (--ladder)")
-    if arm.untuned_rate is None and set(changed) - {"lr", "min_lr", "init_salt"}:
-        found.append("the learning rate is untuned (--tune-lr)")
-    return found
+        control_run, arm_run = control.first_run, arm.first_run
+    if not same_tokenizer(control_run, arm_run):
+        replacement = arm.metric.across_tokenizers
+        if replacement == arm.metric:
+            caveats.append("the tokenizers differ")
+        else:
+            caveats.append(f"the tokenizers differ, so only {replacement.unit} compare")
+    caveats += _budget_caveats(control, arm)
+    caveats += _text_caveats(control, arm)
+    caveats += _platform_caveats(control, arm)
+    changed = differences(control_run, arm_run).keys()
+    if "pos" in changed and not arm.design.ladder_width:
+        caveats += _short_protocol_caveats(control_run)
+    if arm.untuned_lr is None and changed - {"lr", "min_lr", "init_salt"}:
+        caveats.append("the learning rate is untuned (--tune-lr)")
+    return caveats
 
 
-def _platform(run: Run) -> tuple[str, ...]:
-    return run.record.versions["torch"], run.record.source, run.record.device_type
+def _lost_run_caveats(arm: ArmResults) -> Iterator[str]:
+    """Yield caveats that name the seeds and learning rates at which the arm diverged or failed."""
+    if arm.diverged_seeds:
+        yield f"{arm.name} diverged at seed {format_value(arm.diverged_seeds)}"
+    for at_lr in arm.split_by_lr()[1:]:
+        if at_lr.diverged_seeds:
+            yield f"{arm.name} diverged at the learning rate {at_lr.first_run.settings['lr']:g}"
+    if arm.failed_seeds:
+        yield f"{arm.name} failed at seed {format_value(arm.failed_seeds)}"
 
 
-def _budgets(control: Arm, arm: Arm) -> list[str]:
-    ours, theirs = control.mean("tokens"), arm.mean("tokens")
-    if not ours or not theirs:
-        return []
-    found = []
-    if ours != theirs:
-        found.append(
-            f"unequal tokens, {format_count(theirs)} against {format_count(ours)} (--match tokens)"
-        )
-    per_token = [side.example.record.cost.flops_per_token for side in (control, arm)]
-    excess = theirs * per_token[1] / (ours * per_token[0]) - 1
+def _budget_caveats(control: ArmResults, arm: ArmResults) -> Iterator[str]:
+    """Yield a caveat if the two arms trained on unequal tokens, and one for unequal FLOPs."""
+    control_tokens, arm_tokens = control.mean("tokens"), arm.mean("tokens")
+    if not (control_tokens and arm_tokens and control.flops and arm.flops):
+        return
+    if control_tokens != arm_tokens:
+        counts = f"{format_count(arm_tokens)} against {format_count(control_tokens)}"
+        yield f"unequal tokens, {counts} (--match tokens)"
+    excess = arm.flops / control.flops - 1
     if abs(excess) > FLOPS_TOLERANCE:
-        found.append(f"{abs(excess):.1%} {'more' if excess > 0 else 'fewer'} FLOPs (--match flops)")
-    return found
+        yield f"{abs(excess):.1%} {'more' if excess > 0 else 'fewer'} FLOPs (--match flops)"
+
+
+def _short_protocol_caveats(control: Run) -> Iterator[str]:
+    """Yield a caveat on comparing position encodings, if the run's protocol trains only briefly."""
+    # A protocol stands in for a larger model, which a study without one does not claim to do.
+    protocol = control.settings.get("protocol")
+    if protocol and control.outcome.tokens < _SHORT_RUN_TOKENS:
+        yield f"{protocol}'s short runs exaggerate the effect of position encodings (--ladder)"
+
+
+def _text_caveats(*arms: ArmResults) -> Iterator[str]:
+    """Yield a caveat for many epochs, and one for validation text that was also trained on."""
+    epochs = max(arm.mean("epochs") or 0 for arm in arms)
+    if epochs > MANY_EPOCHS:
+        yield f"{epochs:.0f} epochs over the data, which rewards resisting overfitting"
+    overlap = max(arm.scorer.text(run).overlap or 0 for arm in arms for run in arm.runs.values())
+    if overlap >= MUCH_OVERLAP:
+        yield (
+            f"{overlap:.0%} of the validation text is in the training text too, which rewards "
+            "memorising"
+        )
+
+
+def _platform_caveats(*arms: ArmResults) -> Iterator[str]:
+    """Yield caveats if the runs differ in code version, device, precision or compilation."""
+    runs = [run for arm in arms for run in arm.runs.values()]
+    records = [run.record for run in runs]
+    if len({(each.versions["torch"], each.source, each.device_type) for each in records}) > 1:
+        yield "the runs differ in gptlab's source, torch's version or the device"
+    # Two arms may differ in precision by design, but the seeds of one arm may not.
+    mixes_precisions = any(
+        len({run.settings["precision"] for run in arm.runs.values()}) > 1 for arm in arms
+    )
+    if mixes_precisions or len({run.settings["compile"] for run in runs}) > 1:
+        yield "the runs differ in their precision or in being compiled"

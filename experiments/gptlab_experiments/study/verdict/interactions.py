@@ -1,44 +1,53 @@
-"""--factorial: whether two changes together do what their own effects add up to."""
+"""--factorial: whether the effect of two changes together is the sum of their separate effects."""
 
 from collections.abc import Sequence
 
-from gptlab_experiments.study.arms import Arm
-from gptlab_experiments.study.verdict.answer import UNITS, Comparison, Interaction
-from gptlab_experiments.study.verdict.compare import with_interval
-from gptlab_experiments.study.verdict.contrast import Rules, contrast, final, shared_seeds
-from gptlab_experiments.study.verdict.statistics import judge
+from gptlab_experiments.study.arms import ArmResults
+from gptlab_experiments.study.results import Comparison, Interaction
+from gptlab_experiments.study.verdict.compare import format_delta, metric_used
+from gptlab_experiments.study.verdict.contrast import VerdictConfig, common_seeds, contrast
 
-_WORDS = {
+_PHRASES = {
     "better": "do better together than their effects add up to",
     "worse": "do worse together than their effects add up to",
-    "equivalent": "add up",
-    "inconclusive": "may or may not add up",
-    None: "have too few seeds to say whether they add up",
+    "equivalent": "have effects that add up",
+    "inconclusive": "have effects that may or may not add up",
+    None: "have too few seeds to say whether their effects add up",
 }
 
 
-def interaction(
-    control: Arm, arms: Sequence[Arm], rows: Sequence[Comparison], rules: Rules
+def estimate_interaction(
+    control: ArmResults,
+    arms: Sequence[ArmResults],
+    comparisons: Sequence[Comparison],
+    config: VerdictConfig,
 ) -> Interaction:
-    """`arms` and their `rows` are one change, the other, and both."""
-    (one, other, both), row = arms, rows[-1]
-    found = Interaction(
-        arms=[one.name, other.name],
-        table=row.table,
-        vary=row.vary,
-        metric=row.metric,
-        margin=row.margin,
-        seeds=len(shared_seeds([control, *arms])),
-        caveats=[*dict.fromkeys(caveat for each in rows for caveat in each.caveats)],
+    """Estimate score(A + B) − score(A) − score(B) + score(control) over the common seeds.
+
+    `arms` are A, B and A + B, and `comparisons` compare each of them with the control.
+    """
+    first, second, both = arms
+    combined = comparisons[-1]
+    interaction = Interaction(
+        arms=[first.name, second.name],
+        table=combined.table,
+        vary=combined.vary,
+        metric=combined.metric,
+        margin=combined.margin,
+        seeds=len(common_seeds([control, *arms])),
+        caveats=list(dict.fromkeys(caveat for each in comparisons for caveat in each.caveats)),
     )
-    pair = f"{one.name} and {other.name}"
-    if not (found.seeds and all(each.deltas for each in rows)):
-        found.sentence = f"{pair} have no interaction, which needs a Δ for each and for both."
-        return found
-    weights = {both: 1, one: -1, other: -1, control.only(both.runs): 1}
-    found.deltas = contrast(weights, final(row.metric), rules.folds).tolist()
-    judged = judge(found.deltas, row.margin, rules.interactions, rules.sequential, rules.folds)
-    found.delta, found.ci, found.verdict, _ = judged
-    amount = f"{with_interval(judged.delta, judged.ci)} {UNITS[row.metric]}"
-    found.sentence = f"{pair} {_WORDS[judged.verdict]}: the interaction is {amount}."
-    return found
+    names = f"{first.name} and {second.name}"
+    if not (interaction.seeds and all(each.deltas for each in comparisons)):
+        interaction.sentence = (
+            f"The interaction of {names} is unknown: it needs a Δ for each, and for both together."
+        )
+        return interaction
+    metric = metric_used(combined, both)
+    weights = {both: 1, first: -1, second: -1, control.at_seeds(both.runs): 1}
+    interaction.deltas = contrast(weights, both.score_function(metric), config.folds).tolist()
+    judged = config.judge(interaction.deltas, metric, combined.margin, config.num_interactions)
+    interaction.delta, interaction.ci, interaction.verdict, _ = judged
+    amount = f"{format_delta(judged.delta, judged.ci)} {metric.unit}"
+    interaction.sentence = f"{names} {_PHRASES[judged.verdict]}: the interaction is {amount}."
+    return interaction

@@ -1,104 +1,158 @@
-"""From per-seed differences to an interval and a verdict."""
+"""From per-seed differences to a confidence interval and a verdict.
 
+The number of seeds is either fixed beforehand, or the study is sequential: it makes an interim
+analysis after each seed, and stops once it has a verdict. Plain t-intervals would then name a false
+winner in one study of five, so each interim analysis spends only a fraction of the error rate.
+"""
+
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gptlab_experiments.study.plan import MOST_SEEDS
-from gptlab_experiments.study.verdict.boundaries import reaches
+from gptlab_experiments.study.metrics import SIGNS, Direction
+from gptlab_experiments.study.plan import MAX_SEEDS, MIN_AUTO_SEEDS
 
 Array = NDArray[Any]
 
+ERROR_RATE = 0.05
+_TOTAL_SPENT = 0.7
+"""The fraction of the error rate that all interim analyses together may spend.
+
+The rest is held back, because early analyses rely on the far tails of the t-distribution, which
+skewed noise distorts.
+"""
+_HALF_SPENT_AT_SEEDS = 9
+"""A protocol with little noise decides most comparisons at about this many seeds."""
+_SIMULATED_STUDIES = 400_000
+_MIN_CROSSINGS = 12
+
 
 class Judgement(NamedTuple):
+    """A mean difference with its confidence interval and verdict, both None at too few seeds."""
+
     delta: float
     ci: tuple[float, float] | None
     verdict: str | None
     seeds_needed: int | None = None
+    """If it is inconclusive, an estimate of how many seeds would decide it."""
 
 
 def judge(
-    deltas: ArrayLike, margin: float, rows: int, sequential: bool = False, folds: int | None = None
+    deltas: ArrayLike,
+    margin: float,
+    num_intervals: int,
+    sequential: bool = False,
+    folds: int | None = None,
+    direction: Direction = "lower",
 ) -> Judgement:
-    """A paired t-interval, widened so that all `rows` of a table hold together.
+    """Return the mean of paired differences, its 95% t confidence interval, and the verdict.
 
-    `deltas` are (seed), or for tuned arms (the arm's rate, the control's rate, seed).
+    `deltas` has the shape (seed), or for tuned arms (arm's learning rate, control's learning rate,
+    seed). The interval is widened so that `num_intervals` of them hold together. `direction` says
+    whether a lower or a higher difference is better.
     """
-    paired = np.array(deltas, ndmin=3)
-    seeds, mean = paired.shape[-1], paired.mean(-1)
-    delta = float(mean.max(-1).min(-1))  # the arm's best less the control's best
-    if np.isnan(reaches(rows, sequential)[min(seeds, MOST_SEEDS)]):
+    sign = SIGNS[direction]
+    loss_deltas = sign * np.array(deltas, ndmin=3)
+    seeds, mean = loss_deltas.shape[-1], loss_deltas.mean(-1)
+    delta = sign * float(mean.max(-1).min(-1))  # the arm's best minus the control's best
+    if np.isnan(half_widths(num_intervals, sequential)[min(seeds, MAX_SEEDS)]):
         return Judgement(delta, None, None)
-    # At this many seeds, and at every later count if the mean and spread held.
-    counts = np.arange(min(seeds, MOST_SEEDS), (seeds if folds else MOST_SEEDS) + 1)
-    low, high = interval(mean, spread_of(paired, -1, folds), counts, rows, sequential)
-    verdict = verdicts(low, high, margin)
-    settled = counts[verdict != "inconclusive"].tolist()
-    needed = settled[0] if settled and verdict[0] == "inconclusive" else None
-    return Judgement(delta, (float(low[0]), float(high[0])), str(verdict[0]), needed)
+    # Judge at this many seeds, and at every larger count as if the mean and deviation held.
+    counts = np.arange(min(seeds, MAX_SEEDS), (seeds if folds else MAX_SEEDS) + 1)
+    std = sample_std(loss_deltas, -1, folds)
+    lows, highs = confidence_interval(mean, std, counts, num_intervals, sequential)
+    verdicts = classify(lows, highs, margin)
+    decided = counts[verdicts != "inconclusive"].tolist()
+    needed = decided[0] if decided and verdicts[0] == "inconclusive" else None
+    low, high = sorted([sign * float(lows[0]), sign * float(highs[0])])
+    return Judgement(delta, (low, high), str(verdicts[0]), needed)
 
 
-def spread_of(deltas: Array, axis: int, folds: int | None) -> Array:
-    """Folds share training text, so they agree more than new texts would.
+def sample_std(deltas: Array, axis: int, folds: int | None) -> Array:
+    """Return the sample standard deviation along `axis`, corrected for cross-validation.
 
-    Their mean's variance is (1 / n + validation / training) s², not s² / n. Nadeau and Bengio,
-    "Inference for the generalization error", 2003.
+    Folds share training text, so they agree more than new texts would. The variance of their mean
+    is (1 / n + validation / training) s², not s² / n. Nadeau and Bengio, "Inference for the
+    generalization error", 2003.
     """
-    widening = math.sqrt(1 + deltas.shape[axis] / (folds - 1)) if folds else 1
-    return np.asarray(deltas.std(axis, ddof=1) * widening)
+    correction = math.sqrt(1 + deltas.shape[axis] / (folds - 1)) if folds else 1
+    return np.asarray(deltas.std(axis, ddof=1) * correction)
 
 
-def interval(
-    mean: Array, spread: Array, seeds: ArrayLike, rows: int, sequential: bool
+def confidence_interval(
+    mean: Array, std: Array, seeds: ArrayLike, num_intervals: int, sequential: bool
 ) -> tuple[Array, Array]:
-    """With one rate each, mean ± reach · spread. With more, nobody knows which are truly best.
+    """Return the (low, high) limits on a difference in loss, at each count in `seeds`.
 
-    So the arm is credited only with what it gains, at some rate, over the control at every rate,
-    and likewise the control. Each choice among rates counts as that many more intervals.
+    `mean` and `std` have the shape (..., arm's learning rate, control's learning rate). With one
+    learning rate each, the limits are mean ± half-width · std. With more, the truly best ones are
+    unknown. So the arm is credited only with what it gains, at some learning rate, over the control
+    at every one, and likewise the control. Each choice among them counts as that many intervals.
     """
-    own, controls = (
-        reaches(rows * rates, sequential)[np.asarray(seeds)][..., None, None]
-        for rates in mean.shape[-2:]
+    arm_half_width, control_half_width = (
+        half_widths(num_intervals * num_lrs, sequential)[np.asarray(seeds)][..., None, None]
+        for num_lrs in mean.shape[-2:]
     )
-    return (mean - controls * spread).max(-1).min(-1), (mean + own * spread).min(-2).max(-1)
+    low = (mean - control_half_width * std).max(-1).min(-1)
+    high = (mean + arm_half_width * std).min(-2).max(-1)
+    return low, high
 
 
-def verdicts(low: Array, high: Array, margin: float) -> Array:
-    rules = {
+def classify(low: Array, high: Array, margin: float) -> Array:
+    """Return the verdict for each confidence interval on a difference in loss."""
+    conditions = {
         "equivalent": (-margin <= low) & (high <= margin),
         "better": high < 0,
         "worse": low > 0,
     }
-    return np.select([*rules.values()], [*rules], "inconclusive")
+    return np.select(list(conditions.values()), list(conditions), "inconclusive")
 
 
-def in_words(
-    judged: Judgement,
-    arm: str,
-    control: str,
-    seeds: int,
-    margin: float,
-    unit: str,
-    folds: int | None = None,
-) -> str:
-    match judged:
-        case Judgement(_, (low, high), "better" | "worse" as verdict):
-            near, far = sorted([abs(low), abs(high)])
-            least = f"{near:.3f}" if near >= 0.001 else f"{near:.1g}"
-            return f"{arm} is {verdict} than {control}, by {least} to {far:.3f} {unit}."
-        case Judgement(verdict="equivalent"):
-            return f"{arm} is equivalent to {control}, to within {margin:.3g} {unit}."
-        case Judgement(verdict="inconclusive") if folds:
-            return f"{arm} cannot be told from {control} over {folds} folds of this text."
-        case Judgement(verdict="inconclusive", seeds_needed=needed):
-            amount = f"about {needed}" if needed else f"more than {MOST_SEEDS}"
-            return f"{arm} cannot be told from {control} yet; {amount} seeds would settle it."
-    delta = f"{judged.delta:+.3f} {unit}"
-    at = "one seed" if seeds == 1 else f"{seeds} seeds"
-    return f"{arm} is {delta} from {control} at {at}, too few for a verdict."
+@functools.cache
+def half_widths(num_intervals: int, sequential: bool) -> NDArray[np.float64]:
+    """Return a confidence interval's half-width in standard deviations, indexed by seed count.
+
+    It is NaN for too few seeds. `num_intervals` hold together (Bonferroni). If `sequential`, they
+    hold at all seed counts at once, whatever decides the stopping and however often it resumes.
+    """
+    from scipy.stats import t
+
+    seeds = np.arange(MIN_AUTO_SEEDS if sequential else 2, MAX_SEEDS + 1)
+    fractions = _alpha_spent(seeds) - _alpha_spent(seeds - 1) if sequential else np.ones(len(seeds))
+    error_rates = ERROR_RATE / num_intervals * fractions
+    critical_values = t.ppf(1 - error_rates / 2, seeds - 1)
+    if sequential:
+        _tighten(critical_values, error_rates)
+    return np.concatenate([np.full(seeds[0], np.nan), critical_values / np.sqrt(seeds)])
 
 
-def margin_in_bits_per_byte(margin: float, tokens: int, text_bytes: int) -> float:
-    return margin * tokens / (math.log(2) * text_bytes)
+def _alpha_spent(seeds: NDArray[np.int_]) -> NDArray[np.float64]:
+    """Return the fraction of the error rate that the interim analyses up to `seeds` may spend."""
+    odds = ((seeds + 1 - MIN_AUTO_SEEDS) / (_HALF_SPENT_AT_SEEDS + 1 - MIN_AUTO_SEEDS)) ** 2
+    return _TOTAL_SPENT * odds / (1 + odds)
+
+
+def _tighten(critical_values: NDArray[np.float64], error_rates: NDArray[np.float64]) -> None:
+    """Lower each interim analysis's critical value of t in place, by simulating null studies.
+
+    Noise that misleads one analysis mostly misleads the next too, and need be counted only once.
+    So each value falls until its error rate is the fraction of studies that first cross it there.
+    """
+    random = np.random.default_rng(0)
+    draws = random.standard_normal((MIN_AUTO_SEEDS - 1, _SIMULATED_STUDIES))
+    total, squares = draws.sum(0), np.square(draws).sum(0)
+    for index, crossings in enumerate((error_rates * _SIMULATED_STUDIES).astype(int)):
+        seeds = index + MIN_AUTO_SEEDS
+        draw = random.standard_normal(len(total))
+        total, squares = total + draw, squares + draw**2
+        t = np.abs(total) / np.sqrt((seeds * squares - total**2) / (seeds - 1))
+        if crossings >= _MIN_CROSSINGS:
+            simulated = np.partition(t, -crossings)[-crossings]
+            critical_values[index] = min(critical_values[index], simulated)
+        elif seeds > _HALF_SPENT_AT_SEEDS:
+            return  # later crossings are too rare to count, so those values stay higher
+        continues = t < critical_values[index]
+        total, squares = total[continues], squares[continues]

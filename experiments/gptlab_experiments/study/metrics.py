@@ -1,0 +1,107 @@
+"""What arms are judged by: metrics, the two that gptlab defines, and reading them from runs."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gptlab import Run
+
+Direction = Literal["lower", "higher"]
+SIGNS: dict[Direction, int] = {"lower": 1, "higher": -1}
+"""For each direction, the factor that turns a score into a loss, for which lower is better."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A number that each run ends with, and by which arms are compared.
+
+    It is plain data, so a study stores it and can be reported without the code that defined it.
+    """
+
+    name: str
+    """Its name in JSON. If a run's summary.json has this key, that is the run's score."""
+    direction: Direction
+    """Whether a lower or a higher score is better."""
+    margin: float
+    """The default for the largest difference that counts as equivalent, in `unit`."""
+    unit: str
+    """What follows a difference in a sentence, such as "nats per token"."""
+    label: str
+    """Its short name in tables and plots."""
+    val_key: str
+    """The key of metrics.jsonl that holds its value on the validation split."""
+    train_key: str | None = None
+    """The key that holds its value on the training batches, if that is logged."""
+
+    @property
+    def sign(self) -> int:
+        """+1 if lower is better, and −1 if higher is, so that `sign * score` is a loss."""
+        return SIGNS[self.direction]
+
+    @property
+    def across_tokenizers(self) -> "Metric":
+        """The metric that replaces this one between arms whose tokenizers differ."""
+        return VAL_BPB if self == VAL_LOSS else self
+
+    @property
+    def reported(self) -> list["Metric"]:
+        """The metrics that a table shows: this one, and its replacement across tokenizers."""
+        return list(dict.fromkeys([self, self.across_tokenizers]))
+
+
+VAL_LOSS = Metric("val_loss", "lower", 0.02, "nats per token", "loss", "val/loss", "train/loss")
+# Its margin is about that of VAL_LOSS, at four bytes to a token.
+VAL_BPB = Metric("val_bpb", "lower", 0.007, "bits per byte", "bits/byte", "val/bpb", "train/bpb")
+DEFAULT_METRIC = VAL_LOSS
+
+
+@dataclass(frozen=True)
+class ScoredText:
+    """The text on which a run's scores were measured."""
+
+    identity: tuple[object, ...]
+    """Equal for two runs if they were scored on the same text."""
+    tokens: int
+    bytes: int | None
+    overlap: float | None = None
+    """The fraction of it that is a copy of training text, if that is known."""
+
+
+class Scorer:
+    """Reads the validation scores that runs stored. A subclass supplies scores from elsewhere."""
+
+    def score(self, run: Run, metric: Metric) -> float | None:
+        """Return the metric's value for the weights that the run kept, or None if it has none."""
+        if hasattr(run.outcome, metric.name):
+            value: float | None = getattr(run.outcome, metric.name)
+            return value
+        rows = [row for row in logged_rows(run) if row.get(metric.val_key) is not None]
+        if run.settings["keep"] == "best":
+            rows = [row for row in rows if row["step"] == run.outcome.best_step]
+        if run.has_diverged or not rows:
+            return None
+        return float(rows[-1][metric.val_key])
+
+    def text(self, run: Run) -> ScoredText:
+        """Describe the text on which the run's scores were measured."""
+        data, limit = run.record.data, run.settings["eval_tokens"]
+        identity: tuple[object, ...] = (data.val.fingerprint,)
+        if limit and limit < data.val.tokens:
+            # The first tokens are the same text only under the same tokenizer.
+            identity += (limit, data.tokenizer_fingerprint)
+        return ScoredText(identity, data.val.tokens, data.val.bytes, run.record.overlap)
+
+
+def convert_margin(margin: float, source: Metric, target: Metric, text: ScoredText) -> float:
+    """Convert a margin from the unit of the metric `source` to that of `target`, on `text`."""
+    if source == target:
+        return margin
+    assert (source, target) == (VAL_LOSS, VAL_BPB)
+    return margin * text.tokens / (math.log(2) * (text.bytes or 0))
+
+
+@functools.lru_cache(maxsize=64)  # plotting a deep model's probes reads hundreds of keys
+def logged_rows(run: Run) -> list[dict[str, Any]]:
+    """Return the rows of the run's metrics.jsonl, from a cache."""
+    return run.metrics
