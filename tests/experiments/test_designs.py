@@ -200,7 +200,7 @@ def test_a_name_goes_before_any_kind_of_arm(registry):
         ("baseline width=64 --ladder 32,64", "differs from the control"),
         ("baseline rope --ladder 32,64 --vary width=32,64", "Both --ladder and --vary"),
         ("baseline rope --vary lr=1,2 --vary lr=3,4", "another --vary"),
-        ("baseline rope --factorial", "crosses 2 to 6 changes"),
+        ("baseline rope --factorial", "combines 2 to 6 changes"),
         ("baseline swiglu moe --factorial", "cannot make swiglu + moe"),
         ("baseline lr=0.1 lr=0.2 --factorial", "both set --lr"),
         ("baseline steps=9 tokens=999 --factorial", "both set --"),

@@ -56,7 +56,7 @@ def test_timing_leaves_no_trace_in_the_run(untimed, cli):
     cli(**untimed, steps=summary["steps"], dropout=0.1, out="counted").ok()
     assert outcome_of("timed") == outcome_of("counted")
     cli(**untimed, minutes=1, steps=5).refused("--steps and --minutes")
-    cli("study", "writer", "placebo", **untimed).refused("trains for a time", "--steps")
+    cli("study", "writer", "placebo", **untimed).refused("trains for a set time", "--steps")
 
 
 def test_keep_best_ends_with_the_weights_from_before_overfitting(tiny, cli):

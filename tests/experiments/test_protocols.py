@@ -126,7 +126,10 @@ def test_a_study_under_quick_reports_what_differs_from_it_and_where_it_misleads(
     flags |= {"folds": 2, "precision": "fp32", "json": True}
     results = cli("study", "rope", "pos=none", "norm=rmsnorm", **flags).ok().json
     assert results["protocol_changes"] == ["rope", "steps=2", "batch-size=2", "precision=fp32"]
-    warned = ["what positions do" in str(each["caveats"]) for each in results["comparisons"]]
+    warned = [
+        "exaggerate the effect of position encodings" in str(each["caveats"])
+        for each in results["comparisons"]
+    ]
     assert warned == [True, False]
 
 

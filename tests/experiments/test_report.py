@@ -46,7 +46,7 @@ def test_the_page_leads_with_the_difference_and_names_the_model_and_the_text(stu
     page = lxml.html.fromstring(Path(study["report"]).read_bytes())
     assert page.xpath("//img | //table")[0].get("alt").endswith("over training")
     method = " ".join(page.xpath("//h2[.='Method']/following-sibling::p/text()"))
-    for fact in ("2 layers, 4 heads, width 32", "corpus.txt", "9 steps of 4 windows", "adamw"):
+    for fact in ("2 layers, 4 heads, width 32", "corpus.txt", "9 steps of 4 sequences", "adamw"):
         assert fact in method
     assert str(corpus.parent) not in method
 
@@ -172,14 +172,14 @@ def test_eval_judges_the_stored_weights_again(how, study, cli, trained):
 
 
 @pytest.mark.draws
-def test_a_longer_window_compares_the_arms_that_can_read_it(study, cli):
+def test_a_longer_context_compares_the_arms_that_can_read_it(study, cli):
     first = cli("eval", study["folder"], context=40, out="here", json=True).ok().json
     assert [row["verdict"] for row in first["comparisons"]] == [None, None]
     assert "only 16 positions" in first["comparisons"][0]["sentence"]
     assert "--control" in first["comparisons"][0]["sentence"]
     shown = cli("eval", study["folder"], context=40, control=FORMULA, out="here").ok().out
     assert "33–40" in shown
-    assert re.search(rf"{re.escape(MARKUP)} (is|cannot be told)", shown)
+    assert re.search(rf"{re.escape(MARKUP)} (is|cannot be distinguished)", shown)
 
 
 def test_the_loss_by_position_is_the_cross_entropy_there(study, cli):

@@ -241,7 +241,7 @@ def test_text_replaced_during_a_study_is_neither_pooled_nor_reused(tiny, cli, tr
     outcome = cli(*words, **flags, plugin="edits.py", out="s")
     assert (outcome.code, outcome.json["failed_runs"]) == (1, 3)
     assert outcome.json["comparisons"][0]["delta"] is None
-    assert "text changed while the study ran" in outcome.err
+    assert "text changed after the run was planned" in outcome.err
 
     shutil.copy(tiny["data"], "text.txt")
     trained.clear()

@@ -26,7 +26,7 @@ def auto(tiny):
 
 
 @pytest.mark.long
-def test_each_row_stops_when_it_is_decided(auto, cli, trained):
+def test_each_comparison_stops_when_it_is_decided(auto, cli, trained):
     outcome = cli("study", *ARMS, **auto).ok()
     answer = outcome.json
     assert [row["verdict"] for row in answer["comparisons"]] == ["better", "equivalent"]
@@ -35,7 +35,7 @@ def test_each_row_stops_when_it_is_decided(auto, cli, trained):
     assert len(trained) == first + 2 * last
     assert [len(arm["runs"]) for arm in answer["tables"][0]["arms"]] == [last, first, last]
     looks = [line for line in outcome.err.splitlines() if line.startswith("  placebo at ")]
-    assert [line.split()[-1] for line in looks] == ["open"] * (last - 4) + ["equivalent"]
+    assert [line.split()[-1] for line in looks] == ["undecided"] * (last - 4) + ["equivalent"]
     assert "every number of seeds" in Path(answer["report"]).read_text(encoding="utf-8")
 
     again = cli("compare", answer["folder"], margin=0.04, json=True).json
@@ -100,7 +100,9 @@ def test_minutes_end_a_study_with_what_is_known_and_it_goes_on_later(
 ):
     # The clock is the count of runs, so that the test does not depend on the machine's speed.
     with monkeypatch.context() as patch:
-        patch.setattr(scheduler.Scheduler, "is_late", property(lambda self: len(trained) >= 13))
+        patch.setattr(
+            scheduler.Scheduler, "is_past_deadline", property(lambda self: len(trained) >= 13)
+        )
         cut = cli("study", *ARMS, **auto, minutes=1, jobs=1).ok().json
     assert (seeds_of(cut), cut["failed_runs"]) == ([4, 4], 0)
     assert "--minutes ended it at 4 seeds" in cut["comparisons"][1]["caveats"][-1]

@@ -16,7 +16,7 @@ PLACEBOS = json.loads(Path(__file__).with_name("placebo-deltas.json").read_text(
 
 
 def noise(kind, comparisons, seeds):
-    """Differences (study, comparison, seed). The comparisons of a study error_rate their control's luck."""
+    """Differences (study, comparison, seed). A study's comparisons share their control's luck."""
     random, shape = np.random.default_rng(comparisons), (STUDIES, comparisons + 1, seeds)
     if kind == "placebo":
         return random.choice(np.array(PLACEBOS) - np.mean(PLACEBOS), (STUDIES, comparisons, seeds))

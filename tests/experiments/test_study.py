@@ -162,7 +162,10 @@ def test_tuning_extends_past_an_edge_and_confirms_on_fresh_seeds(tiny, cli, trai
     trained.clear()
     (untuned,) = run_study("baseline", "swiglu", lr=0.004, seeds=2, **tiny)["comparisons"]
     assert answer["tuning"][1]["shared_delta"] == untuned["delta"]
-    assert f"shared rate 0.004, {untuned['delta']:+.3f}" in answer["comparisons"][0]["sentence"]
+    assert (
+        f"untuned learning rate 0.004, {untuned['delta']:+.3f}"
+        in answer["comparisons"][0]["sentence"]
+    )
     assert not trained
     again = cli("compare", answer["folder"], margin=0.02, json=True).json["comparisons"]
     assert again == json.loads(json.dumps(answer["comparisons"]))

@@ -71,12 +71,12 @@ def test_global_state_and_a_kill_cost_only_their_own_trial(flags, cli):
 @linux_only
 @pytest.mark.long
 def test_so_does_a_hang(flags, cli, monkeypatch):
-    def is_too_long(self):  # the real rule, less the wait for a worker to start
+    def has_hung(self):  # the real rule, less the wait for a worker to start
         return self._files[0].match("rope-*/*") and len(starts()) == 2 and real(self)
 
-    real = worker._Silence.is_too_long
-    monkeypatch.setattr(worker, "PATIENCE", -4)
-    monkeypatch.setattr(worker._Silence, "is_too_long", is_too_long)
+    real = worker._HangDetector.has_hung
+    monkeypatch.setattr(worker, "HANG_SECONDS", -4)
+    monkeypatch.setattr(worker._HangDetector, "has_hung", has_hung)
     outcome = cli("study", "baseline", "rope", "swiglu", **flags)
     assert [row["seeds"] for row in outcome.json["comparisons"]] == [0, 1]
     assert "It hung, and was killed" in outcome.err
@@ -98,7 +98,7 @@ def test_minutes_stop_a_running_trial_so_that_it_can_be_resumed(tiny, cli, monke
     def is_late(self):
         return any(log.stat().st_size for log in Path("s").glob("runs/*/metrics.jsonl"))
 
-    monkeypatch.setattr(scheduler.Scheduler, "is_late", property(is_late))
+    monkeypatch.setattr(scheduler.Scheduler, "is_past_deadline", property(is_late))
     # As on macOS and Windows, so that their workers are tested too.
     monkeypatch.setattr(scheduler, "Worker", lambda plugins: worker.Worker(plugins, forks=False))
     long = tiny | {"steps": 10**6, "eval_every": 10**6, "jobs": 1}
@@ -140,7 +140,7 @@ def test_if_one_arm_cannot_be_compiled_none_is(tiny, trained, monkeypatch, capsy
 )
 def test_small_runs_share_a_gpu_as_far_as_they_fit(flops_per_token, needed, runs):
     card = SimpleNamespace(device=torch.device("cuda"), memory_limit=lambda: 16e9)
-    assert resources.runs_on_one_card(flops_per_token * 4096, needed, card) == runs
+    assert resources.runs_per_gpu(flops_per_token * 4096, needed, card) == runs
 
 
 @pytest.mark.long
@@ -217,7 +217,7 @@ def test_a_worker_is_killed_even_if_its_children_cannot_be_listed(monkeypatch):
 
     monkeypatch.setattr(psutil.Process, "children", children)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
-        worker._kill(process)
+        worker._kill_tree(process)
         assert process.wait(60)
 
 

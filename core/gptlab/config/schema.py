@@ -230,9 +230,7 @@ class TrainConfig:
         derive=lambda settings: float(f"{settings.lr / 10:.12g}"),
     )
     warmup: str = setting("20%", "Warm up for a number of steps (100) or a percentage (2%).")
-    weight_decay: float = setting(
-        0.1, "Set the weight decay of matrices and embeddings.", at_least=0
-    )
+    weight_decay: float = setting(0.1, "Set the decay of matrices and embeddings.", at_least=0)
     betas: tuple[float, float] = setting((0.8, 0.99), "Set AdamW's betas.", at_least=0, below=1)
     grad_clip: float = setting(
         1.0, "Clip gradients to this norm. 0 turns clipping off.", at_least=0

@@ -101,8 +101,7 @@ def warning_seconds(given: dict[str, Any]) -> int:
         other = ", or lower signal_delay_s" if "signal_delay_s" in given else ""
         note(
             f"warning: Slurm could signal a run to save as soon as it starts. Allow {least} "
-            "minutes "
-            f"or more{other}."
+            f"minutes or more{other}."
         )
     return warning
 
