@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import shutil
+import sys
 import tomllib
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from gptlab.config import flag
 from gptlab.config.resolve import resolve
 from gptlab.config.schema import SIZES
 from gptlab.plugins import load_registry
+from gptlab.training.loop import Loop
 from gptlab_experiments.cli.dispatch import COMMANDS, parse
 from gptlab_experiments.cli.training import train
 from helpers import EXAMPLES, ROOT
@@ -47,6 +50,7 @@ def flags_of(*plugins):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_parse(page):
+    shutil.copytree(ROOT / "docs" / "ideas", "docs/ideas")
     save_files(page)
     for block in blocks(page, "sh"):
         for command in re.findall(
@@ -147,10 +151,28 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_reading_order_is_as_short_as_it_says():
-    files = re.findall(r"\]\((\.\./\S+\.py)\)", TEXT["architecture.md"])
-    assert {"gpt.py", "step.py", "loop.py", "statistics.py"} <= {Path(file).name for file in files}
-    assert sum(len((ROOT / "docs" / file).read_bytes().splitlines()) for file in files) < 1000
+@pytest.mark.parametrize("page", sorted(set(PAGES) - {"README.md"}))
+def test_a_page_opens_with_a_command(page):
+    assert re.match(r"# .*\n\n```sh\n(run-exp|python) ", TEXT[page])
+
+
+def test_the_reading_order_has_every_file_that_a_step_enters_and_its_size(tiny, monkeypatch):
+    core, entered, step = ROOT / "core" / "gptlab", set(), Loop._step
+
+    def traced(*args):
+        sys.setprofile(lambda frame, *_: entered.add(Path(frame.f_code.co_filename)))
+        try:
+            return step(*args)
+        finally:
+            sys.setprofile(None)
+
+    monkeypatch.setattr(Loop, "_step", traced)
+    gptlab.train(**tiny)
+    sizes = dict(re.findall(r"\(\.\./core/gptlab/(\S+)\) \| (\d+) \|", TEXT["architecture.md"]))
+    files = {path.relative_to(core).as_posix() for path in entered if path.is_relative_to(core)}
+    assert sizes.keys() == files | {"listeners/wandb.py"}  # which this run has disabled
+    for file, size in sizes.items():
+        assert abs(len((core / file).read_bytes().splitlines()) - int(size)) <= 10, file
 
 
 def test_the_files_that_the_architecture_names_exist():

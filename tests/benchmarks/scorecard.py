@@ -63,7 +63,7 @@ def outcome(row, verdict):
 
 
 def study(row, **settings):
-    # Optimizers were published tuned. Every other row keeps the protocol's rate.
+    # Optimizers were published tuned. Every other row keeps the protocol's learning rate.
     tuned = {"tune_lr": True} if "optimizer" in row.change else {}
     answer = run_study(row.control or "baseline", row.change, **tuned, **settings)
     return answer["comparisons"][0]
@@ -79,7 +79,7 @@ def main(words=None):
     names, outcomes = settings.pop("rows") or ROWS, {"A or B": [], "C": []}
     for name in set(names) - ROWS.keys():
         parser.error(f"there is no row {name}")
-    print("| Change | Grade | Published | Δ [95% interval] | Verdict | Seeds | |")
+    print("| Change | Grade | Published | Δ [95% confidence interval] | Verdict | Seeds | |")
     print("|---|---|---|---|---|---|---|")
     for name in names:
         found = study(row := ROWS[name], **settings)
