@@ -62,12 +62,11 @@ def audit(file):
 
 
 def _audit_once(file, megabytes):
-    from gptlab.data.formats import BUILT_IN
-
     from gptlab.config.schema import DataConfig, MachineConfig
     from gptlab.data.concat import RawCorpus
-    from gptlab.data.findings import Findings
+    from gptlab.data.findings import check_text
     from gptlab.ingest.select_files import select_files
+    from gptlab.plugins.load import load_registry
     from gptlab.training.machine import Machine
 
     text = Path(file).read_text(encoding="utf-8")
@@ -78,12 +77,14 @@ def _audit_once(file, megabytes):
                 file=corpus,
             )
     config, machine = DataConfig(("corpus.jsonl",), "text"), Machine.choose(MachineConfig("cpu"))
-    sources, before = select_files(config, {".jsonl": "json"}).sources, machine.peak_memory()
+    registry = load_registry()
+    formats = {name: format for name, (format, _) in registry.formats.items()}
+    sources, before = select_files(config, registry).sources, machine.peak_memory()
     with tempfile.TemporaryFile() as spool:
         start = time.perf_counter()
-        read = RawCorpus(spool, sources, config, {format.name: format for format in BUILT_IN})
+        read = RawCorpus(spool, sources, config, formats)
         gathered = time.perf_counter()
-        Findings.of(read, read.text.split(None, {}))
+        check_text(read, read.text.split(None, {}))
     print(
         f"{megabytes} MB: reading and finding repeats {gathered - start:.1f} s, the checks "
         f"{time.perf_counter() - gathered:.1f} s, {(machine.peak_memory() - before) / 1e6:.0f} MB"

@@ -117,6 +117,7 @@ def _shuffled(count: int, seed: int, epoch: int, block: int) -> list[int]:
     keys = [np.uint64(seed_for("windows", seed, epoch, turn)) for turn in range(6)]
 
     def permute(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Apply a keyed Feistel network, a one-to-one map of the integers below 4 ** half."""
         left, right = values >> half, values & (2**half - 1)
         for key in keys:
             mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)

@@ -41,6 +41,7 @@ class Attention(nn.Module):
         return extras.attach(self.merge(y))
 
     def split_heads(self, x: Tensor) -> Tensor:
+        """Reshape (batch, time, width) to (batch, head, time, size)."""
         size = self.spec.head_size
         return rearrange(x, "batch time (head size) -> batch head time size", size=size)
 

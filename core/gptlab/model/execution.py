@@ -51,6 +51,7 @@ def _run_checkpointed(block: nn.Module, x: Tensor, context: Context) -> Any:
     snapshot = _copy_containers(context.shared)
 
     def run(x: Tensor) -> Any:
+        """Run the block from the snapshot, and return its output and the new `context.shared`."""
         inner = context
         if torch.compiler.is_compiling():  # a compiled checkpoint may mutate only what it creates
             inner = dataclasses.replace(context, shared={})

@@ -76,6 +76,7 @@ def mean_loss(
         return Output(fast.head_loss(hidden, head.get_parameter("weight"), targets))
 
     def chunk_loss(hidden: Tensor, targets: Tensor) -> "Output[Tensor]":  # quoted for the compiler
+        """Return the cross-entropy of one chunk of tokens, with the loss variant's gradient."""
         extras = Extras()
         logits = extras.take(head(hidden)).float()
         if loss is None or _is_unmodified(loss, CrossEntropy):

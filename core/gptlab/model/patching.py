@@ -74,6 +74,7 @@ def _call_with_modifiers(
 
 
 def _call_without_context(forward: Method, x: Tensor, context: Context | None = None) -> Any:
+    """Call a feed-forward's `forward` on `x` alone, dropping the context."""
     return forward(x)
 
 
@@ -133,6 +134,7 @@ def _call_attention(
     outer = context._modifiers  # not empty if this attention is inside another
 
     def bound(hook: str) -> tuple[tuple[Modifier, Tensor], ...]:
+        """Pair each modifier that overrides `hook` with this attention's input."""
         return tuple((modifier, x) for modifier in _with_hook(modifiers, hook))
 
     on_heads = bound("on_heads") + outer.on_heads + outer.after_attend
@@ -164,6 +166,7 @@ def build_only_layers(stack: Stack, layers: Collection[int]) -> None:
     build_block = stack.build_block
 
     def build_if_wanted(spec: Spec) -> nn.Module:
+        """Build the block of a layer that was asked for, and an empty one for any other."""
         return build_block(spec) if spec.layer in layers else _EmptyBlock()
 
     vars(stack)["build_block"] = build_if_wanted
@@ -197,6 +200,7 @@ def wrap_layers(
     """
 
     def wrap(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return the stack's arguments, with each layer's function passed through `wrapper`."""
         x, context, layers = args
         return x, context, [partial(wrapper, index, layer) for index, layer in enumerate(layers)]
 

@@ -130,6 +130,7 @@ def from_json(text: str | bytes) -> Any:
     """Parse strict JSON, and raise ValueError on NaN or Infinity."""
 
     def reject(word: str) -> None:
+        """Raise for a constant, such as NaN, that strict JSON does not have."""
         raise ValueError(f"{word} is not JSON")
 
     return json.loads(text, parse_constant=reject)

@@ -147,7 +147,7 @@ class DivergenceMonitor:
         self._unread_losses.append(result.loss)
 
     def check_gradients(self, norm: Tensor) -> None:
-        """If the gradient norm is not finite, copy the weights so the step can be replayed."""
+        """Copy the weights if the gradient norm is not finite, so the step can be replayed."""
         # In fp16 an overflow is usual, and its step is skipped.
         if not (self._trainer.scaler.is_enabled() or math.isfinite(norm.item())):
             self._saved_weights = {

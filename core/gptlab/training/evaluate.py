@@ -43,6 +43,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
+        """The exponential of the loss, or infinity if that overflows."""
         return math.exp(self.loss) if self.loss < 700 else math.inf
 
     def metrics(self, prefix: str) -> dict[str, float]:

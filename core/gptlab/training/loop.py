@@ -121,6 +121,7 @@ class Loop:
         """Return `row` with the validation metrics added, and save the weights if they are best."""
 
         def stop_if_requested(tokens: int) -> None:
+            """Save a checkpoint and stop, if a signal has arrived during this validation."""
             if self._stop.is_set() and self.machine.ranks == 1:
                 self.clock.start()  # so that saving counts none of this validation as training
                 self._save(then_stop=True)
@@ -254,6 +255,7 @@ class Loop:
             raise errors[0]
 
     def _emit(self, event: Event) -> None:
+        """Send `event` to every listener, in order."""
         for listener in self.listeners:
             listener(event)
 

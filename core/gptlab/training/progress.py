@@ -35,6 +35,7 @@ class PreparedRun:
 
     @functools.cached_property
     def sampler(self) -> BatchSampler:
+        """The sampler that decides which sequences each step trains on."""
         return BatchSampler.plan(self.config, len(self.corpus.train.tokens))
 
     @property

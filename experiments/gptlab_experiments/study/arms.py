@@ -129,6 +129,7 @@ class ArmResults:
             return [self]
 
         def rank(arm: ArmResults) -> tuple[bool, float]:
+            """Return a sort key that puts the best score first, and any divergence last."""
             return bool(arm.diverged_seeds), self.metric.sign * (arm.mean_score(self.metric) or 0)
 
         return sorted(map(self.at_lr, self.runs_by_lr), key=rank)

@@ -23,7 +23,7 @@ _NOT_ABLATED = {*BUDGETS, *keys_of(DataConfig), "eval_tokens", "init_from", "pre
 
 
 def ablations(baseline: Config, control: Config) -> Iterator[tuple[str, Overrides]]:
-    """For each way that `control` differs from `baseline`, yield a name and a change to undo it."""
+    """Yield a name and an undoing change for each way that `control` differs from `baseline`."""
     for key, value in _changes_between(control, baseline, limited_to=control).items():
         if key in _NOT_ABLATED:
             continue

@@ -39,9 +39,11 @@ class _EvalScorer(Scorer):
             self.scores[run.folder] = self._evaluate(run)
 
     def score(self, run: Run, metric: Metric) -> float | None:
+        """Return the metric's value from evaluating the run, or None if it was not evaluated."""
         return self.scores.get(run.folder, {}).get(metric.val_key.removeprefix("val/"))
 
     def text(self, run: Run) -> ScoredText:
+        """Describe the text on which the run was evaluated."""
         if self._split == "val":
             return super().text(run)
         if self._split == "test":
