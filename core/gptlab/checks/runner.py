@@ -81,7 +81,10 @@ def _check_on_device(machine: Machine, tiny_models: Sequence[TinyModel]) -> list
 
 
 def _tiny_model_for(registry: Registry, options: Mapping[str, Any], variant: Variant) -> TinyModel:
-    """Return a tiny model with `options` and with `variant`, which replaces or joins its slot's."""
+    """Return a tiny model with `options`, in which `variant` is selected.
+
+    A modifier is stacked on what `options` select for its slot. Any other variant replaces that.
+    """
     slot = variant.slot
     choices = [*parse_choices(options[slot])] if slot in options else []
     if variant.name not in (choice.name for choice in choices):

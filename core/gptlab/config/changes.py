@@ -40,7 +40,8 @@ def _has_derived_value(key: str, settings: Overrides, options: Mapping[str, Opti
 def _other_changes(before: Overrides, after: Overrides, options: Mapping[str, Option]) -> list[str]:
     """Describe each changed setting that is not a choice of variant, as in `width=256`.
 
-    Private settings are left out, and so are those that only follow from another change.
+    Settings that reveal the user's files are left out, and so are derived ones, such as a default
+    --min-lr that follows --lr.
     """
     changes = diff(before, after)
     descriptions = []

@@ -143,7 +143,7 @@ def _commit_cache_path(repository: str, revision: str) -> Path:
 
 
 def model_file(name: str, file: str) -> Path | None:
-    """Download a file of the model hf:OWNER/NAME and return its path, or None if there is none."""
+    """Download a file of the model `name`, such as hf:OWNER/NAME. None if the model lacks it."""
     import huggingface_hub
     from huggingface_hub import errors
 

@@ -67,7 +67,7 @@ def migrate_plugin(plugin: Record, first_release: bool) -> Record:
 
 
 def is_from_first_release(record: Record) -> bool:
-    """Return whether the first release wrote this config.json."""
+    """Return whether `record`, a run's config.json, was written by gptlab's first release."""
     return not record.get("inputs")
 
 

@@ -108,11 +108,11 @@ def compare(call: Call) -> None:
 
 
 @command(
-    Argument("FOLDER", "Where the offline runs are; runs by default.", "?"),
+    Argument("FOLDER", "Where the offline runs are; runs/ by default.", "?"),
     options=lambda registry: [registry.options["wandb"], registry.options["wandb_project"]],
 )
 def dashboard(call: Call) -> int:
-    """Save a W&B workspace that compares variants, or view offline runs in the terminal."""
+    """Save a W&B workspace that compares variants, or if offline, view runs in the terminal."""
     output = parse_into(OutputConfig, call.settings())
     if choose_mode(output.wandb) == "online":
         url = save_workspace(project_name(output))

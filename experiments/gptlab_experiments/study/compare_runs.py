@@ -134,7 +134,7 @@ def _find_folders(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def _read_studies(folders: Iterable[Path]) -> Iterator[tuple[StudyResults, list[Group]]]:
-    """Yield each finished study's results and groups, with its folder's name in their titles."""
+    """Yield each finished study's results and groups. A group's title gains the folder's name."""
     for folder in folders:
         if not (folder / RESULTS).exists():
             note(f"Skipped {folder}: the study has not finished.")

@@ -89,7 +89,7 @@ def rescore(
 
 
 def _rescore_group(group: Group, scorer: _EvalScorer) -> Group:
-    """Evaluate a group's arms and its control's other budgets, and return their new results."""
+    """Evaluate every arm of a group, and the control's runs for --multiplier. Return a copy."""
     control, *others = (_rescore_arm(arm, scorer) for arm in group)
     budgets = tuple(_rescore_arm(arm, scorer) for arm in control.budgets)
     control = dataclasses.replace(control, budgets=budgets)

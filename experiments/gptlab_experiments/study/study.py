@@ -38,10 +38,10 @@ def run_plan(
     registry: Registry,
     check_trials: Callable[[Iterable[Trial], StudyStore], None] = lambda trials, store: None,
 ) -> StudyResults:
-    """Train the runs that `plan` needs in `folder`, judge them, and write the report.
+    """Train the runs that `plan` needs in `folder`, reach the verdicts, and write the report.
 
-    `check_trials` is given the planned trials, and may raise to refuse them. Whatever can be
-    refused is refused before the folder is made.
+    `check_trials` is given the planned trials and the study's folder, and may raise to refuse them.
+    Whatever can be refused is refused before the folder is made.
     """
     store, deadline = StudyStore(folder), _deadline(plan.settings.minutes)
     control, trials = _plan_trials(plan, registry, store)
