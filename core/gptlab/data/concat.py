@@ -66,7 +66,7 @@ class RawCorpus:
         return self._documents_by_split[split] == self._config.max_documents
 
     def _find_named_splits(self, sources: list[Source]) -> dict[str, Span]:
-        """Return the byte range of each split that file names, such as train.txt, define, if any."""
+        """Return the byte range of each split that a file name, such as train.txt, defines."""
         ends = {source.split: end for source, end in zip(sources, self.file_ends, strict=True)}
         spans = {}
         start = 0
