@@ -398,3 +398,13 @@ def test_a_study_says_which_input_made_it_train_again(tiny, cli, trained):
     assert "Changed since" not in cli("study", "baseline", "rope", **flags).ok().err
     edit("text.txt", "end.", "The end.")
     assert "rope was last trained: text." in cli("study", "baseline", "rope", **flags).ok().err
+
+
+@pytest.mark.long
+def test_under_keep_best_a_studys_extra_runs_validate_as_its_own_do(tiny, trained, unscreened):
+    del tiny["eval_every"]
+    tiny |= {"keep": "best", "steps": 8, "seeds": 1, "multiplier": True}
+    (group,) = run_study("baseline", "steps=16", **tiny)["tables"]
+    assert len(trained) == 5  # steps=16 is one of the control's budgets too
+    intervals = [gptlab.Run(each["runs"][0]).settings["eval_every"] for each in group["budgets"]]
+    assert intervals == [1, 1, 4, 8]

@@ -40,7 +40,7 @@ class _LoadOptions:
 
 @dataclass(frozen=True)
 class _SampleOptions:
-    prompt: str | None = option(None, "Text to continue. Without it, a terminal is_interactive.")
+    prompt: str | None = option(None, "Text to continue. Without it, a terminal asks.")
     samples: int = option(1, "How many samples to generate, at successive seeds.", above=0)
     copied: bool = option(
         False, "Report the longest passage that is copied from the training text."

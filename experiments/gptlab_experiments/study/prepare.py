@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from gptlab import GptlabError
 from gptlab.checks import FAULTS, LEAKS, config_warnings, screen
-from gptlab.support import fingerprint
+from gptlab.config import with_derived
+from gptlab.support import fingerprint, from_json, to_json
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.design import check_arms_differ
 from gptlab_experiments.study.store import StudyStore
@@ -39,13 +41,18 @@ def _screen(trial: Trial, ignore_cache: bool) -> list[str]:
     return caveats
 
 
-def match_budgets(group: Sequence[Trial], budget: str, store: StudyStore) -> list[Trial]:
+def match_budgets(
+    group: Sequence[Trial], budget: str, store: StudyStore, tunes_lr: bool
+) -> list[Trial]:
     """Return the group with each arm's steps set so that it spends the control's `budget`.
 
     `budget` is "tokens", "flops" or "time". Setting the steps beforehand lets each learning-rate
     schedule finish.
     """
-    steps = _timed_steps(group, store) if budget == "time" else _matched_steps(group, budget)
+    if budget == "time":
+        steps = _timed_steps(group, store, any_lr=tunes_lr)
+    else:
+        steps = _matched_steps(group, budget)
     matched = [
         dataclasses.replace(trial, arm=dataclasses.replace(trial.arm, is_matched=True))
         for trial in _with_steps(group, steps)
@@ -59,31 +66,53 @@ def _with_steps(group: Sequence[Trial], steps: Sequence[int]) -> list[Trial]:
     return [trial.with_steps(count) for trial, count in zip(group, steps, strict=True)]
 
 
-def _timed_steps(group: Sequence[Trial], store: StudyStore) -> list[int]:
+def _timed_steps(group: Sequence[Trial], store: StudyStore, any_lr: bool) -> list[int]:
     """Return each arm's steps under --match time, timing the arms only the first time."""
-
-    def has_runs(steps: Sequence[int]) -> bool:
-        """Return whether the study holds a run of every arm at its count in `steps`."""
-        if len(steps) != len(group) or steps[0] != group[0].prepared.sampler.steps:
-            return False
-        # Under --tune-lr an arm may have run only at other learning rates.
-        assumed_inputs = store.state.assumed_inputs
-        records = [(run.record, assumed_inputs.get(run.folder.name)) for run in store.runs()]
-        return all(
-            any(
-                trial.with_lr(r.options["lr"]).but(seed=r.options["seed"]).matches(r, assumed)
-                for r, assumed in records
-            )
-            for trial in _with_steps(group, steps)
-        )
-
-    # Of the settings, only those that were given, so that adding one to gptlab changes no key.
-    given = [{k: v for k, v in t.config.given.items() if k in t.run_settings} for t in group]
-    key = fingerprint(given, [trial.run_inputs for trial in group])
+    key = fingerprint([(_non_default_settings(trial), trial.run_inputs) for trial in group])
     if key not in store.state.steps:
-        earlier = [steps for steps in store.state.unkeyed_steps if has_runs(steps)]
-        store.state.steps[key] = earlier[-1] if earlier else _matched_steps(group, "time")
+        steps = _steps_already_trained(group, store, any_lr)
+        if len(steps) < len(group):
+            steps = dict(enumerate(_matched_steps(group, "time"))) | steps
+        store.state.steps[key] = [steps[index] for index in range(len(group))]
     return store.state.steps[key]
+
+
+def _non_default_settings(trial: Trial) -> dict[str, Any]:
+    """Return the settings that differ from their defaults. A new flag adds nothing to them."""
+    options = trial.config.registry.options
+
+    def default(key: str) -> Any:
+        """Return the value that the setting would have if it were not given."""
+        others = {name: value for name, value in trial.config.settings.items() if name != key}
+        return from_json(to_json(with_derived(others, [options[key]])[key]))
+
+    return {key: value for key, value in trial.run_settings.items() if value != default(key)}
+
+
+def _steps_already_trained(
+    group: Sequence[Trial], store: StudyStore, any_lr: bool
+) -> dict[int, int]:
+    """Return, by index in `group`, each arm's count in `unkeyed_steps` that has a stored run.
+
+    With `any_lr`, a run at another learning rate counts too, as --tune-lr may have made only those.
+    """
+    runs = store.runs() if store.state.unkeyed_steps else []
+
+    def has_run(trial: Trial) -> bool:
+        """Return whether the study holds a run of `trial`, at any seed."""
+        for run in runs:
+            candidate = trial.with_lr(run.settings["lr"]) if any_lr else trial
+            assumed_inputs = store.state.assumed_inputs.get(run.folder.name)
+            if candidate.but(seed=run.settings["seed"]).matches(run.record, assumed_inputs):
+                return True
+        return False
+
+    found: dict[int, int] = {}
+    for steps in store.state.unkeyed_steps:
+        if len(steps) == len(group) and steps[0] == group[0].prepared.sampler.steps:
+            trials = _with_steps(group, steps)
+            found |= {index: steps[index] for index, trial in enumerate(trials) if has_run(trial)}
+    return found
 
 
 def _matched_steps(group: Sequence[Trial], budget: str) -> list[int]:

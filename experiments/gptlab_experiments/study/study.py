@@ -87,7 +87,7 @@ def _prepare_launch(
     launcher, trials = allocate_resources(trials, options, seeding, store)
     trials = decide_compilation(trials, seeding.likely_seeds, not options.slurm, store, deadline)
     if options.match:
-        trials = [match_budgets(group, options.match, store) for group in trials]
+        trials = [match_budgets(group, options.match, store, options.tune_lr) for group in trials]
     return launcher, trials
 
 

@@ -93,7 +93,9 @@ class Trial:
     @property
     def needs_only_final_score(self) -> bool:
         """Whether nothing but its final score is read: under a protocol, or not a main run."""
-        return bool(self.config.training.protocol) or self.phase != "main"
+        training = self.config.training
+        # Under --keep best the validations choose the weights, so every run needs the same ones.
+        return bool(training.protocol) or (self.phase != "main" and training.keep != "best")
 
     @property
     def eval_every(self) -> int:
@@ -142,6 +144,9 @@ class Trial:
         options = self.config.registry.options
         later = [options[key] for key in self.run_settings if key not in record.options]
         stored = from_json(to_json(with_derived(record.options, later)))
+        is_auxiliary = self.phase != "main" and self.config.training.eval_every is None
+        if is_auxiliary and stored["eval_every"] == record.steps:
+            stored["eval_every"] = self.eval_every  # for such a run, a final validation will do
         requested = self.config.machine
         if not is_available(requested.device) and record.precision_asked == requested.precision:
             stored["precision"] = self.run_settings["precision"]  # a cluster's node resolved it
