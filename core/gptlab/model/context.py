@@ -109,4 +109,5 @@ def make_context(
     """Return the context for a forward pass over `ids`, which follow any tokens in `cache`."""
     offset = cache.begin_pass(ids.shape[1]) if cache else 0
     positions = torch.arange(ids.shape[1], device=ids.device) + offset
-    return Context(positions, position, cache, ids, head=head)
+    # A copy, so that a variant that edits the ids in place cannot change its caller's.
+    return Context(positions, position, cache, ids.clone(), head=head)

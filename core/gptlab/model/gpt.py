@@ -100,7 +100,7 @@ class GPT(nn.Module):
         extras = Extras()
         context = make_context(ids, self.position, self.head, cache)
         layers = layer_functions(self.blocks, context, extras, self.recompute_activations)
-        x = self.dropout(extras.take(self.embedding(ids, context)))
+        x = self.dropout(extras.take(self.embedding(context.ids, context)))
         x = extras.take(self.stack(x, context, layers))
         return extras.attach(self.norm(x))
 
