@@ -63,11 +63,14 @@ class Config:
         given: Overrides,
         labels: Labels = Labels(),
         built: Sequence[Variant] = (),
+        vocab_size: int | None = None,
     ) -> None:
         self.registry = registry
         self.given = given
         self.labels = labels
         self._built = built
+        self.vocab_size = vocab_size
+        """The size of the vocabulary, once the text has been read."""
         core = {key: given.get(key, option.default) for key, option in CORE_OPTIONS.items()}
         self.settings = with_derived(with_default_budget(core), CORE_OPTIONS.values())
         """Every setting in one flat dict, keyed like the flags."""
@@ -94,7 +97,17 @@ class Config:
 
     def but(self, **changes: Any) -> "Config":
         """Return a copy with some settings replaced, and the derived ones computed again."""
-        return Config(self.registry, {**self.given, **changes}, self.labels, self._built)
+        given = {**self.given, **changes}
+        return Config(self.registry, given, self.labels, self._built, self.vocab_size)
+
+    def with_vocab_size(self, vocab_size: int | None) -> "Config":
+        """Return a copy that knows the size of its vocabulary."""
+        return Config(self.registry, self.given, self.labels, self._built, vocab_size)
+
+    @property
+    def has_plugins(self) -> bool:
+        """Whether any of its variants is not gptlab's own."""
+        return not all(self.registry.origin(variant).is_builtin for variant in self.variants)
 
     def build(self, slot: str, spec: Any, name: str | None = None) -> Any:
         """Build the variant selected for `slot`, or the variant `name`, with its options."""

@@ -16,6 +16,7 @@ from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
+from gptlab.model.kept import KeptWeights, find_kept, row_sums
 from gptlab.model.modifier import Modifier
 from gptlab.model.patching import attach_modifiers, build_only_layers, mark_if_takes_context
 from gptlab.model.roles import set_role
@@ -31,13 +32,43 @@ def build_model(config: Config, vocab_size: int, only: Collection[int] | None = 
 
     Given `only`, just those layers are built, which is enough to measure a large model.
     """
-    model = build_uninitialised(config, vocab_size, only)
-    initialise(model, model.init, _init_key(config))
+    model, kept = _build_and_find_kept(config, vocab_size, only)
+    initialise(model, model.init, _init_key(config), kept)
     return model
 
 
-def build_meta_model(config: Config, vocab_size: int) -> GPT:
-    """Build the model on the meta device, which gives its shapes without using memory."""
+def kept_weights(config: Config, vocab_size: int) -> KeptWeights:
+    """Return the weights that the config's plugins freeze or load."""
+    return _build_and_find_kept(config, vocab_size)[1] if config.has_plugins else {}
+
+
+def _build_and_find_kept(
+    config: Config, vocab_size: int, only: Collection[int] | None = None
+) -> tuple[GPT, KeptWeights]:
+    """Build the model without running its init, and find the weights that the init must skip."""
+    if not config.has_plugins:
+        return build_uninitialised(config, vocab_size, only), {}
+    with torch.random.fork_rng(devices=[]):
+        torch.rand(1)  # for layers that are made outside any builder, as in `Stack.build_block`
+        other_seed = config.but(init_salt=config.training.init_salt + 1)
+        sums = row_sums(build_uninitialised(other_seed, vocab_size, only))
+    model, registry = build_uninitialised(config, vocab_size, only), config.registry
+    builtins = {as_flag(each) for each in registry if registry.origin(each).name == "gptlab"}
+    return model, find_kept(model, sums, builtins)
+
+
+def build_meta_model(config: Config, vocab_size: int | None = None) -> GPT:
+    """Build the model on the meta device, which gives its shapes without using memory.
+
+    Leave out `vocab_size` if any will do.
+    """
+    if vocab_size is None:
+        try:
+            return build_meta_model(config, vocab_size=2)
+        except Exception:
+            if not config.vocab_size:
+                raise
+        vocab_size = config.vocab_size  # a plugin that loads weights may need the true size
     try:
         with torch.device("meta"), _SkipMetaInit():
             return build_uninitialised(config, vocab_size)

@@ -1,6 +1,6 @@
 """What a model costs: parameters, FLOPs and KV cache."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from gptlab.model.cache import Cache
 from gptlab.model.gpt import GPT
 from gptlab.model.modifier import modifiers_of
-from gptlab.model.roles import LINEAR_LAYERS, parameter_slices, role_of, walk_modules
+from gptlab.model.roles import LINEAR_LAYERS, Role, parameter_slices, role_of, walk_modules
 from gptlab.model.slots import Spec
 
 
@@ -18,22 +18,51 @@ class Cost:
     """A model's size, and its compute for each token that it trains on."""
 
     params: int
+    """The trainable parameters."""
     active_params: int
-    """The parameters that one token uses, which in an MoE is not all of them."""
+    """Those that one token uses, which in an MoE is not all of them."""
     flops_per_token: int
-    """FLOPs in matrix products: the forward pass, and twice that for the backward pass."""
+    """FLOPs in matrix products, in the forward and the backward pass."""
 
 
 def cost_of(model: GPT) -> Cost:
-    """Count the model's parameters and its training FLOPs per token."""
-    sizes = [(piece.values.numel(), piece.role.usage) for piece in parameter_slices(model)]
-    head_passes = sum(modifier.head_passes for modifier in modifiers_of(model.loss))
-    forward = _flops(model, model.spec) + head_passes * _flops(model.head, model.spec)
+    """Count the model's trainable parameters and its training FLOPs per token."""
+    trainable = (piece for piece in parameter_slices(model) if not piece.is_frozen)
+    sizes = [(piece.values.numel(), piece.role.usage) for piece in trainable]
+    flops = (flops * _passes(module, role) for module, role, flops in _flops_by_module(model))
     return Cost(
         params=sum(size for size, _ in sizes),
         active_params=round(sum(size * min(usage, 1) for size, usage in sizes)),
-        flops_per_token=round(3 * forward),
+        flops_per_token=round(sum(flops)),
     )
+
+
+def forward_flops(model: GPT) -> float:
+    """Return the FLOPs of one token's forward pass in training."""
+    return sum(flops for _, _, flops in _flops_by_module(model))
+
+
+def _flops_by_module(model: GPT) -> Iterator[tuple[nn.Module, Role, float]]:
+    """Yield each module with its role and its own forward FLOPs per token, as often as it runs."""
+    head_passes = sum(modifier.head_passes for modifier in modifiers_of(model.loss))
+    for root, times in ((model, 1), (model.head, head_passes)):
+        for _, module, role in walk_modules(root):
+            yield module, role, times * role.usage * _own_flops(module, model.spec)
+
+
+def _passes(module: nn.Module, role: Role) -> int:
+    """Return what training costs in a module, as a multiple of its forward pass.
+
+    The backward pass costs one for the gradient of the weights, and one for that of the input.
+    """
+    is_linear = isinstance(module, LINEAR_LAYERS)
+    weights = list(module.parameters(recurse=not is_linear))
+    if not weights or any(weight.requires_grad for weight in weights):
+        return 3
+    # A teacher, or anything else that reads only the token ids, has no backward pass.
+    if role_of(module).is_borrowed or role.slot in ("embed", "loss"):
+        return 1
+    return 2 if is_linear else 3
 
 
 def _flops(root: nn.Module, spec: Spec) -> float:
@@ -73,7 +102,7 @@ def representative_layers(model: GPT) -> dict[int, int]:
 
 
 def count_params(model: GPT, layers: Collection[int] | None) -> int:
-    """Count the parameters outside the blocks and in the given `layers`, or all if None."""
+    """Count the parameters, frozen or not, outside the blocks and in `layers`, or all if None."""
     kept = {model.spec.layers, *(range(model.spec.layers) if layers is None else layers)}
     return sum(
         piece.values.numel() for piece in parameter_slices(model) if piece.role.layer in kept

@@ -1,13 +1,14 @@
 """Initial weights. Each has its own seed, so two variants start with equal common weights."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
 from gptlab.model.modifier import Modifier, modifiers_of
-from gptlab.model.roles import LINEAR_LAYERS, ParameterSlice, Weight, parameter_slices
+from gptlab.model.roles import ParameterSlice, SliceKey, Weight, parameter_slices
 from gptlab.model.slots import Spec
 from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
@@ -37,16 +38,17 @@ class Init(nn.Module):
         return None
 
 
-def initialise(model: nn.Module, init: Init, key: tuple[object, ...]) -> None:
+def initialise(
+    model: nn.Module, init: Init, key: tuple[object, ...], kept: Collection[SliceKey] = ()
+) -> None:
     """Initialise the model's linear layers and embeddings, with seeds derived from `key`.
 
-    Any other parameter keeps what its constructor gave it.
+    Any other parameter keeps what its constructor gave it, and so do those in `kept`.
     """
     functions: list[Any] = [init.fill, *(modifier.on_weight for modifier in modifiers_of(init))]
     with torch.random.fork_rng(devices=[]):
         for piece in parameter_slices(model):
-            is_standard = isinstance(piece.module, (*LINEAR_LAYERS, nn.Embedding))
-            if not is_standard or piece.role.keep_init or _is_set_by_constructor(piece):
+            if piece.key in kept or not takes_init(piece):
                 continue
             if piece.name == "bias":
                 piece.values.zero_()
@@ -59,6 +61,11 @@ def initialise(model: nn.Module, init: Init, key: tuple[object, ...]) -> None:
                         raise GptlabError(
                             f"{function.__qualname__} must change weight.values in place."
                         )
+
+
+def takes_init(piece: ParameterSlice) -> bool:
+    """Return whether the run's init applies to a parameter, unless it is frozen or loaded."""
+    return piece.is_standard and not piece.role.keep_init and not _is_set_by_constructor(piece)
 
 
 def _is_set_by_constructor(piece: ParameterSlice) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gptlab.config.registry import ModifierBase
 from gptlab.model.context import Context
 from gptlab.model.head import Prediction
-from gptlab.model.roles import Weight
+from gptlab.model.roles import Weight, role_of
 from gptlab.model.slots import Output, Spec
 
 
@@ -84,5 +84,6 @@ class Modifier(nn.Module, ModifierBase):
 
 
 def modifiers_of(module: nn.Module) -> list[Modifier]:
-    """Return the modifiers attached to `module` and to all its submodules."""
-    return [each for each in module.modules() if isinstance(each, Modifier)]
+    """Return the modifiers attached to `module` and its submodules, but not to a teacher's."""
+    modifiers = (each for each in module.modules() if isinstance(each, Modifier))
+    return [each for each in modifiers if not role_of(each).is_borrowed]

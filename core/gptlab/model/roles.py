@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
 WeightRole = Literal["table", "hidden", "residual", "head", "other"]
+SliceKey = tuple[str, int]
 
 LINEAR_LAYERS = (nn.Linear, nn.Conv1d)
 """Layers whose weight multiplies every token once."""
@@ -45,6 +46,8 @@ class Role:
     layer: int | None = None
     variant: str = ""
     """The flag that chose it, such as `--ffn moe`, on those modules and on modifiers."""
+    is_borrowed: bool = False
+    """Whether it belongs to a trained model that was loaded, such as a plugin's teacher."""
 
 
 def declare(
@@ -68,6 +71,15 @@ def set_role(layer: M, /, **fields: Any) -> M:
     """Set some fields of the layer's `Role`, and return the layer."""
     vars(layer)["_gptlab_role"] = dataclasses.replace(role_of(layer), **fields)
     return layer
+
+
+def mark_borrowed(model: nn.Module) -> None:
+    """Take a loaded model's parts out of their slots, so that another model can hold them.
+
+    Otherwise a teacher's first attention would pass for that of its student.
+    """
+    for module in model.modules():
+        set_role(module, slot=None, layer=None, variant="", is_borrowed=True)
 
 
 def role_of(layer: nn.Module) -> Role:
@@ -121,13 +133,22 @@ class Weight:
 class ParameterSlice(NamedTuple):
     """A parameter, or one part of a fused one."""
 
-    key: tuple[str, int]
+    key: SliceKey
     """Its path, and how many slices have had that path so far. It seeds the initial values."""
     values: Tensor
     name: str
     part: str
     module: nn.Module
     role: Role
+
+    @property
+    def is_frozen(self) -> bool:
+        return not getattr(self.module, self.name).requires_grad
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it belongs to a linear layer or an embedding."""
+        return isinstance(self.module, (*LINEAR_LAYERS, nn.Embedding))
 
     def as_weight(self, vocab_size: int) -> Weight:
         """Describe this slice for an `Init`, with its role in one word."""

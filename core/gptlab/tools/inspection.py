@@ -39,7 +39,7 @@ _PARTS = {
 def vocabulary_and_corpus(config: Config, wants_data: bool) -> tuple[int, Corpus | None]:
     """Return the vocabulary's size, and the corpus if it had to be read or `wants_data` is set."""
     data = config.data
-    build_meta_model(config, vocab_size=2)
+    build_meta_model(config)
     if data.vocab_size and not wants_data:
         return data.vocab_size, None
     name = vocabularies.tokenizer_name(dataclasses.replace(data, vocab_size=None))
@@ -61,7 +61,7 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
     counts = None if fits else representative_layers(meta_model)
     memory.check_weights_fit(count_params(meta_model, counts), 4, host_memory_limit())
     model = build_model(config, vocab_size, only=counts).eval()
-    require_compatible(config)
+    require_compatible(config.with_vocab_size(vocab_size))
     device, precision = resolve_device(config.machine)
     needed = memory.estimate(config, cost.params, vocab_size, device, precision)
     cache_bytes = kv_bytes_per_token(model, counts)
@@ -106,9 +106,9 @@ def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
 
 
 def _params_by_part(model: GPT) -> dict[str, int]:
-    """Count the model's parameters in each part, such as attention or the norms."""
+    """Count the model's trainable parameters in each part, such as attention or the norms."""
     counts: Counter[str] = Counter()
-    for part in parameter_slices(model):
+    for part in (each for each in parameter_slices(model) if not each.is_frozen):
         slot = part.role.slot or "block"
         counts[_PARTS.get(slot, slot)] += part.values.numel()
     return dict(counts)

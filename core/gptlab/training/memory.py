@@ -76,7 +76,7 @@ def _activation_bytes(config: Config, device: str, precision: str) -> float:
 def _logit_bytes(config: Config, vocab_size: int, device: str, precision: str) -> float:
     """Estimate the peak bytes of one micro-batch's logits and their gradients."""
     tokens = micro_batch_size(config.training) * config.model.context
-    model = build_meta_model(config, vocab_size=2)
+    model = build_meta_model(config)
     is_chunked = device == "cpu" and precision != "fp16"
     if is_chunked and is_fused(model.head, model.loss):
         return _bytes_per_value(precision) * vocab_size * min(tokens, fused_chunk_size(vocab_size))
@@ -95,8 +95,9 @@ def _saved_per_token(config: Config, device: str, precision: str) -> Tensor:
     # The plain CPU path keeps attention weights for dropout; fused kernels redraw the mask.
     dropout = config.model.dropout if device == "cpu" and not half else 0.0
     probe = config.but(context=16 if context <= 64 else 128, dropout=dropout)
-    counts = representative_layers(build_meta_model(probe, vocab_size=2))
-    model = build_model(probe, vocab_size=2, only=counts)
+    meta_model = build_meta_model(probe)
+    counts = representative_layers(meta_model)
+    model = build_model(probe, meta_model.spec.vocab_size, only=counts)
 
     def per_token(length: int) -> Tensor:
         """Measure the saved bytes per token on sequences of `length` tokens."""
