@@ -75,9 +75,26 @@ class Origin:
     source: str | None = None
     """A fingerprint of `files` as they were loaded. For gptlab's own code, a numerics version."""
     files: tuple[Path, ...] = ()
+    """Its own files, and those beside it that it names in an import statement."""
+    contents: Mapping[Path, bytes] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
+    """The source of `files`, and of any other module of the user's that importing it loaded."""
+    has_side_effects: bool = False
+    """Whether importing it does more than define names, and so may change any run."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether this is gptlab's own code, as it was released."""
+        return is_numerics_version(self.source)
+
+
+def is_numerics_version(source: str | None) -> bool:
+    """Return whether a plugin's `source` is a version such as "v1", and not a hash."""
+    return bool(source and source.startswith("v"))
 
 
 class ExperimentBase:
@@ -124,14 +141,20 @@ class Registry:
         self.format_by_suffix: dict[str, str] = {}
         self.is_in_memory = False
         """Whether a listener or a format has no source file, so no other process can load it."""
-        self.files: list[Path] = []
+        self.file_origins: dict[Path, Origin] = {}
         """The plugin files that the user named."""
+        self.listener_files: set[Path] = set()
         self.failures: list[str] = []
         """Installed plugins that could not be imported, each with its error."""
         self.overridable: dict[Variant, Origin] = {}
         """The built-in variants that a plugin may replace, including those already replaced."""
         self.notices: list[str] = []
         """Messages about replaced variants that have not been printed yet."""
+
+    @property
+    def files(self) -> list[Path]:
+        """The paths of the plugin files that the user named."""
+        return list(self.file_origins)
 
     def add(self, variant: Variant, origin: Origin, overridable: bool = False) -> None:
         """Register a variant and its options, and raise if its name or one of its flags is taken.

@@ -72,6 +72,13 @@ def _estimate_overlap(text: Text, spans: Mapping[str, Span]) -> dict[str, float]
     }
 
 
+def fraction_copied(text: Text, source: Text) -> float:
+    """Estimate the fraction of `text` that is also in `source`."""
+    excerpts = _sample_excerpts(text, text.whole)
+    copies = _find_excerpts(source, source.whole, set(excerpts))
+    return sum(excerpt in copies for excerpt in excerpts) / max(1, len(excerpts))
+
+
 def _sample_excerpts(text: Text, span: Span) -> list[bytes]:
     """Return short excerpts from evenly spaced offsets in a span of the text."""
     offsets = np.linspace(span.start, span.end, min(_MAX_EXCERPTS, len(span)), endpoint=False)

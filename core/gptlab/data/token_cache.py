@@ -308,7 +308,9 @@ def _core_fingerprint() -> str:
 def _reader_fingerprint(origin: Origin) -> str | None:
     """Return a hash of the code of the plugin that a format came from. None if it has no file."""
     # A plugin's `source` covers its messages too, which gptlab's own may reword in any release.
-    return source_fingerprint(origin.files) if origin.name == "gptlab" else origin.source
+    if origin.name == "gptlab":
+        return source_fingerprint(origin.files)
+    return origin.source and fingerprint([source.hex() for source in origin.contents.values()])
 
 
 def _checksum(folder: Path, record: dict[str, Any]) -> str:

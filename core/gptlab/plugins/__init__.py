@@ -1,12 +1,13 @@
 """Loading plugins, and recording which code a run depends on."""
 
-from gptlab.plugins.load import Plugin, as_plugins, import_file, load_registry, resolve_all
+from gptlab.plugins.importing import import_file
+from gptlab.plugins.load import Plugin, as_plugins, load_registry, resolve_all
 from gptlab.plugins.provenance import (
-    PluginRecord,
-    changed_plugins,
+    PLUGIN_INPUT,
     code_fingerprints,
     core_origin,
+    file_fingerprints,
     library_versions,
-    plugins_needed,
-    registry_for,
+    side_effects,
 )
+from gptlab.plugins.records import PluginRecord, changed_plugins, plugins_needed, registry_for

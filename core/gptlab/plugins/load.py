@@ -5,8 +5,8 @@ import importlib.metadata
 import os
 import pkgutil
 import sys
-import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,12 +23,14 @@ from gptlab.config.registry import (
     overrides_of,
 )
 from gptlab.config.resolve import Config, Overrides, resolve
+from gptlab.data.token_cache import load_corpus
 from gptlab.model.build import build_meta_model, check_choices_built
 from gptlab.plugins import hooks
+from gptlab.plugins.definitions import Definition
+from gptlab.plugins.importing import import_file
 from gptlab.plugins.provenance import core_origin, origin_of
-from gptlab.plugins.reads import files_read_by, forget_reads, track_file_reads
+from gptlab.plugins.reads import track_file_reads
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import file_hash, fingerprint, read_errors
 
 Plugin = str | os.PathLike[str] | Variant | object
 """The path of a Python file, a single variant, or a module or other object with hooks."""
@@ -43,25 +45,45 @@ def load_registry(plugins: Iterable[Plugin] = ()) -> Registry:
     seen: list[object] = []
     for plugin in as_plugins(plugins):
         _register_user_plugin(registry, plugin, Origin("memory", "a Python object"), seen)
+    # Before they run, so that an empty list which they then fill is known for a log.
+    Definition(variant for variant in registry if registry.origin(variant).kind == "memory")
     return registry
 
 
 def resolve_all(
-    overrides: Sequence[Overrides], registry: Registry, may_be_unused: Collection[str] = ()
+    overrides: Sequence[Overrides],
+    registry: Registry,
+    may_be_unused: Collection[str] = (),
+    vocab_size: int | None = None,
 ) -> Config:
     """Merge `overrides` into a Config that also lists the variants that others build by name.
 
-    This is `resolve`, plus building the model on the meta device to discover those variants.
+    This is `resolve`, plus building the model on the meta device to discover those variants. A
+    plugin that loads weights may need the true `vocab_size`. If that is None, the text is read.
     """
 
     def find_built(config: Config) -> list[Variant]:
         """Build the model on the meta device, and return every variant that it contains."""
+        nonlocal vocab_size
         with track_file_reads():
-            model = build_meta_model(config, vocab_size=2)
+            try:
+                model = build_meta_model(config.with_vocab_size(vocab_size))
+            except Exception:
+                if vocab_size or not config.has_plugins:
+                    raise
+                vocab_size = _read_vocab_size(config)
+                model = build_meta_model(config, vocab_size)
         check_choices_built(config, model)
         return [registry.get(slot, name) for slot, name in model.variants]
 
-    return resolve(overrides, registry, may_be_unused, find_built)
+    return resolve(overrides, registry, may_be_unused, find_built).with_vocab_size(vocab_size)
+
+
+def _read_vocab_size(config: Config) -> int | None:
+    """Tokenize the config's text and return its vocabulary's size, or else --vocab-size."""
+    with suppress(GptlabError):  # the plugin's own error comes first
+        return load_corpus(config.data, config.registry).vocab_size
+    return config.data.vocab_size
 
 
 def as_plugins(plugins: Iterable[Plugin]) -> tuple[Plugin, ...]:
@@ -128,8 +150,8 @@ def _register_user_plugin(
     if plugin in seen:
         return
     seen.append(plugin)
-    if origin.path and origin.path not in registry.files:
-        registry.files.append(origin.path)
+    if origin.path:
+        registry.file_origins[origin.path] = origin
     if isinstance(plugin, Variant):
         registry.add(plugin, origin)
         return
@@ -170,6 +192,8 @@ def _register_hooks(registry: Registry, plugin: object, origin: Origin) -> bool:
         registry.add_format(format, origin)
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
+    if listeners and origin.path:
+        registry.listener_files.add(origin.path)
     if (listeners or formats) and origin.kind == "memory":
         registry.is_in_memory = True
     protocol = getattr(plugin, "protocol", None)
@@ -179,67 +203,3 @@ def _register_hooks(registry: Registry, plugin: object, origin: Origin) -> bool:
         )
         return True
     return bool(manager.get_hookcallers(plugin))
-
-
-_imported_files: dict[Path, tuple[ModuleType, Origin]] = {}
-
-
-def import_file(path: Path) -> tuple[ModuleType, Origin]:
-    """Import a user's Python file, which may import other files in its folder.
-
-    The module is cached until the file, a file that it imports, or a file that it read changes.
-    """
-    with read_errors(path):
-        if not path.is_file():
-            raise GptlabError(f"{path} does not exist, or is not a file.")
-        origin = origin_of("file", path.name, None, path)
-        source = path.read_bytes()
-    if path in _imported_files:
-        module, cached_origin = _imported_files[path]
-        if cached_origin == origin and not _has_read_changed_file(origin):
-            return module, cached_origin
-        del _imported_files[path]
-        forget_reads(origin)
-        _unload_modules(cached_origin.files)
-    module = _execute_module(f"gptlab_file_{fingerprint(str(path), origin.source)}", path, source)
-    _imported_files[path] = module, origin
-    return module, origin
-
-
-def _has_read_changed_file(origin: Origin) -> bool:
-    """Return whether a data file that the plugin read has since been changed or deleted."""
-    return any(
-        not file.is_file() or file_hash(file) != old_hash
-        for file, old_hash in files_read_by(origin).items()
-    )
-
-
-def _unload_modules(files: Iterable[Path]) -> None:
-    """Remove the modules of these source files from `sys.modules`, so that they import anew."""
-    paths = set(map(str, files))
-    for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and vars(module).get("__file__") in paths:
-            del sys.modules[name]
-
-
-def _execute_module(name: str, path: Path, source: bytes) -> ModuleType:
-    """Run `source` as a new module, and turn any error into a GptlabError that names its line."""
-    module = ModuleType(name)
-    module.__file__ = str(path)
-    sys.modules[name] = module
-    sys.path.append(str(path.parent))
-    try:
-        # importlib's bytecode cache would miss an edit made within the same second.
-        with track_file_reads():
-            exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        place = f" at line {lines[-1]}" if lines else ""
-        raise GptlabError(
-            f"{path} failed to import{place}: {type(error).__name__}: {error}"
-        ) from error
-    finally:
-        sys.path.remove(str(path.parent))
-    return module

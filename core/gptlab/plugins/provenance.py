@@ -4,19 +4,19 @@ import ast
 import functools
 import importlib.metadata
 import platform
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from gptlab.config.options import flag
-from gptlab.config.registry import Origin, Registry, Variant
+from gptlab.config.registry import Origin, Registry
 from gptlab.config.resolve import Config
 from gptlab.plugins.numerics import CORE_FOLDER, core_files, numerics_version
 from gptlab.plugins.reads import files_read_by
-from gptlab.support.errors import GptlabError
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.support.source_code import parse_file, source_fingerprint
+
+PLUGIN_INPUT = "plugin "
+"""How the names of `file_fingerprints` begin among a run's inputs."""
 
 
 @functools.cache  # like its modules: this process keeps running the source that it imported
@@ -45,7 +45,8 @@ def origin_of(kind: Any, name: str, version: str | None, path: Path, package: st
     # Stored runs know other plugins by exactly these hashes, so they must never change.
     hash_of = _without_docstrings if package else file_hash
     source = source or fingerprint([hash_of(file) for file in files])
-    return Origin(kind, name, version, path, source, tuple(files))
+    contents = {file: file.read_bytes() for file in files}
+    return Origin(kind, name, version, path, source, tuple(files), contents)
 
 
 def _without_docstrings(file: Path) -> str:
@@ -78,9 +79,11 @@ def _imported_names(file: Path, package: str) -> list[str]:
 def code_fingerprints(config: Config) -> dict[str, str | None]:
     """Return fingerprints of the core, of each selected variant, and of the files that they read.
 
-    The keys are `core`, `SLOT=NAME` and `file PATH of NAME`. Code that has no file gets None.
+    The keys are `core`, `SLOT=NAME`, `file PATH of NAME`, and `plugin NAME` for another file that
+    has side effects. Code that has no file gets None.
     """
     fingerprints = {"core": core_origin().source}
+    fingerprints |= file_fingerprints(side_effects(config, config.registry))
     for variant in config.variants:
         origin = config.registry.origin(variant)
         if origin != core_origin():
@@ -92,6 +95,21 @@ def code_fingerprints(config: Config) -> dict[str, str | None]:
     return fingerprints
 
 
+def side_effects(config: Config, registry: Registry) -> list[Origin]:
+    """Return the registry's files that have side effects, and none of the config's variants."""
+    providers = {config.registry.origin(variant).path for variant in config.variants}
+    origins = registry.file_origins.values()
+    return [each for each in origins if each.has_side_effects and each.path not in providers]
+
+
+def file_fingerprints(origins: Iterable[Origin]) -> dict[str, str]:
+    """Return a fingerprint of each plugin file and the files that it read, under `plugin NAME`."""
+    by_name: dict[str, list[object]] = {}
+    for origin in dict.fromkeys(origins):
+        by_name.setdefault(origin.name, []).append([origin.source, *files_read_by(origin).values()])
+    return {f"{PLUGIN_INPUT}{name}": fingerprint(parts) for name, parts in by_name.items()}
+
+
 def library_versions() -> dict[str, str]:
     """Return the versions of Python and of the libraries that can affect a run's results."""
     names = ("gptlab", "torch", "numpy", "tiktoken", "rustbpe")
@@ -99,91 +117,3 @@ def library_versions() -> dict[str, str]:
 
 
 _version = functools.cache(importlib.metadata.version)
-
-
-@dataclass(frozen=True)
-class PluginRecord:
-    """What a run's config.json stores about one plugin that the run uses."""
-
-    kind: Literal["package", "file", "memory"]
-    name: str
-    version: str | None
-    source: str | None
-    variants: tuple[tuple[str, str], ...]
-    """The plugin's variants that the run uses, each as (slot, name)."""
-
-
-def plugins_needed(config: Config) -> list[PluginRecord]:
-    """Return a record of each plugin that provides one of the config's variants."""
-    variants_by_origin: dict[Origin, list[tuple[str, str]]] = {}
-    for variant in config.variants:
-        origin = config.registry.origin(variant)
-        variants_by_origin.setdefault(origin, []).append((variant.slot, variant.name))
-    return [
-        PluginRecord(origin.kind, origin.name, origin.version, origin.source, tuple(variants))
-        for origin, variants in variants_by_origin.items()
-    ]
-
-
-def changed_plugins(stored: Sequence[PluginRecord], registry: Registry) -> list[str]:
-    """Return the names of a run's plugins whose source is no longer what it recorded."""
-    changed = [
-        plugin.name
-        for plugin in stored
-        for slot, name in plugin.variants
-        if registry.origin(registry.get(slot, name)).source != plugin.source
-    ]
-    return list(dict.fromkeys(changed))
-
-
-def registry_for(folder: Path, plugins: Sequence[PluginRecord], registry: Registry) -> Registry:
-    """Return a registry in which each variant's name means what it did when `folder` was trained.
-
-    Raise if one of the `plugins` that the run or study recorded is not loaded. A stored file never
-    causes code to be imported: only the user's own --plugin does.
-    """
-    builtins = {(variant.slot, variant.name): variant for variant in registry.overridable}
-    used_builtins, replaced_builtins = [], []
-    for plugin in plugins:
-        for key in plugin.variants:
-            if key not in builtins:
-                continue
-            if _is_record_of_builtin(plugin, builtins[key], registry):
-                used_builtins.append(builtins[key])
-            else:
-                replaced_builtins.append(builtins[key])
-    registry = registry.with_builtins(used_builtins)
-
-    missing = []
-    for plugin in plugins:
-        flags = [
-            f"{flag(slot)} {name}"
-            for slot, name in plugin.variants
-            if (slot, name) not in registry or registry.get(slot, name) in replaced_builtins
-        ]
-        if flags:
-            missing.append(f"  {', '.join(flags)}: {_how_to_load(plugin)}.")
-    if missing:
-        lines = [f"{folder} needs plugins that are not loaded:", *missing, *registry.failures]
-        raise GptlabError("\n".join(lines))
-    return registry
-
-
-def _is_record_of_builtin(plugin: PluginRecord, builtin: Variant, registry: Registry) -> bool:
-    """Return whether a stored run used this built-in variant, and not a plugin's of that name."""
-    origin = registry.overridable[builtin]
-    if (builtin.slot, builtin.name) in registry:
-        current = registry.get(builtin.slot, builtin.name)
-        if current != builtin and registry.origin(current).name == origin.name:
-            # A user's file has been put among gptlab's own, so only the source tells them apart.
-            return plugin.source == origin.source
-    return (plugin.kind, plugin.name) == (origin.kind, origin.name)
-
-
-def _how_to_load(plugin: PluginRecord) -> str:
-    """Return the advice to print when a stored run needs `plugin` and it is not loaded."""
-    return {
-        "package": f"install the package {plugin.name}, if you trust it",
-        "file": f"pass --plugin with the path of {plugin.name}, if you trust it",
-        "memory": "it was defined in Python; pass it in plugins=[...] or with --plugin",
-    }[plugin.kind]

@@ -6,6 +6,7 @@ from gptlab.support.console import (
     format_duration,
     is_main_process,
     note,
+    note_once,
     shell_quote,
     show_progress,
     strip_control_characters,

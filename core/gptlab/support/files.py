@@ -112,7 +112,8 @@ def _check_no_links_out(folder: Path) -> None:
     """Raise if a symbolic link in `folder` would make gptlab write outside it."""
     # The folder may come from someone else. Only these paths are written in place: every other
     # file is replaced by a rename, which does not follow a link.
-    roots = [folder / name for name in (".lock", "metrics.jsonl", "wandb", "runs", "slurm")]
+    names = ".lock", "metrics.jsonl", "wandb", "runs", "slurm", "plugin-source", "earlier"
+    roots = [folder / name for name in names]
     real_folder = folder.resolve()
     for path in itertools.chain(roots, *(root.rglob("*") for root in roots if root.is_dir())):
         if path.match("wandb/*run-*/logs/debug-core.log"):

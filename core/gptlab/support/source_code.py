@@ -1,4 +1,4 @@
-"""A fingerprint of Python source that changes only when the code might compute something else."""
+"""Reading Python source: what it computes, and whether importing it has side effects."""
 
 import ast
 from collections.abc import Iterable
@@ -40,3 +40,30 @@ def code_tree(node: object) -> object:
 
 def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def has_side_effects(source: bytes) -> bool:
+    """Return whether importing this source does more than import and define names.
+
+    Setting an attribute or calling a function for its effect, as a patch does, is more.
+    """
+    try:
+        return any(map(_is_side_effect, ast.parse(source).body))
+    except (SyntaxError, ValueError):
+        return False  # a file beside a plugin that is never imported
+
+
+def _is_side_effect(node: ast.AST) -> bool:
+    """Return whether a part of a module's top level can change an object that already exists."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() | ast.Lambda():
+            return False
+        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"), ops=[ast.Eq()])):
+            return any(map(_is_side_effect, node.orelse))
+        case ast.Expr():
+            return not _is_docstring(node)
+        case (
+            ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del())
+        ):
+            return True
+    return any(map(_is_side_effect, ast.iter_child_nodes(node)))
