@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.checks.tiny_model import CPU, TinyModel
+from gptlab.checks.tiny_model import CPU, CannotTellError, TinyModel
 from gptlab.config.options import flag
 from gptlab.config.schema import CORE_OPTIONS
 from gptlab.model.context import Position
@@ -67,6 +67,7 @@ def check_tied_embeddings(model: GPT) -> str | None:
 
 def check_modifiers(model: GPT) -> str | None:
     """Run the model, and return what is wrong if it fails or if a modifier's hook never runs."""
+    modifiers = modifiers_of(model)
     called: set[tuple[Modifier, str]] = set()
 
     def record_call(modifier: Modifier, hook: str, method: Callable[..., Any], *args: Any) -> Any:
@@ -80,7 +81,7 @@ def check_modifiers(model: GPT) -> str | None:
         return result
 
     with ExitStack() as stack:
-        for modifier in modifiers_of(model):
+        for modifier in modifiers:
             for hook in modifier._hook_names:
                 stack.enter_context(
                     wrap_method(modifier, hook, partial(record_call, modifier, hook))
@@ -90,10 +91,11 @@ def check_modifiers(model: GPT) -> str | None:
             with torch.no_grad():  # for the loss, and whatever else runs only in training
                 model.train()(_ids(model), _ids(model))
         except Exception as error:
-            should_report = _has_modifiers(model) or isinstance(error, GptlabError)
-            return _describe_failure(model, error) if should_report else None
+            if _has_modifiers(model) or isinstance(error, GptlabError):
+                return _describe_failure(model, error)
+            raise CannotTellError(f"The model raised {type(error).__name__}: {error}") from error
     for base in model.modules():
-        for modifier in (child for child in base.children() if isinstance(child, Modifier)):
+        for modifier in (each for each in modifiers if each in base.children()):
             missed = [
                 hook
                 for hook in modifier._hook_names
@@ -268,11 +270,11 @@ def _propagates_nan(model: GPT, method: str, modules: Sequence[nn.Module]) -> bo
                 stack.enter_context(module.register_forward_hook(lambda *_: inside.pop()))
             return not torch.equal(clean, _logits(model))
 
+    clean = _logits(model)
+    if clean.isnan().any():
+        raise CannotTellError("The outputs are NaN.")
     try:
-        clean = _logits(model)
-        return all(
-            map(changes_logits, (0, 1) if method == "transform" else (0,))
-        )  # queries, then keys
+        return all(map(changes_logits, (0, 1) if method == "transform" else (0,)))
     except Exception:  # the NaN had an effect, at least
         return True
 

@@ -7,13 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptlab.checks.tiny_model import TINY_VOCAB_SIZE, TinyModel, differ, reseed, seeded_logits
+from gptlab.checks.tiny_model import (
+    OWN_NOISE,
+    CannotTellError,
+    TinyModel,
+    differ,
+    reseed,
+    seeded_logits,
+)
 from gptlab.data.batches import Batch
 from gptlab.model.gpt import GPT
 from gptlab.model.head import Prediction
 from gptlab.model.modifier import modifiers_of
 from gptlab.model.patching import wrap_method
 from gptlab.model.slots import Extras
+from gptlab.training.step import total_loss
 
 Region = tuple[slice, slice]
 """An index into a (batch, time) tensor."""
@@ -25,23 +33,26 @@ def _leaking_mode(tiny: TinyModel, cuts: list[tuple[Region, Region]]) -> str | N
 
     Each cut is a region of the outputs, and a region of the inputs that those must not depend on.
     """
-    ids = tiny.ids("leak")
+    ids, is_noisy = tiny.ids("leak"), False
     for mode in ("evaluation", "training"):
         training = mode == "training"
         for seen, hidden in cuts:
             other = ids.clone()
-            other[hidden] = (ids[hidden] + 1 + tiny.ids("other")[hidden] // 2) % TINY_VOCAB_SIZE
+            other[hidden] = (ids[hidden] + 1 + tiny.ids("other")[hidden] // 2) % tiny.vocab_size
             # Fresh models, so that state kept by one pass cannot pass for a leak.
             before, after = (
                 seeded_logits(tiny.randomized().train(training), x) for x in (ids, other)
             )
+            if differ(before[seen], after[seen]):
+                # Noise from a generator of the plugin's own changes them for the same ids too.
+                if not differ(before, seeded_logits(tiny.randomized().train(training), ids)):
+                    return mode
+                is_noisy = True
             model = tiny.randomized(dropout=0.1).train(training)
-            # Noise from a generator of the plugin's own changes the outputs for the same ids too.
-            depends = differ(before[seen], after[seen]) and not differ(
-                before, seeded_logits(tiny.randomized().train(training), ids)
-            )
-            if depends or _influential_inputs(model, ids, seen)[hidden].any():
+            if _influential_inputs(model, ids, seen)[hidden].any():
                 return mode
+    if is_noisy:
+        raise CannotTellError(OWN_NOISE)
     return None
 
 
@@ -61,6 +72,8 @@ def _influential_inputs(model: GPT, ids: Tensor, outputs: Region) -> Tensor:
 def check_future(tiny: TinyModel) -> str | None:
     """Return what is wrong if an output depends on later tokens of its sequence."""
     last = tiny.context - 1
+    if last < 2:
+        raise CannotTellError("It needs a --context of at least 3.")
     cuts = [((_ALL, slice(cut)), (_ALL, slice(cut, None))) for cut in (1, last // 2, last)]
     mode = _leaking_mode(tiny, cuts)
     return mode and (
@@ -85,23 +98,25 @@ def check_target(tiny: TinyModel) -> str | None:
     ids, targets, _ = Batch.from_sequences(sequences)
     first, again = (_trace_loss(tiny, ids, targets) for _ in range(2))
     if differ(first.logits_after, again.logits_after):
-        return None  # the model has its own randomness, so the comparisons below would mean nothing
-    other = _trace_loss(tiny, ids, (targets + 1) % TINY_VOCAB_SIZE)
+        raise CannotTellError(OWN_NOISE)
+    other = _trace_loss(tiny, ids, (targets + 1) % tiny.vocab_size)
     if differ(first.logits_after, other.logits_after) or differ(*first.reported_and_true):
         return (
             "The logits, or the loss that is reported, depend on the targets that were given. "
             "A loss must keep nothing that the head or the model reads."
         )
     changed, place = sequences.clone(), tiny.context // 2 + 1
-    changed[:, place] = (sequences[:, place] + 1) % TINY_VOCAB_SIZE
+    changed[:, place] = (sequences[:, place] + 1) % tiny.vocab_size
     batch = Batch.from_sequences(changed)
     other = _trace_loss(tiny, batch.inputs, batch.targets)
     calls = zip(first.predictions, again.predictions, other.predictions, strict=False)
     for (hidden, expected), (repeated, _), (other_hidden, other_expected) in calls:
-        if expected.shape != other_expected.shape or differ(hidden, repeated):
-            continue
+        if expected.shape != other_expected.shape:
+            raise CannotTellError("Which tokens the loss predicts depends on the text.")
+        if differ(hidden, repeated):
+            raise CannotTellError(OWN_NOISE)
         affected = torch.isin(expected, sequences[:, place]) & (
-            other_expected == (expected + 1) % TINY_VOCAB_SIZE
+            other_expected == (expected + 1) % tiny.vocab_size
         )
         if affected.sum() >= len(sequences) and differ(hidden[affected], other_hidden[affected]):
             return (
@@ -109,6 +124,45 @@ def check_target(tiny: TinyModel) -> str | None:
                 "must predict. Look at how the targets are shifted."
             )
     return None
+
+
+def check_state(tiny: TinyModel) -> str | None:
+    """Return what is wrong if evaluating a text changes how the model then treats that text."""
+    ids, targets = tiny.ids("state"), tiny.ids("targets")
+
+    def started() -> GPT:
+        """Return a new model after one batch of training, which may set up its state."""
+        model = tiny.randomized().train()
+        reseed(0)
+        model(tiny.ids("inputs"), targets.clone())
+        return model
+
+    def training_loss(model: GPT) -> Tensor:
+        """Return the model's training loss on the text, with any auxiliary losses."""
+        reseed(0)
+        return total_loss(model.train()(ids, targets.clone())).detach()
+
+    expected, again = training_loss(started()), training_loss(started())
+    model, is_noisy = started(), differ(expected, again, tolerance=0)
+    if remembers(model, ids, targets, tolerance=0) or (
+        not is_noisy and differ(expected, training_loss(model), tolerance=0)
+    ):
+        return (
+            "Evaluation changes the model's state, so the model can learn the validation text. "
+            "Update buffers and other state only if self.training, and draw any noise from "
+            "torch's default generator."
+        )
+    if is_noisy:
+        raise CannotTellError(OWN_NOISE)
+    return None
+
+
+@torch.no_grad()
+def remembers(model: GPT, ids: Tensor, targets: Tensor, tolerance: float = 1e-4) -> bool:
+    """Return whether the model's logits for `ids` change once it has been evaluated on them."""
+    before = seeded_logits(model.eval(), ids)
+    model(ids, targets)
+    return differ(before, seeded_logits(model, ids), tolerance=tolerance)
 
 
 class _LossTrace(NamedTuple):
@@ -146,7 +200,7 @@ def _trace_loss(tiny: TinyModel, ids: Tensor, targets: Tensor) -> _LossTrace:
             )
             stack.enter_context(recording)
         reseed(0)
-        terms = model(ids, targets).losses.values()
+        terms = model(ids, targets.clone()).losses.values()
         for hidden, logits in logit_calls:
             # A position's target is the token whose logit the loss most wants to raise.
             (gradient,) = torch.autograd.grad(
@@ -156,6 +210,6 @@ def _trace_loss(tiny: TinyModel, ids: Tensor, targets: Tensor) -> _LossTrace:
     before = seeded_logits(model.eval(), ids)
     reseed(0)
     reported, after = model(ids, targets).value, seeded_logits(model, ids)
-    # A model that changes with every call has no true loss to compare with.
+    # A model that changes with every call has no true loss, and fails `check_state`.
     true = reported if differ(before, after) else F.cross_entropy(after.mT, targets)
     return _LossTrace((reported, true), after, predictions)

@@ -1,15 +1,26 @@
 """`run-exp check`: choosing the variants to check, and running every check on each."""
 
 import dataclasses
+import re
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import torch
 
 from gptlab.checks.compatibility import check_modifiers
 from gptlab.checks.device import disagreement, faulty_device
 from gptlab.checks.suite import CHECKS
-from gptlab.checks.tiny_model import CPU, TINY_SHAPE, TinyModel, fork_python_rng
+from gptlab.checks.tiny_model import (
+    CPU,
+    TINY_SHAPE,
+    TINY_VOCAB_SIZE,
+    CannotTellError,
+    TinyModel,
+    fork_python_rng,
+)
 from gptlab.config.choices import Choice, join_choices, parse_choices
 from gptlab.config.options import flag, key_of, keys_of, parse_into
 from gptlab.config.registry import Registry, Variant, is_modifier
@@ -19,6 +30,7 @@ from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, unknown_name_error
 from gptlab.training.machine import Machine
+from gptlab.training.step import with_gradients
 
 ONLY_WARN = ("positions", "initial-loss", "overfit")
 
@@ -35,6 +47,7 @@ class Finding:
     """Whether the check could not finish, because the variant raised an exception."""
 
 
+@with_gradients
 def check(
     *variants: str | Variant, plugins: Iterable[Plugin] = (), **settings: Any
 ) -> list[Finding]:
@@ -92,7 +105,9 @@ def _tiny_model_for(registry: Registry, options: Mapping[str, Any], variant: Var
             choices = [c for c in choices if c.layers or is_modifier(registry.get(slot, c.name))]
         choices.append(Choice(variant.name))
     settings = {**options, slot: join_choices(*choices)}
-    return TinyModel(registry, {**TINY_SHAPE, "layers": _min_layers(settings)}, settings, variant)
+    shape = {**TINY_SHAPE, "layers": _min_layers(settings)}
+    vocab_size = settings.pop("vocab_size", None) or TINY_VOCAB_SIZE
+    return TinyModel(registry, shape, settings, variant, vocab_size=vocab_size)
 
 
 def _min_layers(settings: Mapping[str, Any]) -> int:
@@ -149,11 +164,14 @@ def _default_tiny_models(registry: Registry, options: Mapping[str, Any]) -> list
     if chosen := [*dict.fromkeys([*outside, *stacked])]:
         return [_tiny_model_for(registry, options, variant) for variant in chosen]
     tiny_models = [_tiny_model_for(registry, options, variant) for variant in registry]
-    return [
-        each
-        for each in tiny_models
-        if not (options and each.variants_in_use() and check_modifiers(each.initialised()))
-    ]
+    return [each for each in tiny_models if not (options and _is_refused(each))]
+
+
+def _is_refused(tiny: TinyModel) -> bool:
+    """Return whether the model can be built, but one of its modifiers does not fit its base."""
+    with suppress(CannotTellError):
+        return bool(tiny.variants_in_use() and check_modifiers(tiny.initialised()))
+    return False
 
 
 def run_checks(tiny: TinyModel, names: Collection[str] = CHECKS) -> list[Finding]:
@@ -165,7 +183,7 @@ def run_checks(tiny: TinyModel, names: Collection[str] = CHECKS) -> list[Finding
         without.variants_in_use() or without.config().variants
     ):
         names = [name for name in names if name != "effect"]
-    with CPU.active(), fork_python_rng():
+    with CPU.active(), fork_python_rng(), torch.enable_grad():
         return [_run_check(name, CHECKS[name], tiny) for name in names]
 
 
@@ -176,11 +194,15 @@ def _run_check(
     variant = tiny.variant
     try:
         message = check_function(tiny)
+    except CannotTellError as reason:
+        return Finding(variant.name, name, "warning", f"This check cannot tell. {reason}")
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         plugin_files = {str(file) for v in tiny.registry for file in tiny.registry.origin(v).files}
         frame = [frames[-1], *(f for f in frames if f.filename in plugin_files)][-1]
         message = f"It raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
+        if re.search(rf"\b{TINY_VOCAB_SIZE}\b", str(error)):
+            message += f"\nThe vocabulary has {tiny.vocab_size} tokens here. See --vocab-size."
         return Finding(variant.name, name, "failed", message, raised=True)
     if message is None:
         return Finding(variant.name, name, "passed")

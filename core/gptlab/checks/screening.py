@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from gptlab.checks.blame import blamed_findings
 from gptlab.checks.compatibility import (
     check_lr_multipliers,
     check_modifiers,
@@ -16,9 +17,16 @@ from gptlab.checks.compatibility import (
     check_tied_embeddings,
     needs_compatibility_check,
 )
+from gptlab.checks.leaks import remembers
 from gptlab.checks.runner import ONLY_WARN, Finding, run_checks
 from gptlab.checks.suite import CHECKS
-from gptlab.checks.tiny_model import CPU, TinyModel, fork_python_rng
+from gptlab.checks.tiny_model import (
+    CPU,
+    TINY_VOCAB_SIZE,
+    CannotTellError,
+    TinyModel,
+    fork_python_rng,
+)
 from gptlab.config.options import keys_of
 from gptlab.config.registry import Variant
 from gptlab.config.resolve import Config
@@ -26,12 +34,15 @@ from gptlab.config.schema import FULL_LR_MAX_WIDTH, SHAPE, ModelConfig
 from gptlab.model.build import build_meta_model
 from gptlab.model.gpt import GPT
 from gptlab.plugins.provenance import code_fingerprints, core_origin
+from gptlab.plugins.records import plugins_needed
+from gptlab.storage.sources import code_changes, open_source
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import cache_dir, file_hash, fingerprint, read_dataclass, write_record
+from gptlab.support.seeds import generator_for
 from gptlab.training.optim import lr_multipliers
 
-LEAKS = ("future", "other-rows", "target")
+LEAKS = ("future", "other-rows", "target", "state")
 FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
 
 
@@ -39,39 +50,58 @@ FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
 class _CachedFindings:
     """The content of a file in the cache of screening results."""
 
-    failed: list[Finding]
+    findings: list[Finding]
 
 
 def screen(config: Config, checks: Sequence[str], ignore_cache: bool = False) -> list[Finding]:
-    """Run the named `checks` on small versions of the config's model, and return the failures.
+    """Run the named `checks` on small versions of the config's model. Return those not passed.
 
     Results are cached on disk until a variant's source changes.
     """
-    (tiny, *larger), code = _tiny_models_for(config), code_fingerprints(config)
-    check_code = [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
-    shapes = [each.shape for each in (tiny, *larger)]
-    key = fingerprint(checks, code, shapes, tiny.choices, check_code, torch.__version__)
-    path, can_cache = cache_dir() / "screened" / f"{key}.json", None not in code.values()
+    if not config.machine.activation_checkpointing:
+        checks = tuple(name for name in checks if name != "checkpointing")
+    tiny_models = tiny, *larger = _tiny_models_for(config)
+    can_cache = None not in code_fingerprints(config).values()
     if can_cache and not ignore_cache:
         with suppress(GptlabError):  # absent, or damaged since
-            return read_dataclass(_CachedFindings, path).failed
+            path = _cache_file(config, checks, tiny_models)
+            return read_dataclass(_CachedFindings, path).findings
     suspects = [v for v in config.variants if config.registry.origin(v) != core_origin()]
     names = ", ".join(variant.name for variant in suspects) or "the model"
     note(f"Checking {names} for {'leaks' if checks == LEAKS else 'other faults'}.")
-    failed = [
-        f for name in checks if name != "effect" for f in _blamed_failures(name, tiny, suspects)
+    found = [
+        f for name in checks if name != "effect" for f in blamed_findings(name, tiny, suspects)
     ]
     if "effect" in checks:
-        failed += [
-            f for variant in suspects for f in _check_effect_in_any_shape(variant, [tiny, *larger])
+        found += [
+            f for variant in suspects for f in _check_effect_in_any_shape(variant, tiny_models)
         ]
     if checks == LEAKS:
         for each, name in itertools.product(larger, checks):
-            failed = failed or [f for f in _blamed_failures(name, each, suspects) if not f.raised]
-    if can_cache and not any(finding.raised for finding in failed):
+            if not any(map(is_leak, found)):
+                found += blamed_findings(name, each, suspects)
+    if can_cache and not any(finding.raised for finding in found):
         with suppress(GptlabError):  # the cache only saves time
-            write_record(path, _CachedFindings(failed))
-    return failed
+            write_record(_cache_file(config, checks, tiny_models), _CachedFindings(found))
+    return found
+
+
+def _cache_file(config: Config, checks: Sequence[str], tiny_models: Sequence[TinyModel]) -> Path:
+    """Return where the findings are cached. It changes if the checks import a plugin's module."""
+    key = fingerprint(
+        checks,
+        [(each.shape, each.choices, each.vocab_size) for each in tiny_models],
+        code_fingerprints(config),
+        [plugin.modules for plugin in plugins_needed(config)],
+        [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))],
+        torch.__version__,
+    )
+    return cache_dir() / "screened" / f"{key}.json"
+
+
+def is_leak(finding: Finding) -> bool:
+    """Return whether a finding shows a leak, and not just that its check could not tell."""
+    return finding.check in LEAKS and finding.status == "failed" and not finding.raised
 
 
 def _tiny_models_for(config: Config) -> list[TinyModel]:
@@ -91,18 +121,35 @@ def _tiny_models_for(config: Config) -> list[TinyModel]:
     # The number of heads is kept, since options such as the K/V heads were chosen for it.
     narrow = short | {"width": 8 * full["heads"]}
     shapes = [narrow, narrow | {"layers": full["layers"]}, short, full]
-    tiny_models = [TinyModel(registry, shape, choices, config.variants[0]) for shape in shapes]
-    # Take the smallest shape in which every variant can be built and is present.
-    tiny = next((s for s in tiny_models if s.variants_in_use() == config.variants), tiny_models[-1])
+    # A plugin with a teacher may need the run's own vocabulary, and even its width.
+    vocab_sizes = dict.fromkeys([TINY_VOCAB_SIZE, config.vocab_size or TINY_VOCAB_SIZE])
+    tiny_models = [
+        TinyModel(registry, shape, choices, config.variants[0], vocab_size=size)
+        for shape, size in itertools.product(shapes, vocab_sizes)
+    ]
+    # Take the smallest in which every variant is present, and if possible one that runs.
+    complete = (each for each in tiny_models if each.variants_in_use() == config.variants)
+    tiny = next(complete, tiny_models[-1])
+    if config.has_plugins and not tiny.runs():
+        tiny = next((each for each in complete if each.runs()), tiny)
     # A leak may lie only in a deep layer or far into the sequence. Both at once would be slow.
     deep = {"layers": full["layers"], "context": min(short["context"], 32)}
     long = {"layers": min(full["layers"], 2), "context": min(full["context"], 1024)}
     larger = [
-        dataclasses.replace(tiny, shape={**tiny.shape, **shape})
+        _reshaped(tiny, shape)
         for shape in (deep, long)
         if any(shape[key] > tiny.shape[key] for key in shape)
     ]
     return [tiny, *larger]
+
+
+def _reshaped(tiny: TinyModel, sizes: Mapping[str, int]) -> TinyModel:
+    """Return `tiny` with these sizes, or with only the larger ones if that cannot be built."""
+    reshaped = dataclasses.replace(tiny, shape={**tiny.shape, **sizes})
+    if reshaped.variants_in_use():
+        return reshaped
+    grown = {key: max(size, tiny.shape[key]) for key, size in sizes.items()}
+    return dataclasses.replace(tiny, shape={**tiny.shape, **grown})
 
 
 def _check_effect_in_any_shape(variant: Variant, tiny_models: Sequence[TinyModel]) -> list[Finding]:
@@ -110,24 +157,11 @@ def _check_effect_in_any_shape(variant: Variant, tiny_models: Sequence[TinyModel
     failed: list[Finding] = []
     for tiny in (each for each in tiny_models if each is tiny_models[0] or each.variants_in_use()):
         found = run_checks(dataclasses.replace(tiny, variant=variant), ["effect"])
-        if all(finding.status == "passed" for finding in found):
+        # An exception may be a neighbour's, and the other checks find whose it is.
+        if all(finding.status != "failed" or finding.raised for finding in found):
             return []
         failed = failed or found
     return failed
-
-
-def _blamed_failures(name: str, tiny: TinyModel, suspects: Sequence[Variant]) -> list[Finding]:
-    """Run the check `name`. If it fails, return a finding for each suspect that is to blame."""
-
-    def failed(tiny: TinyModel) -> list[Finding]:
-        """Return the check's failure on `tiny` in a list, which is empty if it passes."""
-        return [finding for finding in run_checks(tiny, [name]) if finding.status == "failed"]
-
-    # Each of these checks looks at the whole model, so blame those without which it passes.
-    found = failed(tiny)
-    culprits = [v for v in suspects if found and not failed(tiny.without(v))]
-    names = [variant.name for variant in culprits or suspects] or ["gptlab's own GPT-2"]
-    return [dataclasses.replace(finding, variant=name) for finding in found for name in names]
 
 
 def require_compatible(config: Config) -> None:
@@ -135,13 +169,14 @@ def require_compatible(config: Config) -> None:
 
     Ignoring the position encoding only gives a warning, since earlier releases trained such models.
     """
-    meta_model = build_meta_model(config, vocab_size=2)
+    meta_model = build_meta_model(config)
     for warning in config_warnings(config, meta_model):
         note(f"Warning: {warning}.")
     if not needs_compatibility_check(meta_model):
         return
     tiny = _tiny_models_for(config)[0]
-    with CPU.active(), fork_python_rng():
+    # If the model cannot run at all, training will show why.
+    with CPU.active(), fork_python_rng(), suppress(CannotTellError):
         if problem := check_modifiers(tiny.randomized()) or check_lr_multipliers(tiny):
             raise GptlabError(problem)
         if problem := check_position_used(tiny.randomized()):
@@ -150,7 +185,7 @@ def require_compatible(config: Config) -> None:
 
 def config_warnings(config: Config, meta_model: GPT | None = None) -> list[str]:
     """Return warnings about side effects of a config's variants, such as untying the head."""
-    meta_model = meta_model or build_meta_model(config, vocab_size=2)
+    meta_model = meta_model or build_meta_model(config)
     untied = check_tied_embeddings(meta_model)
     found = [untied] if untied else []
     lr_is_reduced = config.given.get("lr") is None and config.model.width > FULL_LR_MAX_WIDTH
@@ -159,11 +194,30 @@ def config_warnings(config: Config, meta_model: GPT | None = None) -> list[str]:
             f"--init {config.model.init} sets its own learning rates, on top of a default --lr "
             "that falls with the width (pass --lr)"
         )
+    if init_from := config.training.init_from:
+        changes = code_changes(open_source(init_from, config.registry))
+        found += [f"--init-from: {sentence.rstrip('.')}" for sentence in changes]
     return found
 
 
 def find_leaks(config: Config) -> list[str] | None:
     """Return the variants that let a token see its target, or None if the checks could not run."""
-    failed = screen(config, LEAKS)
-    leaks = [*dict.fromkeys(finding.variant for finding in failed if not finding.raised)]
-    return leaks if leaks or not failed else None
+    found = screen(config, LEAKS)
+    leaks = [*dict.fromkeys(finding.variant for finding in found if is_leak(finding))]
+    return None if not leaks and any(finding.raised for finding in found) else leaks
+
+
+def find_state_leaks(config: Config, model: GPT) -> list[str]:
+    """Return the plugins' variants in a trained model, if evaluation changes that model.
+
+    A memory that is read only once it is full acts in no small model. Only a CPU repeats its
+    results closely enough for this test.
+    """
+    if not config.has_plugins or model.device.type != "cpu":
+        return []
+    shape = 2, 1, min(config.model.context, 1024)
+    ids, targets = torch.randint(model.spec.vocab_size, shape, generator=generator_for("state"))
+    with fork_python_rng(), suppress(Exception):  # as when the run has diverged
+        if remembers(model, ids, targets):
+            return [v.name for v in config.variants if not config.registry.origin(v).is_builtin]
+    return []

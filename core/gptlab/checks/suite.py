@@ -3,20 +3,30 @@
 import math
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointError
 from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.checks.compatibility import check_lr_multipliers, check_modifiers, check_position_used
-from gptlab.checks.leaks import check_future, check_other_sequences, check_target
-from gptlab.checks.tiny_model import TINY_VOCAB_SIZE, TinyModel, differ, reseed, seeded_logits
+from gptlab.checks.leaks import check_future, check_other_sequences, check_state, check_target
+from gptlab.checks.tiny_model import (
+    OWN_NOISE,
+    CannotTellError,
+    TinyModel,
+    differ,
+    reseed,
+    seeded_logits,
+)
 from gptlab.model.cache import Cache
-from gptlab.model.cost import cost_of
+from gptlab.model.cost import forward_flops
 from gptlab.model.gpt import GPT
+from gptlab.model.roles import parameter_slices
 from gptlab.model.slots import Extras
 from gptlab.storage.checkpoint import load_checkpoint, save_checkpoint
 from gptlab.support.errors import short_list
@@ -40,7 +50,7 @@ def check_combination(tiny: TinyModel) -> str | None:
 def check_positions(tiny: TinyModel) -> str | None:
     """Return what is wrong if the attention would ignore a rotation or a bias from --pos."""
     if check_position_used(tiny.randomized()):
-        return None  # `check_combination` reports this
+        raise CannotTellError("The model already ignores its own --pos.")
     return check_position_used(tiny.randomized(), ("transform", "bias"))
 
 
@@ -48,7 +58,10 @@ def check_positions(tiny: TinyModel) -> str | None:
 def check_cache(tiny: TinyModel) -> str | None:
     """Return what is wrong if decoding with the KV cache gives other logits than one full pass."""
     model, ids, store = tiny.randomized().eval(), tiny.ids("cache"), Cache(tiny.context)
-    chunks = [chunk for chunk in ids.tensor_split([5, 6, 9, 10], dim=1) if chunk.numel()]
+    cuts = [5, 6, 9, 10] if tiny.context > 10 else [1, 3]
+    chunks = [chunk for chunk in ids.tensor_split(cuts, dim=1) if chunk.numel()]
+    if len(chunks) < 2:
+        raise CannotTellError("It needs a --context of at least 2.")
     if differ(torch.cat([model.logits(chunk, store) for chunk in chunks], 1), model.logits(ids)):
         return (
             "Decoding in chunks differs from the full pass. Pass what later tokens need through "
@@ -62,13 +75,15 @@ def check_cache(tiny: TinyModel) -> str | None:
 def check_loss_rows(tiny: TinyModel) -> str | None:
     """Return what is wrong if the loss changes when its logits are passed in chunks."""
     targets = tiny.ids("targets").flatten()
-    logits = torch.randn(len(targets), TINY_VOCAB_SIZE, generator=generator_for("check", "logits"))
+    logits = torch.randn(len(targets), tiny.vocab_size, generator=generator_for("check", "logits"))
     logits[: len(logits) // 2] *= 3
 
     def mean_loss(rows: slice) -> Tensor:
         """Return the total training loss of some rows of the logits."""
         reseed(0)
-        output = Extras().attach(tiny.randomized().loss(logits[rows].clone(), targets[rows]))
+        output = Extras().attach(
+            tiny.randomized().loss(logits[rows].clone(), targets[rows].clone())
+        )
         total: Tensor = sum(output.losses.values(), output.value.mean())
         return total
 
@@ -82,9 +97,9 @@ def check_loss_rows(tiny: TinyModel) -> str | None:
     return None
 
 
-def _backward(model: GPT, tiny: TinyModel) -> Tensor:
-    """Run a forward and a backward pass on random tokens, and return the total loss."""
-    output = model.train()(tiny.ids("inputs", batch_size=16), tiny.ids("targets", batch_size=16))
+def _backward(model: GPT, tiny: TinyModel, key: str = "inputs") -> Tensor:
+    """Run a forward and a backward pass on the random tokens of `key`, and return the loss."""
+    output = model.train()(tiny.ids(key, batch_size=16), tiny.ids("targets", batch_size=16))
     total = total_loss(output)
     total.backward()
     return total
@@ -92,18 +107,55 @@ def _backward(model: GPT, tiny: TinyModel) -> Tensor:
 
 def check_gradients(tiny: TinyModel) -> str | None:
     """Return what is wrong if a parameter's gradient is not finite, or is always zero."""
-    model = tiny.randomized()
-    for seed in range(16):  # one pass may leave a layer out by chance
-        reseed(seed)
-        _backward(model, tiny)
-        found = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-        if any(not grad.isfinite().all() for grad in found.values() if grad is not None):
+    reached: set[str] = set()
+    # One pass may leave a layer out by chance, and one router may never choose an expert.
+    for attempt in range(32):
+        model = tiny.randomized(attempt, seed=attempt)
+        reseed(attempt)
+        _backward(model, tiny, f"inputs {attempt}")
+        weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        gradients = {name: p.grad for name, p in weights.items() if p.grad is not None}
+        if not all(gradient.isfinite().all() for gradient in gradients.values()):
             return f"A gradient is not finite. {_NOT_FINITE}"
-        dead = [name for name, grad in found.items() if grad is None or not grad.any()]
+        reached |= {name for name, gradient in gradients.items() if gradient.any()}
+        dead = [name for name in weights if name not in reached]
         if not dead:
             return None
+    experts = {getattr(p.module, p.name) for p in parameter_slices(model) if p.role.usage < 1}
+    used = {weights[name] for name in weights.keys() & reached}
+    if experts & used and all(weights[name] in experts for name in dead):
+        raise CannotTellError(f"No token was sent to {short_list(dead, 3)}.")
     return (
-        f"No gradient reaches {short_list(dead, 3)}. Look for an unused layer, a detach or argmax."
+        f"No gradient reaches {short_list(dead, 3)}. Look for an unused layer, a detach or argmax. "
+        "Freeze a weight that should not train with requires_grad_(False)."
+    )
+
+
+def check_checkpointing(tiny: TinyModel) -> str | None:
+    """Return what is wrong if activation checkpointing changes the gradients or the state."""
+
+    def outcome(recomputes: bool) -> Tensor:
+        """Return the gradients of one pass, the buffers after it, and the next pass's logits."""
+        model = tiny.randomized(dropout=0.1)
+        model.recompute_activations = recomputes
+        reseed(0)
+        _backward(model, tiny)
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
+        model.recompute_activations = False
+        tensors = [*gradients, *model.buffers(), seeded_logits(model, tiny.ids("next"))]
+        # Compressed, so that a large buffer cannot hide a change in a small gradient.
+        return torch.cat([tensor.flatten().real.float().asinh() for tensor in tensors])
+
+    plain = outcome(recomputes=False)
+    with suppress(CheckpointError):
+        recomputed = outcome(recomputes=True)
+        if plain.shape == recomputed.shape and not differ(plain, recomputed, tolerance=1e-5):
+            return None
+    if differ(plain, outcome(recomputes=False), tolerance=1e-5):
+        raise CannotTellError(OWN_NOISE)
+    return (
+        "Under --activation-checkpointing, which runs each block twice, it fails or trains "
+        "differently. Change no state in forward, and draw noise from torch's default generator."
     )
 
 
@@ -111,7 +163,7 @@ def check_randomness(tiny: TinyModel) -> str | None:
     """Return what is wrong if the model's output in evaluation mode depends on the random seed."""
     model, ids = tiny.randomized(dropout=0.1).eval(), tiny.ids("randomness")
     first, *others = (seeded_logits(model, ids, seed) for seed in range(4))
-    if any(not torch.allclose(first, other, rtol=0, atol=0, equal_nan=True) for other in others):
+    if any(differ(first, other, tolerance=0) for other in others):
         return (
             "Evaluation gives different outputs each time. Make dropout and noise depend on "
             "self.training; scaled_dot_product_attention applies dropout_p in any mode."
@@ -121,7 +173,7 @@ def check_randomness(tiny: TinyModel) -> str | None:
 
 def check_initial_loss(tiny: TinyModel) -> str | None:
     """Return what is wrong if the untrained model's loss is far from ln(vocabulary size)."""
-    loss, uniform = initial_loss(tiny.initialised()), math.log(TINY_VOCAB_SIZE)
+    loss, uniform = initial_loss(tiny.initialised()), math.log(tiny.vocab_size)
     if not abs(loss - uniform) < 0.3:
         return (
             f"The untrained loss is {loss:.2f}, not near ln(vocabulary) = {uniform:.2f}. "
@@ -179,7 +231,7 @@ def check_flops(tiny: TinyModel) -> str | None:
         torch.no_grad(),  # or the chunked loss would compute its gradients too
     ):
         model(ids, tiny.ids("targets"))
-    counted, declared = counter.get_total_flops() / ids.numel(), cost_of(model).flops_per_token / 3
+    counted, declared = counter.get_total_flops() / ids.numel(), forward_flops(model)
     if abs(counted - declared) > 0.01 * counted:
         return (
             f"A token's forward pass is declared as {declared:,.0f} FLOPs and counted as "
@@ -194,7 +246,7 @@ def check_overfit(tiny: TinyModel) -> str | None:
     loss = tiny.train(tiny.trainer(tiny.initialised()), steps=40)
     if not math.isfinite(loss):
         return f"The loss on one batch is not finite within 40 steps. {_NOT_FINITE}"
-    if loss >= math.log(TINY_VOCAB_SIZE) / 2:
+    if loss >= math.log(tiny.vocab_size) / 2:
         return (
             f"40 steps on one batch only reach a loss of {loss:.2f}. Look for a path that blocks "
             "or shrinks the gradient."
@@ -204,14 +256,22 @@ def check_overfit(tiny: TinyModel) -> str | None:
 
 def check_effect(tiny: TinyModel) -> str | None:
     """Return what is wrong if a few steps give the same model with the variant as without."""
-    outputs = []
-    for each in (tiny, tiny.without(tiny.variant)):
+
+    def trained_logits(each: TinyModel) -> Tensor:
+        """Return a model's logits after a few steps."""
+        reseed(0)
         trainer = each.trainer(each.randomized())
         each.train(trainer, steps=6)
-        outputs.append(seeded_logits(trainer.model.eval(), tiny.ids("effect")))
+        return seeded_logits(trainer.model.eval(), tiny.ids("effect"))
+
+    logits, without = trained_logits(tiny), tiny.without(tiny.variant)
+    if not without.runs():
+        raise CannotTellError("The model cannot run without this variant.")
     # A loss acts only through the gradient, and a light one would need many steps to show.
     tolerance = 1e-5 if tiny.variant.slot == "loss" else 1e-3
-    if torch.allclose(outputs[0], outputs[1], rtol=0, atol=tolerance):
+    if tiny.config().has_plugins and differ(logits, trained_logits(tiny), tolerance=tolerance):
+        raise CannotTellError(OWN_NOISE)
+    if torch.allclose(logits, trained_logits(without), rtol=0, atol=tolerance):
         return (
             "After a few steps the model is the same as without this variant. Look for a result "
             "that is never used, or an override with the wrong name. If it acts only in longer "
@@ -224,11 +284,13 @@ CHECKS: dict[str, Callable[[TinyModel], str | None]] = {
     "future": check_future,
     "other-rows": check_other_sequences,
     "target": check_target,
+    "state": check_state,
     "combination": check_combination,
     "positions": check_positions,
     "cache": check_cache,
     "loss-rows": check_loss_rows,
     "gradients": check_gradients,
+    "checkpointing": check_checkpointing,
     "randomness": check_randomness,
     "initial-loss": check_initial_loss,
     "bf16": check_bf16,

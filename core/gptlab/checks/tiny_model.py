@@ -30,6 +30,16 @@ TINY_SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 32}
 CPU = Machine(torch.device("cpu"), "fp32", threads=1)
 
 
+class CannotTellError(Exception):
+    """A check found no fault, but could not have seen one. The message says why."""
+
+
+OWN_NOISE = (
+    "The model's outputs differ between two tries with one seed. Draw any noise from torch's "
+    "default generator, and keep no state outside the model."
+)
+
+
 @dataclass(frozen=True)
 class TinyModel:
     """The settings of a tiny GPT that contains a variant, with helpers to build and train it."""
@@ -44,6 +54,7 @@ class TinyModel:
     """The device for the check that compares with the CPU. Every other check runs on the CPU."""
     noise: float = 0.2
     """The standard deviation of the noise that `randomized` adds to the weights."""
+    vocab_size: int = TINY_VOCAB_SIZE
 
     def config(self, **changes: Any) -> Config:
         """Return the tiny model's config, with some settings replaced by `changes`."""
@@ -66,9 +77,19 @@ class TinyModel:
     def variants_in_use(self) -> list[Variant] | None:
         """Return the variants in the model, or None if it cannot be built in this shape."""
         try:
-            return resolve_all([self.config().given], self.registry, self.registry.owners).variants
+            given, registry = self.config().given, self.registry
+            return resolve_all([given], registry, registry.owners, self.vocab_size).variants
         except Exception:
             return None
+
+    def runs(self) -> bool:
+        """Return whether the model gets through a forward pass in training."""
+        try:
+            with CPU.active(), fork_python_rng():
+                self.initialised()(self.ids("inputs", 1), self.ids("targets", 1))
+        except Exception:
+            return False
+        return True
 
     @functools.cached_property
     def context(self) -> int:
@@ -78,22 +99,23 @@ class TinyModel:
     def ids(self, key: str, batch_size: int = 4) -> Tensor:
         """Return random token ids as (batch, time). The same `key` gives the same ids."""
         return torch.randint(
-            TINY_VOCAB_SIZE, (batch_size, self.context), generator=generator_for("check", key)
+            self.vocab_size, (batch_size, self.context), generator=generator_for("check", key)
         )
 
     def initialised(self, **changes: Any) -> GPT:
         """Build the model with its usual initial weights."""
-        return build_model(self.config(**changes), TINY_VOCAB_SIZE)
+        return build_model(self.config(**changes), self.vocab_size)
 
-    def randomized(self, **changes: Any) -> GPT:
-        """Build the model and add Gaussian noise to every weight.
+    def randomized(self, *noise_key: object, **changes: Any) -> GPT:
+        """Build the model and add Gaussian noise to every trainable weight.
 
-        Initial weights make attention uniform and keep zeroed gates shut, which hides bugs.
+        Initial weights make attention uniform and keep zeroed gates shut, which hides bugs. Another
+        `noise_key` gives other noise.
         """
         model = self.initialised(**changes)
-        for part in parameter_slices(model):
-            noise = torch.randn(part.values.shape, generator=generator_for("check", *part.key))
-            part.values.add_(noise, alpha=self.noise)
+        for part in (each for each in parameter_slices(model) if not each.is_frozen):
+            generator = generator_for("check", *part.key, *noise_key)
+            part.values.add_(torch.randn(part.values.shape, generator=generator), alpha=self.noise)
         return model
 
     def trainer(self, model: GPT) -> Trainer:
@@ -132,8 +154,10 @@ def seeded_logits(model: GPT, ids: Tensor, seed: int = 0) -> Tensor:
     return model.logits(ids)
 
 
-def differ(a: Tensor, b: Tensor) -> bool:
-    """Return whether two tensors differ by more than floating-point rounding."""
+def differ(a: Tensor, b: Tensor, *, tolerance: float = 1e-4) -> bool:
+    """Return whether two tensors differ by more than `tolerance`, which allows for rounding."""
+    if a.isnan().any() and b.isnan().any():
+        raise FloatingPointError("The outputs are NaN, so nothing can be learnt from them.")
     # A multiplier on the logits, as an init may bring, multiplies their rounding too.
     scale = max(1.0, a.nan_to_num(0, 0, 0).abs().max().item() / 8) if a.numel() else 1.0
-    return not torch.allclose(a, b, rtol=0, atol=1e-4 * scale, equal_nan=True)
+    return not torch.allclose(a, b, rtol=0, atol=tolerance * scale)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 
 import gptlab
-from gptlab.checks import TINY_SHAPE
+from gptlab.checks import TINY_SHAPE, TINY_VOCAB_SIZE
 from gptlab.config import Option, Registry
 from gptlab_experiments.catalog import is_file
 from gptlab_experiments.cli import printing
@@ -17,6 +17,9 @@ def _options(registry: Registry) -> Iterator[Option]:
     for key, option in registry.options.items():
         if key in TINY_SHAPE:
             yield dataclasses.replace(option, default=TINY_SHAPE[key])
+        elif key == "vocab_size":
+            size = "Set the size of the vocabulary, as a variant with a teacher may need."
+            yield dataclasses.replace(option, default=TINY_VOCAB_SIZE, help=size)
         elif key == "device":
             compares = "Also compare a step there with the CPU's: auto, mps, cuda or cuda:N."
             yield dataclasses.replace(option, default=None, help=compares)

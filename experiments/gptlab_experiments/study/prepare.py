@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.checks import FAULTS, LEAKS, config_warnings, screen
+from gptlab.checks import FAULTS, LEAKS, config_warnings, is_leak, screen
 from gptlab.config import with_derived
 from gptlab.support import fingerprint, from_json, to_json
 from gptlab.tools import step_seconds
@@ -30,15 +30,20 @@ def _screen(trial: Trial, ignore_cache: bool) -> list[str]:
     caveats = list(config_warnings(trial.config))
     for checks in (LEAKS, FAULTS):
         for finding in screen(trial.config, checks, ignore_cache):
-            if finding.check in LEAKS and not finding.raised:
+            if is_leak(finding):
                 raise GptlabError(
                     f"{finding.variant} fails the leak check {finding.check!r}, so its loss would "
                     f"mean nothing.\n{finding.message}"
                 )
-            if finding.check == "combination" and not finding.raised:
+            if finding.check in LEAKS:
+                caveats.append(f"{finding.variant} could not be checked for leaks (run-exp check)")
+            elif finding.status != "failed":
+                continue
+            elif finding.check == "combination" and not finding.raised:
                 raise GptlabError(f"{trial.arm.label} is refused. {finding.message}")
-            caveats.append(f"{finding.variant} fails the check {finding.check} (run-exp check)")
-    return caveats
+            else:
+                caveats.append(f"{finding.variant} fails the check {finding.check} (run-exp check)")
+    return list(dict.fromkeys(caveats))
 
 
 def match_budgets(

@@ -1,5 +1,6 @@
 """Every variant that we ship passes, and for each check a broken plugin makes it fire."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -197,7 +198,62 @@ class AddsItsMask(gptlab.Modifier):
         return -1e9 * (queries[:, None] - keys > 4)
 
 
+class LearnsInEvaluation(FeedForward):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.register_buffer("mean", torch.zeros(spec.width))
+
+    def forward(self, x):
+        y = super().forward(x - self.mean)
+        self.mean.lerp_(x.detach().mean((0, 1)), 1e-4)
+        return y
+
+
+class KeepsADict(FeedForward):
+    def forward(self, x, context):
+        seen, key = vars(self).setdefault("seen", set()), str(context.ids.tolist())
+        scale = 2 if key in seen else 1
+        seen.add(key)
+        return scale * super().forward(x)
+
+
+class ReplaysEvaluation(FeedForward):
+    last = 0
+
+    def forward(self, x):
+        if not self.training:
+            self.last = x.mean(0)
+        return super().forward(x + self.last if self.training else x)
+
+
+class ShiftsTheIds(gptlab.Embedding):
+    def forward(self, ids, context):
+        ids[:, :-1] = ids[:, 1:].clone()
+        return super().forward(ids, context)
+
+
+class CountsItsCalls(FeedForward):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x)
+
+
+class DrawsFromPython(FeedForward):
+    def activate(self, hidden):
+        return (hidden * (random.random() if self.training else 1)).relu()
+
+
 BROKEN = [
+    ("state", "ffn", LearnsInEvaluation, "only if self.training"),
+    ("state", "ffn", KeepsADict, "only if self.training"),
+    ("state", "ffn", ReplaysEvaluation, "only if self.training"),
+    ("future", "embed", ShiftsTheIds, "later tokens"),
+    ("checkpointing", "ffn", CountsItsCalls, "twice"),
+    ("checkpointing", "ffn", DrawsFromPython, "twice"),
     ("gradients", "ffn", RootOfZero, "not finite"),
     ("overfit", "ffn", RootOfZero, "not finite"),
     ("combination", "attn", ForgetsToReturn, "on_heads of --attn broken returns nothing"),
@@ -330,7 +386,7 @@ def test_a_causal_convolution_by_fft_is_no_leak():
 
 
 def test_the_command_checks_outside_plugins_and_points_at_a_crash(cli):
-    assert cli("check", plugin=EXAMPLES / "gated.py").ok().out == "gated: 15 of 15 checks passed\n"
+    assert cli("check", plugin=EXAMPLES / "gated.py").ok().out == "gated: 17 of 17 checks passed\n"
     Path("bad.py").write_text(
         (EXAMPLES / "gated.py").read_text("utf-8").replace("gate * y", "gate @ y[0]"),
         encoding="utf-8",
