@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import gptlab
-from helpers import ROOT, InterruptAt, outcome_of, process
+from gptlab_experiments import run_study
+from helpers import ROOT, InterruptAt, outcome_of, process, prose
 
 PEEK = """
 import gptlab
@@ -146,3 +147,90 @@ def test_a_leak_in_a_deep_layer_or_far_into_the_window_is_found(build, shape, ti
     given = tiny | shape | {"heads": 1, "steps": 1, "ffn": "peek"}
     run = gptlab.train(**given, plugins=[gptlab.Variant("ffn", "peek", build)])
     assert record(run.folder)["leaks"] == ["peek"]
+
+
+class HashesInPlace(gptlab.Embedding):
+    def forward(self, ids, context):
+        ids %= 8
+        return super().forward(ids, context)
+
+
+class Hashes(gptlab.Embedding):
+    def forward(self, ids, context):
+        return super().forward(ids % 8, context)
+
+
+def test_editing_the_ids_in_place_changes_no_target(tiny, unscreened):
+    runs = [
+        gptlab.train(**tiny, embed="hashed", plugins=[gptlab.Variant("embed", "hashed", build)])
+        for build in (Hashes, HashesInPlace)
+    ]
+    assert outcome_of(runs[0].folder) == outcome_of(runs[1].folder)
+    model, ids = runs[1].load().module, torch.arange(17)[None]
+    with torch.no_grad():
+        loss = model(ids[:, :-1], ids[:, 1:]).value
+        assert loss == runs[0].load().module(ids[:, :-1], ids[:, 1:]).value
+    assert ids[0].tolist() == list(range(17))
+
+
+def memorises(after_steps):
+    class Memorises(gptlab.Modifier):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.register_buffer("next", torch.zeros(spec.vocab_size, dtype=torch.long))
+            self.register_buffer("steps", torch.zeros(()))
+
+        def on_output(self, y, x, context):
+            guess = context.head.weight[self.next[context.ids]]
+            self.next[context.ids[:, :-1]] = context.ids[:, 1:]
+            self.steps += self.training
+            return y + guess * (self.steps > after_steps)
+
+    return [gptlab.Variant("stack", "memorises", Memorises)]
+
+
+def test_a_study_refuses_a_variant_that_learns_the_validation_text(tiny):
+    with pytest.raises(gptlab.GptlabError, match="memorises fails the leak check 'state'"):
+        run_study("baseline", "stack=memorises", **tiny, plugins=memorises(after_steps=0))
+
+
+@pytest.mark.parametrize("after_steps", [0, 4])
+def test_a_run_that_learns_the_validation_text_leaks_even_if_only_once_trained(
+    after_steps, tiny, capsys
+):
+    run = gptlab.train(**tiny, stack="memorises", plugins=memorises(after_steps))
+    assert record(run.folder)["leaks"] == ["memorises"]
+    capsys.readouterr()
+    run.load().evaluate()
+    assert "this loss means nothing" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_weights_that_were_trained_on_the_validation_text_get_a_caveat(tiny, cli, trained):
+    text = prose(1500)
+    for name, content in {
+        "all": text,
+        "more": f"{prose(300, 1)}{text}",
+        "new": prose(900, 2),
+    }.items():
+        Path(f"{name}.txt").write_text(content, encoding="utf-8")
+    gptlab.train(**tiny | {"data": "all.txt"}, split="100/0/0", out="saw-all")
+    gptlab.train(**tiny | {"data": "all.txt"}, out="held-out")
+    gptlab.train(**tiny | {"data": "new.txt"}, init_from="saw-all", out="grandchild")
+
+    def caveats(data, start):
+        words = "study", "baseline", f"init_from={start}"
+        results = cli(*words, **tiny | {"data": data}, seeds=1, json=True).ok().json
+        (row,) = cli("compare", *Path(results["folder"], "runs").iterdir(), json=True).json[
+            "comparisons"
+        ]
+        found = [c.partition(" starts ")[2] for c in results["comparisons"][0]["caveats"]]
+        assert found == [c.partition(" starts ")[2] for c in row["caveats"]]
+        return "".join(found)
+
+    for data, start in [("all.txt", "saw-all"), ("more.txt", "saw-all"), ("all.txt", "grandchild")]:
+        assert "trained on 100% of the validation text" in caveats(data, start)
+    assert caveats("all.txt", "held-out") == caveats("new.txt", "saw-all") == ""
+    Path("all.txt").unlink()
+    Path("other.txt").write_text(prose(900, 3), encoding="utf-8")
+    assert "may have seen the validation text" in caveats("other.txt", "saw-all")

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
+
 from gptlab.api.prepare import warn_about_google_drive
-from gptlab.checks.screening import find_leaks
+from gptlab.checks.screening import find_leaks, find_state_leaks
 from gptlab.config.resolve import Config
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.events import Ended, Event, Listener, Started
@@ -17,7 +19,7 @@ from gptlab.listeners.terminal import Terminal
 from gptlab.listeners.wandb import WandbListener, choose_mode
 from gptlab.model.generate import Sampling, stream_text
 from gptlab.model.gpt import GPT
-from gptlab.plugins.provenance import changed_plugins
+from gptlab.plugins.records import changed_plugins, source_files, with_current_plugins
 from gptlab.storage.checkpoint import load_checkpoint
 from gptlab.storage.checkpointer import FolderCheckpointer
 from gptlab.storage.folder import RunFolder, RunRecord
@@ -59,7 +61,8 @@ def execute(
     `verb` opens the line that announces the run, and `record` is its config.json.
     """
     config, steps = prepared.config, prepared.sampler.steps
-    with machine.active(), explain_out_of_memory(config, machine):
+    # A plugin's constructor may have turned gradients off, for the sake of its teacher.
+    with machine.active(), torch.enable_grad(), explain_out_of_memory(config, machine):
         trainer = Trainer(model, config, machine)
         if config.machine.compile and not trainer.is_compiled and is_main_process():
             record = dataclasses.replace(record, options=record.options | {"compile": False})
@@ -118,26 +121,35 @@ def _listeners(config: Config, model: GPT, folder: RunFolder, record: RunRecord)
     listeners += [Terminal(), FolderWriter(folder)]
     if choose_mode(config.output.wandb) != "disabled":
         listeners.append(WandbListener(config, record))
-    listeners.append(partial(_record_leaks, config, folder, record))
+    listeners.append(partial(_complete_record, config, model, folder, record))
     return listeners + [plugin.after_builtins for plugin in plugins]
 
 
-def _record_leaks(config: Config, folder: RunFolder, record: RunRecord, event: Event) -> None:
-    """When a run ends, check its variants for leaks, and write the result to its config.json.
+def _complete_record(
+    config: Config, model: GPT, folder: RunFolder, record: RunRecord, event: Event
+) -> None:
+    """When a run ends, add any leaks and the modules that its plugins loaded to its config.json.
 
     Checking before training would alter the run, if a plugin keeps state outside its modules.
     """
     if not (isinstance(event, Ended) and event.summary["status"] in ("finished", "diverged")):
         return
+    record = dataclasses.replace(record, plugins=with_current_plugins(record.plugins, config))
+    if any(plugin.modules for plugin in record.plugins):
+        folder.write_plugin_source(source_files(config))
     leaks = find_leaks(config)
+    if not leaks:
+        leaks = find_state_leaks(config, model) or leaks
     if leaks:
         note(
             f"{', '.join(leaks)} lets a token see what it must predict, so this run's loss "
             "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
         )
     # A pass says nothing about other code that trained the run before it was resumed.
-    if leaks or not changed_plugins(record.plugins, config.registry):
-        write_record(folder.config, dataclasses.replace(record, leaks=leaks))
+    with_files = [plugin for plugin in record.plugins if plugin.source]
+    if leaks or not changed_plugins(with_files, config.registry):
+        record = dataclasses.replace(record, leaks=leaks)
+    write_record(folder.config, record)
 
 
 def _final_sample(model: GPT, tokenizer: Tokenizer, prepared: PreparedRun) -> str:

@@ -3,15 +3,17 @@
 import math
 from pathlib import Path
 
+from gptlab.api.contamination import init_overlap
 from gptlab.checks.device import require_correct_device
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
 from gptlab.config.schema import HUB, STDLIB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
+from gptlab.data.notices import MUCH_OVERLAP
 from gptlab.data.token_cache import load_corpus
 from gptlab.ingest.hub import pinned, unpinned
-from gptlab.model.build import build_meta_model
+from gptlab.model.build import build_meta_model, kept_weights
 from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_fingerprints
 from gptlab.storage.sources import RunSource, open_source
@@ -62,6 +64,11 @@ def load_run_corpus(config: Config, quietly: bool = False, show_text: bool = Tru
         )
     if not quietly:
         print_corpus_summary(config, corpus, show_text)
+        if (overlap := init_overlap(config, corpus) or 0) >= MUCH_OVERLAP:
+            note(
+                f"warning: {init_from} was trained on {overlap:.0%} of this validation text, so "
+                "the validation loss rewards memorising."
+            )
         if isinstance(source, RunSource) and _validation_text_changed(source, config, corpus):
             note(
                 f"warning: The text or its split has changed since {init_from} was trained. The "
@@ -85,7 +92,7 @@ def choose_machine(config: Config) -> Machine:
     if machine.precision == "bf16" and emulates_bf16(machine.device):
         note("warning: This device only emulates bf16, slowly. --precision auto avoids that.")
     bytes_per_param = 16  # the weight, its gradient and AdamW's two moments
-    smallest = cost_of(build_meta_model(config, vocab_size=2))
+    smallest = cost_of(build_meta_model(config))
     memory.check_weights_fit(smallest.params, bytes_per_param, machine.memory_limit())
     return machine
 
@@ -93,7 +100,8 @@ def choose_machine(config: Config) -> Machine:
 def prepare_run(config: Config, corpus: Corpus) -> PreparedRun:
     """Bundle a config with its corpus and its model's cost, and raise if the text is too short."""
     _check_enough_text(config, corpus)
-    return PreparedRun(config, corpus, cost_of(build_meta_model(config, corpus.vocab_size)))
+    cost = cost_of(build_meta_model(config, corpus.vocab_size))
+    return PreparedRun(config.with_vocab_size(corpus.vocab_size), corpus, cost)
 
 
 def resolve_auto(prepared: PreparedRun, machine: Machine) -> PreparedRun:
@@ -159,6 +167,10 @@ def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str
     """Return fingerprints of a run's text, its code and the weights that it starts from."""
     config = prepared.config
     inputs = {"text": fingerprint(prepared.corpus.describe()), **code_fingerprints(config)}
+    if kept := kept_weights(config, prepared.corpus.vocab_size):
+        # Rounded, since a weight that is computed may differ in its last bits on another machine.
+        sums = [(key, total and f"{total:.5g}") for key, total in kept.items()]
+        inputs["kept weights"] = fingerprint(sums)
     if init_from:
         inputs["weights"] = weights_fingerprint(init_from, config.registry)
     return inputs

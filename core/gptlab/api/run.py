@@ -19,11 +19,12 @@ from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.build import build_meta_model
 from gptlab.model.generate import Sampling, stream_text
 from gptlab.model.gpt import GPT
+from gptlab.model.roles import mark_borrowed
 from gptlab.plugins.load import Plugin, load_registry
 from gptlab.storage.checkpoint import mismatches, weights_of
 from gptlab.storage.folder import RunFolder
-from gptlab.storage.sources import RunSource, load_model, open_source
-from gptlab.support.console import show_progress
+from gptlab.storage.sources import RunSource, load_model, note_code_changes, open_source
+from gptlab.support.console import note, show_progress
 from gptlab.support.errors import GptlabError, unknown_name_error
 from gptlab.support.files import read_record
 from gptlab.training import memory
@@ -115,8 +116,10 @@ class TrainedModel:
         self._registry = registry
         self._source = open_source(source, registry, weights)
         require_correct_device(self._machine, self._source.config, trains=False)
+        note_code_changes(self._source)
         self._tokenizer = self._source.tokenizer()
         self._model = load_model(self._source).to(self._machine.device).eval()
+        mark_borrowed(self._model)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -182,6 +185,8 @@ class TrainedModel:
         if unknown := set(given) - set(keys_of(ReadingConfig)):
             raise unknown_name_error("setting", unknown.pop(), keys_of(ReadingConfig))
         assert context is not None
+        if isinstance(self._source, RunSource) and (leaks := self._source.record.leaks):
+            note(f"Warning: {leaks[0]} lets a token see its target, so this loss means nothing.")
         model = self._model
         if context > config.model.context:
             model = self._with_longer_context(context)

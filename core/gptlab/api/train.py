@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
+from gptlab.api.contamination import init_overlap
 from gptlab.api.execute import RunOptions, execute
 from gptlab.api.prepare import (
     choose_machine,
@@ -32,15 +33,17 @@ from gptlab.model.cost import kv_bytes_per_token
 from gptlab.model.gpt import GPT
 from gptlab.model.transfer import copy_weights
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
-from gptlab.plugins.provenance import changed_plugins, core_origin, library_versions, plugins_needed
+from gptlab.plugins.provenance import PLUGIN_INPUT, core_origin, library_versions
+from gptlab.plugins.records import plugins_needed, source_files, with_current_plugins
 from gptlab.storage.folder import CostRecord, RunFolder, RunRecord
-from gptlab.storage.sources import RunSource, load_model, open_source
+from gptlab.storage.sources import RunSource, load_model, note_code_changes, open_source
 from gptlab.support.console import is_main_process, note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import lock_folder, safe_file_name, versioned_dict, write_record
 from gptlab.training.machine import Machine, is_available, resolve_device
 from gptlab.training.memory import check_training_fits, explain_out_of_memory
 from gptlab.training.progress import PreparedRun
+from gptlab.training.step import with_gradients
 
 _DEFAULT_OPTIONS = RunOptions()
 """The options of a run that the user starts directly."""
@@ -90,6 +93,7 @@ def resume(
     return resume_run(RunFolder(folder), settings, load_registry(plugins))
 
 
+@with_gradients
 def start_run(
     config: Config,
     options: RunOptions = _DEFAULT_OPTIONS,
@@ -108,10 +112,10 @@ def start_run(
         choose_mode(config.output.wandb)
     with choose_machine(config).distributed() as machine, ExitStack() as stack:
         config = complete(pin_hub_datasets(config, {}), machine)
-        if not options.screened:
-            require_compatible(config)
         corpus = load_run_corpus(config, show_text=options.show_text)
         prepared = prepare_run(config, corpus)
+        if not options.screened:
+            require_compatible(prepared.config)
         check_training_fits(config, prepared.cost.params, corpus.vocab_size, machine)
         suggest_compact_vocabulary(config, corpus, prepared.cost)
         inputs = _checked_inputs(prepared, config.training.init_from, options.expected_inputs)
@@ -125,12 +129,14 @@ def start_run(
             write_record(folder.data_files, {"files": corpus.files, "readers": corpus.readers})
             if corpus.tokenizer:
                 corpus.tokenizer.save(folder.vocabulary)
+            folder.write_plugin_source(source_files(config))
             write_record(folder.config, record)  # last: this file makes the folder a run
         folder = RunFolder(machine.broadcast(str(folder.path)))
         execute("Training", prepared, machine, model, folder, record, options)
     return Run(folder.path, _registry=config.registry)
 
 
+@with_gradients
 def resume_run(
     folder: RunFolder,
     settings: Overrides,
@@ -160,13 +166,17 @@ def resume_run(
         check_training_fits(config, prepared.cost.params, stored.vocab_size, machine)
         init_from = None if folder.checkpoint.exists() else config.training.init_from
         _checked_inputs(prepared, init_from, options.expected_inputs)
-        for name in changed_plugins(stored.record.plugins, config.registry):
-            note(f"{name} is not the code that began this run, so results may differ.")
+        note_code_changes(stored)
         record = dataclasses.replace(
-            stored.record, options=prepared.config.settings, precision_asked=precision
+            stored.record,
+            options=prepared.config.settings,
+            precision_asked=precision,
+            plugins=with_current_plugins(stored.record.plugins, config),
         )
         if versioned_dict(record) != versioned_dict(stored.record) and is_main_process():
             write_record(folder.config, record)  # so that the next resume keeps the changes
+        if is_main_process():
+            folder.write_plugin_source(source_files(config))
         model = _initial_model(prepared, machine, init_from)
         with machine.distributed() as machine:
             execute("Resuming", prepared, machine, model, folder, record, options)
@@ -218,7 +228,8 @@ def _checked_inputs(
             raise GptlabError(
                 f"Its {name} changed after the run was planned. Run the command again."
             )
-    return inputs
+    # Only a study knows that a file with a listener is part of one arm's idea.
+    return {k: v for k, v in expected.items() if k.startswith(PLUGIN_INPUT)} | inputs
 
 
 def _initial_model(prepared: PreparedRun, machine: Machine, init_from: str | None) -> GPT:
@@ -248,5 +259,6 @@ def _make_record(
         inputs=inputs,
         was_screened=options.screened,
         overlap=prepared.corpus.overlap,
+        init_overlap=init_overlap(config, prepared.corpus),
         precision_asked=precision,
     )

@@ -13,7 +13,7 @@ from gptlab.config.resolve import Labels, Overrides
 from gptlab.config.schema import CORE_OPTIONS, SHAPE, MachineConfig
 from gptlab.data.corpus import CorpusRecord
 from gptlab.model.cost import Cost
-from gptlab.plugins.provenance import PluginRecord
+from gptlab.plugins.records import PluginRecord
 from gptlab.storage import migrations
 from gptlab.support.console import shell_quote
 from gptlab.support.errors import GptlabError
@@ -57,6 +57,8 @@ class RunRecord(Labels):
     """Whether it was checked for leaks before training, as a study's runs are."""
     overlap: float | None = None
     """The fraction of the validation split that is a copy of training text, if that is known."""
+    init_overlap: float | None = None
+    """The fraction of it that the model of --init-from was trained on, if that is known."""
     precision_asked: str
     """The value of --precision before `auto` or `fastest` was resolved for a device."""
 
@@ -110,6 +112,7 @@ class RunFolder:
         self.vocabulary = path / "vocabulary.json"
         self.data_files = path / "data-files.json"
         self.sample = path / "sample.txt"
+        self.plugin_source = path / "plugin-source"
         self.last = path / "model.safetensors"
         self.best = path / "best.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
@@ -173,6 +176,20 @@ class RunFolder:
             return dataclasses.replace(
                 record, options=migrations.with_later_options(record.options)
             )
+
+    def write_plugin_source(self, files: Iterable[tuple[Path, bytes]]) -> None:
+        """Store the source of the run's plugins, for the user to get back. gptlab never runs it."""
+        for name, source in files:
+            if not (self.plugin_source / name).exists():
+                with atomic_write(self.plugin_source / name) as temporary:
+                    temporary.write_bytes(source)
+
+    def find_plugin_source(self, plugin: PluginRecord) -> Path | None:
+        """Return the stored copy of a plugin's file, or else its folder, if the run has one."""
+        folders = self.plugin_source.iterdir() if self.plugin_source.is_dir() else ()
+        for folder in (each for each in folders if each.name in (plugin.source, plugin.definition)):
+            return next((f for f in sorted(folder.rglob("*")) if f.name == plugin.name), folder)
+        return None
 
     def read_data_files(self) -> DataFiles:
         """Read data-files.json."""

@@ -18,14 +18,16 @@ from gptlab.data.corpus import Corpus
 from gptlab.data.token_cache import load_corpus
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.build import build_meta_model, build_uninitialised
-from gptlab.model.cost import cost_of
+from gptlab.model.cost import count_params
 from gptlab.model.gpt import GPT
 from gptlab.plugins.load import resolve_all
-from gptlab.plugins.provenance import registry_for
+from gptlab.plugins.provenance import code_fingerprints
+from gptlab.plugins.records import changed_plugins, registry_for
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
 from gptlab.storage.migrations import select_files_as_first_release
+from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import read_errors
 from gptlab.training.machine import host_memory_limit
@@ -62,9 +64,11 @@ class RunSource:
         self.name, self.folder, self._weights = name, RunFolder(name), weights
         self.record = self.folder.read_record()
         self.vocab_size = self.record.data.vocab_size
-        registry = registry_for(self.folder.path, self.record.plugins, registry)
+        providers = [plugin for plugin in self.record.plugins if plugin.variants]
+        registry = registry_for(self.folder.path, providers, registry)
         try:
-            self.config = resolve_all([self.record.options | {"out": None}], registry)
+            settings = self.record.options | {"out": None}
+            self.config = resolve_all([settings], registry, vocab_size=self.vocab_size)
         except GptlabError as error:
             raise GptlabError(f"{self.folder.config}: {error}") from error
 
@@ -84,6 +88,22 @@ class RunSource:
     def weights(self) -> dict[str, Tensor]:
         """Read the chosen weights."""
         return read_weights(*self.weight_files())
+
+    def code_changes(self) -> list[str]:
+        """Return a sentence for each plugin, or file that one reads, that is not as it was."""
+        sentences = []
+        for plugin in changed_plugins(self.record.plugins, self.config.registry):
+            is_loaded = plugin.name in (file.name for file in self.config.registry.files)
+            problem = "is not the code that began this run"
+            if not (plugin.variants or is_loaded):
+                problem = "ran its own statements before this run, and is not loaded (--plugin)"
+            copy = self.folder.find_plugin_source(plugin)
+            where = f" The run's copy is {copy}." if copy else ""
+            sentences.append(f"{plugin.label} {problem}, so results may differ.{where}")
+        for name, now in code_fingerprints(self.config).items():
+            if name.startswith("file ") and self.record.inputs.get(name, now) != now:
+                sentences.append(f"The {name} has changed since this run, so results may differ.")
+        return sentences
 
     def corpus(self, moved_to: Sequence[str] | None = None) -> Corpus:
         """Load the corpus that the run was trained on, from `moved_to` if it has moved.
@@ -147,10 +167,21 @@ def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSo
     return Gpt2Folder(name if name.startswith(HUB) else str(path.parent), registry)
 
 
+def code_changes(source: ModelSource) -> list[str]:
+    """Return a sentence for each way in which today's code is not what trained `source`."""
+    return source.code_changes() if isinstance(source, RunSource) else []
+
+
+def note_code_changes(source: ModelSource) -> None:
+    """Tell the user if the weights of `source` are about to be run by other code than theirs."""
+    for sentence in code_changes(source):
+        note(f"Warning: {source.name}: {sentence}")
+
+
 def load_model(source: ModelSource, config: Config | None = None) -> GPT:
     """Build the model of `source` on the CPU and load its weights. `config` replaces its own."""
     config = config or source.config
-    params = cost_of(build_meta_model(config, source.vocab_size)).params
+    params = count_params(build_meta_model(config, source.vocab_size), None)
     check_weights_fit(params, torch.float32.itemsize, host_memory_limit())
     model = build_uninitialised(config, source.vocab_size)
     load_weights(model, source.weights(), source.name)

@@ -5,3 +5,4 @@ from gptlab.training.machine import Machine, is_available, resolve_device, usabl
 from gptlab.training.memory import check_training_fits
 from gptlab.training.optim import lr_multipliers
 from gptlab.training.progress import PreparedRun
+from gptlab.training.step import with_gradients

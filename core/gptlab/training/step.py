@@ -17,6 +17,9 @@ from gptlab.support.seeds import seed_for
 from gptlab.training.machine import DTYPES, Machine, micro_batch_size
 from gptlab.training.optim import OptimizerModes, build_optimizer
 
+with_gradients = torch.inference_mode(False)
+"""A decorator that turns autograd on, in case the caller has left it off, as a notebook may."""
+
 
 class MicroBatch(NamedTuple):
     """The input of one forward and backward pass, on the device."""

@@ -8,7 +8,7 @@ from typing import Any
 from gptlab import GptlabError
 from gptlab.config import Registry
 from gptlab.data import END_OF_TEXT, Tokenizer
-from gptlab.storage import load_model, open_source, weights_of, write_tensors
+from gptlab.storage import load_model, note_code_changes, open_source, weights_of, write_tensors
 from gptlab.support import atomic_write, to_json, write_errors
 from gptlab_experiments.export.architectures import check_no_modifiers, convert, match_architecture
 from gptlab_experiments.export.tokenizer import tokenizer_json
@@ -27,6 +27,7 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
     """
     leftovers = _find_leftover_files(folder)
     source = open_source(run, registry, weights)
+    note_code_changes(source)
     settings = source.config.settings
     tokenizer = source.tokenizer()
     architecture = match_architecture(settings)

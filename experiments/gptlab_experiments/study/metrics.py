@@ -66,6 +66,8 @@ class ScoredText:
     bytes: int | None
     overlap: float | None = None
     """The fraction of it that is a copy of training text, if that is known."""
+    init_overlap: float | None = None
+    """The fraction of it that the model of --init-from was trained on, if that is known."""
 
 
 class Scorer:
@@ -90,7 +92,8 @@ class Scorer:
         if limit and limit < data.val.tokens:
             # The first tokens are the same text only under the same tokenizer.
             identity += (limit, data.tokenizer_fingerprint)
-        return ScoredText(identity, data.val.tokens, data.val.bytes, run.record.overlap)
+        overlaps = run.record.overlap, run.record.init_overlap
+        return ScoredText(identity, data.val.tokens, data.val.bytes, *overlaps)
 
 
 def convert_margin(margin: float, source: Metric, target: Metric, text: ScoredText) -> float:

@@ -7,7 +7,9 @@ from typing import Any
 
 from gptlab import GptlabError, Run
 from gptlab.config import Registry
-from gptlab.support import note
+from gptlab.plugins import side_effects
+from gptlab.storage import RunSource
+from gptlab.support import note, short_list
 from gptlab_experiments.study.arms import ArmResults, Group
 from gptlab_experiments.study.compare_runs import check_control_exists, prepare_groups
 from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric, ScoredText, Scorer
@@ -19,6 +21,8 @@ from gptlab_experiments.study.verdict.contrast import confidence_band, contrast
 
 Scores = dict[str, Any]
 """What `TrainedModel.evaluate` returns."""
+_ROUNDING_NATS = 0.005
+"""How far a loss may be from the one that another device or precision computed."""
 
 
 class _EvalScorer(Scorer):
@@ -71,7 +75,8 @@ def rescore(
         check_control_exists(control, stored_groups)
     scorer = _EvalScorer(evaluate, split)
     groups = [
-        _rescore_group(group, scorer) for group in prepare_groups(stored_groups, control, registry)
+        _rescore_group(group, scorer, registry)
+        for group in prepare_groups(stored_groups, control, registry)
     ]
     if not scorer.scores:
         errors = [arm.scoring_error for group in groups for arm in group if arm.scoring_error]
@@ -88,10 +93,10 @@ def rescore(
     return rescored
 
 
-def _rescore_group(group: Group, scorer: _EvalScorer) -> Group:
+def _rescore_group(group: Group, scorer: _EvalScorer, registry: Registry) -> Group:
     """Evaluate every arm of a group, and the control's runs for --multiplier. Return a copy."""
-    control, *others = (_rescore_arm(arm, scorer) for arm in group)
-    budgets = tuple(_rescore_arm(arm, scorer) for arm in control.budgets)
+    control, *others = (_rescore_arm(arm, scorer, registry) for arm in group)
+    budgets = tuple(_rescore_arm(arm, scorer, registry) for arm in control.budgets)
     control = dataclasses.replace(control, budgets=budgets)
     scored = [arm for arm in others if not arm.scoring_error]
     if control.scoring_error and len(scored) > 1:
@@ -100,7 +105,7 @@ def _rescore_group(group: Group, scorer: _EvalScorer) -> Group:
     return [control, *others]
 
 
-def _rescore_arm(arm: ArmResults, scorer: _EvalScorer) -> ArmResults:
+def _rescore_arm(arm: ArmResults, scorer: _EvalScorer, registry: Registry) -> ArmResults:
     """Evaluate the arm's runs, and return its results with the new scores, or with the error.
 
     Every learning rate is evaluated, so that a tuned arm's confidence interval still allows for
@@ -110,10 +115,35 @@ def _rescore_arm(arm: ArmResults, scorer: _EvalScorer) -> ArmResults:
     error = None
     try:
         for run in arm.all_runs:
+            source = RunSource(str(run.folder), registry)
+            if changes := source.code_changes():
+                raise GptlabError(changes[0])
+            if run is arm.first_run and not run.has_diverged:
+                _require_unaffected(run, source)
             scorer.evaluate(run)
     except GptlabError as failure:
         error = f"{arm.name} cannot be scored that way. {str(failure).rstrip('.')}"
     return dataclasses.replace(arm, metric=DEFAULT_METRIC, scorer=scorer, scoring_error=error)
+
+
+def _require_unaffected(run: Run, source: RunSource) -> None:
+    """Raise if another arm's plugin, which this process has imported, changes the run's loss."""
+    registry, own = source.config.registry, {plugin.source for plugin in run.record.plugins}
+    others = [each.name for each in side_effects(source.config, registry) if each.source not in own]
+    if not others or run.outcome.val_loss is None:
+        return
+    precision = run.settings["precision"] if run.record.device_type == "cpu" else "fp32"
+    try:
+        model = Run(run.folder, _registry=registry).load(device="cpu", precision=precision)
+        loss = model.evaluate()["loss"]
+    except GptlabError as error:
+        note(f"Warning: It is not known whether {others[0]} affects the other arms. {error}")
+        return
+    if abs(loss - run.outcome.val_loss) > _ROUNDING_NATS:
+        raise GptlabError(
+            f"With {short_list(others)} imported, its validation loss is {loss:.3f}, not "
+            f"{run.outcome.val_loss:.3f}. Score its runs one by one, with only their own plugins."
+        )
 
 
 def _position_losses(

@@ -59,7 +59,7 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
 
 def _format_change(key: str, before: object, after: object) -> str:
     """Return "KEY BEFORE → AFTER", or "KEY AFTER" if the control has no such setting."""
-    name = key.replace("_", "-")
+    name = key if " " in key else key.replace("_", "-")  # a flag, or words with a file's name
     if before is None:
         return f"{name} {format_value(after)}"
     return f"{name} {format_value(before)} → {format_value(after)}"

@@ -6,7 +6,7 @@ from typing import Any
 from gptlab import Run
 from gptlab.config import diff, format_value, key_of
 from gptlab.data import MUCH_OVERLAP
-from gptlab.support import format_count
+from gptlab.support import fingerprint, format_count
 from gptlab_experiments.study.arms import ArmResults
 
 FLOPS_TOLERANCE = 0.02
@@ -19,8 +19,19 @@ def _comparable_settings(run: Run) -> dict[str, Any]:
     """Return the run's settings and plugins' hashes, with the text's hash in place of its path."""
     record, settings = run.record, run.settings
     del settings["data"]
-    sources = {f"plugin {p.name}": p.source for p in record.plugins if p.name != "gptlab"}
-    return settings | sources | {"data": record.data.fingerprint}
+    if settings["keep"] == "best":  # the validations then choose the weights
+        settings["steps between validations"] = settings["eval_every"]
+    return settings | _plugin_code(run) | {"data": record.data.fingerprint}
+
+
+def _plugin_code(run: Run) -> dict[str, str | None]:
+    """Return a hash of the code of each of the run's plugins, under `plugin NAME`."""
+    code: dict[str, str | None] = {}
+    for plugin in (each for each in run.record.plugins if each.name != "gptlab"):
+        key = f"plugin {plugin.label}"
+        # Two files can have one name, and a resumed run can have had two versions of one.
+        code[key] = fingerprint(code[key], plugin.code) if key in code else plugin.code
+    return code
 
 
 def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
@@ -59,6 +70,10 @@ def why_incomparable(control: ArmResults, arm: ArmResults) -> str | None:
             return f"{leaks[0]} sees the tokens that it must predict (run-exp check)"
         if len({run.record.data.fingerprint for run in side.runs.values()}) > 1:
             return f"the text changed between the runs of {side.name}"
+        plugins = (plugin for run in side.all_runs for plugin in run.record.plugins)
+        modules = {(plugin.source, *module) for plugin in plugins for module in plugin.modules}
+        if len(modules) > len({(source, path) for source, path, _ in modules}):
+            return f"a module that it loads changed between the runs of {side.name}"
     if control.scorer.text(control.first_run).identity != arm.scorer.text(arm.first_run).identity:
         return f"it was scored on other validation text than {control.name}"
     return None
@@ -86,6 +101,7 @@ def find_caveats(control: ArmResults, arm: ArmResults) -> list[str]:
             caveats.append(f"the tokenizers differ, so only {replacement.unit} compare")
     caveats += _budget_caveats(control, arm)
     caveats += _text_caveats(control, arm)
+    caveats += _starting_weights_caveats(control, arm)
     caveats += _platform_caveats(control, arm)
     changed = differences(control_run, arm_run).keys()
     if "pos" in changed and not arm.design.ladder_width:
@@ -140,12 +156,32 @@ def _text_caveats(*arms: ArmResults) -> Iterator[str]:
         )
 
 
+def _starting_weights_caveats(*arms: ArmResults) -> Iterator[str]:
+    """Yield a caveat for each arm whose --init-from model has or may have seen the scored text."""
+    starts = {
+        arm.first_run.record.inputs.get("weights", arm.first_run.settings["init_from"])
+        for arm in arms
+    }
+    for arm in (each for each in arms if each.first_run.settings["init_from"]):
+        overlaps = [arm.scorer.text(run).init_overlap for run in arm.runs.values()]
+        overlap = max(each or 0 for each in overlaps)
+        if overlap >= MUCH_OVERLAP:
+            yield (
+                f"{arm.name} starts from weights that were trained on {overlap:.0%} of the "
+                "validation text, which rewards memorising"
+            )
+        elif None in overlaps and len(starts) > 1:  # a common start favours neither arm
+            yield f"{arm.name} starts from weights that may have seen the validation text"
+
+
 def _platform_caveats(*arms: ArmResults) -> Iterator[str]:
     """Yield caveats if the runs differ in code version, device, precision or compilation."""
     runs = [run for arm in arms for run in arm.runs.values()]
     records = [run.record for run in runs]
     if len({(each.versions["torch"], each.source, each.device_type) for each in records}) > 1:
         yield "the runs differ in gptlab's source, torch's version or the device"
+    if any(plugin.kind == "memory" and not plugin.code for r in records for plugin in r.plugins):
+        yield "the code of a variant with no file was not recorded, so it may differ between runs"
     # Two arms may differ in precision by design, but the seeds of one arm may not.
     mixes_precisions = any(
         len({run.settings["precision"] for run in arm.runs.values()}) > 1 for arm in arms
