@@ -26,6 +26,7 @@ from gptlab.support import (
     shell_quote,
     write_record,
 )
+from gptlab_experiments.study import history
 from gptlab_experiments.study.arms import (
     Arm,
     ArmResults,
@@ -128,6 +129,7 @@ class StudyStore:
         state.release = library_versions()["gptlab"]
         state.command_is_outdated = False
         with lock_folder(self.folder):
+            history.set_aside(self.folder)
             write_record(self.folder / PLAN, as_dicts(plan) | vars(state))
             try:
                 yield
@@ -143,6 +145,7 @@ class StudyStore:
         """Write study.json, from which `read_study` returns the same results and groups."""
         stored = _StoredGroups([[_store_arm(arm) for arm in group] for group in groups])
         write_record(self.folder / RESULTS, as_dicts(results) | as_dicts(stored))
+        history.prune(self.folder)
 
     def record_analysis(self, control: Trial, trial: Trial, seeds: int) -> int:
         """Record that a comparison was analysed at `seeds` seeds, and return the count before.
@@ -165,8 +168,13 @@ class StudyStore:
         # The arm's name plays no part: a control can be the same run at every value of --vary.
         if stored := self._index.find(trial, self.state.salt):
             return stored
-        name = f"{safe_file_name(trial.arm.name)}-s{trial.seed}-{trial.key}{self.state.salt}"
-        return RunFolder(self.folder / "runs" / name)
+        key = trial.key
+        while True:
+            name = f"{safe_file_name(trial.arm.name)}-s{trial.seed}-{key}{self.state.salt}"
+            folder = RunFolder(self.folder / "runs" / name)
+            if not folder.config.exists():
+                return folder
+            key = fingerprint(key)  # that run loaded a module that has since been edited
 
     def stored_key(self, trial: Trial) -> str:
         """Return the key that the trial's run is stored under, which stays when gptlab changes."""
@@ -243,7 +251,9 @@ def _store_arm(arm: ArmResults) -> _StoredArm:
 def _load_arm(stored: _StoredArm, folder: Path, metric: Metric) -> ArmResults:
     """Return a stored arm's results, opening its runs in the study's `folder`."""
     # Only the last part of a path counts, since the study may have moved, even from Windows.
-    runs = ended_runs(folder / "runs" / PureWindowsPath(name).name for name in stored.runs)
+    runs = ended_runs(
+        history.runs_folder(folder) / PureWindowsPath(name).name for name in stored.runs
+    )
     return ArmResults(
         stored.design,
         index_runs(runs),
