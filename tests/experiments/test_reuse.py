@@ -408,3 +408,19 @@ def test_under_keep_best_a_studys_extra_runs_validate_as_its_own_do(tiny, traine
     assert len(trained) == 5  # steps=16 is one of the control's budgets too
     intervals = [gptlab.Run(each["runs"][0]).settings["eval_every"] for each in group["budgets"]]
     assert intervals == [1, 1, 4, 8]
+
+
+@pytest.mark.long
+def test_keep_best_works_under_a_protocol(tiny, cli, trained, unscreened):
+    Path("lab.py").write_text(
+        "import gptlab\nprotocol = gptlab.Experiment('lab', lr=0.03)", "utf-8"
+    )
+    Path("short.txt").write_text(prose(60), encoding="utf-8")
+    del tiny["eval_every"]
+    tiny |= {"data": "short.txt", "steps": 120, "keep": "best"}
+    alone = gptlab.train(**tiny, lr=0.03).summary
+    assert alone["best_step"] < alone["steps"]
+    results = cli("study", "baseline", "keep=last", "--json", **tiny, protocol="lab.py", seeds=1)
+    best, last = results.ok().json["tables"][0]["arms"]
+    assert best["val_loss"] == pytest.approx(alone["val_loss"], abs=1e-4)
+    assert last["val_loss"] > best["val_loss"] + 0.01

@@ -17,7 +17,7 @@ from gptlab.config import (
     overrides_of,
     parse_overrides,
 )
-from gptlab.plugins import Plugin
+from gptlab.plugins import Plugin, load_registry
 from gptlab_experiments.catalog import find_experiment, is_file
 from gptlab_experiments.study.arms import format_settings
 from gptlab_experiments.study.plan import PLACEBO, ArmDefinition
@@ -75,7 +75,9 @@ def _parse_arm(spec: ArmSpec, control: ArmDefinition | None, registry: Registry)
         ]
         is_from_file = isinstance(spec, str) and is_file(spec)
         file = str(experiment.plugins[0]) if is_from_file else None
-        return ArmDefinition(experiment.name, experiment.name, settings, [], file)
+        files = [each for each in experiment.plugins if isinstance(each, str | os.PathLike)]
+        plugins = tuple(map(str, load_registry(files).files)) if files else ()
+        return ArmDefinition(experiment.name, experiment.name, settings, [], file, plugins=plugins)
     if spec == PLACEBO and not control:
         raise GptlabError("placebo is a copy of the control, so it cannot come first.")
     if isinstance(spec, Mapping):

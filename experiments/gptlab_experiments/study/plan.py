@@ -138,6 +138,8 @@ class ArmDefinition:
     """The experiment's .py file, if it has one."""
     typed: str | None = None
     """For an arm that was typed as NAME:ARM, the part after the colon."""
+    plugins: tuple[str, ...] = ()
+    """The plugin files that its experiment brings. They select among those that the user loads."""
 
     @property
     def is_placebo(self) -> bool:
@@ -145,7 +147,8 @@ class ArmDefinition:
 
     def with_change(self, name: str, change: Overrides) -> "ArmDefinition":
         """Return a new arm called `name`, which is this one with `change` applied last."""
-        return ArmDefinition(name, self.experiment, self.own, [*self.changes, change])
+        changes = [*self.changes, change]
+        return ArmDefinition(name, self.experiment, self.own, changes, plugins=self.plugins)
 
 
 @dataclass(frozen=True)
@@ -189,9 +192,8 @@ class Plan:
                 design[key] = value
         if self.metric:
             design["metric"] = self.metric.name
-        arms = [
-            {k: v for k, v in vars(arm).items() if k not in ("file", "typed")} for arm in self.arms
-        ]
+        left_out = "file", "typed", "plugins"
+        arms = [{k: v for k, v in vars(arm).items() if k not in left_out} for arm in self.arms]
         names = safe_file_name("-vs-".join(format_arm(arm.name) for arm in self.arms[:2]))
         design_hash = fingerprint(arms, [source for source in flags if source], design)
         return f"study-{names}-{design_hash[:6]}"

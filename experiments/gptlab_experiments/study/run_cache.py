@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab import GptlabError, Run
+from gptlab.plugins import changed_plugins
 from gptlab.storage import RunFolder, RunRecord
-from gptlab.support import read_dataclass, write_errors, write_record
+from gptlab.support import note_once, read_dataclass, write_errors, write_record
 from gptlab_experiments.study.plan import JOB, PLAN
 from gptlab_experiments.study.trials import Trial
 
@@ -20,6 +21,24 @@ _KEY_LENGTH = 16
 def key_in_name(run_folder: Path) -> str:
     """Return the trial's key from a run folder named ARM-sSEED-KEYSALT."""
     return run_folder.name.rpartition("-")[2][:_KEY_LENGTH]
+
+
+def _is_outdated(path: Path, trial: Trial) -> bool:
+    """Return whether the run in `path` loaded a module of the user's that has since been edited.
+
+    No key can cover those, since only running a plugin shows what it loads.
+    """
+    if not trial.plugins:
+        return False
+    try:
+        plugins = RunFolder(path).read_record().plugins
+    except GptlabError:  # it has not started, or it is damaged
+        return False
+    files = [plugin for plugin in plugins if plugin.kind == "file"]
+    changed = changed_plugins(files, trial.config.registry)
+    for plugin in changed:
+        note_once(f"A module that {plugin.name} loads has changed, so its runs are not reused.")
+    return bool(changed)
 
 
 class RunIndex:
@@ -32,17 +51,19 @@ class RunIndex:
     def find(self, trial: Trial, salt: str) -> RunFolder | None:
         """Return the folder of a run of `trial`, finished or not, among those with this `salt`."""
         paths = sorted(self._folder.glob(f"*-s{trial.seed}-{'?' * _KEY_LENGTH}{salt}"))
-        for path in paths:
-            if key_in_name(path) == trial.key:
-                return RunFolder(path)
+        found = [path for path in paths if key_in_name(path) == trial.key]
         # A key changes when a setting is added to gptlab, so the stored settings decide.
-        matching = [
-            run
-            for run in map(self._read, paths)
+        others = (self._read(path) for path in paths if path not in found)
+        matching = (
+            run.folder
+            for run in others
             if run and trial.matches(run.record, self._assumed_inputs.get(run.folder.name))
-        ]
-        finished = [run for run in matching if run.files.has_ended()]
-        return RunFolder((finished or matching)[0].folder) if matching else None
+        )
+        for candidates in (found, matching):
+            current = [RunFolder(path) for path in candidates if not _is_outdated(path, trial)]
+            if current:
+                return next((folder for folder in current if folder.has_ended()), current[0])
+        return None
 
     def _read(self, path: Path) -> Run | None:
         """Return the run in `path` from a cache, or None if it cannot be opened."""

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from gptlab.config import Config, Registry, flag, key_of, protocol_diff
 from gptlab.listeners import choose_mode
+from gptlab.training import with_gradients
 from gptlab_experiments.study.arms import Arm, Group
 from gptlab_experiments.study.design import configure_arms
+from gptlab_experiments.study.isolation import isolate_arms
 from gptlab_experiments.study.launch.pace import DurationEstimator
 from gptlab_experiments.study.launch.progress import announce_arms, announce_reuse
 from gptlab_experiments.study.launch.resources import allocate_resources, decide_compilation
@@ -32,6 +34,7 @@ _OVERHEAD_SECONDS = 12
 """The part of --minutes that is set aside for starting Python, stopping runs and the report."""
 
 
+@with_gradients
 def run_plan(
     plan: Plan,
     folder: Path,
@@ -50,6 +53,7 @@ def run_plan(
     assume_missing_inputs(folder, store.runs(), store.state.assumed_inputs, registry)
     choose_mode(control.output.wandb)
     trials = screen_arms(trials, ignore_cache=plan.settings.fresh)
+    trials = isolate_arms(trials, plan.arms)
     launcher, trials = _prepare_launch(plan, trials, seeding, store, deadline)
     with store.locked(plan, trials):
         groups, searches = _run(plan, trials, seeding, launcher, store, deadline)

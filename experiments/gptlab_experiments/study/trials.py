@@ -5,6 +5,7 @@ import functools
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from gptlab import GptlabError
@@ -37,6 +38,8 @@ class Trial:
     """Under --folds, the text as each of them splits it. The first is its own."""
     other_lrs: Sequence[float] = ()
     """Under --tune-lr, the other learning rates that its search could not rule out."""
+    plugins: Sequence[Path] = ()
+    """The plugin files that its worker imports."""
 
     @property
     def config(self) -> Config:
@@ -52,6 +55,13 @@ class Trial:
         if self.phase in ("tuning", "other-rate"):
             return f"{self.arm.label} lr={self.config.training.lr:g}"
         return self.arm.label
+
+    @property
+    def needs_this_process(self) -> bool:
+        """Whether it uses a plugin with no source file, which no worker could load."""
+        registry = self.config.registry
+        origins = map(registry.origin, self.config.variants)
+        return registry.is_in_memory or any(origin.kind == "memory" for origin in origins)
 
     def but(self, **changes: Any) -> "Trial":
         """Return a copy with the settings in `changes` replaced."""
@@ -95,7 +105,7 @@ class Trial:
         """Whether nothing but its final score is read: under a protocol, or not a main run."""
         training = self.config.training
         # Under --keep best the validations choose the weights, so every run needs the same ones.
-        return bool(training.protocol) or (self.phase != "main" and training.keep != "best")
+        return training.keep != "best" and (bool(training.protocol) or self.phase != "main")
 
     @property
     def eval_every(self) -> int:
@@ -144,9 +154,6 @@ class Trial:
         options = self.config.registry.options
         later = [options[key] for key in self.run_settings if key not in record.options]
         stored = from_json(to_json(with_derived(record.options, later)))
-        is_auxiliary = self.phase != "main" and self.config.training.eval_every is None
-        if is_auxiliary and stored["eval_every"] == record.steps:
-            stored["eval_every"] = self.eval_every  # for such a run, a final validation will do
         requested = self.config.machine
         if not is_available(requested.device) and record.precision_asked == requested.precision:
             stored["precision"] = self.run_settings["precision"]  # a cluster's node resolved it

@@ -32,6 +32,8 @@ class Job:
     """On a cluster, the time between asking the job to stop and killing it."""
     save_best: bool = True
     """Whether to write best.safetensors even if the only validation is at the last step."""
+    plugins: tuple[str, ...] = ()
+    """Which of the study's plugin files to import."""
 
     @property
     def folder(self) -> RunFolder:
@@ -81,9 +83,9 @@ def run_job(job: Job, registry: Registry) -> None:
 
 
 def work(job: Job, plugins: Sequence[Path]) -> int:
-    """Load the plugins, run the job, and return an exit status: 0, or 1 after printing an error."""
+    """Run the job with its own of the study's `plugins`. Return 0, or 1 after printing an error."""
     try:
-        run_job(job, load_registry(plugins))
+        run_job(job, load_registry([file for file in plugins if str(file) in job.plugins]))
     except (GptlabError, KeyboardInterrupt) as error:
         cause = "" if isinstance(error, GptlabError) else "It was stopped or killed by a signal. "
         note(f"error: {cause}{error}")

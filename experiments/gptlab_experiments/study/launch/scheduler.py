@@ -143,7 +143,7 @@ class Scheduler:
             is_waiting = True
             if self.is_past_deadline or len(self._running) == self.launcher.max_parallel:
                 break
-            if _needs_this_process(trial):
+            if trial.needs_this_process:
                 self._run_in_this_process(trial)
                 break
             if not self._is_running(trial):
@@ -177,6 +177,7 @@ class Scheduler:
             dict(trial.inputs),
             self.estimate_seconds(trial),
             save_best=not trial.needs_only_final_score,
+            plugins=tuple(map(str, trial.plugins)),
         )
 
     def _record_outcome(self, trial: Trial) -> None:
@@ -191,13 +192,6 @@ class Scheduler:
             outcome = _describe_failure(self.store.run_folder(trial).path / LOG)
         number = f"{self.num_trained}/{self.num_planned}" if self.num_planned else self.num_trained
         note(f"[{number}] {trial.label}, seed {trial.seed}: {outcome}")
-
-
-def _needs_this_process(trial: Trial) -> bool:
-    """Return whether the trial uses a plugin with no source file, which no worker could load."""
-    registry = trial.config.registry
-    origins = map(registry.origin, trial.config.variants)
-    return registry.is_in_memory or any(origin.kind == "memory" for origin in origins)
 
 
 def _describe_failure(log: Path) -> str:

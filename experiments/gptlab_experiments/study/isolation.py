@@ -1,0 +1,71 @@
+"""Choosing the plugin files that each trial imports, so that one arm's cannot affect another."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from gptlab.config import Registry
+from gptlab.plugins import PLUGIN_INPUT, file_fingerprints, load_registry, side_effects
+from gptlab.storage import open_source
+from gptlab_experiments.study.plan import ArmDefinition
+from gptlab_experiments.study.trials import Trial, TrialGroups
+
+
+def isolate_arms(groups: TrialGroups, arms: Sequence[ArmDefinition]) -> TrialGroups:
+    """Return the trials with the files that each imports, and with inputs that cover just those."""
+    registry = groups[0][0].config.registry
+    if not registry.files:
+        return groups
+    files_of = {arm.name: _loaded(arm.plugins, registry) for arm in arms}
+    shared = _shared_files(registry, set().union(*files_of.values()))
+    registry_with = functools.cache(load_registry)
+
+    def isolate(trial: Trial) -> Trial:
+        """Return the trial with its files. An arm that the study made has those of its parts."""
+        if trial.needs_this_process:
+            return trial
+        names = [trial.arm.name] if trial.arm.name in files_of else [arms[0].name, *trial.arm.parts]
+        own = {file for name in names for file in files_of[name] if _acts(file, registry)}
+        wanted = _providers(trial) | own | shared
+        files = tuple(file for file in registry.files if file in wanted)
+        # Loading a file also loads those that its experiment lists.
+        acting = side_effects(trial.config, registry_with(files))
+        acting += [registry.file_origins[f] for f in files if f in own - _providers(trial)]
+        inputs = {k: v for k, v in trial.inputs.items() if not k.startswith(PLUGIN_INPUT)}
+        return dataclasses.replace(trial, plugins=files, inputs=inputs | file_fingerprints(acting))
+
+    return [[isolate(trial) for trial in group] for group in groups]
+
+
+def _loaded(stored: Sequence[str], registry: Registry) -> set[Path]:
+    """Return the loaded files that these paths name. One that has moved is known by its name."""
+    files = set(registry.files)
+    moved = {Path(path).name for path in stored if Path(path) not in files}
+    return {file for file in files if str(file) in stored or file.name in moved}
+
+
+def _acts(file: Path, registry: Registry) -> bool:
+    """Return whether a file does anything to a run that uses none of its variants."""
+    return registry.file_origins[file].has_side_effects or file in registry.listener_files
+
+
+def _shared_files(registry: Registry, arms_files: set[Path]) -> set[Path]:
+    """Return the files that every trial imports: a listener's, say, or a protocol's."""
+    # The side effects of a file with variants belong to the arms that select one of them.
+    origins = map(registry.origin, registry)
+    for_some = arms_files | {origin.path for origin in origins if origin.has_side_effects}
+    return {file for file in registry.files if _acts(file, registry) and file not in for_some}
+
+
+def _providers(trial: Trial) -> set[Path | None]:
+    """Return the files of the trial's variants and readers, and those of its --init-from model."""
+    config, registry = trial.config, trial.config.registry
+    configs = [config]
+    if config.training.init_from:
+        configs.append(open_source(config.training.init_from, registry).config)
+    files = {each.registry.origin(v).path for each in configs for v in each.variants}
+    readers = trial.prepared.corpus.readers
+    return files | {
+        origin.path for _, origin in registry.formats.values() if origin.name in readers
+    }
