@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -63,10 +63,13 @@ class Text:
         for start in range(span.start, span.end, CHUNK_SIZE):
             yield start, self.read(start, min(start + CHUNK_SIZE, span.end))
 
-    def text_chunks(self, span: Span) -> Iterator[tuple[int, str]]:
+    def text_chunks(
+        self, span: Span, find_cut: Callable[[str], int] = find_safe_cut
+    ) -> Iterator[tuple[int, str]]:
         """Yield a span's text in chunks that give the same tokens as the whole span would.
 
         Each is (its bytes in the file, its text with <|endoftext|> between documents).
+        `find_cut` says where a chunk may end within a document.
         """
         start = span.start
         while start < span.end:
@@ -76,7 +79,7 @@ class Text:
                 raw = raw[: raw.rindex(SEPARATOR) + 1]
             elif end < span.end:
                 text = raw.decode()
-                raw = text[: find_safe_cut(text)].encode()
+                raw = text[: find_cut(text)].encode()
             start += len(raw)
             yield len(raw), raw.replace(SEPARATOR, END_OF_TEXT.encode()).decode()
 

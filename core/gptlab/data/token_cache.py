@@ -240,7 +240,7 @@ class _CacheEntry:
         workers = torch.get_num_threads()
         queue: deque[Future[NDArray[np.uint32]]] = deque()
         with ThreadPoolExecutor(workers) as pool:
-            for length, chunk in self._text.text_chunks(span):
+            for length, chunk in self._text.text_chunks(span, tokenizer.find_safe_cut):
                 queue.append(pool.submit(tokenizer.encode_chunk, chunk))
                 if len(queue) > 2 * workers:  # so that only a few chunks are in memory
                     yield queue.popleft().result()

@@ -4,7 +4,7 @@ import base64
 import codecs
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
+from gptlab.data.added_tokens import AddedToken, AddedTokenFinder
 from gptlab.support.files import fingerprint, read_errors, read_record, write_record
 
 END_OF_TEXT = "<|endoftext|>"
@@ -31,7 +32,10 @@ def find_safe_cut(text: str) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """A byte-level BPE tokenizer. It is lossless, since every vocabulary holds the 256 bytes."""
+    """A byte-level BPE tokenizer.
+
+    Every vocabulary holds the 256 bytes, so it loses only white space that an added token strips.
+    """
 
     pattern: str
     """The regular expression that splits text into words. No token spans two of them."""
@@ -40,6 +44,8 @@ class Tokenizer:
     end_of_text: int
     size: int
     """The number of ids, some of which may have no text: padding, or unused special tokens."""
+    added: Sequence[AddedToken] = ()
+    """The tokens, apart from end-of-text, that are found in the text before it is split."""
 
     @classmethod
     def from_tokens(cls, pattern: str, tokens: Iterable[bytes]) -> "Tokenizer":
@@ -58,25 +64,52 @@ class Tokenizer:
         )
 
     @functools.cached_property
-    def tokens(self) -> list[bytes]:
-        """The bytes of each token, by id. They are empty for end-of-text and for unused ids."""
+    def _finder(self) -> AddedTokenFinder:
+        """The object that finds the added tokens in text."""
+        return AddedTokenFinder(self.added)
+
+    @functools.cached_property
+    def bpe_tokens(self) -> list[bytes]:
+        """The bytes of each token in `ranks`, by id. They are empty for every other id."""
         by_id = [b""] * self.size
         for token, rank in self.ranks.items():
             by_id[rank] = token
         return by_id
 
     @functools.cached_property
+    def tokens(self) -> list[bytes]:
+        """The bytes of each token, by id. They are empty for end-of-text and for unused ids."""
+        by_id = list(self.bpe_tokens)
+        for token in self.added:
+            by_id[token.id] = token.content.encode()
+        return by_id
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the vocabulary and the pattern, which identifies the tokenizer."""
-        return fingerprint(self.pattern, self.end_of_text, [token.hex() for token in self.tokens])
+        tokens = [token.hex() for token in self.bpe_tokens]
+        return fingerprint(self.pattern, self.end_of_text, tokens, *self.added)
 
     @functools.cached_property
     def textless_ids(self) -> list[int]:
         """The ids that are neither text nor end-of-text, such as padding, and are never sampled."""
         return [i for i, token in enumerate(self.tokens) if not token and i != self.end_of_text]
 
+    def find_safe_cut(self, text: str) -> int:
+        """Return a late index at which to cut a chunk of a longer text, so that no token changes."""
+        if not self.added:
+            return find_safe_cut(text)
+        # The chunk's end may hold the first part of an added token.
+        cut = find_safe_cut(text[: -1 - max(len(token.content) for token in self.added)] or text)
+        for match in self._finder.find(text):
+            if match.start < cut <= match.end:
+                return match.start or match.end
+        return cut
+
     def encode_chunk(self, text: str) -> NDArray[np.uint32]:
         """Return the token ids of a text of at most MAX_CHUNK_LENGTH characters, as an array."""
+        if self.added:
+            return np.array(self.encode(text), np.uint32)
         return self._encoding.encode_to_numpy(text, allowed_special="all", disallowed_special=())
 
     def encode(self, text: str) -> list[int]:
@@ -84,14 +117,23 @@ class Tokenizer:
         ids: list[int] = []
         for document in text.split(END_OF_TEXT):
             start = 0
-            while start < len(document):
-                chunk = document[start : start + MAX_CHUNK_LENGTH]
-                if start + MAX_CHUNK_LENGTH < len(document):
-                    chunk = chunk[: find_safe_cut(chunk)]
-                ids += self._encoding.encode_ordinary(chunk)
-                start += len(chunk)
-            ids.append(self.end_of_text)
+            for match in self._finder.find(document):
+                ids += [*self._encode_with_bpe(document[start : match.start]), match.id]
+                start = match.end
+            ids += [*self._encode_with_bpe(document[start:]), self.end_of_text]
         return ids[:-1]
+
+    def _encode_with_bpe(self, text: str) -> list[int]:
+        """Return the token ids of a text of any length that has no added token or end-of-text."""
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            chunk = text[start : start + MAX_CHUNK_LENGTH]
+            if start + MAX_CHUNK_LENGTH < len(text):
+                chunk = chunk[: find_safe_cut(chunk)]
+            ids += self._encoding.encode_ordinary(chunk)
+            start += len(chunk)
+        return ids
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         """Return the bytes that token ids stand for, with <|endoftext|> written out."""
@@ -114,9 +156,9 @@ class Tokenizer:
 
     def save(self, path: Path) -> None:
         """Write the tokenizer to a JSON file."""
-        tokens = [base64.b64encode(token).decode() for token in self.tokens]
+        tokens = [base64.b64encode(token).decode() for token in self.bpe_tokens]
         record = {"pattern": self.pattern, "end_of_text": self.end_of_text, "tokens": tokens}
-        write_record(path, record)
+        write_record(path, record | ({"added_tokens": self.added} if self.added else {}))
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
@@ -127,6 +169,7 @@ class Tokenizer:
             ranks = {token: rank for rank, token in enumerate(tokens) if token}
             if any(byte not in ranks for byte in BYTES) or tokens[record["end_of_text"]]:
                 raise ValueError("the bytes or end-of-text are missing")
-            tokenizer = cls(record["pattern"], ranks, record["end_of_text"], len(tokens))
+            added = [AddedToken(**token) for token in record.get("added_tokens", [])]
+            tokenizer = cls(record["pattern"], ranks, record["end_of_text"], len(tokens), added)
             tokenizer.encode_chunk("")  # compiles the pattern, which may be damaged too
         return tokenizer

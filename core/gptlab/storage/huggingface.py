@@ -10,9 +10,10 @@ from gptlab.config.registry import Registry
 from gptlab.config.resolve import Overrides, resolve
 from gptlab.config.schema import HUB
 from gptlab.data import vocabularies
-from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
+from gptlab.data.tokenizer import Tokenizer
 from gptlab.ingest import hub
 from gptlab.storage.checkpoint import open_tensors
+from gptlab.storage.huggingface_tokenizer import read_tokenizer
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import read_errors
 
@@ -47,13 +48,6 @@ def gpt2_names(layers: int) -> dict[str, str]:
 def transposed_if_conv1d(name: str, tensor: Tensor) -> Tensor:
     """Transpose `tensor` if transformers' GPT-2 stores the weight `name` as (in, out)."""
     return tensor.T if ".c_" in name and tensor.ndim == 2 else tensor
-
-
-def byte_alphabet() -> list[str]:
-    """Return the printable character that stands for each byte in Hugging Face's vocabularies."""
-    visible = [value for value in range(256) if chr(value).isprintable() and value != 32]
-    hidden = [value for value in range(256) if value not in visible]
-    return [chr(value if value in visible else 256 + hidden.index(value)) for value in range(256)]
 
 
 class Gpt2Folder:
@@ -132,34 +126,7 @@ class Gpt2Folder:
 
     def tokenizer(self) -> Tokenizer | None:
         """Load the folder's tokenizer, or GPT-2's if it has none and the vocabulary's size fits."""
-        path = self._find("tokenizer.json") or self._find("vocab.json")
-        if path is None:
-            return vocabularies.fixed("gpt2") if self.config.data.tokenizer else None
-        with read_errors(path):
-            return self._read_tokenizer(json.loads(path.read_bytes()), path.name == "vocab.json")
-
-    def _read_tokenizer(self, stored: Any, is_vocab_only: bool) -> Tokenizer:
-        """Convert a parsed tokenizer.json, or vocab.json if `is_vocab_only`, to a Tokenizer."""
-        from tiktoken_ext.openai_public import r50k_pat_str
-
-        ids = stored if is_vocab_only else stored["model"]["vocab"]
-        added = {} if is_vocab_only else {t["content"]: t["id"] for t in stored["added_tokens"]}
-        steps = [] if is_vocab_only else (stored["pre_tokenizer"] or {}).get("pretokenizers", [])
-        patterns = [step["pattern"]["Regex"] for step in steps if step["type"] == "Split"]
-        values = {character: value for value, character in enumerate(byte_alphabet())}
-        ranks = {
-            bytes(values[character] for character in token): id
-            for token, id in ids.items()
-            if token != END_OF_TEXT and token not in added and set(token) <= values.keys()
-        }
-        # tiktoken merges in the order of ids, so the file's merges must be in that order too.
-        merges = [] if is_vocab_only else stored["model"]["merges"]
-        order = [ids["".join(m.split(" ") if isinstance(m, str) else m)] for m in merges]
-        end_of_text = (ids | added).get(END_OF_TEXT)
-        if end_of_text is None or order != sorted(order) or not ranks.keys() >= set(BYTES):
-            raise GptlabError(f"{self.name} does not have a byte-level BPE like GPT-2's.")
-        if max(end_of_text, *ranks.values()) >= self.vocab_size:
-            raise GptlabError(
-                f"The tokenizer of {self.name} is larger than its model's vocabulary."
-            )
-        return Tokenizer(next(iter(patterns), r50k_pat_str), ranks, end_of_text, self.vocab_size)
+        tokenizer = read_tokenizer(self.name, self._find, self.vocab_size)
+        if tokenizer is None and self.config.data.tokenizer:
+            return vocabularies.fixed("gpt2")
+        return tokenizer

@@ -20,7 +20,8 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": tokenizer.end_of_text, "content": END_OF_TEXT, "special": True} | special
+            {"id": tokenizer.end_of_text, "content": END_OF_TEXT, "special": True} | special,
+            *map(vars, tokenizer.added),
         ],
         "normalizer": None,
         "pre_tokenizer": {
@@ -45,12 +46,14 @@ def _bpe_model_json(tokenizer: Tokenizer) -> dict[str, Any]:
         """Return a token's bytes in the printable characters that byte-level BPE files use."""
         return "".join(alphabet[value] for value in token)
 
-    names = [spell(token) or f"<|unused {id}|>" for id, token in enumerate(tokenizer.tokens)]
+    names = [spell(token) or f"<|unused {id}|>" for id, token in enumerate(tokenizer.bpe_tokens)]
     names[tokenizer.end_of_text] = END_OF_TEXT
+    for added in tokenizer.added:
+        names[added.id] = added.content
     # tiktoken joins any two neighbours that spell a token, so every way to cut one is a merge.
     merges = [
         [spell(token[:cut]), spell(token[cut:])]
-        for token in tokenizer.tokens
+        for token in tokenizer.bpe_tokens
         for cut in range(1, len(token))
         if token[:cut] in ranks and token[cut:] in ranks
     ]

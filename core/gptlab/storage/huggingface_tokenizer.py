@@ -1,0 +1,184 @@
+"""Reading a byte-level BPE tokenizer, with its added tokens, from Hugging Face's files."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from gptlab.data.added_tokens import AddedToken
+from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
+from gptlab.support.errors import GptlabError
+from gptlab.support.files import read_errors
+
+FindFile = Callable[[str], Path | None]
+"""Returns the local path of one of a model's files, or None if the model has no such file."""
+
+_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+
+
+def byte_alphabet() -> list[str]:
+    """Return the printable character that stands for each byte in Hugging Face's vocabularies."""
+    visible = [value for value in range(256) if chr(value).isprintable() and value != 32]
+    hidden = [value for value in range(256) if value not in visible]
+    return [chr(value if value in visible else 256 + hidden.index(value)) for value in range(256)]
+
+
+def read_tokenizer(name: str, find: FindFile, vocab_size: int) -> Tokenizer | None:
+    """Read the tokenizer of the model `name`, or return None if it has no tokenizer's files."""
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    path = find("tokenizer.json") or find("vocab.json")
+    if path is None:
+        return None
+    with read_errors(path):
+        stored = json.loads(path.read_bytes())
+        if path.name == "vocab.json":
+            ids, merged, stored = stored, stored, {}
+        else:
+            ids, merges = stored["model"]["vocab"], stored["model"]["merges"]
+            merged = ["".join(m.split(" ") if isinstance(m, str) else m) for m in merges]
+            # tiktoken merges in the order of ids, so the file's merges must be in that order too.
+            if merged != sorted(merged, key=lambda token: ids[token]):
+                raise _not_byte_level_error(name)
+        added = _read_added_tokens(name, find, stored, ids)
+        ranks = _read_ranks(ids, added.keys() - set(merged))
+        if END_OF_TEXT not in added or not ranks.keys() >= set(BYTES):
+            raise _not_byte_level_error(name)
+        _check_added_tokens(name, added.values(), ranks, vocab_size)
+        if max(ranks.values()) >= vocab_size:
+            raise GptlabError(f"The tokenizer of {name} is larger than its model's vocabulary.")
+        steps = (stored.get("pre_tokenizer") or {}).get("pretokenizers", [])
+        patterns = [step["pattern"]["Regex"] for step in steps if step["type"] == "Split"]
+        end_of_text = added.pop(END_OF_TEXT).id
+        others = sorted(added.values(), key=lambda token: token.id)
+        return Tokenizer(next(iter(patterns), r50k_pat_str), ranks, end_of_text, vocab_size, others)
+
+
+def _not_byte_level_error(name: str) -> GptlabError:
+    """Return the error for a model whose kind of tokenizer gptlab cannot run."""
+    return GptlabError(f"{name} does not have a byte-level BPE like GPT-2's.")
+
+
+def _read_ranks(ids: Mapping[str, int], only_added: Collection[str]) -> dict[bytes, int]:
+    """Return the id of each token that BPE makes, by its bytes.
+
+    A vocabulary may also list added tokens that no merge makes (`only_added`).
+    """
+    values = {character: value for value, character in enumerate(byte_alphabet())}
+    return {
+        bytes(values[character] for character in token): id
+        for token, id in ids.items()
+        if token in values
+        or (token != END_OF_TEXT and token not in only_added and set(token) <= values.keys())
+    }
+
+
+def _read_added_tokens(
+    name: str, find: FindFile, tokenizer_json: Mapping[str, Any], ids: Mapping[str, int]
+) -> dict[str, AddedToken]:
+    """Return a model's added tokens and end-of-text by their content, from all of their files."""
+
+    def read(file: str) -> dict[str, Any]:
+        """Return the content of a JSON file that the model need not have."""
+        try:
+            path = find(file)
+        except GptlabError:
+            if not tokenizer_json:
+                raise
+            return {}  # the hub is out of reach, and the others seldom add to tokenizer.json
+        if path is None:
+            return {}
+        with read_errors(path):
+            return dict(json.loads(path.read_bytes()))
+
+    config = read("tokenizer_config.json")
+    listed = list(tokenizer_json.get("added_tokens", []))
+    if "added_tokens_decoder" in config:
+        listed += [token | {"id": id} for id, token in config["added_tokens_decoder"].items()]
+    else:
+        config |= read("special_tokens_map.json")
+    special = {token["content"]: token for token in _named_special_tokens(config)}
+    if "added_tokens_decoder" not in config:
+        listed[:0] = [
+            {"id": id, "content": text, "special": text in special}
+            for text, id in read("added_tokens.json").items()
+        ]
+    tokens = {token["content"]: token for token in listed}
+    # transformers adds a special token that is only named, with the next id if it is new.
+    next_id = 1 + max(*ids.values(), *(int(token["id"]) for token in listed), 0)
+    if END_OF_TEXT in ids:
+        special.setdefault(END_OF_TEXT, {"content": END_OF_TEXT})
+    for text, token in special.items():
+        if text not in tokens:
+            tokens[text] = token | {"id": ids.get(text, next_id), "special": True}
+            next_id += text not in ids
+    if tokens.keys() - {END_OF_TEXT}:
+        _check_text_is_unchanged(name, tokenizer_json, config)
+    return {text: _to_added_token(token) for text, token in tokens.items()}
+
+
+def _named_special_tokens(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the tokens that a tokenizer's config gives a role, such as its pad_token."""
+    roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    tokens = [config.get(key) for key in [*roles, *config] if key.endswith("_token")]
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    for token in [*tokens, *(extra.values() if isinstance(extra, dict) else extra)]:
+        if token and isinstance(token, str | dict):
+            yield {"content": token} if isinstance(token, str) else token
+
+
+def _to_added_token(stored: Mapping[str, Any]) -> AddedToken:
+    """Convert a stored added token, which may lack any of its flags."""
+    flags = {"normalized": not stored.get("special")} | dict(stored)
+    return AddedToken(
+        int(stored["id"]), stored["content"], **{key: bool(flags.get(key)) for key in _FLAGS}
+    )
+
+
+def _check_text_is_unchanged(
+    name: str, tokenizer_json: Mapping[str, Any], config: Mapping[str, Any]
+) -> None:
+    """Raise if a tokenizer rewrites the text between its added tokens."""
+    splitter = tokenizer_json.get("pre_tokenizer") or {}
+    steps = [config, splitter, *splitter.get("pretokenizers", [])]
+    settings = {
+        "add_prefix_space": any(step.get("add_prefix_space") for step in steps),
+        "split_special_tokens": config.get("split_special_tokens"),
+        "normalizer": tokenizer_json.get("normalizer"),
+    }
+    for key, value in settings.items():
+        if value:
+            raise GptlabError(
+                f"The tokenizer of {name} has added tokens and sets {key}, which gptlab cannot "
+                "reproduce. If the model was not trained with it, save the tokenizer without it."
+            )
+
+
+def _check_added_tokens(
+    name: str, tokens: Collection[AddedToken], ranks: Mapping[bytes, int], vocab_size: int
+) -> None:
+    """Raise, naming the token, if the model has an added token that gptlab cannot represent."""
+    bytes_by_id = {id: token for token, id in ranks.items()}
+    for token in tokens:
+        raw = token.content.encode()
+        if token.id >= vocab_size:
+            problem = (
+                f"has the id {token.id}, but the model has only {vocab_size} embeddings. Remove "
+                "the token, or call resize_token_embeddings and save the model again."
+            )
+        elif bytes_by_id.setdefault(token.id, raw) != raw:
+            problem = (
+                f"shares the id {token.id} with {bytes_by_id[token.id]!r}, so its text could not "
+                "be decoded. Remove it from the tokenizer's files."
+            )
+        elif END_OF_TEXT in token.content and (
+            token.content != END_OF_TEXT or token.lstrip or token.rstrip or token.single_word
+        ):
+            problem = (
+                f"needs the text around {END_OF_TEXT}, where gptlab always ends a document. In the "
+                f"tokenizer's files, keep only a plain {END_OF_TEXT}, with no lstrip, rstrip or "
+                "single_word."
+            )
+        else:
+            continue
+        raise GptlabError(f"The added token {token.content!r} of {name} {problem}")
