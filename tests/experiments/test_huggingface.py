@@ -55,6 +55,20 @@ def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli, u
         cli("sample", "out").refused("model_type")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("settings", [{}, LLAMA, MIXTRAL], ids=["GPT2", "Llama", "Mixtral"])
+def test_an_export_generates_in_transformers_pipeline(settings, tiny, cli, unscreened):
+    ours = gptlab.train(**tiny | settings, lr=0.05, out="run").load()
+    cli("export", "run", "out").ok()
+    pipeline = hf.pipeline("text-generation", "out", device="cpu")
+    for prompt in ("the", "the cat sat on "):  # the second leaves one position
+        (result,) = pipeline(prompt, eos_token_id=None)  # so that it cannot stop early
+        assert result["generated_text"].startswith(prompt)
+        assert len(result["generated_text"]) > len(prompt)
+    (greedy,) = pipeline("the", do_sample=False, max_new_tokens=5)
+    assert greedy["generated_text"] == ours.sample("the", temperature=0, max_tokens=5)
+
+
 def test_published_and_compact_vocabularies_export_their_ids(gpt2_tokenizer):
     compact = vocabularies.compact(
         gpt2_tokenizer, gpt2_tokenizer.encode(prose(99) + " o'clock 1234")

@@ -68,8 +68,11 @@ def _json_files(
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
-        suppress_tokens = tokenizer.textless_ids or None
-        files["generation_config.json"] = special_ids | {"suppress_tokens": suppress_tokens}
+        generation = special_ids | {"suppress_tokens": tokenizer.textless_ids or None}
+        if "n_positions" in config:
+            # A pipeline would otherwise add 256 tokens, and run past the learned positions.
+            generation["max_length"] = context
+        files["generation_config.json"] = generation
     files["config.json"] = config | special_ids
     return files
 
