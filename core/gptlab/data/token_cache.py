@@ -55,6 +55,7 @@ _CANNOT_CHANGE_TOKENS = {
     # These only read or describe finished tokens.
     "batches.py",
     "corpus.py",
+    "healing.py",
     "notices.py",
     "pretokenized.py",
 }

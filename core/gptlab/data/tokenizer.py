@@ -3,6 +3,7 @@
 import base64
 import codecs
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -96,7 +97,7 @@ class Tokenizer:
         return [i for i, token in enumerate(self.tokens) if not token and i != self.end_of_text]
 
     def find_safe_cut(self, text: str) -> int:
-        """Return a late index at which to cut a chunk of a longer text, so that no token changes."""
+        """Return a late index at which cutting a chunk of a longer text changes no token."""
         if not self.added:
             return find_safe_cut(text)
         # The chunk's end may hold the first part of an added token.
@@ -145,14 +146,14 @@ class Tokenizer:
         """Return the text of token ids, with U+FFFD in place of any bytes that are not UTF-8."""
         return self.to_bytes(ids).decode(errors="replace")
 
-    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+    def stream(self, ids: Iterable[int], start: bytes = b"") -> Iterator[str]:
         """Decode token ids as they arrive, yielding text whenever they complete a character.
 
-        A character that is unfinished at the end is dropped.
+        The bytes `start` come before theirs. A character that is unfinished at the end is dropped.
         """
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        texts = (decoder.decode(self.to_bytes([id])) for id in ids)
-        return (text for text in texts if text)
+        pieces = itertools.chain([start], (self.to_bytes([id]) for id in ids))
+        return filter(None, map(decoder.decode, pieces))
 
     def save(self, path: Path) -> None:
         """Write the tokenizer to a JSON file."""
