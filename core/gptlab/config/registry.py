@@ -233,6 +233,10 @@ class Registry:
         self.formats[format.name] = format, origin
         self.format_by_suffix |= dict.fromkeys(format.suffixes, format.name)
 
+    def format_names(self) -> list[str]:
+        """Return the values that --format offers. A name with a leading underscore is private."""
+        return [name for name in self.formats if not name.startswith("_")]
+
     def add_protocol(self, protocol: Protocol) -> None:
         """Register a protocol, and raise if one with other settings already has its name."""
         existing = self.protocols.setdefault(protocol.name, protocol)

@@ -40,9 +40,9 @@ class FileSelection:
 def select_files(config: DataConfig, registry: Registry) -> FileSelection:
     """Find the files that --data names, and select those to read, each with its format."""
     find_encoding(config.encoding)  # rejects an unknown name before anything is downloaded
-    if config.format and config.format not in registry.formats:
+    if config.format and config.format not in registry.format_names():
         remedy = "A format of your own needs --plugin FILE.py."
-        raise unknown_name_error("--format", config.format, registry.formats, remedy)
+        raise unknown_name_error("--format", config.format, registry.format_names(), remedy)
     suffixes = registry.format_by_suffix.keys()
     files = list(_expand_zips(find_files(config, [*suffixes, *TOKEN_SUFFIXES]), suffixes))
     readable = []

@@ -209,7 +209,7 @@ def help_text(option: Option, registry: Registry) -> str:
     """Return a flag's help, followed by the values that it accepts if they can be listed."""
     choices: Iterable[object]
     if option == CORE_OPTIONS["format"]:
-        choices = registry.formats
+        choices = registry.format_names()
     elif option.key == "protocol":
         choices = registry.protocols
     elif option.slot:
