@@ -1,6 +1,8 @@
 """Writing a user's files, and reading them as a run would."""
 
 import functools
+import io
+import zipfile
 from pathlib import Path
 
 from gptlab.config.schema import DataConfig
@@ -17,6 +19,14 @@ def write(files, folder="my 日記 [1]"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     return str(Path(folder).absolute())
+
+
+def zipped(files):
+    """Return a zip archive of `files`, a dict of contents by name."""
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return out.getvalue()
 
 
 def load(*data, plugins=(), **settings):

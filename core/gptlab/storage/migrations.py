@@ -7,16 +7,22 @@ they lack. The files on disk are left as they are.
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from gptlab.config.options import with_derived
+from gptlab.config.registry import Registry
 from gptlab.config.schema import CORE_OPTIONS, DataConfig
+from gptlab.data.corpus import Corpus
+from gptlab.data.token_cache import load_corpus
+from gptlab.data.tokenizer import Tokenizer
 from gptlab.ingest.detect_format import TOKENS, is_media
-from gptlab.ingest.select_files import RECORD_SUFFIXES, FileSelection
+from gptlab.ingest.select_files import RECORD_SUFFIXES, FileSelection, select_files
 from gptlab.ingest.sources import Source, find_files, is_hidden
+from gptlab.support.errors import GptlabError
 from gptlab.training.progress import has_exploded
 
 Record = dict[str, Any]
@@ -108,6 +114,39 @@ def migrate_tensor_metadata(record: Record) -> Record:
 def migrate_data_files(record: Record) -> Record:
     """Upgrade data-files.json, which at first did not name the plugins that read the files."""
     return {"readers": []} | record
+
+
+def load_as_second_release(
+    config: DataConfig, registry: Registry, tokenizer: Tokenizer | None
+) -> Corpus | None:
+    """Load a corpus with the second release's readers, or return None if none of them differs."""
+    selection = select_files(config, registry)
+    released = _with_released_readers(selection, registry)
+    return None if released == selection else load_corpus(config, registry, tokenizer, released)
+
+
+def load_as_each_release(
+    config: DataConfig, registry: Registry, tokenizer: Tokenizer | None
+) -> Iterator[Corpus]:
+    """Yield the corpus as each earlier release would have read it, if that release could."""
+    with suppress(GptlabError):
+        if corpus := load_as_second_release(config, registry, tokenizer):
+            yield corpus
+    with suppress(GptlabError):
+        selection = _with_released_readers(select_files_as_first_release(config), registry)
+        yield load_corpus(config, registry, tokenizer, selection)
+
+
+def _with_released_readers(selection: FileSelection, registry: Registry) -> FileSelection:
+    """Give each file the reader that the releases had for its format, if that has since changed."""
+    sources = [
+        replace(source, format=name)
+        if (name := f"_released-{source.format}") in registry.formats
+        and registry.formats[source.format][1].name == "gptlab"
+        else source
+        for source in selection.sources
+    ]
+    return replace(selection, sources=sources)
 
 
 _FIRST_FORMATS = {".xml": "xml", ".parquet": "parquet", ".bin": TOKENS}

@@ -1,10 +1,8 @@
 """Opening a trained model on disk: a gptlab run, or a GPT-2 in Hugging Face's format."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -26,7 +24,7 @@ from gptlab.plugins.records import changed_plugins, registry_for
 from gptlab.storage.checkpoint import load_weights, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
-from gptlab.storage.migrations import select_files_as_first_release
+from gptlab.storage.migrations import load_as_each_release
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import read_errors
@@ -114,7 +112,6 @@ class RunSource:
             self.config.data, data=tuple(moved_to or self.config.data.data or ())
         )
         tokenizer, expected = self.tokenizer(), self.record.data
-        load = functools.partial(load_corpus, config, self.config.registry, tokenizer)
 
         def is_unchanged(corpus: Corpus) -> bool:
             """Return whether `corpus` has the text and the splits that the run recorded."""
@@ -123,13 +120,12 @@ class RunSource:
 
         failure, corpus = None, None
         try:
-            corpus = load()
+            corpus = load_corpus(config, self.config.registry, tokenizer)
             if is_unchanged(corpus):
                 return corpus
         except GptlabError as error:
             failure = error
-        with suppress(GptlabError):
-            legacy_corpus = load(select_files_as_first_release(config))
+        for legacy_corpus in load_as_each_release(config, self.config.registry, tokenizer):
             if is_unchanged(legacy_corpus):
                 return legacy_corpus
         stored = self.folder.read_data_files()

@@ -8,7 +8,6 @@ import io
 import json
 import lzma
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from gptlab.ingest import unpacking
 from gptlab.ingest.unpacking import zstd
 from gptlab_variants.readers import json as json_format
 from helpers import ROOT, process
-from helpers.corpora import documents_of, load, write
+from helpers.corpora import documents_of, load, write, zipped
 
 POSTS = ['Zoë said "no", twice;\nthen she left.', "雨の日、本を読んだ。", "3, 4\tand five"]
 TEXT = {"field": "text"}
@@ -33,13 +32,6 @@ def table(delimiter=",", header=("id", "text", "likes"), above=(), between=()):
     for index, post in enumerate(POSTS):
         rows += [[index, post, "1,5"][: len(header)] if len(header) > 1 else [post], *between]
     csv.writer(out := io.StringIO(), delimiter=delimiter).writerows(rows)
-    return out.getvalue()
-
-
-def zipped(files):
-    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
     return out.getvalue()
 
 
@@ -133,6 +125,28 @@ def test_an_export_that_has_the_field_itself_still_gives_its_records():
 def test_a_file_whose_column_has_another_name_is_not_dropped_quietly():
     folder = write({"a.csv": "id,text\n1,Hi\n", "b.csv": table(header=("id", "body", "x"))})
     assert load(folder, **TEXT).warnings == ["Most of --data gave no text: b.csv."]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ['1\t"Stop\t5', "2\tshe said\t6", '3\tnow"\t7'],
+        ['1\t"Stop\t5', '2\tnow\t6"'],
+        ['1\t"Stop\t5"', "2\tnow\t6"],
+    ],
+)
+def test_stray_quotes_never_merge_the_cells_of_a_tsv_file(rows):
+    folder = write({"a.tsv": "\n".join(["id\ttext\tlikes", "0\tHi\t4", *rows])})
+    with pytest.raises(GptlabError, match=r"from line 3,.*unquoted-csv.*quoted-csv"):
+        load(folder, **TEXT)
+    texts = [row.split("\t")[1] for row in rows]
+    assert documents_of(load(folder, **TEXT, format="unquoted-csv")) == ["Hi", *texts]
+    assert documents_of(load(folder, **TEXT, format="quoted-csv"))[1].startswith("Stop\t5")
+
+
+def test_indented_code_in_a_quoted_cell_is_not_taken_for_rows():
+    code = "def f():\n\tx = 1\n\treturn x"
+    assert documents_of(load(write({"a.tsv": f'id\ttext\n1\t"{code}"\n'}), **TEXT)) == [code]
 
 
 def test_xml_records_that_lack_a_field_stay_apart():

@@ -10,6 +10,7 @@ from gptlab import Format, hookimpl
 from gptlab_variants.readers.documents import read_docx, read_notebook, read_odt, read_text
 from gptlab_variants.readers.html import looks_like_html, read_html
 from gptlab_variants.readers.json import looks_like_json, read_json
+from gptlab_variants.readers.migrations import released_formats
 from gptlab_variants.readers.parquet import read_parquet
 from gptlab_variants.readers.tables import looks_like_table, read_table
 from gptlab_variants.readers.xml import looks_like_xml, read_xml
@@ -28,6 +29,7 @@ def gptlab_formats() -> list[Format]:
         Format("text", _TEXT_SUFFIXES, read_text, has_fields=False),
         Format("csv", [".csv", ".tsv"], read_table, detect=looks_like_table),
         Format("unquoted-csv", [], functools.partial(read_table, quoted=False)),
+        Format("quoted-csv", [], functools.partial(read_table, check_quotes=False)),
         Format("json", [".json", ".jsonl", ".ndjson"], read_json, detect=looks_like_json),
         Format("xml", [".xml"], read_xml, detect=looks_like_xml),
         Format("parquet", [".parquet"], read_parquet),
@@ -37,4 +39,5 @@ def gptlab_formats() -> list[Format]:
         Format("docx", [".docx"], read_docx, has_fields=False),
         Format("odt", [".odt"], read_odt, has_fields=False),
         Format("notebook", [".ipynb"], read_notebook, has_fields=False),
+        *released_formats(),
     ]

@@ -56,8 +56,13 @@ def looks_like_table(head: str, fields: Sequence[str], strict: bool) -> bool:
     return full_rows >= max(2, len(body) / 3)
 
 
-def read_table(file: DataFile, quoted: bool = True) -> Iterator[str | None]:
-    """Yield the text of --field in each row. If `quoted` is false, quotes are ordinary text."""
+def read_table(
+    file: DataFile, quoted: bool = True, check_quotes: bool = True
+) -> Iterator[str | None]:
+    """Yield the text of --field in each row. If `quoted` is false, quotes are ordinary text.
+
+    With `check_quotes`, a tab-separated file is refused if its quotes may be ordinary text.
+    """
     # The csv module has one limit for the whole process, so it is restored afterwards.
     previous_limit = csv.field_size_limit(file.max_record_size)
     try:
@@ -68,7 +73,7 @@ def read_table(file: DataFile, quoted: bool = True) -> Iterator[str | None]:
         columns = _find_columns(file, header)
         file.report_fields("column", [name for name in header.names if name], found=columns)
         if columns:
-            yield from file.pick(_read_records(file, header, columns, quoted))
+            yield from file.pick(_read_records(file, header, columns, quoted, check_quotes))
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -143,14 +148,21 @@ def _find_columns(file: DataFile, header: Header) -> dict[str, int]:
 
 
 def _read_records(
-    file: DataFile, header: Header, columns: dict[str, int], quoted: bool
+    file: DataFile, header: Header, columns: dict[str, int], quoted: bool, check_quotes: bool
 ) -> Iterator[dict[str, str]]:
     """Yield each data row as a dict of its cells in `columns`, which maps a field to its index."""
     names = [_normalize(name) for name in header.names]
     first_line = 1  # of the current row, which may span several
+    may_be_unquoted = check_quotes and header.delimiter == "\t"
     try:
         rows = _parse_rows(file.lines(), header.delimiter, quoted, strict=True)
         for index, row in enumerate(rows):
+            if may_be_unquoted and _swallows_cells(row, len(names)):
+                raise GptlabError(
+                    f"{file.name} has quotes, from line {first_line}, around what look like other "
+                    "cells or rows. Pass --format unquoted-csv if the quotes in this file are "
+                    "ordinary text, or --format quoted-csv if they do enclose one cell."
+                )
             if index > header.row and _has_text(row):
                 if len(row) > len(names) and _has_text(row[len(names) :]):
                     raise GptlabError(
@@ -167,6 +179,18 @@ def _read_records(
             f"({error}). Fix the row, or pass --format unquoted-csv if the quotes in this file "
             "are ordinary text."
         ) from error
+
+
+def _swallows_cells(row: list[str], width: int) -> bool:
+    """Return whether a row's quoted cells, read as ordinary text, would give rows of `width`."""
+    # Much TSV has no quoting, so that one line can open a quotation and a later one close it.
+    text = "\t".join(row)
+    if text.count("\t") < len(row):  # no cell holds a tab
+        return False
+    lines = [line for line in text.split("\n") if line.strip()]
+    # A line that starts with a tab is likelier to be indented code than a row.
+    full_rows = sum(line.count("\t") == width - 1 and line[0] != "\t" for line in lines)
+    return 2 * full_rows > len(lines)
 
 
 def _repeats_header(row: list[str], names: list[str]) -> bool:

@@ -1,0 +1,52 @@
+"""What a release trained on is still found, although today's readers give other text."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+
+import gptlab
+from gptlab.data import token_cache
+from gptlab.ingest.select_files import select_files
+from gptlab.storage import RunSource, migrations
+from helpers import InterruptAt
+from helpers.corpora import documents_of, write, zipped
+
+ODT = "urn:oasis:names:tc:opendocument:xmlns"
+FILES = {
+    "a.docx": zipped(
+        {"word/document.xml": "<d><p><r><t>a</t></r><r><rPr><vanish/></rPr><t>b</t></r></p></d>"}
+    ),
+    "b.html": "<meta charset=latin1><main>café</main><summary>d</summary><ruby>e<rt>f<rb>g</ruby>",
+    "c.odt": zipped(
+        {
+            "content.xml": f'<d xmlns:t="{ODT}:text:1.0" xmlns:d="{ODT}:drawing:1.0">'
+            "<t:p>h<d:rect><t:p>i</t:p></d:rect></t:p></d>"
+        }
+    ),
+    "d.tsv": 'id\ttext\n1\t"j\n2\tk"\n',
+    "e.xml": f"<text>{'<p>One.</p><p>Two.</p>' * 30}</text>",
+}
+AS_RELEASED = ["ab", "caféde", "hi\ni", "j\n2\tk", "One.Two." * 30]
+"""The documents that 586c66b reads from FILES."""
+
+
+@contextlib.contextmanager
+def reading_as_released():
+    def select(config, registry):
+        return migrations._with_released_readers(select_files(config, registry), registry)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(token_cache, "select_files", select)
+        yield
+
+
+def test_a_stored_run_resumes_on_its_own_text(tiny, cli, registry, unscreened):
+    settings = tiny | {"data": write(FILES), "field": "text", "split": "100/0/0"}
+    with reading_as_released(), pytest.raises(KeyboardInterrupt):
+        gptlab.train(**settings, out="run", plugins=[InterruptAt(2)])
+    cli("resume", "run").ok()
+    assert documents_of(RunSource("run", registry).corpus()) == AS_RELEASED
+    Path(settings["data"], "e.xml").write_text("<text>Edited</text>", encoding="utf-8")
+    cli("sample", "run", copied=True, json=True).refused("--data")
+    assert "_released" not in cli("inspect", format="_released-xml").refused().err.split("\n", 1)[1]
