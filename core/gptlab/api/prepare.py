@@ -1,6 +1,7 @@
 """The steps before a run's folder exists: loading its corpus, and checking its settings."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 
 from gptlab.api.contamination import init_overlap
@@ -11,11 +12,11 @@ from gptlab.config.schema import HUB, STDLIB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
 from gptlab.data.notices import MUCH_OVERLAP
-from gptlab.data.token_cache import load_corpus
 from gptlab.ingest.hub import pinned, unpinned
 from gptlab.model.build import build_meta_model, kept_weights
 from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_fingerprints
+from gptlab.storage.migrations import load_as_before
 from gptlab.storage.sources import RunSource, open_source
 from gptlab.support.console import format_bytes, format_count, note, truncate
 from gptlab.support.errors import GptlabError, short_list
@@ -47,15 +48,21 @@ def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
     return config if data == names else config.but(data=data)
 
 
-def load_run_corpus(config: Config, quietly: bool = False, show_text: bool = True) -> Corpus:
+def load_run_corpus(
+    config: Config,
+    quietly: bool = False,
+    show_text: bool = True,
+    earlier_texts: Collection[str | None] = (),
+) -> Corpus:
     """Load and tokenize a new run's text, with the tokenizer of --init-from if it has one.
 
     Print a summary unless `quietly`. With `show_text`, the summary quotes the text's first line.
+    `earlier_texts` are the fingerprints of the text that a study's other runs were trained on.
     """
     init_from = config.training.init_from
     source = open_source(init_from, config.registry) if init_from else None
     tokenizer = source.tokenizer() if source else None
-    corpus = load_corpus(config.data, config.registry, tokenizer)
+    corpus = load_as_before(config.data, config.registry, tokenizer, earlier_texts)
     is_learnt = corpus.tokenizer and (config.data.tokenizer or "bpe") in vocabularies.LEARNT
     if init_from and is_learnt and not tokenizer:
         raise GptlabError(

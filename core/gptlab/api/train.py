@@ -112,7 +112,8 @@ def start_run(
         choose_mode(config.output.wandb)
     with choose_machine(config).distributed() as machine, ExitStack() as stack:
         config = complete(pin_hub_datasets(config, {}), machine)
-        corpus = load_run_corpus(config, show_text=options.show_text)
+        texts = [options.expected_inputs.get("text")]
+        corpus = load_run_corpus(config, show_text=options.show_text, earlier_texts=texts)
         prepared = prepare_run(config, corpus)
         if not options.screened:
             require_compatible(prepared.config)

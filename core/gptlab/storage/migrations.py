@@ -7,7 +7,7 @@ they lack. The files on disk are left as they are.
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -23,6 +23,7 @@ from gptlab.ingest.detect_format import TOKENS, is_media
 from gptlab.ingest.select_files import RECORD_SUFFIXES, FileSelection, select_files
 from gptlab.ingest.sources import Source, find_files, is_hidden
 from gptlab.support.errors import GptlabError
+from gptlab.support.files import fingerprint
 from gptlab.training.progress import has_exploded
 
 Record = dict[str, Any]
@@ -116,7 +117,36 @@ def migrate_data_files(record: Record) -> Record:
     return {"readers": []} | record
 
 
-def load_as_second_release(
+def load_as_before(
+    config: DataConfig,
+    registry: Registry,
+    tokenizer: Tokenizer | None,
+    earlier_texts: Collection[str | None],
+) -> Corpus:
+    """Load a corpus, with the second release's readers if only they give one of `earlier_texts`.
+
+    Those are fingerprints of the text that a study began on, and should therefore finish on.
+    """
+
+    def find_released() -> Corpus | None:
+        """Return the corpus as the second release read it, if the study was trained on that."""
+        with suppress(GptlabError):
+            corpus = any(earlier_texts) and _load_as_second_release(config, registry, tokenizer)
+            if corpus and fingerprint(corpus.describe()) in earlier_texts:
+                notice = "The text is read as when this study began. --fresh reads it as it is now."
+                return replace(corpus, notes=[*corpus.notes, notice])
+        return None
+
+    try:
+        corpus = load_corpus(config, registry, tokenizer)
+    except GptlabError:
+        if released := find_released():
+            return released
+        raise
+    return corpus if fingerprint(corpus.describe()) in earlier_texts else find_released() or corpus
+
+
+def _load_as_second_release(
     config: DataConfig, registry: Registry, tokenizer: Tokenizer | None
 ) -> Corpus | None:
     """Load a corpus with the second release's readers, or return None if none of them differs."""
@@ -130,7 +160,7 @@ def load_as_each_release(
 ) -> Iterator[Corpus]:
     """Yield the corpus as each earlier release would have read it, if that release could."""
     with suppress(GptlabError):
-        if corpus := load_as_second_release(config, registry, tokenizer):
+        if corpus := _load_as_second_release(config, registry, tokenizer):
             yield corpus
     with suppress(GptlabError):
         selection = _with_released_readers(select_files_as_first_release(config), registry)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gptlab.config import Config, Registry, flag, key_of, protocol_diff
 from gptlab.listeners import choose_mode
+from gptlab.support import fingerprint
 from gptlab.training import with_gradients
 from gptlab_experiments.study.arms import Arm, Group
 from gptlab_experiments.study.design import configure_arms
@@ -76,7 +77,8 @@ def _plan_trials(plan: Plan, registry: Registry, store: StudyStore) -> tuple[Con
     options = plan.settings
     if options.fresh:
         store.forget_dataset_commits()
-    trials = first_trials(configure_arms(plan, registry), options.folds, store.state.commits)
+    texts = [] if options.fresh else [fingerprint(run.record.data) for run in store.runs()]
+    trials = first_trials(configure_arms(plan, registry), options.folds, store.state.commits, texts)
     control = trials[0][0].config
     if options.ladder is not None:
         trials = expand_widths(trials, options.ladder)

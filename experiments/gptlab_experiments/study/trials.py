@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -165,11 +165,15 @@ TrialGroups = list[list[Trial]]
 
 
 def first_trials(
-    groups: Sequence[Mapping[Arm, Config]], folds: int | None, commits: dict[str, str]
+    groups: Sequence[Mapping[Arm, Config]],
+    folds: int | None,
+    commits: dict[str, str],
+    earlier_texts: Collection[str | None] = (),
 ) -> TrialGroups:
     """Load each arm's corpus, and return its trial at the first seed.
 
     `commits` pins each data set on the hub to a commit. Those that it lacks are added to it.
+    `earlier_texts` are the fingerprints of the texts that the study has already trained on.
     """
     corpora: dict[object, Corpus] = {}
     unknown = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
@@ -178,7 +182,7 @@ def first_trials(
         """Prepare a run of `config`, loading its corpus unless another arm already has."""
         key = dataclasses.replace(config.data, stride=None), config.training.init_from
         if key not in corpora:
-            corpora[key] = load_run_corpus(config, quietly=quietly)
+            corpora[key] = load_run_corpus(config, quietly, earlier_texts=earlier_texts)
         if not corpora[key].val.tokens:
             raise GptlabError(f"{arm.label} has no validation split to be judged on. See --split.")
         return prepare_run(config, corpora[key])

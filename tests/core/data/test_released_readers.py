@@ -50,3 +50,18 @@ def test_a_stored_run_resumes_on_its_own_text(tiny, cli, registry, unscreened):
     Path(settings["data"], "e.xml").write_text("<text>Edited</text>", encoding="utf-8")
     cli("sample", "run", copied=True, json=True).refused("--data")
     assert "_released" not in cli("inspect", format="_released-xml").refused().err.split("\n", 1)[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("names", [["e.xml"], FILES], ids=["read otherwise", "refused"])
+def test_a_stored_study_goes_on_with_its_own_text(names, tiny, cli, trained):
+    settings = tiny | {"data": write({name: FILES[name] for name in names}), "field": "text"}
+    with reading_as_released():
+        cli("study", "baseline", "rope", **settings, seeds=1, out="study").ok()
+    cli("resume", "study").ok()
+    cli("eval", "study").ok()
+    assert "read as when this study began" in cli("study", out="study", seeds=2).ok().err
+    assert trained[2:] == ["baseline, seed 1", "rope, seed 1"]
+    texts = {gptlab.Run(run).record.data.fingerprint for run in Path("study/runs").iterdir()}
+    assert len(texts) == 1
+    assert texts.pop() not in cli("study", out="study", seeds=1, fresh=True).err
