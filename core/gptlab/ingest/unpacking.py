@@ -29,13 +29,16 @@ RECORD_LIMIT = 64 * 10**6
 EXPANSION_LIMIT = 200
 """How many times its stored size a file may expand to. Real text compresses about fourfold."""
 
+# By default zstd refuses the 2 GB window of `zstd --long=31`, with which large dumps are made.
+_WINDOW = zstd.DecompressionParameter.window_log_max
+_open_zstd = functools.partial(zstd.open, options={_WINDOW: _WINDOW.bounds()[1]})
 _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".lzma": lzma.open,
-    ".zst": zstd.open,
-    ".zstd": zstd.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
 _DAMAGE_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile
 

@@ -35,6 +35,12 @@ def table(delimiter=",", header=("id", "text", "likes"), above=(), between=()):
     return out.getvalue()
 
 
+def long_window(content):
+    """Return a zstd frame that asks for a window of 2 GB, as `zstd --long=31` writes for a pipe."""
+    block_header = (len(content) << 3 | 1).to_bytes(3, "little")
+    return b"\x28\xb5\x2f\xfd\0" + bytes([(31 - 10) << 3]) + block_header + content
+
+
 def parquet(rows):
     pq.write_table(pa.Table.from_pylist(rows), out := io.BytesIO())
     return out.getvalue()
@@ -86,6 +92,7 @@ SAVED = {
     "zst in two frames": {
         "a.jsonl.zst": zstd.compress(LINES[:9].encode()) + zstd.compress(LINES[9:].encode())
     },
+    "zst with a long window": {"a.jsonl.zst": long_window(LINES.encode())},
     "zip": {
         "a.zip": zipped(
             {"x/a.csv": table(), "__MACOSX/x/a.csv": "\0", "x/me.jpg": "?", "README.txt": "About"}
