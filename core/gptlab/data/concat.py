@@ -14,6 +14,7 @@ from gptlab.data.tokenizer import END_OF_TEXT
 from gptlab.ingest.decoding import DataFile, location_in, read_documents
 from gptlab.ingest.fields import FieldSearch
 from gptlab.ingest.sources import Source
+from gptlab.ingest.unpacking import SharedAllowance
 from gptlab.support.console import show_progress
 from gptlab.support.errors import GptlabError, short_list
 
@@ -37,7 +38,7 @@ class RawCorpus:
         self.records_without_text = 0
         self.duplicates = 0
         """How many documents repeat an earlier one, whether or not --dedupe dropped them."""
-        search = FieldSearch(config.fields)
+        search, allowance = FieldSearch(config.fields), SharedAllowance()
         # A nameless database spills to disk, so memory stays flat however many documents there are.
         with (
             closing(sqlite3.connect("")) as self._hashes,
@@ -46,7 +47,7 @@ class RawCorpus:
             self._hashes.execute("create table seen (hash integer primary key)")
             for source in sources:
                 if not self._is_full(source.split):
-                    file = DataFile(source, config.encoding, search, is_only_file=len(sources) == 1)
+                    file = DataFile(source, config.encoding, search, allowance, len(sources) == 1)
                     self._add_file(file, formats[source.format], source.split)
                 self.file_ends.append(output.tell())
                 advance(1)

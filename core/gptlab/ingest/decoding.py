@@ -37,9 +37,14 @@ class DataFile:
     """One file of a corpus, as a `Format` reads it: decompressed, and decoded with --encoding."""
 
     def __init__(
-        self, source: Source, encoding: str | None, search: FieldSearch, is_only_file: bool
+        self,
+        source: Source,
+        encoding: str | None,
+        search: FieldSearch,
+        allowance: unpacking.SharedAllowance,
+        is_only_file: bool,
     ) -> None:
-        """Wrap `source` for a reader. `search` tracks --field over all the files of the corpus."""
+        """Wrap `source` for a reader. All the files of a corpus share `search` and `allowance`."""
         self.name = source.name
         self.fields = tuple(search.wanted)
         """The values of --field."""
@@ -53,6 +58,7 @@ class DataFile:
         """The most bytes or characters that a reader should hold in memory for one record."""
         self._source = source
         self._search = search
+        self._allowance = allowance
         self._has_reported_fields = False
 
     @contextmanager
@@ -69,7 +75,12 @@ class DataFile:
 
     def byte_chunks(self) -> Iterator[bytes]:
         """Yield the decompressed bytes in chunks, reading no further than is asked for."""
-        return unpacking.read_chunks(self._source)
+        total = 0
+        for chunk in unpacking.read_chunks(self._source):
+            total += len(chunk)
+            if self._source.compression or self._source.member:
+                self._allowance.check(self._source, total, self._stored_size)
+            yield chunk
 
     def text_chunks(self) -> Iterator[str]:
         """Yield the decoded text in chunks, which may be empty, with \\n for every line ending.
@@ -160,13 +171,14 @@ class DataFile:
         if record > self.max_record_size:
             unpacking.check_record_size(location_in(self), record)
         if total:
-            unpacking.check_expansion(self._source, total, self._stored_size)
+            self._allowance.check(self._source, total, self._stored_size)
 
     @functools.cached_property
-    def _stored_size(self) -> int:
+    def _stored_size(self) -> float:
         """The file's size in bytes before it is decompressed."""
         # The size of a file on the hub is known only once it is downloaded.
-        return self._source.size or self._source.path().stat().st_size
+        source = self._source
+        return source.share_of_archive or source.size or source.path().stat().st_size
 
     def _starts_as_text(self) -> bool:
         """Return whether the file's first chunk can be decoded as text."""

@@ -43,8 +43,8 @@ class Source:
     """The bytes as stored. None for what is not a file, such as a folder that was not entered."""
     member: Callable[[], IO[bytes]] | None = None
     """Opens the file, if it is a member of the archive at `path`."""
-    max_unpacked_size: int | None = None
-    """A member's part of the bytes that its archive is allowed to expand to."""
+    share_of_archive: float | None = None
+    """A member's part of its archive's stored bytes, in proportion to its size."""
     format: str = ""
     split: str | None = None
     """The split that the file's name assigns it to, if any."""

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from gptlab.ingest.sources import Source, natural_sort_key
 from gptlab.support.console import format_bytes
-from gptlab.support.errors import GptlabError
+from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import fingerprint
 
 if sys.version_info >= (3, 14):
@@ -43,9 +43,9 @@ _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
 _DAMAGE_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile
 
 
-def check_expansion(source: Source, unpacked_size: int, stored_size: int) -> None:
+def _check_expansion(source: Source, unpacked_size: int, stored_size: int) -> None:
     """Raise if a file has expanded so far that it may be a decompression bomb."""
-    if unpacked_size > (source.max_unpacked_size or _max_unpacked_size(stored_size)):
+    if unpacked_size > max(RECORD_LIMIT, EXPANSION_LIMIT * stored_size):
         raise GptlabError(
             f"{source.name} expands past the limit of {EXPANSION_LIMIT} times its "
             f"{format_bytes(stored_size)}, as a decompression bomb does. If it is real text, "
@@ -53,9 +53,29 @@ def check_expansion(source: Source, unpacked_size: int, stored_size: int) -> Non
         )
 
 
-def _max_unpacked_size(stored_size: int) -> int:
-    """Return how many bytes a compressed file of `stored_size` bytes is allowed to expand to."""
-    return max(RECORD_LIMIT, EXPANSION_LIMIT * stored_size)
+class SharedAllowance:
+    """The bytes that files may expand to whatever their size, which a whole corpus gets only once.
+
+    Otherwise a decompression bomb would pass as a folder of small ones.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: dict[Source, int] = {}
+        self._total = 0
+
+    def check(self, source: Source, unpacked_size: int, stored_size: float) -> None:
+        """Count a file that has expanded past the limit, and raise if such files are too large."""
+        counted = self._sizes.get(source, 0)  # a reader may read its file more than once
+        if unpacked_size <= max(counted, EXPANSION_LIMIT * stored_size):
+            return
+        self._sizes[source] = unpacked_size
+        self._total += unpacked_size - counted
+        if self._total > RECORD_LIMIT:
+            raise GptlabError(
+                f"Files of --data expand past the limit of {EXPANSION_LIMIT} times their size, as "
+                f"a decompression bomb does: {short_list(file.name for file in self._sizes)}. If "
+                "they are real text, unpack them first."
+            )
 
 
 def check_record_size(location: str, size: int) -> None:
@@ -92,7 +112,7 @@ def read_chunks(source: Source, chunk_size: int | None = None) -> Generator[byte
         file = _OPENERS[source.compression](stored) if source.compression else stored
         while chunk := file.read(chunk_size or CHUNK_SIZE):
             unpacked_size += len(chunk)
-            check_expansion(source, unpacked_size, stored.tell())
+            _check_expansion(source, unpacked_size, stored.tell())
             yield chunk
 
 
@@ -102,7 +122,7 @@ def list_zip_members(source: Source) -> list[Source]:
     with _unpacking_errors(lambda: source.name):
         archive = zipfile.ZipFile(source.path())  # stays open, since its members are read later
     # zipfile never returns more bytes than a member declares.
-    check_expansion(source, sum(member.file_size for member in archive.infolist()), stored_size)
+    _check_expansion(source, sum(member.file_size for member in archive.infolist()), stored_size)
     members = [member for member in archive.infolist() if not member.is_dir()]
     members.sort(key=lambda member: natural_sort_key(PurePosixPath(member.filename)))
     archive_hash = source.content_hash()
@@ -115,7 +135,7 @@ def list_zip_members(source: Source) -> list[Source]:
             content_hash=functools.partial(fingerprint, archive_hash, member.header_offset),
             size=member.file_size,
             member=functools.partial(archive.open, member),
-            max_unpacked_size=_max_unpacked_size(stored_size) * member.file_size // total_size,
+            share_of_archive=stored_size * member.file_size / total_size,
         )
         for member in members
     ]

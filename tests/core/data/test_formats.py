@@ -20,7 +20,7 @@ from gptlab import GptlabError
 from gptlab.ingest import unpacking
 from gptlab.ingest.unpacking import zstd
 from gptlab_variants.readers import json as json_format
-from helpers import ROOT, process
+from helpers import ROOT, process, prose
 from helpers.corpora import documents_of, load, write, zipped
 
 POSTS = ['Zoë said "no", twice;\nthen she left.', "雨の日、本を読んだ。", "3, 4\tand five"]
@@ -311,6 +311,24 @@ def test_every_compression_has_the_same_limit(name, monkeypatch):
     monkeypatch.setattr(unpacking, "RECORD_LIMIT", 10**5)
     with pytest.raises(GptlabError, match="decompression bomb"):
         load(write({name: BOMBS[name](b"a" * 4 * 10**6)}))
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_the_limit_holds_for_a_whole_folder_and_its_other_files_are_not_read(name, monkeypatch):
+    monkeypatch.setattr(unpacking, "RECORD_LIMIT", 10**6)
+    monkeypatch.setattr(unpacking, "EXPANSION_LIMIT", 20)
+    length = 20_000 if name == "b.zip" else 800_000  # which holds its text 40 times
+    small = BOMBS[name](b"<p><t>" + b"a" * length + b"</t></p>")
+    assert load(write({name: small}, "one")).train.bytes >= 800_000
+    files = {f"{index}{name}": small for index in range(2)} | {"9.txt": b"not UTF-8: \xff"}
+    with pytest.raises(GptlabError, match=f"decompression bomb does: 0{name}"):
+        load(write(files))
+
+
+def test_files_that_expand_as_text_does_have_no_limit_in_all(monkeypatch):
+    monkeypatch.setattr(unpacking, "RECORD_LIMIT", 1000)
+    files = {f"{index}.txt.gz": gzip.compress(prose(500).encode()) for index in range(9)}
+    assert documents_of(load(write(files | {"a.zip": zipped(files)}))) == [prose(500)] * 18
 
 
 def array(ids, dtype):
