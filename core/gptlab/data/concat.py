@@ -38,6 +38,8 @@ class RawCorpus:
         self.records_without_text = 0
         self.duplicates = 0
         """How many documents repeat an earlier one, whether or not --dedupe dropped them."""
+        self.files_with_duplicates: set[int] = set()
+        """The indices of the sources that hold such documents."""
         search, allowance = FieldSearch(config.fields), SharedAllowance()
         # A nameless database spills to disk, so memory stays flat however many documents there are.
         with (
@@ -112,6 +114,7 @@ class RawCorpus:
             is_duplicate = has_text and not self._add_hash(digest.digest())
             if is_duplicate:
                 self.duplicates += 1
+                self.files_with_duplicates.add(len(self.file_ends))
             is_kept = has_text and not (is_duplicate and self._config.dedupe)
             if is_kept:
                 output.write(SEPARATOR)

@@ -31,6 +31,8 @@ class Findings:
     """
 
     empty_files: list[int]
+    repeated_files: list[int]
+    """The files that had text, all of which --dedupe dropped."""
     records_without_text: int
     duplicate_documents: int
     overlap: dict[str, float]
@@ -47,8 +49,10 @@ def check_text(corpus: RawCorpus, spans: Mapping[str, Span]) -> Findings:
     junk_by_file, junk_in_val = _count_junk_bytes(text, corpus.file_ends, spans["val"])
     junk_files = [index for index, count in enumerate(junk_by_file) if count]
     starts = [0, *corpus.file_ends]
+    unused = [index for index, end in enumerate(corpus.file_ends) if end == starts[index]]
     return Findings(
-        empty_files=[index for index, end in enumerate(corpus.file_ends) if end == starts[index]],
+        empty_files=[index for index in unused if index not in corpus.files_with_duplicates],
+        repeated_files=[index for index in unused if index in corpus.files_with_duplicates],
         records_without_text=corpus.records_without_text,
         duplicate_documents=corpus.duplicates,
         overlap=_estimate_overlap(text, spans),

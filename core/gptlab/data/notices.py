@@ -17,14 +17,16 @@ _MUCH_JUNK = 0.1
 
 
 def skipped_files(selection: FileSelection, findings: Findings) -> list[str]:
-    """Return the names of the files that were not read, or that held no text."""
-    empty = [f"{selection.sources[index].name} (no text)" for index in findings.empty_files]
-    return [*selection.skipped, *empty]
+    """Return the names of the files that were not read, or that gave no text."""
+    names = [source.name for source in selection.sources]
+    empty = [f"{names[index]} (no text)" for index in findings.empty_files]
+    repeated = [f"{names[index]} (only repeated documents)" for index in findings.repeated_files]
+    return [*selection.skipped, *empty, *repeated]
 
 
 def corpus_notes(selection: FileSelection, findings: Findings, config: DataConfig) -> list[str]:
     """Return the lines that report how a corpus was split, and what was dropped from it."""
-    notes = list(_describe_named_splits(selection, config))
+    notes = list(_describe_named_splits(selection, findings, config))
     if findings.records_without_text:
         notes.append(
             f"Skipped {_format_plural(findings.records_without_text, 'record')} with no text."
@@ -40,6 +42,7 @@ def corpus_warnings(selection: FileSelection, findings: Findings, config: DataCo
     warnings = list(selection.warnings)
     if not config.max_documents:  # which leaves the later files unread
         warnings += _empty_file_warnings(selection, findings)
+    warnings += _emptied_split_warnings(selection, findings, config)
     warnings += _overlap_warnings(findings, config.dedupe)
     warnings += _junk_warnings(selection, findings)
     return warnings
@@ -50,15 +53,42 @@ def _format_plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def _describe_named_splits(selection: FileSelection, config: DataConfig) -> Iterator[str]:
-    """Yield a note that lists the held-out files, if the files' names decided the splits."""
+def _held_out_files(selection: FileSelection, config: DataConfig) -> dict[str, list[int]]:
+    """Return the indices of the files that each held-out split has by their names."""
     fractions = config.split_fractions()
     if fractions and fractions[0] == 1:
-        return
+        return {}
+    return {
+        split: [index for index, source in enumerate(selection.sources) if source.split == split]
+        # Under --fold, the validation files join the training text.
+        for split in (["test"] if config.fold else ["val", "test"])
+    }
+
+
+def _emptied_split_warnings(
+    selection: FileSelection, findings: Findings, config: DataConfig
+) -> Iterator[str]:
+    """Yield a warning for each held-out split whose files --dedupe has left with no document."""
+    unused = {*findings.empty_files, *findings.repeated_files}
+    for split, files in _held_out_files(selection, config).items():
+        repeated = sorted({*files} & {*findings.repeated_files})
+        if repeated and unused.issuperset(files):
+            names = short_list((selection.sources[index].name for index in repeated), 3)
+            outcome = "is cut from the training text instead" if split == "val" else "is empty"
+            yield (
+                f"Every document of {names} repeats an earlier one, so --dedupe dropped them all, "
+                f"and the {split} split {outcome}. Give it text of its own."
+            )
+
+
+def _describe_named_splits(
+    selection: FileSelection, findings: Findings, config: DataConfig
+) -> Iterator[str]:
+    """Yield a note that lists the held-out files, if the files' names decided the splits."""
+    unused = {*findings.empty_files, *findings.repeated_files}
     parts = []
-    # Under --fold, the validation files join the training text.
-    for split in ["test"] if config.fold else ["val", "test"]:
-        names = [source.name for source in selection.sources if source.split == split]
+    for split, files in _held_out_files(selection, config).items():
+        names = [selection.sources[index].name for index in files if index not in unused]
         if names:
             parts.append(f"{split} is {short_list(names, 3)}")
     if parts:

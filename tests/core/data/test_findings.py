@@ -56,6 +56,25 @@ def test_short_documents_in_another_order_are_copies_and_dedupe_drops_them():
     assert deduplicated.notes == ["--dedupe dropped 101 repeated documents."]
 
 
+@pytest.mark.parametrize(
+    ("repeats", "other", "outcome"),
+    [("test", "val", "is empty"), ("val", "test", "is cut from the training text")],
+)
+def test_a_split_that_dedupe_empties_is_said_to_be_repeats(repeats, other, outcome):
+    files = {
+        "train.txt": prose(99),
+        f"{other}.txt": "New.",
+        f"{repeats}.txt": prose(99) + "\n" * 999,
+    }
+    corpus = load(write(files), split=None, dedupe=True)
+    assert corpus.skipped == [f"{repeats}.txt (only repeated documents)"]
+    assert corpus.notes[0] == f"Split by the files' names: {other} is {other}.txt."
+    (warning,) = corpus.warnings
+    assert f"Every document of {repeats}.txt repeats an earlier one" in warning
+    assert f"the {repeats} split {outcome}" in warning
+    assert bool(corpus.splits[repeats].tokens) == (repeats == "val")
+
+
 @pytest.mark.long
 def test_the_overlap_is_a_caveat_on_every_verdict(tiny, cli, trained):
     tiny["data"] = write({"a.txt": prose(900), "copy of a.txt": prose(900)})
