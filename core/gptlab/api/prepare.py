@@ -153,6 +153,12 @@ def _check_enough_text(config: Config, corpus: Corpus) -> None:
     fractions = config.data.split_fractions() or ()
     for (name, split), fraction in zip(corpus.splits.items(), fractions, strict=False):
         if fraction and not split.tokens:
+            if config.data.dedupe and corpus.skipped:
+                raise GptlabError(
+                    f"--split {config.data.split} asks for a {name} split, but after --dedupe it "
+                    f"has no text. Skipped: {short_list(corpus.skipped)}.\nGive that split text of "
+                    "its own, or drop --split."
+                )
             raise GptlabError(
                 f"Too little text: --split {config.data.split} leaves the {name} split empty. "
                 f"It needs at least {math.ceil(4 / fraction)} bytes in all."

@@ -75,6 +75,11 @@ def test_a_split_that_dedupe_empties_is_said_to_be_repeats(repeats, other, outco
     assert bool(corpus.splits[repeats].tokens) == (repeats == "val")
 
 
+def test_asking_for_a_split_that_dedupe_empties_is_refused_for_that_reason(tiny, cli):
+    tiny["data"] = write({"train.txt": prose(99), "val.txt": "New.", "test.txt": "New."})
+    cli(**tiny, split="80/10/10", dedupe=True).refused("a test split, but after --dedupe it has no")
+
+
 @pytest.mark.long
 def test_the_overlap_is_a_caveat_on_every_verdict(tiny, cli, trained):
     tiny["data"] = write({"a.txt": prose(900), "copy of a.txt": prose(900)})
