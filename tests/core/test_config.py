@@ -89,6 +89,14 @@ def test_a_file_with_an_unknown_key_is_refused(cli):
     cli(config="a.toml").refused("Did you mean --layers?")
 
 
+@pytest.mark.parametrize("depth", [400, 2000])
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ("{a=", "}"), (".a", "")])
+def test_a_file_that_is_nested_too_deeply_is_refused(opening, closing, depth, cli):
+    line = f"lr={opening * depth}1{closing * depth}" if closing else f"lr{opening * depth}=1"
+    Path("a.toml").write_text(line, encoding="utf-8")
+    cli("inspect", config="a.toml").refused("a.toml nests", "too deeply")
+
+
 def test_swapping_a_variant_drops_the_options_of_the_layer_beneath():
     config = resolve([{"ffn": "moe", "moe_experts": 4}, {"ffn": "gelu"}], REGISTRY)
     assert config.settings == resolve([], REGISTRY).settings

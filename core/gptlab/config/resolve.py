@@ -29,6 +29,8 @@ from gptlab.config.schema import (
 )
 from gptlab.support.errors import GptlabError, did_you_mean
 
+_MAX_TOML_DEPTH = 16
+
 T = TypeVar("T")
 Overrides = Mapping[str, Any]
 """Settings from one source, such as the flags, which override those from lower sources."""
@@ -225,8 +227,26 @@ def is_path(source: str) -> bool:
 def read_toml(path: Path) -> dict[str, Any]:
     """Read a --config file, which may begin with a byte order mark."""
     try:
-        return tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0])
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        settings = tomllib.loads(text)
+        _check_depth(settings, _MAX_TOML_DEPTH)
+        return settings
+    except RecursionError:
+        raise GptlabError(
+            f"{path} nests its arrays or tables too deeply. A setting is one value, or an array of "
+            "values."
+        ) from None
     except OSError as error:
         raise GptlabError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise GptlabError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+
+
+def _check_depth(value: Any, levels: int) -> None:
+    """Raise RecursionError if `value` nests lists and dicts more than `levels` deep."""
+    # Dotted keys nest without limit, and a message that quoted such a value would overflow too.
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, levels - 1)
