@@ -2,9 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gptlab
 from gptlab.config import format_value
 from gptlab.config.resolve import resolve
 from gptlab.plugins import load_registry
@@ -95,6 +97,20 @@ def test_a_file_that_is_nested_too_deeply_is_refused(opening, closing, depth, cl
     line = f"lr={opening * depth}1{closing * depth}" if closing else f"lr{opening * depth}=1"
     Path("a.toml").write_text(line, encoding="utf-8")
     cli("inspect", config="a.toml").refused("a.toml nests", "too deeply")
+
+
+@pytest.mark.parametrize("rows", ["1e18", "1e30"])
+@pytest.mark.parametrize("command", ["baseline", "inspect"])
+def test_an_option_that_overflows_a_tensors_size_is_named(command, rows, tiny, cli):
+    cli(command, **tiny, embed="bigram", bigram_rows=rows).refused("Lower --bigram-rows 1000")
+
+
+@pytest.mark.parametrize("size", [2**40, 2**70])
+@pytest.mark.parametrize("make", [torch.zeros, torch.randn, torch.nn.Linear, torch.nn.Embedding])
+def test_so_is_a_plugin_that_does(make, size, tiny):
+    plugin = gptlab.Variant("norm", "huge", lambda spec: make(size, size))
+    with pytest.raises(gptlab.GptlabError, match="--norm huge needs a tensor too large"):
+        gptlab.train(**tiny, norm="huge", plugins=[plugin])
 
 
 def test_swapping_a_variant_drops_the_options_of_the_layer_beneath():

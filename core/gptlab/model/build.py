@@ -1,5 +1,6 @@
 """Building a model from a config: each slot is filled with its variant and its modifiers."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -9,8 +10,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gptlab.config.choices import parse_choices
-from gptlab.config.options import flag, key_of
-from gptlab.config.registry import Variant, as_flag, is_modifier
+from gptlab.config.options import flag, format_value, key_of
+from gptlab.config.registry import Variant, as_flag, is_modifier, options_for
 from gptlab.config.resolve import Config
 from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model.context import Position
@@ -25,6 +26,8 @@ from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
 
 _REQUIRED_BASES: dict[str, type[nn.Module]] = {"pos": Position, "stack": Stack, "init": Init}
+_SIZE_OVERFLOW = "size calculation overflowed|multiplication overflow|Overflow when unp|too big to"
+"""torch has no class for these errors, so they are known by their messages."""
 
 
 def build_model(config: Config, vocab_size: int, only: Collection[int] | None = None) -> GPT:
@@ -199,8 +202,21 @@ class _Builder:
             self._slot_stack.append(variant.slot)
             try:
                 return self.config.build(variant.slot, spec, variant.name)
+            except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+                if not re.search(_SIZE_OVERFLOW, str(error)):
+                    raise
+                raise self._too_large_error(variant) from error
             finally:
                 self._slot_stack.pop()
+
+    def _too_large_error(self, variant: Variant) -> GptlabError:
+        """Return the error for a variant that asks for a tensor whose size overflows 64 bits."""
+        keys = [option.key for option in options_for(variant) if option.key in self.config.given]
+        values = [f"{flag(key)} {format_value(self.config.given[key])}" for key in keys]
+        return GptlabError(
+            f"{as_flag(variant)} needs a tensor too large for any memory. "
+            f"Lower {' or '.join(values) or 'its options or the size of the model'}."
+        )
 
 
 class _SkipMetaInit(TorchFunctionMode):
