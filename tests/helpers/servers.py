@@ -66,14 +66,17 @@ class Files(Server):
 class Hub(Files):
     """One repository, owner/name, as a data set and as a model. Other `files` are a new commit."""
 
+    card = None
+
     @property
     def commit(self):
         return hashlib.sha1(repr(self.files).encode()).hexdigest()
 
     def handle(self, path, body):
         if re.fullmatch(rf"/api/datasets/owner/name/revision/(main|{self.commit})", path):
-            siblings = [{"rfilename": name} for name in self.files]
-            return 200, {"id": "owner/name", "sha": self.commit, "siblings": siblings}, {}
+            siblings = [{"rfilename": name, "size": len(raw)} for name, raw in self.files.items()]
+            info = {"id": "owner/name", "sha": self.commit, "siblings": siblings}
+            return 200, info | {"cardData": self.card}, {}
         name = re.sub(rf"(/datasets)?/owner/name/resolve/(main|{self.commit})/", "", path)
         if name not in self.files:
             code = "RepoNotFound" if name == path else "EntryNotFound"

@@ -71,7 +71,10 @@ def load_pretokenized(
         files={source.name: hash for source, hash in hashes.items()},
         skipped=selection.skipped,
         notes=notes,
-        warnings=[warning + hint for warning in _vocabulary_warnings(largest, vocab_size)],
+        warnings=[
+            *selection.warnings,
+            *(text + hint for text in _vocabulary_warnings(largest, vocab_size)),
+        ],
     )
 
 

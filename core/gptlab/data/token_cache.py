@@ -50,6 +50,7 @@ _CANNOT_CHANGE_TOKENS = {
     # These choose the files and their formats, which are in the cache's key themselves.
     "sources.py",
     "hub.py",
+    "hub_configs.py",
     "select_files.py",
     "detect_format.py",
     # These only read or describe finished tokens.

@@ -3,14 +3,14 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from gptlab.config.schema import HUB
-from gptlab.support.console import note
+from gptlab.support.console import format_bytes, note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import (
     atomic_write,
@@ -23,6 +23,8 @@ from gptlab.support.files import (
 
 _TIMEOUT = 10
 """The seconds without a response after which a server counts as unreachable."""
+_LISTING_TIMEOUT = 30
+"""Longer, since the hub may have to look up the sizes of tens of thousands of files."""
 _SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 )
@@ -76,6 +78,24 @@ class Commit:
     repository: str
     sha: str
     files: list[str]
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The bytes of each file, if the hub gave them."""
+    configs: list[str] = field(default_factory=list)
+    """The names of the separate corpora that the data set's card lists."""
+
+    def describe_size(self, files: Iterable[str]) -> str:
+        """Return the total size of some of the files, as " (3 GB)", or "" if it is not known."""
+        total = sum(self.sizes.get(file, 0) for file in files)
+        return f" ({format_bytes(total)})" if total else ""
+
+    def is_downloaded(self, file: str) -> bool:
+        """Return whether one of this commit's files is in the local cache."""
+        import huggingface_hub
+
+        path = huggingface_hub.try_to_load_from_cache(
+            self.repository, file, revision=self.sha, repo_type="dataset"
+        )
+        return isinstance(path, str)
 
     def download(self, file: str) -> Path:
         """Return the local path of one of this commit's files, downloading it unless cached."""
@@ -124,14 +144,22 @@ def _resolve_commit(repository: str, revision: str) -> Commit:
     try:
         with _hub_errors(HUB + repository):
             info = huggingface_hub.HfApi().dataset_info(
-                repository, revision=revision, timeout=_TIMEOUT
+                repository, revision=revision, timeout=_LISTING_TIMEOUT, files_metadata=True
             )
     except GptlabError:
         if not cached:
             raise
         note(f"The hub did not respond. Using {repository} as last seen, at {cached.sha[:8]}.")
         return cached
-    commit = Commit(repository, str(info.sha), [file.rfilename for file in info.siblings or []])
+    files = info.siblings or []
+    configs = (info.card_data.get("configs") if info.card_data else None) or []
+    commit = Commit(
+        repository,
+        str(info.sha),
+        [file.rfilename for file in files],
+        {file.rfilename: file.size for file in files if file.size is not None},
+        [str(each.get("config_name") if isinstance(each, dict) else each) for each in configs],
+    )
     for name in (commit.sha, revision):
         write_record(_commit_cache_path(repository, name), commit)
     return commit

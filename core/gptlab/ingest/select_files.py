@@ -10,6 +10,7 @@ from gptlab.config.registry import Registry
 from gptlab.config.schema import DataConfig
 from gptlab.ingest.decoding import find_encoding
 from gptlab.ingest.detect_format import TOKENS, UnreadableError, detect_format, is_media
+from gptlab.ingest.hub_configs import check_one_corpus
 from gptlab.ingest.sources import TOKEN_SUFFIXES, Source, find_files, is_hidden
 from gptlab.ingest.unpacking import list_zip_members
 from gptlab.support.console import format_bytes
@@ -43,6 +44,7 @@ def select_files(config: DataConfig, registry: Registry) -> FileSelection:
     if config.format and config.format not in registry.format_names():
         remedy = "A format of your own needs --plugin FILE.py."
         raise unknown_name_error("--format", config.format, registry.format_names(), remedy)
+    mixtures = [text for name in config.data or () for text in check_one_corpus(name, registry)]
     suffixes = registry.format_by_suffix.keys()
     files = list(_expand_zips(find_files(config, [*suffixes, *TOKEN_SUFFIXES]), suffixes))
     readable = []
@@ -65,6 +67,7 @@ def select_files(config: DataConfig, registry: Registry) -> FileSelection:
         skip_reasons |= dict.fromkeys(tokens, "may hold token ids: name it alone with --data")
         warnings = _check_skipped_files(texts, skip_reasons, files, config)
         selection = FileSelection(_assign_splits(texts), [], warnings)
+    selection.warnings += mixtures
     selected = {file.name for file in selection.sources}
     selection.skipped = [file.name for file in files if file.name not in selected]
     return selection

@@ -15,6 +15,7 @@ from typing import IO, Literal
 from gptlab.config.formats import PLAIN_TEXT
 from gptlab.config.schema import HUB, STDLIB, TINY_SHAKESPEARE, DataConfig
 from gptlab.ingest import hub
+from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, did_you_mean, short_list
 from gptlab.support.files import file_hash, fingerprint, read_errors
 
@@ -52,7 +53,7 @@ class Source:
     @property
     def suffix(self) -> str:
         """The file's extension in lower case, ignoring compression: .csv for a.CSV.gz."""
-        return _content_suffix(PurePosixPath(self.name))
+        return content_suffix(PurePosixPath(self.name))
 
     @property
     def compression(self) -> str | None:
@@ -61,7 +62,7 @@ class Source:
         return last if last in COMPRESSIONS else None
 
 
-def _content_suffix(path: PurePath) -> str:
+def content_suffix(path: PurePath) -> str:
     """Return a path's extension in lower case, ignoring compression: .csv for a.CSV.gz."""
     if path.suffix.lower() in COMPRESSIONS:
         path = path.with_suffix("")
@@ -188,18 +189,33 @@ def _find_hub_files(name: str, suffixes: Collection[str]) -> list[Source]:
     Those that are not its training data have the size None, so that they are skipped.
     """
     commit, subset = hub.resolve_data_set(name)
-    selected = _select_training_files(commit.files, subset, suffixes)
+    selected = select_training_files(commit.files, subset, suffixes)
     if not selected:
         raise GptlabError(
             f"{name} has no data files that gptlab reads among: {short_list(commit.files)}."
         )
+
+    @functools.cache  # so that it is said once
+    def announce() -> None:
+        """Say how much may be downloaded."""
+        note(
+            f"Downloading {hub.unpinned(name)} as it is read: {len(selected):,} "
+            f"file{'s' * (len(selected) > 1)}{commit.describe_size(selected)}."
+        )
+
+    def download(file: str) -> Path:
+        """Return the local path of one of the selected files."""
+        if not commit.is_downloaded(file):
+            announce()
+        return commit.download(file)
+
     others = sorted(set(commit.files) - set(selected))
     sizes = dict.fromkeys(selected, 0) | dict.fromkeys(others, None)
     return [
         Source(
             file,
             "by gptlab",
-            path=functools.cache(functools.partial(commit.download, file)),
+            path=functools.cache(functools.partial(download, file)),
             content_hash=functools.partial(fingerprint, commit.repository, commit.sha, file),
             size=size,
         )
@@ -207,7 +223,7 @@ def _find_hub_files(name: str, suffixes: Collection[str]) -> list[Source]:
     ]
 
 
-def _select_training_files(
+def select_training_files(
     names: Sequence[str], subset: str, suffixes: Collection[str]
 ) -> list[str]:
     """Return a hub data set's data files that are under, or match, the folder or glob `subset`.
@@ -217,12 +233,12 @@ def _select_training_files(
     files = [
         path
         for path in map(PurePosixPath, names)
-        if _content_suffix(path) in suffixes
+        if content_suffix(path) in suffixes
         and not re.search(r"(^|/)(\.|README|LICENSE|dataset_infos?\.json)|\.py$", str(path))
         and (not subset or path.is_relative_to(subset) or fnmatch.fnmatchcase(str(path), subset))
     ]
     training = [path for path in files if re.search(r"(?<![a-z])train(?![a-z])", str(path).lower())]
     # Token files cannot be split afterwards, so their validation files are needed too.
-    if not training or all(_content_suffix(path) in TOKEN_SUFFIXES for path in files):
+    if not training or all(content_suffix(path) in TOKEN_SUFFIXES for path in files):
         training = files
     return [str(path) for path in sorted(training, key=natural_sort_key)]

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import re
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -201,6 +202,64 @@ def test_a_hub_data_set_downloads_only_what_its_first_part_needs(hub, cli):
     fetched = {Path(path).name for method, path, _ in hub.requests if "/resolve/" in path}
     assert fetched == {"train-0.parquet", "train-1.parquet"}
     assert report["corpus"]["train"]["bytes"] == len("".join(ENTRIES + ENTRIES[:2]).encode())
+
+
+def records(*names):
+    return {name: json.dumps({"body": f"{name} ".ljust(988, ".")}).encode() for name in names}
+
+
+def downloads(hub):
+    return [path for _, path, _ in hub.requests if "/resolve/" in path]
+
+
+SEVERAL = {
+    "configs": ["raw/train-0.jsonl", "v1/train-0.jsonl", "v1/validation-0.jsonl"],
+    "dumps": ["data/2013/000.jsonl", "data/2014/000.jsonl", "sample/10BT/000.jsonl"],
+    "split folders": ["de/train/0.jsonl", "en/train/0.jsonl"],
+    "only by its card": ["de.jsonl", "en.jsonl"],
+}
+
+
+@pytest.mark.parametrize("layout", SEVERAL)
+def test_a_hub_data_set_of_several_corpora_asks_for_one(layout, hub, tiny, cli):
+    hub.files = records(*SEVERAL[layout])
+    if "card" in layout:
+        hub.card = {"configs": [{"config_name": "de"}, {"config_name": "en"}]}
+    settings = tiny | {"data": "hf:owner/name", "field": "body"}
+    for command in (["baseline"], ["study", "baseline", "rope"], ["inspect"]):
+        message = cli(*command, **settings).refused("corpora, which may overlap", "kB)").err
+    assert not downloads(hub)
+    one, mixture = re.findall(r"--data '?(hf:\S+?)'?\.\s", message)
+    assert list(load(one, **BODY).files) == SEVERAL[layout][:1]
+    training = [name for name in SEVERAL[layout] if "validation" not in name]
+    assert list(load(mixture, **BODY).files) == training
+    stored = load(f"hf:owner/name@{hub.commit}", **BODY)  # as a run of an earlier release has it
+    assert list(stored.files) == training
+    assert "may overlap" in stored.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        records("train/chunk1/0.jsonl", "train/chunk2/0.jsonl", "test/chunk1/0.jsonl"),
+        {"austen/1.txt": b"a " * 500, "bronte/1.txt": b"b " * 500},
+    ],
+)
+def test_one_corpus_in_several_folders_is_announced_with_its_size_once(files, hub, capsys):
+    hub.files = files
+    settings = BODY if "austen/1.txt" not in files else {}
+    assert not load("hf:owner/name", **settings).warnings
+    announcement = "Downloading hf:owner/name as it is read: 2 files (2 kB)."
+    assert capsys.readouterr().err.count(announcement) == 1
+    load("hf:owner/name", **settings, dedupe=True)
+    assert "Downloading" not in capsys.readouterr().err
+
+
+def test_a_glob_chooses_hub_files_and_a_second_one_adds_their_validation_split(hub):
+    hub.files = records(*SEVERAL["configs"], "v1/train-1.jsonl", "v1/train-2.jsonl")
+    data = "hf:owner/name/v1/*-[01].jsonl", "hf:owner/name/v1/validation*"
+    corpus = load(*data, **BODY, split=None)
+    assert (corpus.train.documents, text_of(corpus, "val")[:13]) == (2, "v1/validation")
 
 
 def test_a_run_and_a_study_keep_their_commit_and_ask_the_hub_no_more(hub, tiny, cli, trained):
