@@ -13,6 +13,7 @@ from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
 from gptlab.data.notices import MUCH_OVERLAP
 from gptlab.ingest.hub import pinned, unpinned
+from gptlab.ingest.hub_configs import check_one_corpus
 from gptlab.model.build import build_meta_model, kept_weights
 from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_fingerprints
@@ -43,7 +44,10 @@ def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
     `known` maps names to pinned names. It is updated in place, so that several runs agree.
     """
     names = config.data.data or ()
-    known |= {name: pinned(name) for name in names if name.startswith(HUB) and name not in known}
+    for name in names:
+        if name.startswith(HUB) and name not in known:
+            check_one_corpus(name, config.registry)  # which lets a pinned name pass
+            known[name] = pinned(name)
     data = tuple(known.get(name, name) for name in names)
     return config if data == names else config.but(data=data)
 
