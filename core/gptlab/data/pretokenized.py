@@ -11,6 +11,7 @@ from gptlab.config.options import flag
 from gptlab.config.schema import DataConfig
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
+from gptlab.data.scans import cached_scan
 from gptlab.data.text import SPLITS
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.ingest.select_files import FileSelection, split_from_path
@@ -55,12 +56,14 @@ def load_pretokenized(
         largest = max(largest, _check_id_range(source, ids[source], vocab_size))
         if tokenizer and not selection.token_dtype:
             _check_id_width(source, ids[source], tokenizer)
-    hashes = {source: source.content_hash()[:16] for source in sources}
+    hashes = {source: _content_hash(source)[:16] for source in sources}
     splits = {}
     for name in SPLITS:
         files = [source for source in sources if _split_of(source) == name]
         tokens = Tokens([ids[file] for file in files])
-        text_bytes = _count_text_bytes(tokens, tokenizer) if tokenizer and name != "train" else None
+        text_bytes = None
+        if tokenizer and name != "train":
+            text_bytes = sum(_count_text_bytes(file, ids[file], tokenizer) for file in files)
         splits[name] = Split(tokens, fingerprint([hashes[file] for file in files]), text_bytes)
     notes = ["Token files are split by their names, so --split is ignored."] if config.split else []
     return Corpus(
@@ -76,6 +79,13 @@ def load_pretokenized(
             *(text + hint for text in _vocabulary_warnings(largest, vocab_size)),
         ],
     )
+
+
+def _content_hash(source: Source) -> str:
+    """Return a file's hash, without reading the file again if it is unchanged."""
+    if source.found == "by gptlab":  # on the hub, where the commit stands for the content
+        return source.content_hash()
+    return cached_scan(source.path(), "hash", source.content_hash)
 
 
 def _suggest_text_file(selection: FileSelection) -> str:
@@ -98,10 +108,15 @@ def _vocabulary_warnings(largest_id: int, vocab_size: int) -> Sequence[str]:
     ]
 
 
-def _count_text_bytes(tokens: Tokens, tokenizer: Tokenizer) -> int:
-    """Return the length in bytes of the text that `tokens` decode to, without end-of-text."""
-    lengths = np.array([len(token) for token in tokenizer.tokens])
-    return sum(int(lengths[chunk].sum()) for chunk in tokens.chunks())
+def _count_text_bytes(source: Source, ids: NDArray[Any], tokenizer: Tokenizer) -> int:
+    """Return the length in bytes of the text that a file's ids decode to, without end-of-text."""
+
+    def count() -> int:
+        """Add up the lengths of all the file's tokens."""
+        lengths = np.array([len(token) for token in tokenizer.tokens])
+        return sum(int(lengths[chunk].sum()) for chunk in Tokens([ids]).chunks())
+
+    return cached_scan(source.path(), ["bytes", ids.dtype.str, tokenizer.fingerprint], count)
 
 
 def _split_of(source: Source) -> str:
@@ -165,8 +180,11 @@ def _map_npy(source: Source) -> NDArray[Any]:
 
 def _check_id_range(source: Source, ids: NDArray[Any], vocab_size: int) -> int:
     """Raise if a file holds an id outside the vocabulary, and otherwise return its largest id."""
-    smallest = int(ids.min(initial=0))
-    largest = int(ids.max(initial=0))
+    smallest, largest = cached_scan(
+        source.path(),
+        ["range", ids.dtype.str],
+        lambda: [int(ids.min(initial=0)), int(ids.max(initial=0))],
+    )
     if smallest < 0 or largest >= vocab_size:
         raise GptlabError(
             f"{source.name} holds id {smallest if smallest < 0 else largest}, but the vocabulary "

@@ -59,6 +59,7 @@ _CANNOT_CHANGE_TOKENS = {
     "healing.py",
     "notices.py",
     "pretokenized.py",
+    "scans.py",
 }
 """The code of every other file in ingest/ and data/ is part of the cache's key."""
 
