@@ -6,7 +6,7 @@ They are used only to find the text that a stored run was trained on, so their f
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from html.parser import HTMLParser
 
 from gptlab import DataFile, Format
@@ -17,7 +17,7 @@ from gptlab_variants.readers.xml import read_xml
 
 def released_formats() -> list[Format]:
     """Return the earlier reader of each format NAME, under the private name _released-NAME."""
-    readers = {
+    readers: dict[str, Callable[[DataFile], Iterator[str | None]]] = {
         "csv": functools.partial(read_table, check_quotes=False),
         "xml": functools.partial(read_xml, text_of=lambda element: element.itertext()),
         "html": _read_html,
