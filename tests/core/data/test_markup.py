@@ -76,6 +76,7 @@ def test_each_page_of_a_folder_is_read_in_its_own_charset():
     ("content", "text", "encoding", "message"),
     [
         (page(WORD_META, CAFE, "utf-8"), CAFE, "utf-8", "windows-1252, but looks like UTF-8"),
+        (page(WORD_META, "é\ufffd", "utf-8"), "é\ufffd", "utf-8", "looks like UTF-8"),
         (page("<meta charset=euc-jp>", SUNNY, "cp932"), SUNNY, "sjis", "declares the charset euc"),
         (page("", SUNNY, "cp932"), SUNNY, "sjis", "not valid utf-8"),
     ],

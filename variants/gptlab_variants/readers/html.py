@@ -58,8 +58,8 @@ def _decode(file: DataFile) -> str:
     if charset is None:
         return file.text()
     # A page that was saved again as UTF-8 often keeps its declaration, and would be garbled.
-    as_utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace").decode(head)
-    if not as_utf8.isascii() and "\ufffd" not in as_utf8:
+    as_utf8 = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape").decode(head)
+    if not as_utf8.isascii() and not re.search(r"[\udc80-\udcff]", as_utf8):
         raise GptlabError(
             f"{file.name} declares the charset {charset}, but looks like UTF-8. Correct its "
             f"declaration, or choose with --encoding utf-8 or --encoding {charset}."
