@@ -127,7 +127,6 @@ def test_scoring_fine_tuning_and_exporting_keep_them(cli, unscreened):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"resize": False}, ["'<|startoftext|>'", "resize_token_embeddings"]),
         ({"ordinary": ["é"]}, ["'é'", "shares the id"]),
         ({"ordinary": [f"{MARK}!"]}, [f"'{MARK}!'", "ends a document"]),
         ({"special": {"eos_token": AddedToken(MARK, rstrip=True)}}, [f"'{MARK}'", "rstrip"]),
@@ -137,3 +136,10 @@ def test_scoring_fine_tuning_and_exporting_keep_them(cli, unscreened):
 def test_what_cannot_be_represented_is_refused_by_name(settings, message, cli):
     save(**settings)
     cli("sample", "model").refused(*message)
+
+
+def test_one_that_the_model_has_no_embedding_for_is_named_and_spelt_out(cli):
+    save(ordinary=[], special={"pad_token": "[PAD]"}, resize=False)
+    sampled = cli("sample", "model", prompt="a[PAD]", max_tokens=1).ok()
+    assert sampled.out.startswith("a[PAD]")
+    assert "ordinary text: '[PAD]'. To use them, call resize_token_embeddings" in sampled.err

@@ -1,5 +1,6 @@
 """Reading a byte-level BPE tokenizer, with its added tokens, from Hugging Face's files."""
 
+import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 from gptlab.data.added_tokens import AddedToken
 from gptlab.data.tokenizer import BYTES, END_OF_TEXT, Tokenizer
-from gptlab.support.errors import GptlabError
+from gptlab.support.console import note
+from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import read_errors
 
 FindFile = Callable[[str], Path | None]
@@ -44,14 +46,26 @@ def read_tokenizer(name: str, find: FindFile, vocab_size: int) -> Tokenizer | No
         ranks = _read_ranks(ids, added.keys() - set(merged))
         if END_OF_TEXT not in added or not ranks.keys() >= set(BYTES):
             raise _not_byte_level_error(name)
-        _check_added_tokens(name, added.values(), ranks, vocab_size)
-        if max(ranks.values()) >= vocab_size:
+        _check_added_tokens(name, added.values(), ranks)
+        end_of_text = added.pop(END_OF_TEXT).id
+        if max(end_of_text, *ranks.values()) >= vocab_size:
             raise GptlabError(f"The tokenizer of {name} is larger than its model's vocabulary.")
         steps = (stored.get("pre_tokenizer") or {}).get("pretokenizers", [])
         patterns = [step["pattern"]["Regex"] for step in steps if step["type"] == "Split"]
-        end_of_text = added.pop(END_OF_TEXT).id
-        others = sorted(added.values(), key=lambda token: token.id)
-        return Tokenizer(next(iter(patterns), r50k_pat_str), ranks, end_of_text, vocab_size, others)
+    # A padding token is often added to the tokenizer alone, and the model works without it.
+    if unusable := [repr(text) for text, token in added.items() if token.id >= vocab_size]:
+        _warn_of_missing_embeddings(name, short_list(unusable))
+    usable = sorted((t for t in added.values() if t.id < vocab_size), key=lambda token: token.id)
+    return Tokenizer(next(iter(patterns), r50k_pat_str), ranks, end_of_text, vocab_size, usable)
+
+
+@functools.cache  # one command reads the tokenizer several times
+def _warn_of_missing_embeddings(name: str, tokens: str) -> None:
+    """Warn that the model `name` cannot use some of its tokenizer's added tokens."""
+    note(
+        f"warning: {name} has no embedding for these added tokens, so they are read as ordinary "
+        f"text: {tokens}. To use them, call resize_token_embeddings and save the model again."
+    )
 
 
 def _not_byte_level_error(name: str) -> GptlabError:
@@ -155,18 +169,13 @@ def _check_text_is_unchanged(
 
 
 def _check_added_tokens(
-    name: str, tokens: Collection[AddedToken], ranks: Mapping[bytes, int], vocab_size: int
+    name: str, tokens: Collection[AddedToken], ranks: Mapping[bytes, int]
 ) -> None:
     """Raise, naming the token, if the model has an added token that gptlab cannot represent."""
     bytes_by_id = {id: token for token, id in ranks.items()}
     for token in tokens:
         raw = token.content.encode()
-        if token.id >= vocab_size:
-            problem = (
-                f"has the id {token.id}, but the model has only {vocab_size} embeddings. Remove "
-                "the token, or call resize_token_embeddings and save the model again."
-            )
-        elif bytes_by_id.setdefault(token.id, raw) != raw:
+        if bytes_by_id.setdefault(token.id, raw) != raw:
             problem = (
                 f"shares the id {token.id} with {bytes_by_id[token.id]!r}, so its text could not "
                 "be decoded. Remove it from the tokenizer's files."
