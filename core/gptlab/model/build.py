@@ -26,7 +26,7 @@ from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
 
 _REQUIRED_BASES: dict[str, type[nn.Module]] = {"pos": Position, "stack": Stack, "init": Init}
-_SIZE_OVERFLOW = "size calculation overflowed|multiplication overflow|Overflow when unp|too big to"
+_SIZE_OVERFLOW = "calculation overflowed|multiplication overflow|Overflow when"
 """torch has no class for these errors, so they are known by their messages."""
 
 
@@ -202,7 +202,7 @@ class _Builder:
             self._slot_stack.append(variant.slot)
             try:
                 return self.config.build(variant.slot, spec, variant.name)
-            except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+            except (RuntimeError, TypeError, ValueError) as error:
                 if not re.search(_SIZE_OVERFLOW, str(error)):
                     raise
                 raise self._too_large_error(variant) from error
