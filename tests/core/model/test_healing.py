@@ -123,3 +123,11 @@ def test_a_trained_model_finishes_the_line_wherever_the_prompt_stops(tiny, cli, 
             assert model.sample(prompt, temperature=0, max_tokens=9).startswith(LINES[0] + line)
     printed = cli("sample", "run", prompt="Tobin painted the ", top_k=1, max_tokens=2).ok().out
     assert printed == "Tobin painted the harbour on\n"
+
+
+@pytest.mark.long
+def test_a_runs_closing_sample_goes_on_from_a_space(tiny, unscreened):
+    Path("a.txt").write_bytes(("Tobin painted the harbour " * 200 + "Tobin painted the ").encode())
+    settings = {"data": "a.txt", "tokenizer": "bpe", "steps": 60, "split": "100/0/0"}
+    gptlab.train(**tiny | settings, lr=0.01, tidy_sample=True, out="run")
+    assert Path("run/sample.txt").read_text(encoding="utf-8").startswith("harbour Tobin painted")
