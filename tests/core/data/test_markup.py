@@ -75,8 +75,6 @@ def test_each_page_of_a_folder_is_read_in_its_own_charset():
 @pytest.mark.parametrize(
     ("content", "text", "encoding", "message"),
     [
-        (page(WORD_META, CAFE, "utf-8"), CAFE, "utf-8", "windows-1252, but looks like UTF-8"),
-        (page(WORD_META, "é\ufffd", "utf-8"), "é\ufffd", "utf-8", "looks like UTF-8"),
         (page("<meta charset=euc-jp>", SUNNY, "cp932"), SUNNY, "sjis", "declares the charset euc"),
         (page("", SUNNY, "cp932"), SUNNY, "sjis", "not valid utf-8"),
     ],
@@ -86,6 +84,11 @@ def test_a_page_in_another_charset_than_it_says_needs_the_flag(content, text, en
     with pytest.raises(GptlabError, match=f"(?s){message}.*--encoding"):
         load(folder)
     assert documents_of(load(folder, encoding=encoding)) == [text]
+
+
+@pytest.mark.parametrize("text", [CAFE, "é\ufffd"])
+def test_a_page_that_was_saved_again_as_utf8_is_not_garbled_by_its_old_declaration(text):
+    assert documents_of(load(write({"a.html": page(WORD_META, text, "utf-8")}))) == [text]
 
 
 WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'

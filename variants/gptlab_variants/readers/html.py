@@ -57,13 +57,6 @@ def _decode(file: DataFile) -> str:
     charset = None if file.encoding else _declared_charset(head)
     if charset is None:
         return file.text()
-    # A page that was saved again as UTF-8 often keeps its declaration, and would be garbled.
-    as_utf8 = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape").decode(head)
-    if not as_utf8.isascii() and not re.search(r"[\udc80-\udcff]", as_utf8):
-        raise GptlabError(
-            f"{file.name} declares the charset {charset}, but looks like UTF-8. Correct its "
-            f"declaration, or choose with --encoding utf-8 or --encoding {charset}."
-        )
     file.encoding = charset
     try:
         return file.text()
@@ -74,6 +67,10 @@ def _decode(file: DataFile) -> str:
 def _declared_charset(head: bytes) -> str | None:
     """Return the charset that the start of a page declares, or None if Unicode is to be read."""
     if head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return None
+    # A page that was saved again as UTF-8 often keeps its old declaration.
+    as_utf8 = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape").decode(head)
+    if not as_utf8.isascii() and not re.search(r"[\udc80-\udcff]", as_utf8):
         return None
     parser = _CharsetParser()
     parser.feed(re.split(rb"(?i)<body\b", head)[0].decode("latin-1"))
