@@ -18,7 +18,7 @@ from gptlab.model.build import build_meta_model, kept_weights
 from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_fingerprints
 from gptlab.storage.migrations import load_as_before
-from gptlab.storage.sources import RunSource, open_source
+from gptlab.storage.sources import RunSource, note_code_changes, open_source
 from gptlab.support.console import format_bytes, format_count, note, truncate
 from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import file_hash, fingerprint
@@ -75,6 +75,8 @@ def load_run_corpus(
         )
     if not quietly:
         print_corpus_summary(config, corpus, show_text)
+        if source:
+            note_code_changes(source)
         if (overlap := init_overlap(config, corpus) or 0) >= MUCH_OVERLAP:
             note(
                 f"warning: {init_from} was trained on {overlap:.0%} of this validation text, so "

@@ -194,9 +194,9 @@ def config_warnings(config: Config, meta_model: GPT | None = None) -> list[str]:
             f"--init {config.model.init} sets its own learning rates, on top of a default --lr "
             "that falls with the width (pass --lr)"
         )
-    if init_from := config.training.init_from:
-        changes = code_changes(open_source(init_from, config.registry))
-        found += [f"--init-from: {sentence.rstrip('.')}" for sentence in changes]
+    init_from = config.training.init_from
+    if init_from and code_changes(open_source(init_from, config.registry)):
+        found.append("the weights of --init-from were trained by other code than is loaded now")
     return found
 
 
