@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gptlab.config.changes import labels_for
-from gptlab.config.options import flag, format_value, keys_of
+from gptlab.config.options import flag, format_value, keys_of, with_derived
 from gptlab.config.registry import Registry, options_for
 from gptlab.config.resolve import Config, Overrides, merge, parse_overrides
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, MachineConfig, OutputConfig
@@ -107,9 +107,10 @@ def _settings_to_train_longer(source: RunSource) -> dict[str, Any]:
 
     def is_derived(key: str) -> bool:
         """Return whether the setting only follows from others, so that flags should change it."""
-        if not config.registry.options[key].derive:
+        option, settings = config.registry.options[key], config.settings
+        if not option.derive:
             return False
-        return bool(config.but(**{key: None}).settings[key] == config.settings[key])
+        return bool(with_derived(settings | {key: None}, [option])[key] == settings[key])
 
     keys = [key for key in config.settings if key not in not_inherited and not is_derived(key)]
     return {key: config.settings[key] for key in keys} | {"seed": config.training.seed + 1}

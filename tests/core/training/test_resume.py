@@ -56,6 +56,12 @@ def test_changed_data_is_refused_by_name_and_moved_data_can_be_pointed_to(tiny, 
     cli("eval", "run").ok()
 
 
+def test_a_run_with_a_high_learning_rate_can_train_for_longer(tiny):
+    gptlab.train(**tiny, lr=0.05, out="run")  # whose last learning rate is above the default peak
+    settings = gptlab.train(init_from="run", steps=2).settings
+    assert (settings["lr"], settings["min_lr"]) == (0.05, pytest.approx(0.005))
+
+
 def test_a_folder_that_holds_a_run_is_never_overwritten(tiny, cli):
     broken(tiny)
     cli(**tiny, out="run").refused("run-exp resume run")
