@@ -97,6 +97,7 @@ def build_uninitialised(
         qk_norm=shape.qk_norm,
         layer=shape.layers,
         tie_embeddings=shape.tie_embeddings,
+        optimizer=config.training.optimizer,
         _builder=builder.fill,
     )
     with torch.random.fork_rng(devices=[]):
