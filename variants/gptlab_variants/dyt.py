@@ -14,7 +14,11 @@ class Options:
 
 
 class DynamicTanh(nn.Module):
-    """y = gain · tanh(α x) + bias, with α learnt. Zhu et al., arXiv 2503.10622."""
+    """y = gain · tanh(α x) + bias, with α learnt. Zhu et al., arXiv 2503.10622.
+
+    Their LLaMA also multiplies the embedding by a learnt scalar that starts at √width, and starts α
+    at other values. This is the layer alone.
+    """
 
     def __init__(self, spec: Spec, options: Options) -> None:
         super().__init__()

@@ -9,7 +9,11 @@ from gptlab import Context, Spec, Stack, Variant, hookimpl
 
 
 class UNet(Stack):
-    """Layer L − 1 − i also reads w_i · (layer i's input). After Bao et al., arXiv 2209.12152."""
+    """Layer L − 1 − i also reads w_i · (layer i's input). After Bao et al., arXiv 2209.12152.
+
+    They concatenate a block's output to the stream, and project the pair. This adds a block's
+    input instead, so with two layers it only adds the embedding again.
+    """
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
