@@ -87,7 +87,7 @@ def drawn(seed, registry):
     ):
         return drawn(f"{seed}'", registry)
     extra = {"qk_norm": draw.choice([None, "rmsnorm", "dyt"]), "bias": draw.random() < 0.5}
-    extra |= {"mup_base_width": 8}
+    extra |= {"mup_base_width": 8, "mup_rules": "adamw" if settings["optimizer"] == "sgd" else None}
     return settings | extra | {"tie_embeddings": draw.random() < 0.5}
 
 

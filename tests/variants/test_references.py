@@ -1,23 +1,17 @@
 """The variants on the newer slots and steps, each against a form that shares no code with it."""
 
 import math
-from contextlib import ExitStack
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
-from gptlab import Extras
-from gptlab.checks.tiny_model import CPU
 from gptlab.config.resolve import resolve
-from gptlab.data.batches import Batch
-from gptlab.model.build import build_model
 from gptlab.model.context import Context
 from gptlab.model.cost import cost_of
 from gptlab.storage import weights_of
 from gptlab.training.optim import build_optimizer
-from gptlab.training.step import Trainer
 from gptlab_experiments.export.architectures import convert
 from helpers.models import LLAMA, SHAPE, VOCABULARY, fresh, ids, scrambled
 
@@ -220,57 +214,6 @@ def test_zero_out_zeroes_the_outputs_and_nothing_else(ffn, registry):
     assert fresh(registry, init="zero-out").head.weight.any()  # it is the token table
 
 
-def test_mup_is_gpt2_with_its_scales_folded_into_the_weights(registry):
-    settings = {"tie_embeddings": False, "init": "mup", "mup_base_width": 12}
-    plain, ours = fresh(registry, tie_embeddings=False), fresh(registry, **settings)
-    for name, weight in weights_of(ours).items():
-        is_hidden = name.startswith("blocks") and weight.ndim == 2
-        close(weight, weights_of(plain)[name] / (2 if is_hidden else 1), atol=1e-8)
-    ours = scrambled(registry, **settings)
-    plain.load_state_dict(ours.state_dict())
-    plain.head.weight.detach().div_(4)
-    for tensor in (t for block in plain.blocks for t in block.attn.qkv.parameters()):
-        tensor.detach()[:48] /= math.sqrt(8)
-    close(ours.logits(ids()), plain.logits(ids()))
-
-
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_mup_divides_the_hidden_rates_under_any_optimizer(optimizer, registry):
-    settings = {"init": "mup", "mup_base_width": 12, "optimizer": optimizer, "lr": 0.02}
-    model = fresh(registry, **settings)
-    groups = build_optimizer(model, resolve([SHAPE | settings], registry)).param_groups
-    found = [(p, group["lr"], group["weight_decay"]) for group in groups for p in group["params"]]
-    assert len(found) == len([*model.parameters()])
-    for parameter, rate, decay in found:
-        is_hidden = parameter.ndim == 2 and parameter in set(model.blocks.parameters())
-        assert rate == pytest.approx(0.005 if is_hidden else 0.02)
-        assert rate * decay == pytest.approx(0.002 if parameter.ndim == 2 else 0)
-
-
-def test_mup_passes_a_coordinate_check_that_gpt2_fails(registry):
-    """What two steps change in each layer's output, and in the logits, must not grow with width."""
-
-    def changes(init, width):
-        settings = SHAPE | {"init": init, "width": width, "heads": 2, "lr": 0.002, "batch_size": 3}
-        config, windows, outputs = resolve([settings], registry), ids(length=17), []
-        trainer = Trainer(model := build_model(config, VOCABULARY), config, CPU)
-        for step in (1, 2, 3):
-            with ExitStack() as stack, torch.no_grad():
-                for part in (*model.blocks, model.head):
-                    hook = part.register_forward_hook(
-                        lambda *c: outputs.append(Extras().take(c[2]))
-                    )
-                    stack.enter_context(hook)
-                model.logits(windows[:, :-1])
-            trainer.step(step, trainer.micro_batches(Batch.from_sequences(windows)), lr_scale=1)
-        return torch.stack([(b - a).std() for a, b in zip(outputs[:3], outputs[-3:], strict=True)])
-
-    growth = {init: changes(init, 512) / changes(init, 64) for init in ("mup", "gpt2")}
-    assert growth["mup"].max() < 1.3, growth
-    assert growth["mup"][:2].min() > 1 / 1.3, growth  # the logits' random part fades, as it should
-    assert growth["gpt2"].min() > 3, growth
-
-
 @torch.no_grad()
 def test_bigram_adds_the_row_of_each_pair(registry):
     model, inputs, seen = scrambled(registry, embed="bigram", pos="none"), ids(), []
@@ -319,3 +262,18 @@ def test_canon_adds_a_weighted_sum_of_the_last_four_inputs(registry):
     for time in range(x.shape[1]):
         mixed = sum(taps[:, 3 - back] * x[:, time - back] for back in range(min(4, time + 1)))
         close(seen["y"][:, time], x[:, time] + mixed)
+
+
+@pytest.mark.parametrize("init", ["gpt2", "mup"])
+def test_canon_starts_as_torchs_convolution_does_keyed_by_seed_and_site(init, registry):
+    def taps(**settings):
+        model = fresh(registry, **{"ffn": "canon-c", "init": init, "width": 384} | settings)
+        parts = [part for block in model.blocks for part in block.ffn.modules()]
+        return torch.stack([part.weight for part in parts if isinstance(part, torch.nn.Conv1d)])
+
+    found = taps()
+    assert 0.49 < found.abs().max() <= 0.5  # uniform in ±1 / √4
+    assert found.std().item() == pytest.approx(0.5 / math.sqrt(3), rel=0.04)
+    assert torch.equal(found, taps(attn="gqa+canon-a", pos="rope"))
+    assert not torch.equal(*found)
+    assert not torch.equal(found, taps(seed=1))

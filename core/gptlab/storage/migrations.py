@@ -31,6 +31,13 @@ Record = dict[str, Any]
 RELEASED_NUMERICS = "v1"
 """The version of the numerics that both releases trained with."""
 
+_SETTINGS_OF_VERSION_1 = {
+    ("init", "mup"): {"mup_rules": "legacy"},
+    ("attn", "canon-a"): {"canon_a_init": "model"},
+    ("ffn", "canon-c"): {"canon_c_init": "model"},
+}
+"""The variants now at version 2, with the settings under which they train version 1's bits."""
+
 
 @functools.cache
 def _released() -> dict[str, list[str]]:
@@ -57,13 +64,30 @@ def migrate_config(record: Record) -> Record:
         "was_screened": bool(record.get("study")) and not _has_unscreened_variant(record),
     }
     record = later_keys | record
-    return record | {
+    record |= {
         "source": _as_version(record["source"]),
         "plugins": plugins,
         "inputs": {name: _as_version(source) for name, source in record["inputs"].items()},
         "precision_asked": record.get("precision_asked")
         or ("auto" if is_cuda else options.get("precision", "auto")),
     }
+    return _upgrade_corrected_variants(record)
+
+
+def _upgrade_corrected_variants(record: Record) -> Record:
+    """Restate a run of a variant's version 1 as one of version 2, with the settings that it needs.
+
+    The run then computes as it was trained, and differs in a setting from a corrected one.
+    """
+    options, inputs, plugins = dict(record["options"]), dict(record["inputs"]), []
+    for plugin in record["plugins"]:
+        source = plugin["source"]
+        for slot, name in plugin["variants"] if source == RELEASED_NUMERICS else ():
+            if settings := _SETTINGS_OF_VERSION_1.get((slot, name)):
+                options |= settings
+                inputs[f"{slot}={name}"] = source = "v2"
+        plugins.append(plugin | {"source": source})
+    return record | {"options": options, "inputs": inputs, "plugins": plugins}
 
 
 def migrate_plugin(plugin: Record, first_release: bool) -> Record:

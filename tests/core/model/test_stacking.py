@@ -210,7 +210,10 @@ def test_a_stack_keeps_the_weights_that_it_shares_with_the_baseline(registry):
         ({"optimizer": "muon+sgd"}, ["muon and sgd cannot be combined"]),
         ({"ffn": "moe@0-1+swiglu@1"}, ["moe and swiglu", "in layer 1"]),
         ({"attn": "discards+window"}, ["--attn window cannot be stacked on --attn discards"]),
-        ({"init": "mup", "optimizer": "two"}, ["--optimizer two does not follow", "--init mup"]),
+        (
+            {"init": "mup", "mup_rules": "adamw", "optimizer": "two"},
+            ["--optimizer two does not follow", "--init mup"],
+        ),
         ({"init": "by-part"}, ["--init by-part gives k its own learning rate"]),
         ({"attn": "linear+window"}, ["--attn linear with --attn window", "no scores"]),
         ({"attn": "linear", "pos": "alibi"}, ["--pos alibi with --attn linear", "no scores"]),
