@@ -77,7 +77,9 @@ def test_a_ladder_warns_of_a_short_text_and_leaves_mups_learning_rate_alone(tiny
     assert "too short for width=64" in outcome.err
     assert ["too short" in str(row["caveats"]) for row in outcome.json["comparisons"]] == [0, 1]
     assert "too short" in str(outcome.json["trends"][0]["caveats"])
-    assert {runs[0].settings["lr"] for runs in first_runs(outcome.json)} == {0.01}
+    settings = [runs[0].settings for runs in first_runs(outcome.json)]
+    assert {(each["lr"], each["mup_base_heads"]) for each in settings} == {(0.01, tiny["heads"])}
+    assert len({each["heads"] for each in settings}) == 2
 
 
 @pytest.mark.long

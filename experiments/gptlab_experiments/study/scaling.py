@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gptlab import GptlabError
 from gptlab.api import prepare_run
-from gptlab.config import Config
+from gptlab.config import Config, options_for
 from gptlab.model import build_meta_model, count_params
 from gptlab.support import format_count, note
 from gptlab.training import lr_multipliers
@@ -81,7 +81,11 @@ def _check_can_resize(trial: Trial, control: Trial, widths: Sequence[int]) -> No
 
 def _config_at_width(trial: Trial, width: int) -> Config:
     """Return the trial's config at `width`, with as many heads as keep the head size."""
-    return trial.config.but(width=width, heads=width // _head_size(trial))
+    config = trial.config
+    # An init's options describe the base model that it scales from, which every width must share.
+    inits = [variant for variant in config.variants if variant.slot == "init"]
+    base = {each.key: config.settings[each.key] for init in inits for each in options_for(init)}
+    return config.but(**base, width=width, heads=width // _head_size(trial))
 
 
 def _block_params(trial: Trial, width: int) -> int:
