@@ -136,7 +136,8 @@ def _verdict_sentence(comparison: Comparison, unit: str) -> str:
         case Comparison(verdict="inconclusive", seeds_needed=needed):
             count = f"about {needed}" if needed else f"more than {MAX_SEEDS}"
             return (
-                f"{arm} cannot be distinguished from {control} yet; {count} seeds would decide it."
+                f"{arm} cannot be distinguished from {control} yet; {count} seeds might decide it, "
+                f"a rough guess from the {comparison.seeds} so far."
             )
     seeds = "one seed" if comparison.seeds == 1 else f"{comparison.seeds} seeds"
     return (
