@@ -97,6 +97,11 @@ class ArmResults:
         return next(iter(self.runs.values()))
 
     @property
+    def lr(self) -> float | None:
+        """The best learning rate, or None if no run has ended."""
+        return self.first_run.settings["lr"] if self.runs else None
+
+    @property
     def diverged_seeds(self) -> list[int]:
         """The seeds whose run diverged at the best learning rate."""
         return [seed for seed, run in self.runs.items() if run.has_diverged]

@@ -54,6 +54,43 @@ class Multiplier:
         return {key: getattr(self, key) for key in COSTS}
 
 
+@dataclass(frozen=True)
+class Limit:
+    """One end of a confidence interval: `mean` ± `t` · `sd` · √(`Interval.variance_factor`)."""
+
+    mean: float
+    sd: float
+    t: float
+    """The critical value, after every correction for comparisons, stopping and tuning."""
+    num_lrs: int
+    """The number of learning rates that were chosen among, which multiplies Bonferroni's count."""
+    lr: float | None
+    """For a comparison, the arm's learning rate in `mean` and `sd`."""
+    control_lr: float | None
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Everything that a confidence interval is computed from."""
+
+    level: float
+    n: int
+    """The number of seeds, or under --folds of folds. The degrees of freedom are one fewer."""
+    num_intervals: int
+    """How many intervals hold together at `level`, by Bonferroni's correction."""
+    sequential: bool
+    folds: int | None
+    variance_factor: float
+    """The variance of the mean over that of one difference: 1 / n, and more under --folds."""
+    low: Limit
+    high: Limit
+
+    @property
+    def allows_for_tuning(self) -> bool:
+        """Whether it allows for a choice among learning rates, so that each limit is apart."""
+        return max(self.low.num_lrs, self.high.num_lrs) > 1
+
+
 @dataclass(kw_only=True)
 class Estimate(ABC):
     """A quantity that is estimated over paired seeds, with its confidence interval."""
@@ -62,6 +99,7 @@ class Estimate(ABC):
     metric: str
     seeds: int
     ci: tuple[float, float] | None = None
+    interval: Interval | None = None
     sentence: str = ""
     caveats: list[str]
 
@@ -113,6 +151,9 @@ class Comparison(Difference):
 
     arm: str
     control: str
+    lr: float | None = None
+    """The arm's peak learning rate, which under --tune-lr is its best."""
+    control_lr: float | None = None
     seeds_needed: int | None = None
     differences: dict[str, list[Any]] = field(default_factory=dict)
     """Each setting or input that differs, as [the control's value, the arm's]."""
@@ -199,6 +240,8 @@ class ArmSummary:
     train_seconds: float | None
     tokens_per_second: float | None
     peak_memory_mb: float | None
+    lr: float | None = None
+    """Its peak learning rate, which under --tune-lr is its best."""
     runs_at_other_rates: list[str] = field(default_factory=list)
     parts: list[str] = field(default_factory=list)
     """The names of the arms whose changes it combines."""
@@ -220,6 +263,8 @@ class GroupSummary:
     budgets: list[ArmSummary] = field(default_factory=list)
     """Under --multiplier, the control with fewer tokens and with more."""
     matched: bool = False
+    tuned: bool = False
+    """Whether --tune-lr chose its arms' learning rates."""
     metric: Metric | None = field(default=None, metadata=ABSENT_IF_NONE)
     """What the group is judged by, unless that is the default metric."""
 
@@ -252,7 +297,7 @@ class Tuning:
     arm: str
     lr: float
     points: Sequence[Sequence[float | None]]
-    """Each learning rate that was searched, with its score."""
+    """Each learning rate that was searched, with its score on the search's own seed."""
     shared_lr: float | None = None
     """The untuned learning rate. The next two fields compare the arm and its control at it."""
     shared_delta: float | None = None

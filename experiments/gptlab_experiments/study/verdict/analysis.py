@@ -103,6 +103,7 @@ def _summarise_group(group: Group) -> GroupSummary:
         rung=control.design.ladder_width,
         budgets=[_summarise_arm(arm) for arm in control.budgets],
         matched=control.design.is_matched,
+        tuned=any(arm.untuned_lr for arm in group),
         metric=None if control.metric == DEFAULT_METRIC else control.metric,
     )
 
@@ -121,6 +122,7 @@ def _summarise_arm(arm: ArmResults) -> ArmSummary:
     at_other_lrs = [run for at_lr in arm.split_by_lr()[1:] for run in at_lr.runs.values()]
     values.update(
         name=arm.name,
+        lr=arm.lr,
         runs=[str(run.folder) for run in arm.runs.values()],
         runs_at_other_rates=[str(run.folder) for run in at_other_lrs],
         parts=list(arm.design.parts),

@@ -22,6 +22,8 @@ def compare(
     comparison = Comparison(
         arm=arm.name,
         control=control.name,
+        lr=arm.lr,
+        control_lr=control.lr,
         metric=arm.metric.name,
         seeds=len(common_seeds([control, arm])),
         margin=config.margin,
@@ -105,10 +107,12 @@ def _fill_in(
     ]
     judged = config.judge(deltas_by_lr, metric, comparison.margin, config.num_comparisons)
     comparison.delta, comparison.ci, comparison.verdict, comparison.seeds_needed = judged
+    tried = ([at_lr.lr for at_lr in side] for side in (arm_by_lr, control_by_lr))
+    comparison.interval = config.explain(deltas_by_lr, metric, config.num_comparisons, *tried)
     sentence = _verdict_sentence(comparison, metric.unit)
     if arm.untuned_lr is None:
         return sentence
-    lrs = f"{arm.first_run.settings['lr']:g} against {control.first_run.settings['lr']:g}"
+    lrs = f"{arm.lr:g} against {control.lr:g}"
     sentence += f" At the tuned learning rates, {lrs}, Δ is {format_delta(judged.delta, judged.ci)}"
     if untuned := judge_untuned(comparison, control, arm, config):
         delta = format_delta(untuned.delta, untuned.ci)

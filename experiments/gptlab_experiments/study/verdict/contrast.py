@@ -4,7 +4,7 @@
 or another score, and `judge` gives any of them a confidence interval.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from numpy.typing import ArrayLike
 from gptlab import Run
 from gptlab_experiments.study.arms import ArmResults
 from gptlab_experiments.study.metrics import Metric
+from gptlab_experiments.study.results import Interval
 from gptlab_experiments.study.verdict.statistics import (
     Array,
     Judgement,
+    explain_interval,
     half_widths,
     judge,
     sample_std,
@@ -39,6 +41,14 @@ class VerdictConfig:
     ) -> Judgement:
         """Return the confidence interval and verdict for per-seed differences in `metric`."""
         return judge(deltas, margin, num_intervals, self.sequential, self.folds, metric.direction)
+
+    def explain(
+        self, deltas: ArrayLike, metric: Metric, num_intervals: int, *lrs: Sequence[float | None]
+    ) -> Interval | None:
+        """Return what `judge` computes its interval from. `lrs` are the arm's and the control's."""
+        return explain_interval(
+            deltas, num_intervals, self.sequential, self.folds, metric.direction, *lrs
+        )
 
 
 class ConfidenceBand(NamedTuple):

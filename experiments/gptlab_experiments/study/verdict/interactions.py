@@ -48,6 +48,7 @@ def estimate_interaction(
     interaction.deltas = contrast(weights, both.score_function(metric), config.folds).tolist()
     judged = config.judge(interaction.deltas, metric, combined.margin, config.num_interactions)
     interaction.delta, interaction.ci, interaction.verdict, _ = judged
+    interaction.interval = config.explain(interaction.deltas, metric, config.num_interactions)
     amount = f"{format_delta(judged.delta, judged.ci)} {metric.unit}"
     interaction.sentence = f"{names} {_PHRASES[judged.verdict]}: the interaction is {amount}."
     return interaction

@@ -7,6 +7,7 @@ winner in one study of five, so each interim analysis spends only a fraction of 
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gptlab_experiments.study.metrics import SIGNS, Direction
 from gptlab_experiments.study.plan import MAX_SEEDS, MIN_AUTO_SEEDS
+from gptlab_experiments.study.results import Interval, Limit
 
 Array = NDArray[Any]
 
@@ -71,6 +73,41 @@ def judge(
     return Judgement(delta, (low, high), str(verdicts[0]), needed)
 
 
+def explain_interval(
+    deltas: ArrayLike,
+    num_intervals: int,
+    sequential: bool = False,
+    folds: int | None = None,
+    direction: Direction = "lower",
+    lrs: Sequence[float | None] = (None,),
+    control_lrs: Sequence[float | None] = (None,),
+) -> Interval | None:
+    """Return the numbers from which a reader can compute `judge`'s interval, if it gives one.
+
+    `lrs` and `control_lrs` are the learning rates along the first two axes of `deltas`.
+    """
+    by_lr = np.array(deltas, ndmin=3)
+    n = min(by_lr.shape[-1], MAX_SEEDS)
+    if np.isnan(half_widths(num_intervals, sequential)[n]):
+        return None
+
+    def limit(pair: tuple[int, int], num_lrs: int) -> Limit:
+        """Return the limit that a pair of learning rates sets, given by their indices."""
+        t = float(half_widths(num_intervals * num_lrs, sequential)[n]) * math.sqrt(n)
+        mean, sd = float(by_lr[pair].mean()), float(by_lr[pair].std(ddof=1))
+        return Limit(mean, sd, t, num_lrs, lrs[pair[0]], control_lrs[pair[1]])
+
+    loss_deltas = SIGNS[direction] * by_lr
+    mean, std = loss_deltas.mean(-1), sample_std(loss_deltas, -1, folds)
+    lows, highs = _limits_by_lr(mean, std, n, num_intervals, sequential)
+    arm, control = int(lows.max(1).argmin()), int(highs.min(0).argmax())
+    best_case = limit((arm, int(lows[arm].argmax())), len(control_lrs))
+    worst_case = limit((int(highs[:, control].argmin()), control), len(lrs))
+    low, high = (best_case, worst_case) if direction == "lower" else (worst_case, best_case)
+    variance_factor = 1 / n + (1 / (folds - 1) if folds else 0)
+    return Interval(1 - ERROR_RATE, n, num_intervals, sequential, folds, variance_factor, low, high)
+
+
 def sample_std(deltas: Array, axis: int, folds: int | None) -> Array:
     """Return the sample standard deviation along `axis`, corrected for cross-validation.
 
@@ -92,13 +129,19 @@ def confidence_interval(
     unknown. So the arm is credited only with what it gains, at some learning rate, over the control
     at every one, and likewise the control. Each choice among them counts as that many intervals.
     """
+    lows, highs = _limits_by_lr(mean, std, seeds, num_intervals, sequential)
+    return lows.max(-1).min(-1), highs.min(-2).max(-1)
+
+
+def _limits_by_lr(
+    mean: Array, std: Array, seeds: ArrayLike, num_intervals: int, sequential: bool
+) -> tuple[Array, Array]:
+    """Return the lower and the upper limit at each pair of learning rates."""
     arm_half_width, control_half_width = (
         half_widths(num_intervals * num_lrs, sequential)[np.asarray(seeds)][..., None, None]
         for num_lrs in mean.shape[-2:]
     )
-    low = (mean - control_half_width * std).max(-1).min(-1)
-    high = (mean + arm_half_width * std).min(-2).max(-1)
-    return low, high
+    return mean - control_half_width * std, mean + arm_half_width * std
 
 
 def classify(low: Array, high: Array, margin: float) -> Array:

@@ -63,6 +63,7 @@ def estimate_trend(
     # A steady trend moves by less than the margin from the first width to the last.
     judged = config.judge(slopes, metric, narrowest.margin / span, config.num_trends)
     trend.slope, trend.ci = judged.delta, judged.ci
+    trend.interval = config.explain(slopes, metric, config.num_trends)
     # An effect's size is its distance from zero. One that flips has first shrunk to nothing.
     deltas = [point.delta or 0 for point in points]
     effect = deltas[0] if flip else sum(deltas)
