@@ -42,7 +42,8 @@ def load_study(folder: str | os.PathLike[str]) -> dict[str, list[dict[str, Any]]
 
     The keys are `comparisons`, `curves`, `delta_curves`, `trends` and `interactions`.
     """
+    from gptlab.plugins import load_registry
+    from gptlab_experiments.study.compare_runs import open_study
     from gptlab_experiments.study.report.rows import study_records
-    from gptlab_experiments.study.store import read_study
 
-    return study_records(*read_study(Path(folder).expanduser()))
+    return study_records(*open_study(Path(folder).expanduser(), load_registry()))

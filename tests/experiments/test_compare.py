@@ -127,7 +127,10 @@ def test_a_studys_folder_gives_the_studys_answer_unless_a_flag_asks_for_another(
 def test_so_does_one_that_the_first_release_stored(cli):
     folder = ROOT / "tests" / "format-1" / "extended-study"
     own = json.loads((folder / "study.json").read_text("utf-8"))["comparisons"]
-    assert cli("compare", folder, json=True).json["comparisons"] == own
+    (row,) = cli("compare", folder, json=True).json["comparisons"]
+    interval, lrs = row.pop("interval"), (row.pop("lr"), row.pop("control_lr"))
+    assert ([row], lrs) == (own, (0.02, 0.02))
+    assert interval["low"]["t"] == pytest.approx(scipy.stats.t.ppf(0.975, 2))
 
 
 def test_a_run_that_ends_worse_than_untrained_has_diverged(tiny, cli):

@@ -12,7 +12,7 @@ from gptlab.support import note, shell_quote
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.study.api import start_study
-from gptlab_experiments.study.compare_runs import compare_runs
+from gptlab_experiments.study.compare_runs import compare_runs, open_study
 from gptlab_experiments.study.metrics import DEFAULT_METRIC
 from gptlab_experiments.study.plan import StudyOptions
 from gptlab_experiments.study.report.dashboard import (
@@ -24,7 +24,6 @@ from gptlab_experiments.study.report.formats import FORMATS
 from gptlab_experiments.study.report.page import write_plots
 from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.resume import format_shell_command
-from gptlab_experiments.study.store import read_study
 
 
 @command(
@@ -69,7 +68,7 @@ def report(call: Call) -> None:
     """Print a study's table for a paper or a spreadsheet, and write its plots."""
     options = parse_into(_ReportOptions, call.settings(only_typed=["out"]))
     folder = Path(call.arguments[0]).expanduser()
-    results, groups = read_study(folder)
+    results, groups = open_study(folder, call.registry)
     if options.out and not options.figures:
         raise GptlabError("--out is for the plots of --figures. Send the table to a file with >.")
     plot_folder = Path(options.out).expanduser() if options.out else folder

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -59,6 +60,16 @@ def compare_runs(
             for stored, groups in sources
         ]
     )
+
+
+def open_study(folder: Path, registry: Registry) -> tuple[StudyResults, list[Group]]:
+    """Return a stored study's results and groups, with the verdicts and caveats of `compare`.
+
+    Whatever shows a stored study reads it here, since study.json may lack what was learnt later.
+    """
+    stored, groups = read_study(folder)
+    groups = prepare_groups(groups, None, registry)
+    return dataclasses.replace(stored, **vars(_rejudge_study(stored, groups, None))), groups
 
 
 def check_control_exists(name: str, groups: Sequence[Group]) -> None:
@@ -184,6 +195,9 @@ def _rejudge_study(stored: StudyResults, groups: Sequence[Group], margin: float 
             new.seeds and fairness.why_incomparable(control, arm)
         )
         caveats = list(dict.fromkeys([*old.caveats, *control.all_caveats, *arm.all_caveats]))
+        if old.ci and new.ci and all(map(math.isclose, old.ci, new.ci)):
+            old.interval = new.interval  # which earlier releases did not store
+        old.lr, old.control_lr = new.lr, new.control_lr
         kept = old if margin is None and not is_invalid else new
         comparisons.append(dataclasses.replace(kept, caveats=caveats))
     return dataclasses.replace(results, comparisons=comparisons)
