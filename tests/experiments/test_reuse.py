@@ -18,14 +18,25 @@ def stored(folder):
     return json.loads(Path(folder, "study.json").read_text(encoding="utf-8"))
 
 
+def as_released(results):
+    """Return a study's JSON without the keys that are newer than both releases."""
+    newer = {"interval", "lr", "control_lr", "tuned"}
+
+    def without_newer(entry):
+        is_result = "caveats" in entry or "runs" in entry or "title" in entry
+        return {key: value for key, value in entry.items() if not (is_result and key in newer)}
+
+    return json.loads(json.dumps(results), object_hook=without_newer)
+
+
 @pytest.mark.parametrize("folder", ["study", "extended-study"])
 def test_a_finished_study_of_the_first_release_trains_nothing(folder, old, cli, trained):
     before = numbers(stored(folder)["comparisons"])
     for _ in range(2):
         resumed = cli("resume", folder, plugin="mixed.py", json=True).ok()
-        assert numbers(resumed.json["comparisons"]) == before
+        assert numbers(as_released(resumed.json["comparisons"])) == before
     repeated = cli(*shlex.split(stored(folder)["command"])[1:], json=True)
-    assert numbers(repeated.json["comparisons"]) == before
+    assert numbers(as_released(repeated.json["comparisons"])) == before
     assert not trained
 
 
@@ -123,7 +134,7 @@ def test_a_new_flag_keeps_timed_steps_and_the_runs_of_other_studies(tiny, cli, c
 def test_a_finished_study_of_the_second_release_trains_nothing(second_release, cli, trained):
     before = stored("study")
     for _ in range(2):
-        after = cli("resume", "study", plugin="silu.py", json=True).ok().json
+        after = as_released(cli("resume", "study", plugin="silu.py", json=True).ok().json)
         for key in ("comparisons", "trends"):
             assert numbers(after[key]) == numbers(before[key])
         assert after["tables"] == before["tables"]

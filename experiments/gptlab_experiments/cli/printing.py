@@ -19,7 +19,8 @@ from gptlab.support import (
     strip_control_characters,
     to_json,
 )
-from gptlab_experiments.study.report.tables import protocol_sentence, text_tables, trend_sentences
+from gptlab_experiments.study.report.notes import method_notes, protocol_sentence, trend_sentences
+from gptlab_experiments.study.report.tables import text_tables
 from gptlab_experiments.study.results import EvalResults, Results
 
 
@@ -199,6 +200,8 @@ def print_results(results: Results) -> None:
         for remarks in table.remarks:
             print_text("\n  ".join(remarks))
         print_text()
+    for note in method_notes(results):
+        print_text(note)
     if sentence := protocol_sentence(results):
         print_text(sentence)
 

@@ -3,7 +3,7 @@
 A function returns None if the study has nothing for its plot to show.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from gptlab_experiments.study.report.style import (
     MARGIN_COLOUR,
     Colours,
     add_legend,
+    lr_suffix,
+    lr_suffixes,
     make_panels,
     shorten,
     use_si_prefixes,
@@ -65,7 +67,8 @@ def plot_over_training(curves: Sequence[DeltaCurve], colours: Colours) -> Figure
         axes.plot(band.x, band.mean, color=colour)
         final = _Point(1.05 * curve.control_tokens, comparison.delta, comparison.ci)
         _draw_points(axes, [final], colour, "D")
-        axes.set_title(f"{shorten(comparison.label, 38)}: {comparison.verdict or 'no verdict'}")
+        title = f"{shorten(comparison.label, 38)}: {comparison.verdict or 'no verdict'}"
+        axes.set_title(title + lr_suffix(comparison, separator="\n"))
         split = "validation" if curve.key == curve.metric.val_key else "training"
         axes.set_ylabel(f"Δ of {split} {curve.metric.label}")
         is_equal = curve.control_tokens == curve.arm_tokens
@@ -80,7 +83,7 @@ def plot_over_training(curves: Sequence[DeltaCurve], colours: Colours) -> Figure
 
 @with_style
 def plot_intervals(
-    differences: Sequence[Comparison | Interaction], metrics: Mapping[str, Metric], colours: Colours
+    differences: Sequence[Comparison | Interaction], results: Results, colours: Colours
 ) -> Figure | None:
     """Plot each difference as a horizontal confidence interval, with a panel for each metric."""
     if not differences:
@@ -92,7 +95,7 @@ def plot_intervals(
         labels = []
         for y, each in enumerate(in_panel):
             arm = each.arm if isinstance(each, Comparison) else " + ".join(each.arms)
-            labels.append(shorten(format_label(arm, each.vary)))
+            labels.append(shorten(format_label(arm, each.vary)) + _lrs_in(each, results))
             colour = colours[arm]
             axes.barh(y, 2 * each.margin, 1, -each.margin, color=MARGIN_COLOUR, zorder=0)
             axes.plot(each.deltas, [y + 0.22] * len(each.deltas), ".", color=colour, alpha=0.5)
@@ -100,7 +103,7 @@ def plot_intervals(
             axes.plot(np.array(each.delta, float), y, "D", color=colour)
             _annotate_row(axes, y, each.verdict or "no verdict")
         _label_rows(axes, labels)
-        last, metric = in_panel[-1], metrics[name]
+        last, metric = in_panel[-1], results.metrics[name]
         what = f"Δ from {shorten(last.control)}" if isinstance(last, Comparison) else "Interaction"
         dots = "folds" if getattr(last, "folds", None) else "seeds"
         axes.set_xlabel(
@@ -130,7 +133,8 @@ def plot_against_cost(results: Results, colours: Colours) -> Figure | None:
         axes.set_xlabel(f"{name}, relative to the control")
         axes.set_xlim(min(ratios) - 0.1, max(ratios) * 1.1)
     grid[0].set_ylabel(_delta_label(results.metrics[each.metric] for each in comparisons))
-    add_legend(figure, lines)
+    suffixes = {arm: lr_suffix(*(c for c in comparisons if c.arm == arm)) for arm in lines}
+    add_legend(figure, lines, suffixes)
     return figure
 
 
@@ -151,7 +155,12 @@ def plot_trends(results: Results, colours: Colours) -> Figure | None:
         if trend.slope is not None:  # the line is not extrapolated past the ladder
             centre = np.mean([point.delta or 0 for point in ladder])
             axes.plot(xs, centre + trend.slope * (xs - xs.mean()), color=colour)
-        axes.set_xticks(xs, [f"{format_count(p.flops or 0)}\nwidth {p.width}" for p in ladder])
+        labels = [f"{format_count(p.flops or 0)}\nwidth {p.width}" for p in ladder]
+        for index, point in enumerate(ladder):
+            vary = (trend.vary or {}) | {"width": point.width}
+            here = [c for c in results.comparisons if (c.arm, c.vary) == (trend.arm, vary)]
+            labels[index] += lr_suffix(*here, separator="\n").replace(" against", "\nagainst")
+        axes.set_xticks(xs, labels)
         conclusion = f"flips, {trend.trend}" if trend.flips else trend.trend
         axes.set_title(f"{shorten(trend.label, 34)}: {conclusion}")
         axes.set_xlabel("the control's FLOPs, on a log scale")
@@ -172,7 +181,7 @@ def plot_multipliers(comparisons: Sequence[Comparison], colours: Colours) -> Fig
             ratio = multiplier.ratios()[key]
             _draw_ratio(axes, y, ratio, colours[comparison.arm])
             _annotate_row(axes, y, format_ratio(ratio))
-        _label_rows(axes, [shorten(comparison.label) for comparison, _ in rows])
+        _label_rows(axes, [shorten(c.label) + lr_suffix(c, separator="\n") for c, _ in rows])
         axes.xaxis.set_major_formatter(lambda x, _: f"{2**x:.2g}×")
         axes.locator_params("x", nbins=4)
         axes.set_xlabel(f"{unit} that the control needs")
@@ -207,6 +216,9 @@ def plot_against_setting(results: Results, key: str, colours: Colours) -> Figure
             lines[name] = _draw_points(axes, points, colours.get(name, "#666666"))
             for point, comparison in zip(points, comparisons, strict=True):
                 _draw_points(axes, [point], colours[comparison.arm])
+                if point.delta is not None and (lrs := lr_suffix(comparison)):
+                    where = point.x, point.delta
+                    axes.annotate(lrs, where, (2, 6), textcoords="offset points", fontsize=7)
         _draw_zero_line(axes)
         axes.set_xticks(range(len(values)), [shorten(value, 24) for value in values])
         axes.set(title=shorten(title), xlabel=key, ylabel=_delta_label([results.metrics[metric]]))
@@ -238,8 +250,16 @@ def plot_by_position(results: EvalResults, colours: Colours) -> Figure:
         else:
             delta_axes.text(0.5, 0.5, "No arm could be paired with the control.", ha="center")
             delta_axes.set_axis_off()
-    add_legend(figure, lines)
+    add_legend(figure, lines, lr_suffixes([group.arms for group in results.tables]))
     return figure
+
+
+def _lrs_in(difference: Comparison | Interaction, results: Results) -> str:
+    """Return a second line for a difference's label, if its arms differ in learning rate."""
+    if isinstance(difference, Comparison):
+        return lr_suffix(difference, separator="\n")
+    arms = results.tables[difference.table].arms
+    return "\n(learning rates differ)" if lr_suffixes([arms]) else ""
 
 
 def _draw_points(axes: Axes, points: Sequence[_Point], colour: Any, style: str = "o-") -> Any:

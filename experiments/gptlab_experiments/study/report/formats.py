@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from gptlab.support import strip_control_characters
 from gptlab_experiments.study.arms import Group
+from gptlab_experiments.study.report.notes import comparison_notes, study_notes
 from gptlab_experiments.study.report.rows import build_rows
-from gptlab_experiments.study.report.tables import protocol_sentence, trend_sentences
 from gptlab_experiments.study.results import Results
 
 _LATEX_ESCAPES = str.maketrans(
@@ -20,6 +20,7 @@ _LATEX_ESCAPES = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
     | {"Δ": r"$\Delta$", "±": r"$\pm$", "×": r"$\times$", "−": "$-$", "…": r"\ldots{}"}
+    | {"·": r"\textperiodcentered{}", "√": r"\textsurd{}"}
 )
 
 
@@ -60,10 +61,11 @@ def format_latex(results: Results, groups: Sequence[Group]) -> str:
     header, *rows = (
         " & ".join(map(_escape_latex, row)) + r" \\" for row in (table.header, *table.rows)
     )
-    columns = ("l" * table.num_text_columns).ljust(len(table.header), "r")
+    # At the usual size and spacing, the last columns would fall off an article's page.
+    columns = "@{~~}".join(("l" * table.num_text_columns).ljust(len(table.header), "r"))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
     notes = [rf"\par\noindent{{\footnotesize {_escape_latex(note)}\par}}" for note in table.notes]
-    return "\n".join([*lines, r"\end{tabular}", *notes, ""])
+    return "\n".join([r"\noindent{\footnotesize", *lines, r"\end{tabular}}", *notes, ""])
 
 
 FORMATS: dict[str, Callable[[Results, Sequence[Group]], str]] = {
@@ -106,23 +108,16 @@ def _paper_table(results: Results, groups: Sequence[Group]) -> _PaperTable:
 
 
 def _notes(results: Results) -> Iterator[str]:
-    """Yield the notes under a paper's table: trends, interactions, units, protocol and caveats."""
-    yield from trend_sentences(results)
-    for interaction in results.interactions:
-        title = results.tables[interaction.table].title
-        yield f"At {title}, {interaction.sentence}" if title else interaction.sentence
+    """Yield the notes under a paper's table: units, the study's, each row's, and the caveats."""
     metric = results.tables[0].judged_by
     yield (
-        f"{metric.label.capitalize()} is in {metric.unit}, and sd is the standard deviation over "
-        "seeds. The confidence intervals are corrected for the number of comparisons. A "
-        f"difference within {results.margin} of zero counts as equivalent."
+        f"{metric.label.capitalize()} is in {metric.unit}, with its standard deviation (sd) over "
+        f"seeds. A difference within {results.margin} of zero counts as equivalent."
     )
-    if protocol := protocol_sentence(results):
-        yield protocol
+    yield from study_notes(results)
     labels_by_caveat: dict[str, list[str]] = {}
     for comparison in results.comparisons:
-        if comparison.verdict in (None, "diverged"):
-            yield comparison.sentence
+        yield from comparison_notes(comparison)
         for caveat in comparison.caveats:
             labels_by_caveat.setdefault(caveat, []).append(comparison.label)
     for caveat, labels in labels_by_caveat.items():

@@ -10,7 +10,8 @@ from gptlab.support import atomic_write
 from gptlab_experiments.study.arms import Group
 from gptlab_experiments.study.plan import REPORT
 from gptlab_experiments.study.report.method import method_paragraphs
-from gptlab_experiments.study.report.tables import protocol_sentence, text_tables, trend_sentences
+from gptlab_experiments.study.report.notes import method_notes, protocol_sentence, trend_sentences
+from gptlab_experiments.study.report.tables import text_tables
 from gptlab_experiments.study.results import EvalResults, StudyResults
 from gptlab_experiments.study.verdict.curves import delta_curves
 
@@ -27,6 +28,7 @@ def write_report(folder: Path, results: StudyResults, groups: Sequence[Group]) -
         protocol=protocol_sentence(results),
         trends=trend_sentences(results),
         tables=text_tables(results),
+        notes=method_notes(results),
         plots=plots,
         method=method_paragraphs(results, groups),
     )
@@ -46,7 +48,7 @@ def write_plots(
     With `remove_outdated`, the file of a plot that no longer applies is deleted.
     """
     # matplotlib is slow to import.
-    from gptlab_experiments.study.report import delta_plots, run_plots, style
+    from gptlab_experiments.study.report import delta_plots, run_plots, style, tuning_plot
 
     colours, curves = run_plots.arm_colours(groups), delta_curves(results, groups)
     varied = results.varied[0] if results.varied else None
@@ -57,7 +59,7 @@ def write_plots(
         ),
         "intervals": (
             "Final differences, with their confidence intervals",
-            delta_plots.plot_intervals(results.comparisons, results.metrics, colours),
+            delta_plots.plot_intervals(results.comparisons, results, colours),
         ),
         "trends": ("Difference against compute", delta_plots.plot_trends(results, colours)),
         "vary": (
@@ -66,7 +68,7 @@ def write_plots(
         ),
         "interactions": (
             "Interactions",
-            delta_plots.plot_intervals(results.interactions, results.metrics, colours),
+            delta_plots.plot_intervals(results.interactions, results, colours),
         ),
         "multipliers": (
             "What the control needs to match each arm",
@@ -75,7 +77,10 @@ def write_plots(
         "cost": ("Difference against cost", delta_plots.plot_against_cost(results, colours)),
         "curves": ("Learning curves: mean and range over seeds", run_plots.plot_curves(groups)),
         "metrics": ("Other logged metrics", run_plots.plot_other_metrics(groups)),
-        "tuning": ("Learning-rate search", run_plots.plot_lr_searches(results.tuning, groups)),
+        "tuning": (
+            "Learning-rate tuning",
+            tuning_plot.plot(results.tuning, groups, colours),
+        ),
         "experts": (
             "Expert load at the first seed's last step",
             run_plots.plot_expert_load(groups),

@@ -9,12 +9,15 @@ from typing import Any
 
 from gptlab.support import format_bytes, format_count
 from gptlab_experiments.study.arms import ArmResults, Group, format_settings
+from gptlab_experiments.study.report.notes import comparison_notes, format_sd, format_t, study_notes
 from gptlab_experiments.study.results import (
     COSTS,
     ArmSummary,
     Comparison,
     Estimate,
     GroupSummary,
+    Interval,
+    Limit,
     Results,
 )
 from gptlab_experiments.study.verdict.curves import delta_curves
@@ -36,11 +39,18 @@ class ArmRow:
     """None for the control."""
     score_stds: Mapping[str, float | None]
     """By metric name, the standard deviation of the arm's scores over seeds, if that is known."""
+    notes: Sequence[str]
+    """Its comparison's notes. The study's first control has those on the whole study."""
 
     @property
     def seeds(self) -> int:
         """The seeds that the arm shares with its control, or all of the control's own."""
         return self.comparison.seeds if self.comparison else len(self.arm.runs)
+
+    @property
+    def lr(self) -> float | None:
+        """The peak learning rate of the runs that the row's numbers come from."""
+        return self.comparison.lr if self.comparison else self.arm.lr
 
     @property
     def verdict(self) -> str | None:
@@ -63,7 +73,9 @@ class ArmRow:
             values |= self._multiplier_values()
         values |= {key: getattr(self.arm, key) for key in _SIZE_KEYS}
         values["caveats"] = "; ".join(comparison.caveats) if comparison else ""
-        return values
+        values |= {"lr": self.lr, "tuned": self.group.tuned}
+        values |= interval_values(comparison.interval if comparison else None)
+        return values | {"notes": " ".join(self.notes)}
 
     def verdict_cells(self) -> dict[str, str]:
         """Return the arm's name, scores and verdict as text, for the terminal, HTML and W&B."""
@@ -71,6 +83,8 @@ class ArmRow:
         cells = {"arm": self.arm.name}
         for metric in self.group.judged_by.reported:
             cells[metric.label] = _cell(values[metric.name], "{:.4f}".format)
+        if self._shows_lr():
+            cells["tuned lr" if self.group.tuned else "lr"] = _cell(self.lr, "{:g}".format)
         return cells | {
             "Δ": _cell(values["delta"], "{:+.4f}".format) + self._delta_unit(),
             CI_COLUMN: self._ci_cell("{:+.4f}".format),
@@ -94,23 +108,36 @@ class ArmRow:
         """Return the row as text with standard deviations, for Markdown and LaTeX."""
         values, metric = self.values(), self.group.judged_by
 
-        def with_std(key: str, format_number: Callable[[float], str]) -> str:
+        def with_std(
+            key: str, format_mean: Callable[[float], str], format_std: Callable[[float], str]
+        ) -> str:
             """Return the value of `key` as "MEAN ± SD", leaving out whatever is unknown."""
-            std = _cell(values[f"{key}_sd"], " ± {:.4f}".format)
-            return _cell(values[key], lambda mean: format_number(mean) + std)
+            std = _cell(values[f"{key}_sd"], lambda std: f" ± {format_std(std)}")
+            return _cell(values[key], lambda mean: format_mean(mean) + std)
 
+        score = with_std(metric.name, "{:.4f}".format, "{:.4f}".format)
+        interval = self.comparison.interval if self.comparison else None
+        lr = _cell(self.lr, "{:g}".format) if self._shows_lr() else ""
         multiplier = self.comparison.multiplier if self.comparison else None
         return {
             "At": self.group.title,
             "Arm": self.arm.name,
             "Verdict": self.verdict or "none",
-            f"{metric.label.capitalize()} ± sd": with_std(metric.name, "{:.4f}".format),
-            "Δ ± sd": with_std("delta", _format_signed) + self._delta_unit(),
+            f"{metric.label.capitalize()} ± sd": score,
+            "Δ ± sd": with_std("delta", _format_signed, format_sd) + self._delta_unit(),
             CI_COLUMN: self._ci_cell(_format_signed),
             "Seeds": str(self.seeds),
+            "Folds": str(interval.n) if interval and interval.folds else "",
+            # A tuned interval has one for each limit, in its note.
+            "t": format_t(interval.low.t) if interval and not interval.allows_for_tuning else "",
+            "Tuned lr" if self.group.tuned else "lr": lr,
             "Params": _cell(self.arm.params, format_count),
             "Token multiplier": format_ratio(multiplier.tokens) if multiplier else "",
         }
+
+    def _shows_lr(self) -> bool:
+        """Return whether the learning rates of the row's group were tuned, or differ."""
+        return self.group.tuned or len({arm.lr for arm in self.group.arms if arm.lr}) > 1
 
     def _multiplier_values(self) -> Record:
         """Return the columns of --multiplier, which are all None if the arm has no multiplier."""
@@ -148,8 +175,10 @@ def build_rows(results: Results, groups: Sequence[Group] = ()) -> list[list[ArmR
     for index, summary in enumerate(results.tables):
         comparisons = [None, *(each for each in results.comparisons if each.table == index)]
         stds = [_score_stds(arm) for arm in groups[index]] if groups else [{}] * len(comparisons)
-        columns = zip(summary.arms, comparisons, stds, strict=True)
-        rows.append([ArmRow(summary, arm, comparison, std) for arm, comparison, std in columns])
+        notes = [[*comparison_notes(each)] if each else [] for each in comparisons]
+        notes[0] = [] if index else [*study_notes(results)]
+        columns = zip(summary.arms, comparisons, stds, notes, strict=True)
+        rows.append([ArmRow(summary, *column) for column in columns])
     return rows
 
 
@@ -184,9 +213,23 @@ def study_records(results: Results, groups: Sequence[Group]) -> dict[str, list[R
     }
 
 
+def interval_values(interval: Interval | None) -> Record:
+    """Return what a confidence interval is computed from, as columns such as ci_n and ci_low_t."""
+    values: Record = {}
+    for name in (field.name for field in dataclasses.fields(Interval)):
+        value = getattr(interval, name, None)
+        if name in ("low", "high"):
+            parts = (field.name for field in dataclasses.fields(Limit))
+            values |= {f"ci_{name}_{part}": getattr(value, part, None) for part in parts}
+        else:
+            values[f"ci_{name}"] = value
+    return values
+
+
 def _to_record(estimate: Estimate) -> Record:
-    """Return the estimate's fields, with its confidence interval also as ci_low and ci_high."""
-    return dataclasses.asdict(estimate) | _limits("ci", estimate.ci)
+    """Return the estimate's fields, with its confidence interval also in flat columns."""
+    columns = _limits("ci", estimate.ci) | interval_values(estimate.interval)
+    return dataclasses.asdict(estimate) | columns
 
 
 def _limits(name: str, ci: tuple[float | None, float | None] | None) -> Record:

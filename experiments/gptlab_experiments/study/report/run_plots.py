@@ -1,4 +1,4 @@
-"""Plots of what the runs logged: learning curves, probes, learning-rate searches and expert load.
+"""Plots of what the runs logged: learning curves, probes and expert load.
 
 A function returns None if the study has nothing for its plot to show.
 """
@@ -19,12 +19,13 @@ from gptlab_experiments.study.report.style import (
     Colours,
     add_legend,
     assign_colours,
+    lr_suffixes,
     make_panels,
     shorten,
     use_si_prefixes,
     with_style,
 )
-from gptlab_experiments.study.results import COSTS, Tuning
+from gptlab_experiments.study.results import COSTS
 from gptlab_experiments.study.verdict import fairness
 from gptlab_experiments.study.verdict.curves import choose_curve_key, curves_by_seed
 from gptlab_experiments.study.verdict.statistics import Array
@@ -80,7 +81,7 @@ def plot_curves(groups: Sequence[Group]) -> Figure:
         split = "validation" if y_key == metric.val_key else "training"
         panels[0].set_ylabel(f"{split} {control.metric.label}, {metric.unit}")
         panels[0].set_title(shorten(control.design.title))
-    add_legend(figure, lines)
+    add_legend(figure, lines, lr_suffixes(groups))
     return figure
 
 
@@ -101,7 +102,7 @@ def plot_other_metrics(groups: Sequence[Group]) -> Figure | None:
     lines: dict[str, Any] = {}
     for axes, panel in zip(grid, panels, strict=True):
         lines |= _draw_metric(axes, panel, colours)
-    add_legend(figure, lines)
+    add_legend(figure, lines, lr_suffixes(groups))
     return figure
 
 
@@ -153,33 +154,6 @@ def _other_metrics(group: Group) -> dict[str, dict[str, str]]:
         if match and not re.fullmatch(_SHOWN_ELSEWHERE, key) and key != group[0].metric.val_key:
             metrics.setdefault(match[1], {})[key] = match[2]
     return metrics
-
-
-@with_style
-def plot_lr_searches(searches: Sequence[Tuning], groups: Sequence[Group]) -> Figure | None:
-    """Plot each arm's score against the learning rates of its search, and mark the chosen one."""
-    if not searches:
-        return None
-    by_label = {search.arm: search for search in searches}
-    figure, grid = make_panels(len(groups), 3, max(3.7, 7 / len(groups)), 3.4)
-    colours, lines = arm_colours(groups), {}
-    for axes, group in zip(grid, groups, strict=True):
-        lrs: set[float] = set()
-        for arm in group:
-            if search := by_label.get(arm.design.label):
-                xs, ys = np.array(search.points, float).T
-                ys[~np.isfinite(ys)] = np.nan
-                lrs |= set(xs)
-                colour, is_chosen = colours[arm.name], xs == search.lr
-                (lines[arm.name],) = axes.plot(xs, ys, ".-", color=colour)
-                axes.plot(xs[is_chosen], ys[is_chosen], "*", color=colour, markersize=12)
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(sorted(lrs), [f"{lr:.3g}" for lr in sorted(lrs)])
-        axes.set_xlabel("peak learning rate; a star marks the chosen one")
-        axes.set_ylabel(f"validation {group[0].metric.label}")
-        axes.set_title(shorten(group[0].design.title))
-    add_legend(figure, lines)
-    return figure
 
 
 @with_style

@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from gptlab.support import atomic_write, strip_control_characters
+from gptlab_experiments.study.arms import ArmResults
+from gptlab_experiments.study.results import ArmSummary, Comparison
 
 Colours = Mapping[str, Any]
 """Each arm's colour, by its name."""
@@ -65,11 +67,39 @@ def shorten(name: str, max_length: int = 48) -> str:
     return name if len(name) <= max_length else f"{name[: max_length - 18]}…{name[-17:]}"
 
 
-def add_legend(figure: Figure, lines: Mapping[str, Any]) -> None:
+def lr_suffixes(groups: Sequence[Sequence[ArmResults | ArmSummary]]) -> dict[str, str]:
+    """Return " (lr 0.02)" for each arm's name, if any group's arms differ in learning rate.
+
+    A gap between two curves may be the learning rates' doing. An arm lists one for each group.
+    """
+    if all(len({arm.lr for arm in group if arm.lr}) < 2 for group in groups):
+        return {}
+    lrs: dict[str, list[str]] = {}
+    for arm in itertools.chain(*groups):
+        lrs.setdefault(arm.name, []).append(f"{arm.lr:g}" if arm.lr else "none")
+    return {name: f" ({_list_lrs(each)})" for name, each in lrs.items()}
+
+
+def lr_suffix(*comparisons: Comparison, separator: str = " ") -> str:
+    """Return " (lr 0.04 against 0.02)" if the compared arms differ in learning rate, or else ""."""
+    pairs = [(each.lr, each.control_lr) for each in comparisons if each.lr and each.control_lr]
+    if all(lr == control_lr for lr, control_lr in pairs):
+        return ""
+    return f"{separator}({_list_lrs([f'{lr:g} against {other:g}' for lr, other in pairs])})"
+
+
+def _list_lrs(by_group: Sequence[str]) -> str:
+    """Return the one learning rate of all the groups, or each group's if a legend has room."""
+    if len(set(by_group)) == 1:
+        return f"lr {by_group[0]}"
+    return f"lr {', '.join(by_group)}" if len(by_group) <= 3 else "learning rates differ"
+
+
+def add_legend(figure: Figure, lines: Mapping[str, Any], suffixes: Mapping[str, str] = {}) -> None:
     """Add a legend of `lines`, by name, above the panels, and make the figure taller to fit it."""
     if not lines:
         return
-    names = [shorten(name) for name in lines]
+    names = [shorten(name) + suffixes.get(name, "") for name in lines]
     columns = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, names)))))
     figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(names) / columns))
     # The names are passed explicitly, or one that starts with an underscore would be hidden.

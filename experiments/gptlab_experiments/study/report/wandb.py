@@ -1,13 +1,19 @@
 """A study's results on W&B: one summary run in its group, with the report's tables and charts."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gptlab.config import OutputConfig
+import numpy as np
+
+from gptlab.config import CORE_OPTIONS, OutputConfig
 from gptlab.listeners import WandbRun, choose_mode
 from gptlab.support import fingerprint, note
-from gptlab_experiments.study.arms import Group, redact_name
-from gptlab_experiments.study.report.tables import text_tables
+from gptlab_experiments.study.arms import Group, format_settings, redact_name
+from gptlab_experiments.study.report.notes import estimate_sentence
+from gptlab_experiments.study.report.rows import build_rows, interval_values
 from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.verdict.curves import delta_curves
@@ -40,6 +46,9 @@ TABLES = "verdicts", "trends", "interactions"
 _Table = tuple[list[str], list[list[Any]]]
 """Column names, and rows."""
 _NO_CI = None, None
+_PROSE_COLUMNS = "caveats", "notes"
+_MAX_ROWS = 10_000
+"""W&B drops the rows of a run's table after this many."""
 
 
 def publish(
@@ -59,7 +68,7 @@ def publish(
     }
     try:
         tables = {
-            key: _to_wandb(table, CHARTS.get(key), redact=not output.wandb_text)
+            key: _to_wandb(table if output.wandb_text else _redact(table, groups), CHARTS.get(key))
             for key, table in _build_tables(results, groups).items()
             if table[1]
         }
@@ -81,13 +90,37 @@ def publish(
         note(f"The verdicts could not be logged to W&B ({type(error).__name__}: {error}).")
 
 
-def _to_wandb(table: _Table, chart: Chart | None, redact: bool) -> Any:
-    """Return the table as a W&B table or chart. With `redact`, paths in names become hashes."""
+def _redact(table: _Table, groups: Sequence[Group]) -> _Table:
+    """Return the table with a hash in place of each path and other private value."""
+    columns, rows = table
+    redact_prose = _prose_redactor(groups)
+    redactors = [redact_prose if name in _PROSE_COLUMNS else redact_name for name in columns]
+    return columns, [
+        [redact(c) if isinstance(c, str) else c for redact, c in zip(redactors, row, strict=True)]
+        for row in rows
+    ]
+
+
+def _prose_redactor(groups: Sequence[Group]) -> Callable[[str], str]:
+    """Return a function that redacts the arms' names and their runs' paths within sentences."""
+    # `redact_name` cannot tell where a name in a sentence ends, so each is looked for whole.
+    hidden: dict[str, str] = {}
+    for arm in itertools.chain(*groups):
+        for name in (arm.name, arm.design.title, format_settings(arm.design.vary_without_ladder)):
+            hidden[name] = redact_name(name)
+        for key, value in (arm.first_run.settings if arm.runs else {}).items():
+            if value and key in CORE_OPTIONS and CORE_OPTIONS[key].is_path:
+                paths = [value] if isinstance(value, str) else value
+                hidden |= {path: fingerprint(path)[:6] for path in paths}
+    pattern = "|".join(map(re.escape, sorted(filter(None, hidden), key=len, reverse=True)))
+    return lambda text: re.sub(pattern, lambda match: hidden[match[0]], text)
+
+
+def _to_wandb(table: _Table, chart: Chart | None) -> Any:
+    """Return the table as a W&B table, or as a chart of it."""
     import wandb
 
     columns, rows = table
-    if redact:
-        rows = [[redact_name(c) if isinstance(c, str) else c for c in row] for row in rows]
     logged = wandb.Table(columns=[*columns], data=rows)
     return wandb.plot_table(chart.spec, logged, chart.fields, chart.strings) if chart else logged
 
@@ -95,11 +128,12 @@ def _to_wandb(table: _Table, chart: Chart | None, redact: bool) -> Any:
 def _build_tables(results: StudyResults, groups: Sequence[Group]) -> dict[str, _Table]:
     """Return every table that a study can log, by its key. Those that do not apply have no rows."""
     # An arm's name always ends its cell, so that `redact_name` can tell where a path in it ends.
-    cells = [{"at": table.title} | row for table in text_tables(results) for row in table.cells]
+    notes = functools.partial(estimate_sentence, results=results)
+    deltas = delta_curves(results, groups)
     curves = [
         [curve.comparison.label, curve.key, *point]
-        for curve in delta_curves(results, groups)
-        for point in curve.band.points()
+        for curve in deltas
+        for point in _thin(curve.band.points(), _MAX_ROWS // len(deltas))
     ]
     ladder = [
         [trend.label, point.width, point.flops, point.delta, *(point.ci or _NO_CI)]
@@ -107,8 +141,8 @@ def _build_tables(results: StudyResults, groups: Sequence[Group]) -> dict[str, _
         for point in trend.rungs
     ]
     trends = [
-        [trend.label, trend.slope, *(trend.ci or _NO_CI), trend.trend, trend.flips]
-        for trend in results.trends
+        [each.label, each.slope, *(each.ci or _NO_CI), each.trend, each.flips, notes(each)]
+        for each in results.trends
     ]
     multipliers = [
         [
@@ -121,14 +155,38 @@ def _build_tables(results: StudyResults, groups: Sequence[Group]) -> dict[str, _
         for key, ratio in comparison.multiplier.ratios().items()
     ]
     interactions = [
-        [results.tables[each.table].title, *each.arms, each.delta, *(each.ci or _NO_CI)]
+        [
+            results.tables[each.table].title,
+            *each.arms,
+            each.delta,
+            *(each.ci or _NO_CI),
+            notes(each),
+        ]
         for each in results.interactions
     ]
     return {
-        "verdicts": (list(cells[0]), [list(row.values()) for row in cells]),
+        "verdicts": _verdicts_table(results),
         "delta": (["arm", "metric", "tokens", "delta", "low", "high"], curves),
         "ladder": (["arm", "width", "flops", "delta", "low", "high"], ladder),
-        "trends": (["arm", "slope", "low", "high", "trend", "flips"], trends),
+        "trends": (["arm", "slope", "low", "high", "trend", "flips", "notes"], trends),
         "multiplier": (["arm", "value", "low", "high"], multipliers),
-        "interactions": (["at", "one", "other", "delta", "low", "high"], interactions),
+        "interactions": (["at", "one", "other", "delta", "low", "high", "notes"], interactions),
     }
+
+
+def _verdicts_table(results: StudyResults) -> _Table:
+    """Return the terminal's table, with the CSV's columns for the interval, caveats and notes."""
+    records = []
+    for row in itertools.chain(*build_rows(results)):
+        values = row.values()
+        shared = [*_PROSE_COLUMNS, *interval_values(None)]
+        cells = {"at": row.group.title} | row.verdict_cells() | row.cost_cells()
+        records.append(cells | {name: values[name] for name in shared})
+    columns = list(dict.fromkeys(itertools.chain(*records)))
+    return columns, [[record.get(name) for name in columns] for record in records]
+
+
+def _thin(points: Sequence[Any], count: int) -> list[Any]:
+    """Return at most `count` evenly spaced points, among them the first and the last."""
+    indices = np.linspace(0, len(points) - 1, min(count, len(points)))
+    return [points[round(index)] for index in indices]
