@@ -46,6 +46,10 @@ class Prediction:
     _head: nn.Module
     _vocab_size: int
 
+    def __post_init__(self) -> None:
+        # A copy, so that a modifier that edits it in place changes no other's targets.
+        object.__setattr__(self, "targets", self.targets.clone())
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Apply the model's head to `hidden`, computing all the logits at once."""
         return compute_logits(self._head, hidden)
@@ -78,12 +82,13 @@ def mean_loss(
     def chunk_loss(hidden: Tensor, targets: Tensor) -> "Output[Tensor]":  # quoted for the compiler
         """Return the cross-entropy of one chunk of tokens, with the loss variant's gradient."""
         extras = Extras()
-        logits = extras.take(head(hidden)).float()
+        # The head and the loss get copies, so what they do in place changes no other loss.
+        logits = extras.take(head(hidden.clone())).float()
         if loss is None or _is_unmodified(loss, CrossEntropy):
             reported = objective = F.cross_entropy(logits, targets)
         else:
             reported = F.cross_entropy(logits.detach(), targets)
-            objective = extras.take(loss(logits, targets)).mean()
+            objective = extras.take(loss(logits, targets.clone())).mean()
             extras.take(Output(objective, metrics={"train/objective": objective}))
         _, terms, metrics = extras.attach(objective)
         total = objective if loss is None else sum(terms.values(), objective)

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import gptlab
 from gptlab.checks.tiny_model import CPU
 from gptlab.config.resolve import resolve
 from gptlab.data.batches import Batch
 from gptlab.model import fast
+from gptlab.plugins import load_registry
 from gptlab.training.evaluate import Evaluator
 from gptlab.training.step import Trainer, total_loss
 from helpers.models import SHAPE, ids, scrambled
@@ -68,3 +70,57 @@ def test_micro_batches_are_weighted_by_their_targets_even_if_one_has_none(regist
     trainer = Trainer(model, config, CPU)
     result = trainer.step(1, trainer.micro_batches(batch), lr_scale=0)
     torch.testing.assert_close((result.loss, tuple(p.grad for p in model.parameters())), expected)
+
+
+class Vandal(gptlab.Modifier):
+    """Zeroes every tensor of ids that it is handed, once the loss below it has been computed."""
+
+    def on_output(self, y, x, targets):
+        targets.data.zero_()  # through `data`, which autograd does not notice
+        return y.detach() + (0 * x).sum(-1)
+
+    def on_prediction(self, prediction):
+        prediction.targets.zero_()
+        prediction.context.ids.data.zero_()
+        return {}
+
+
+class Harmless(gptlab.Modifier):
+    def on_output(self, y, x, targets):
+        return y.detach() + (0 * x).sum(-1)
+
+
+@pytest.mark.parametrize("vocabulary", [50, VOCABULARY])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_loss_that_edits_its_targets_changes_nobody_elses(vocabulary, masked):
+    registry = load_registry(
+        [gptlab.Variant("loss", "vandal", Vandal), gptlab.Variant("loss", "harmless", Harmless)]
+    )
+    outputs = []
+    for name in ("vandal", "harmless"):
+        model = scrambled(registry, vocabulary, loss=f"{name}+mtp").train()
+        batch = masked_batch() if masked else masked_batch()._replace(mask=None)
+        outputs.append(model(*batch.args))
+        assert torch.equal(batch.targets, masked_batch().targets)
+        assert not masked or torch.equal(batch.mask, masked_batch().mask)
+    torch.testing.assert_close(*outputs, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("vocabulary", [50, VOCABULARY])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_head_that_edits_its_input_changes_no_later_pass(vocabulary, training):
+    class InPlace(gptlab.Modifier):
+        def on_input(self, x, context):
+            return x.mul_(2)
+
+    class Copying(gptlab.Modifier):
+        def on_input(self, x, context):
+            return x * 2
+
+    outputs = []
+    for modifier in (InPlace, Copying):
+        registry = load_registry([gptlab.Variant("lm-head", "doubled", modifier)])
+        model = scrambled(registry, vocabulary, lm_head="doubled", loss="mtp").train(training)
+        with torch.set_grad_enabled(training):
+            outputs.append(model(*masked_batch()[:2]))
+    torch.testing.assert_close(*outputs, atol=0, rtol=0)
