@@ -217,6 +217,16 @@ def fused_chunk_size(vocab_size: int) -> int:
     return max(_MIN_CHUNK_SIZE, _CHUNK_LOGITS // vocab_size)
 
 
+def add_weight_gradient(
+    total: Tensor, grad_logits: Tensor, x: Tensor, scale: float, is_first: bool
+) -> None:
+    """Add scale · grad_logitsᵀ x to `total` in place, or overwrite it for the first chunk."""
+    if x.dtype == total.dtype:
+        total.addmm_(grad_logits.T, x, beta=0 if is_first else 1, alpha=scale)
+    else:
+        (total.zero_() if is_first else total).add_(grad_logits.T @ x, alpha=scale)
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """The output layer and the cross-entropy in one, which never holds all the logits.
 
@@ -249,11 +259,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if needs_grad:
                 error = product.copy_(softmax.scatter_(1, chunk_targets, -1.0, reduce="add"))
                 grad_x[chunk].addmm_(error, weight, beta=0, alpha=1 / count)
-                if x.dtype == grad_weight.dtype:
-                    grad_weight.addmm_(error.T, inputs, beta=1 if start else 0, alpha=1 / count)
-                else:
-                    total = grad_weight if start else grad_weight.zero_()
-                    total.add_(error.T @ inputs, alpha=1 / count)
+                add_weight_gradient(grad_weight, error, inputs, 1 / count, is_first=not start)
         return losses.mean()
 
     @staticmethod

@@ -1,19 +1,17 @@
 """From hidden states to logits and to the training loss, a chunk of tokens at a time."""
 
-from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptlab.model import fast
+from gptlab.model.chunks import chunk_size, mean_over_chunks
 from gptlab.model.context import Context
 from gptlab.model.layers import Head
 from gptlab.model.slots import Extras, Output, Spec
-
-K = TypeVar("K")
+from gptlab.model.tiles import mean_over_tiles, uses_tiles
 
 
 class CrossEntropy(nn.Module):
@@ -98,21 +96,21 @@ def mean_loss(
     if not fast.uses_chunks(hidden):
         return chunk_loss(hidden, targets)
     hidden, targets = fast.drop_ignored(hidden, targets)
+    if uses_tiles(vocab_size, len(hidden)):
+        parts = nn.ModuleList([head] if loss is None else [head, loss])
+        constants = [*parts.parameters(), *parts.buffers()]
+        # Plain chunks work for every head and loss, and raise again any error that is its own.
+        with suppress(Exception):
+            return mean_over_tiles(chunk_loss, hidden, targets, constants, vocab_size)
     size = chunk_size(vocab_size, hidden.shape[1])
     if len(hidden) <= size:
         return chunk_loss(hidden, targets)
-    return _mean_over_chunks(chunk_loss, hidden, targets, size)
+    return mean_over_chunks(chunk_loss, hidden, targets, size)
 
 
 def is_fused(head: nn.Module, loss: nn.Module | None) -> bool:
     """Return whether these are GPT-2's own head and loss, which `fast.head_loss` does as one."""
     return _is_unmodified(head, Head) and (loss is None or _is_unmodified(loss, CrossEntropy))
-
-
-def chunk_size(vocab_size: int, width: int) -> int:
-    """Return how many tokens' logits to compute at once under a head or loss that is not fused."""
-    # Few enough for malloc to reuse their memory, but each chunk makes a whole weight gradient.
-    return max(2**21 // vocab_size, width // 2, 1)
 
 
 def copies_of_logits(head: nn.Module, loss: nn.Module, passes: float) -> float:
@@ -132,53 +130,3 @@ def _straight_through(value: Tensor, gradient_of: Tensor) -> Tensor:
     if gradient_of is value:
         return value
     return value.detach() + (gradient_of - gradient_of.detach())
-
-
-def _mean_over_chunks(
-    chunk_loss: Callable[[Tensor, Tensor], Output[Tensor]],
-    hidden: Tensor,
-    targets: Tensor,
-    size: int,
-) -> Output[Tensor]:
-    """Average `chunk_loss` over chunks of `size` tokens, holding one chunk's logits at a time.
-
-    Each chunk is turned into its gradients at once. Activation checkpointing would keep its graph,
-    whose small nodes stop the heap from reusing the logits' memory.
-    """
-    inputs = hidden.detach().requires_grad_(hidden.requires_grad)
-    value = torch.zeros(())
-    gradients: dict[Tensor, Tensor] = {}
-    losses: dict[str, Tensor] = {}
-    metrics: dict[str, Tensor] = {}
-    for start in range(0, len(hidden), size):
-        chunk = slice(start, start + size)
-        output = chunk_loss(inputs[chunk], targets[chunk])
-        weight = len(targets[chunk]) / len(hidden)
-        _accumulate(gradients, _leaf_gradients(output.value), weight)
-        _accumulate(losses, output.losses, weight)
-        _accumulate(metrics, output.metrics, weight)
-        value += output.value.detach() * weight
-    # A sum of x · gradient has exactly those gradients, so it hands them back to autograd.
-    linear = [
-        ((hidden if x is inputs else x) * gradient).sum() for x, gradient in gradients.items()
-    ]
-    return Output(_straight_through(value, sum(linear, value)), losses, metrics)
-
-
-def _leaf_gradients(value: Tensor) -> dict[Tensor, Tensor]:
-    """Return the gradient of `value` for every leaf tensor in its graph, whoever owns that."""
-    nodes: list[Any] = [value.grad_fn] if value.grad_fn else []
-    for node in nodes:  # the list grows as the graph is walked
-        nodes += dict.fromkeys(n for n, _ in node.next_functions if n and n not in nodes)
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-    if not leaves:
-        return {}
-    with torch.autocast("cpu", enabled=False):
-        gradients = torch.autograd.grad(value, leaves, materialize_grads=True)
-    return dict(zip(leaves, gradients, strict=True))
-
-
-def _accumulate(totals: dict[K, Tensor], values: Mapping[K, Tensor], weight: float) -> None:
-    """Add `weight` times each of `values` to the total under the same key."""
-    for key, value in values.items():
-        totals[key] = totals[key].add_(value, alpha=weight) if key in totals else value * weight

@@ -10,12 +10,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gptlab.config.resolve import Config
 from gptlab.model.build import build_meta_model, build_model
+from gptlab.model.chunks import chunk_size
 from gptlab.model.cost import representative_layers
 from gptlab.model.fast import MAX_UNFUSED_CONTEXT, fused_chunk_size
 from gptlab.model.gpt import GPT, TensorFunction
-from gptlab.model.head import chunk_size, copies_of_logits, is_fused
+from gptlab.model.head import copies_of_logits, is_fused
 from gptlab.model.modifier import modifiers_of
 from gptlab.model.patching import wrap_layers
+from gptlab.model.tiles import buffer_size, tile_size, uses_tiles
 from gptlab.support.console import format_bytes, format_count
 from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine, host_memory_limit, micro_batch_size
@@ -81,9 +83,12 @@ def _logit_bytes(config: Config, vocab_size: int, device: str, precision: str) -
     if is_chunked and is_fused(model.head, model.loss):
         return _bytes_per_value(precision) * vocab_size * min(tokens, fused_chunk_size(vocab_size))
     at_once = min(tokens, chunk_size(vocab_size, config.model.width)) if is_chunked else tokens
+    buffer = 0
+    if is_chunked and uses_tiles(vocab_size, tokens):
+        at_once, buffer = tile_size(vocab_size), min(tokens, buffer_size(config.model.width))
     passes = 1 + sum(modifier.head_passes for modifier in modifiers_of(model.loss))
     saved = copies_of_logits(model.head, model.loss, passes if at_once == tokens else 1)
-    return 4 * (saved + 2) * vocab_size * at_once  # with two gradients, all in fp32
+    return 4 * vocab_size * (buffer + (saved + 2) * at_once)  # with two gradients, all in fp32
 
 
 def _saved_per_token(config: Config, device: str, precision: str) -> Tensor:
