@@ -127,6 +127,10 @@ def _matmul_by_expert(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 def _grouped_matmul(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Multiply each expert's rows by its matrix, in one kernel. `ends` is where its rows end."""
     outputs = weight.shape[-1]
+    is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+    # On a B200 the kernel leaves garbage in an idle expert's gradient, which this zeroes.
+    if not weight.is_cpu or is_idle.any():  # a GPU cannot be asked without waiting for it
+        weight = weight.mT.masked_fill(is_idle[:, None, None], 0).mT
     pad_in, pad_out = _padding(weight)
     if not (pad_in or pad_out):
         return F.grouped_mm(rows, weight, offs=ends)

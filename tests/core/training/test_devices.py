@@ -54,10 +54,12 @@ def like(tensor, device):
 class Calls(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self._seen = []
+        self._seen, self.cudnn_was_allowed = [], set()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         self._seen.append((func, args))
+        if func is F.scaled_dot_product_attention:
+            self.cudnn_was_allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
         if func is torch.Tensor.item:  # a fake tensor has no value to wait for
             return 0
         if func.__name__ in ("__getitem__", "contiguous") and args[0].is_cuda:
@@ -125,6 +127,30 @@ def test_shared_heads_are_expanded_unless_flash_attention_is_there(
 def test_experts_are_grouped_where_that_is_native_whatever_their_width(major, waits, on_cuda):
     calls = on_cuda(major, ffn="moe", moe_ffn="swiglu", moe_top_k=3)  # 43 wide
     assert bool(calls.of(torch.Tensor.item)) == waits
+
+
+@pytest.mark.parametrize("settings", [{"pos": "alibi"}, {"attn": "window", "window_size": 4}, {}])
+def test_attention_with_a_mask_keeps_off_cudnn(settings, on_cuda):
+    calls = on_cuda(H100, **settings)
+    assert calls.cudnn_was_allowed == {not settings}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_an_idle_expert_gets_no_gradient_from_a_kernel_that_leaves_garbage(registry, monkeypatch):
+    def like_a_b200(rows, weight, offs):
+        is_idle = offs.diff(prepend=offs.new_zeros(1)) == 0
+        weight = weight.view_as(weight)
+        weight.register_hook(lambda grad: grad.masked_fill(is_idle[:, None, None], torch.nan))
+        return grouped_mm(rows, weight, offs=offs)
+
+    def gradients():
+        model, ids = scrambled(registry, ffn="moe"), torch.tensor([[1, 2]])  # 4 rows, 8 experts
+        return torch.autograd.grad(model(ids, ids).value, model.blocks[0].ffn.up.weight)[0]
+
+    grouped_mm, right = F.grouped_mm, gradients()
+    monkeypatch.setattr(F, "grouped_mm", like_a_b200)
+    assert 2 <= right.view(8, -1).any(1).sum() <= 4
+    assert torch.equal(gradients(), right)
 
 
 def test_padded_experts_compute_what_the_loop_does():

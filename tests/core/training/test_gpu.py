@@ -3,9 +3,11 @@ import torch
 
 import gptlab
 from gptlab.config.resolve import resolve
+from gptlab.model import fast
 from gptlab.plugins import load_registry
 from gptlab.tools.bench import make_step
 from gptlab.training import Machine
+from gptlab_variants import moe
 from helpers import InterruptAt
 
 pytestmark = [
@@ -56,3 +58,25 @@ def test_benchmark_gpt2(cli, capsys):
     with capsys.disabled():
         print(f"\n{torch.cuda.get_device_name()}: {found}")
     assert (found["params"], found["device"]) == (124_439_808, "cuda:0")
+
+
+def test_an_idle_expert_gets_a_zero_gradient():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("older cards run the experts one by one")
+    rows = torch.randn(96, 64, device="cuda").bfloat16()
+    stored = torch.randn(3, 128, 64, device="cuda").bfloat16().requires_grad_()
+    ends = torch.tensor([32, 32, 96], dtype=torch.int32, device="cuda")
+    for _ in range(2):  # the second pass reuses memory that is no longer zero
+        y = moe._grouped_matmul(rows, stored.mT, ends)
+        (gradient,) = torch.autograd.grad(y, stored, torch.randn_like(y))
+        assert gradient.flatten(1).any(1).tolist() == [True, False, True]
+        gradient.fill_(torch.nan)
+        del gradient
+
+
+def test_masked_attention_has_finite_gradients_under_very_negative_scores():
+    q, k, v = (torch.randn(1, 1, 64, 64, device="cuda").bfloat16() for _ in range(3))
+    q[..., 0], k[..., 0] = 40, -40  # scores near -200
+    mask = q.new_full((64, 64), -torch.inf).triu(1)
+    y = fast.attention(q.requires_grad_(), k, v, mask, p=0)
+    assert torch.autograd.grad(y, q, torch.randn_like(y))[0].isfinite().all()
