@@ -128,6 +128,7 @@ class DivergenceMonitor:
         self._prepared, self._trainer, self._progress = prepared, trainer, progress
         self._recent: deque[tuple[int, float, StepResult]] = deque(maxlen=_RECENT_STEPS)
         self._unread_losses: list[Tensor] = []
+        self._unread_norms: list[Tensor] = []
         self._saved_weights: dict[Tensor, Tensor] = {}
         self._nan_step: int | None = None
         self._explosion_step: int | None = None
@@ -145,6 +146,8 @@ class DivergenceMonitor:
             raise DivergedError
         self._recent.append((step, lr_scale, result))
         self._unread_losses.append(result.loss)
+        if self._trainer.scaler.is_enabled():
+            self._unread_norms.append(result.grad_norm)
 
     def check_gradients(self, norm: Tensor) -> None:
         """Copy the weights if the gradient norm is not finite, so the step can be replayed."""
@@ -164,6 +167,9 @@ class DivergenceMonitor:
             return
         losses = self._trainer.machine.sum(torch.stack(self._unread_losses).tolist())
         self._unread_losses.clear()
+        if self._unread_norms:
+            progress.skipped_steps += int((~torch.stack(self._unread_norms).isfinite()).sum())
+            self._unread_norms.clear()
         progress.losses += losses
         for step, loss in enumerate(losses, start=progress.step + 1 - len(losses)):
             if step == 1:

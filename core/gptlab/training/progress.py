@@ -85,6 +85,8 @@ class Progress:
     best_val_loss: float | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
     first_loss: float | None = None
+    skipped_steps: int = 0
+    """In fp16, how many steps made no update because their gradients overflowed."""
 
     def restores_best(self, keep: str) -> bool:
         """Return whether, under --keep `keep`, ending now would restore earlier, better weights."""
@@ -142,6 +144,8 @@ def training_row(
         "perf/tokens_per_second": new_tokens / new_seconds,
         "perf/peak_memory_mb": machine.peak_memory() / 1e6,
     }
+    if machine.precision == "fp16":
+        row["perf/skipped_steps"] = progress.skipped_steps
     from_variants: dict[str, float] = {}
     for name, metric in result.extras.attach(None).metrics.items():
         for index, value in enumerate(metric.flatten().tolist()):

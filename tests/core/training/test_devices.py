@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 from pathlib import Path
@@ -224,6 +225,30 @@ def test_so_does_a_resume_on_a_cpu_without_bf16(tiny, cli, monkeypatch):
     assert "only emulates bf16, slowly" in cli("resume", "bf16").ok().err
     found = [gptlab.Run(name).settings["precision"] for name in ("fastest", "bf16")]
     assert found == ["fp32", "bf16"]
+
+
+def test_the_steps_that_fp16_skips_are_counted_across_a_resume(tiny, monkeypatch):
+    weights = []
+
+    class Watches:
+        @gptlab.hookimpl
+        def gptlab_listeners(self):
+            return [self]
+
+        def __call__(self, event):
+            if isinstance(event, gptlab.events.Started):
+                self.weight = event.model.norm.weight
+            if isinstance(event, gptlab.events.Stepped):
+                weights.append(self.weight.detach().clone())
+
+    too_large = functools.partial(torch.amp.GradScaler, init_scale=2.0**22)
+    monkeypatch.setattr(torch.amp, "GradScaler", too_large)
+    settings = tiny | {"precision": "fp16", "steps": 12, "out": "run"}
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(**settings, plugins=[Watches(), InterruptAt(2)])
+    last = gptlab.resume("run", plugins=[Watches()]).metrics[-1]
+    unchanged = sum(torch.equal(*pair) for pair in itertools.pairwise([torch.ones(32), *weights]))
+    assert 2 < last["perf/skipped_steps"] == unchanged < 12
 
 
 @pytest.mark.parametrize(("out", "warns"), [("drive/MyDrive/run", True), ("drive/run", False)])
