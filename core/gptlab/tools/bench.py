@@ -18,6 +18,7 @@ from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import cost_of
 from gptlab.support.seeds import generator_for
 from gptlab.tools.inspection import planned_steps, vocabulary_and_corpus
+from gptlab.tools.rated_speed import card_name, rated_flops
 from gptlab.training import memory
 from gptlab.training.machine import DTYPES, Machine
 from gptlab.training.progress import PreparedRun
@@ -92,11 +93,16 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
         step = median_seconds(make_step(config, vocab_size, machine), machine, budget=3)
         peak_memory = machine.peak_memory()
         peak = peak_flops(machine)
+    achieved, card = cost.flops_per_token * tokens / step, card_name(machine)
+    rated = rated_flops(card, machine.precision) if card else None
     return {
         "step_ms": step * 1e3,
         "tokens_per_second": tokens / step,
-        "mfu": cost.flops_per_token * tokens / step / peak,
+        "mfu": achieved / peak,
         "peak_flops": peak,
+        "rated_mfu": achieved / rated if rated else None,
+        "rated_peak_flops": rated,
+        "card": card,
         "peak_memory_mb": peak_memory / 1e6,
         "steps": steps,
         "expected_seconds": steps * step if steps else None,

@@ -26,6 +26,8 @@ from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model import fast
 from gptlab.model.build import build_model
 from gptlab.storage import RunSource
+from gptlab.tools import bench
+from gptlab.tools.rated_speed import rated_flops
 from gptlab.training import Machine, machine, memory, signals
 from gptlab_variants import moe
 from helpers import InterruptAt
@@ -256,6 +258,46 @@ def test_a_run_on_drive_is_told_what_each_checkpoint_leaves(out, warns, tiny, cl
     monkeypatch.setattr(prepare, "_SMALL_CHECKPOINT", 1000)
     told = cli(**tiny, out=out).ok().err
     assert ("about 410 kB for each --checkpoint-every 10m" in told) == warns
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "teraflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", "bf16", 989.4),
+        ("NVIDIA H100 PCIe", "bf16", 756),
+        ("NVIDIA A100-SXM4-40GB", "fp32", 19.5),
+        ("NVIDIA A100 80GB PCIe", "tf32", 156),
+        ("NVIDIA L4", "fp16", 121),
+        ("NVIDIA L40S", "bf16", 362),
+        ("Tesla T4", "fp16", 65),
+        ("Tesla T4", "tf32", 8.1),
+        ("Tesla T4", "bf16", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "bf16", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "bf16", None),
+        ("NVIDIA RTX A4000", "bf16", None),
+    ],
+)
+def test_a_card_is_rated_by_its_whole_name(name, precision, teraflops, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "none"))
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    found = rated_flops(name, precision.replace("tf32", "fp32"))
+    assert found == (teraflops and teraflops * 1e12)
+
+
+def test_bench_gives_the_mfu_against_the_rated_peak_too(tiny, cli, monkeypatch):
+    def run(card, **flags):
+        monkeypatch.setattr(bench, "card_name", lambda machine: card)
+        return cli("bench", **tiny, **flags).ok()
+
+    flops = cli("inspect", **tiny, json=True).json["flops_per_token"] * 4 * 16
+    monkeypatch.setattr(bench, "median_seconds", lambda *_, **__: flops / 4.05e12)
+    monkeypatch.setattr(bench, "peak_flops", lambda machine: 5e12)
+    found = run("Tesla T4", json=True).json
+    figures = [found[key] for key in ("mfu", "peak_flops", "rated_mfu", "rated_peak_flops")]
+    assert figures == pytest.approx([0.81, 5e12, 0.5, 8.1e12])
+    assert "50% of the Tesla T4's 8.1TFLOP/s" in run("Tesla T4").out
+    assert "unknown: no rated peak for Z9" in run("Z9").out
+    assert run(None, json=True).json["rated_mfu"] is None
 
 
 @pytest.fixture
