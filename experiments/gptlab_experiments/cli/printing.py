@@ -175,10 +175,15 @@ def _print_corpus(corpus: Mapping[str, Any]) -> None:
 def print_bench(result: Mapping[str, Any]) -> None:
     """Print the result of `run-exp bench` as a table."""
     expected, peak = result["expected_seconds"], format_count(result["peak_flops"])
+    rated = f"unknown: no rated peak for {result['card'] or result['device']} in this precision"
+    if result["rated_mfu"] is not None:
+        rated_peak = format_count(result["rated_peak_flops"])
+        rated = f"{result['rated_mfu']:.0%} of the {result['card']}'s {rated_peak}FLOP/s"
     pairs = {
         "step": f"{result['step_ms']:.1f} ms",
         "speed": f"{format_count(result['tokens_per_second'])} tokens/s",
         "MFU": f"{result['mfu']:.0%} of the {peak}FLOP/s measured here",
+        "rated MFU": rated,
         "peak memory": format_bytes(result["peak_memory_mb"] * 1e6),
         "whole run": expected and f"{format_duration(expected)} for {result['steps']:,} steps",
     }
