@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,12 +14,15 @@ from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
 from gptlab.model.gpt import GPT
+from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 from gptlab.training.machine import Machine
 from gptlab.training.step import Trainer
 
 _MIN_TOLERANCE = {"logits": 0.01, "gradients": 0.01, "updates": 0.05}
 """Relative errors. TF32 rounds by 0.001, and Muon updates in bf16 wherever a card has it."""
+_GROSS_TOLERANCE = {"logits": 0.2, "gradients": 0.2, "updates": math.inf}
+"""For a run's variants, where rounding may tip a choice, as of an expert or of a step's sign."""
 _ROUNDING_FACTOR = 4
 """A device's error against fp32 may be this many times the CPU's at the same precision."""
 
@@ -67,6 +70,32 @@ def faulty_device(
     )
 
 
+def require_correct_variants(tiny: TinyModel) -> None:
+    """Raise if a tiny model with a run's variants is far off on its device. A pass is remembered.
+
+    Masks, shared heads and experts select kernels that plain GPT-2 never calls.
+    """
+    machine, problem = tiny.machine, None
+    key = machine, repr(tiny.shape), repr(tiny.choices)
+    if key in _verified:
+        return
+    try:
+        problem = disagreement(tiny, min_tolerance=_GROSS_TOLERANCE)
+        if problem and _compute(tiny, CPU, trains=True, seed=1).fault:
+            problem = None  # a leak of the variant's own, which the screening reports
+    except Exception as error:  # if the run raises it too, that shows the variant's own traceback
+        cause = str(error).strip().partition("\n")[0]
+        note(f"warning: The variants could not be checked on {machine.device}: {cause}")
+    if problem:
+        raise GptlabError(
+            f"{machine.device} computes plain GPT-2 correctly in {machine.precision}, but not a "
+            f"tiny model with this run's variants, under torch {torch.__version__}. {problem}\n"
+            f"`run-exp check NAME --device {machine.device}` tries one variant. Install the "
+            "latest torch, try another --precision, or use --device cpu."
+        )
+    _verified.add(key)
+
+
 class _Outcome(NamedTuple):
     """The logits, gradients and weight updates that one device computed for a tiny model."""
 
@@ -75,7 +104,9 @@ class _Outcome(NamedTuple):
     """A problem that shows without comparing with the CPU."""
 
 
-def disagreement(tiny: TinyModel, trains: bool = True) -> str | None:
+def disagreement(
+    tiny: TinyModel, trains: bool = True, min_tolerance: Mapping[str, float] = _MIN_TOLERANCE
+) -> str | None:
     """Return how the tiny model's results on its device differ from the CPU's, beyond rounding."""
     machine = tiny.machine
     found = _compute(tiny, machine, trains, seed=1)
@@ -85,7 +116,7 @@ def disagreement(tiny: TinyModel, trains: bool = True) -> str | None:
     rounded = _compute(tiny, dataclasses.replace(CPU, precision=machine.precision), trains, 2)
     for name, exact in _compute(tiny, CPU, trains, seed=3).results.items():
         error, rounding = (_relative_error(each.results[name], exact) for each in (found, rounded))
-        allowed = max(_MIN_TOLERANCE[name], _ROUNDING_FACTOR * rounding)
+        allowed = max(min_tolerance[name], _ROUNDING_FACTOR * rounding)
         if not error <= allowed:  # true of NaN too
             how = f"by {error:.1%}" if math.isfinite(error) else "in not being finite"
             return f"Its {name} differ from the CPU's {how}, where rounding explains {allowed:.1%}."
