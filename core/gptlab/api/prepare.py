@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gptlab.api.contamination import init_overlap
 from gptlab.checks.device import require_correct_device
+from gptlab.checks.screening import check_variants_on_device
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
 from gptlab.config.schema import HUB, STDLIB
@@ -107,6 +108,7 @@ def choose_machine(config: Config) -> Machine:
     bytes_per_param = 16  # the weight, its gradient and AdamW's two moments
     smallest = cost_of(build_meta_model(config))
     memory.check_weights_fit(smallest.params, bytes_per_param, machine.memory_limit())
+    check_variants_on_device(config, machine)
     return machine
 
 

@@ -17,6 +17,7 @@ from gptlab.checks.compatibility import (
     check_tied_embeddings,
     needs_compatibility_check,
 )
+from gptlab.checks.device import require_correct_variants
 from gptlab.checks.leaks import remembers
 from gptlab.checks.runner import ONLY_WARN, Finding, run_checks
 from gptlab.checks.suite import CHECKS
@@ -40,6 +41,7 @@ from gptlab.support.console import note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import cache_dir, file_hash, fingerprint, read_dataclass, write_record
 from gptlab.support.seeds import generator_for
+from gptlab.training.machine import Machine
 from gptlab.training.optim import lr_multipliers
 
 LEAKS = ("future", "other-rows", "target", "state")
@@ -181,6 +183,18 @@ def require_compatible(config: Config) -> None:
             raise GptlabError(problem)
         if problem := check_position_used(tiny.randomized()):
             note(f"Warning: {problem} A study would refuse this arm.")
+
+
+def check_variants_on_device(config: Config, machine: Machine) -> None:
+    """Raise if an accelerator computes a small model with the config's variants wrongly."""
+    is_plain = all(config.registry.origin(v) == core_origin() for v in config.variants)
+    if machine.is_accelerator and not is_plain:
+        tiny = _tiny_models_for(config)[0]
+        shape = {**tiny.shape, "context": min(tiny.context, 64)}
+        noise = shape["width"] ** -0.5
+        require_correct_variants(
+            dataclasses.replace(tiny, shape=shape, machine=machine, noise=noise)
+        )
 
 
 def config_warnings(config: Config, meta_model: GPT | None = None) -> list[str]:

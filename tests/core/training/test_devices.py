@@ -284,6 +284,7 @@ def test_a_card_is_rated_by_its_whole_name(name, precision, teraflops, request):
     assert found == (teraflops and teraflops * 1e12)
 
 
+@pytest.mark.long
 def test_bench_gives_the_mfu_against_the_rated_peak_too(tiny, cli, monkeypatch):
     def run(card, **flags):
         monkeypatch.setattr(bench, "card_name", lambda machine: card)
@@ -402,6 +403,22 @@ class NoKernels(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class NanUnderAMask(TorchFunctionMode):
+    """As cuDNN's attention can be on an H100: with a mask, the queries' gradient is NaN."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.scaled_dot_product_attention and args[3] is not None and args[0].requires_grad:
+            args[0].register_hook(lambda grad: grad * torch.nan)
+        return func(*args, **(kwargs or {}))
+
+
+class MixesUpSharedHeads(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.scaled_dot_product_attention and kwargs["enable_gqa"]:
+            args = (*args[:2], args[2].flip(1), *args[3:])
+        return func(*args, **(kwargs or {}))
+
+
 @pytest.fixture
 def accelerator(monkeypatch):
     """Every --device becomes one that has other kernels than the CPU's, and a `fault`."""
@@ -449,6 +466,41 @@ def test_a_device_that_disagrees_is_refused_before_any_run(
     for command in ([], ["bench"], ["study", "baseline", "rope"]):
         cli(*command, **tiny, precision=precision).refused(told, "latest torch", "--device cpu")
     assert not Path("runs").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("fault", "settings", "told"),
+    [
+        (NanUnderAMask, {"pos": "alibi"}, "gradients differ from the CPU's in not being finite"),
+        (MixesUpSharedHeads, {"attn": "gqa"}, "logits differ from the CPU's by"),
+    ],
+)
+def test_so_is_one_that_is_wrong_only_with_the_runs_variants(
+    fault, settings, told, accelerator, tiny, cli
+):
+    accelerator(fault)
+    arm = "{}={}".format(*next(iter(settings.items())))
+    cli(**tiny, **settings).refused(told, "this run's variants")
+    cli("study", "baseline", arm, **tiny).refused(told)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_rounding_and_a_variants_own_leak_are_not_blamed_on_the_device(
+    precision, accelerator, tiny, cli
+):
+    class Peeks(gptlab.Modifier):
+        def on_output(self, y, x, context):
+            return y + x.mean(1, keepdim=True)
+
+    accelerator()
+    cli(**tiny, precision=precision, ffn="moe", attn="gqa", pos="alibi", optimizer="muon").ok()
+    assert len(device_check._verified) == 2
+    peeks = gptlab.Variant("ffn", "peeks", Peeks)
+    run = gptlab.train(**tiny, precision=precision, ffn="peeks", plugins=[peeks])
+    assert run.record.leaks == ["peeks"]
 
 
 def test_a_full_device_is_not_called_a_wrong_one(accelerator, tiny, cli):
