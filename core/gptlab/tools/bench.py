@@ -122,15 +122,31 @@ def step_seconds(runs: Sequence[PreparedRun], rounds: int) -> list[float | None]
     times: list[list[float]] = [[] for _ in runs]
     for run, run_times in list(zip(runs, times, strict=True)) * rounds:
         machine = Machine.choose(run.config.machine)
-        # An estimate is not worth a minute of compiling; a matched budget is.
-        config = run.config.but(compile=rounds > 1 and should_compile(run.config, run.flops))
         # If it fails, so will the run itself, which reports the error.
         with suppress(Exception), machine.active():
-            step = make_step(config, run.corpus.vocab_size, machine)
-            run_times.append(median_seconds(step, machine, budget=0.2, min_rounds=1))
-            del step
+            # An estimate is not worth a minute of compiling; a matched budget is.
+            run_times.append(_time_step(run, machine, may_compile=rounds > 1))
         _free_gpu_memory(machine)
     return [statistics.median(run_times) if run_times else None for run_times in times]
+
+
+def _time_step(run: PreparedRun, machine: Machine, may_compile: bool) -> float:
+    """Return the time of the run's training step, which is compiled only if `may_compile`."""
+    run_compiles = should_compile(run.config, run.flops)
+    config = run.config.but(compile=may_compile and run_compiles)
+    while True:
+        size, passes = config.training.batch_size, config.training.grad_accum
+        try:
+            seconds = median_seconds(
+                make_step(config, run.corpus.vocab_size, machine), machine, budget=0.2, min_rounds=1
+            )
+            return seconds * run.config.training.sequences_per_step / (size * passes)
+        except torch.OutOfMemoryError:
+            # Without the compiler a step needs more memory, so the run itself may yet fit.
+            if size == 1 or may_compile or not run_compiles:
+                raise
+        _free_gpu_memory(machine)
+        config = config.but(batch_size=size // 2, grad_accum=2 * passes)
 
 
 def precompile(run: PreparedRun) -> bool:
