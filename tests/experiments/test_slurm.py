@@ -118,11 +118,22 @@ def test_settings_that_cannot_work_are_refused(settings, remedy, launcher):
         ("time=10,signal_delay_s=600", "Allow 11 minutes or more, or lower signal_delay_s"),
         ("mem=16", "mem=16G"),
         ("array_parallelism=4", "--jobs"),
+        ("gpus_per_node=8", "leaves 7 idle"),
+        ("gpus_per_node=a100:4", "leaves 3 idle"),
+        ("slurm_gpus_per_task=2", "leaves 1 idle"),
+        ("gres=gpu:8", "leaves 7 idle"),
+        ("gres=gpu:2080:2", "leaves 1 idle"),
     ],
 )
 def test_doubtful_settings_that_the_first_release_took_warn(settings, remedy, launcher, capsys):
     launcher(settings).start(JOB, 0)
     assert remedy in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("settings", ["gpus_per_node=1", "gres=gpu:2080:1", "gres=scratch:100"])
+def test_one_gpu_draws_no_warning(settings, launcher, capsys):
+    launcher(settings)
+    assert "idle" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("settings", "warning"), [("time=4:00:00", 90), ("signal_delay_s=40", 40)])

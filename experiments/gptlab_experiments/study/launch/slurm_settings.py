@@ -30,7 +30,21 @@ def parse_settings(settings: str) -> dict[str, Any]:
         if other != spelling:
             raise ValueError(f"{other} and {spelling} set the same thing. Keep one.")
         given[key] = _parse_value(key, text)
+        if (gpus := _count_gpus(key, text)) > 1:
+            note(
+                f"warning: A run uses one GPU, so {spelling}={text} leaves {gpus - 1} idle in each "
+                "job. Ask for one: the study's runs are separate jobs, which use the others."
+            )
     return _DEFAULTS | given
+
+
+def _count_gpus(key: str, text: str) -> int:
+    """Return how many GPUs a setting asks for, as in gpus_per_node=a100:8 or gres=gpu:8."""
+    if key in ("gpus_per_node", "gpus_per_task", "num_gpus"):
+        counts = re.findall(r"(?:^|[:,])(\d+)(?=,|$)", text)
+    else:
+        counts = re.findall(r"\bgpu:(?:[^:,]+:)?(\d+)(?=,|$)", text) if key == "gres" else []
+    return sum(map(int, counts))
 
 
 def _parse_value(key: str, text: str) -> Any:
