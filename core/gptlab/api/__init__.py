@@ -8,6 +8,7 @@ from gptlab.api.prepare import (
     pin_hub_datasets,
     prepare_run,
     should_compile,
+    text_size_warnings,
     validation_interval,
     warn_about_google_drive,
     weights_fingerprint,

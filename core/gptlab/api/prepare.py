@@ -37,6 +37,9 @@ _CACHED_COMPILE_FRACTION = 0.15
 _DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
 _SMALL_CHECKPOINT = 20e6
 """Bytes. Twelve hours of such checkpoints, at six an hour, fill a tenth of a free Drive."""
+_TOO_MANY_EPOCHS = 20
+_TOKENS_PER_VALIDATION_TOKEN = 10_000
+"""A run with more training tokens than this for each one that it scores is judged too coarsely."""
 
 
 def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
@@ -219,6 +222,25 @@ def print_corpus_summary(config: Config, corpus: Corpus, show_text: bool) -> Non
         for opening in corpus.openings("train", 1):
             note(f"It begins: {truncate(' '.join(opening.split()))}")
     print_corpus_warnings(corpus)
+
+
+def text_size_warnings(run: PreparedRun) -> list[str]:
+    """Return warnings if the training or the validation text is far too short for the run."""
+    warnings, text_tokens = [], len(run.corpus.train.tokens)
+    if run.tokens > _TOO_MANY_EPOCHS * text_tokens:
+        warnings.append(
+            f"Training on {format_count(run.tokens)} tokens repeats the text's "
+            f"{format_count(text_tokens)} for {run.tokens / text_tokens:,.0f} epochs, so the model "
+            "may memorise it. Give more --data, or fewer --tokens."
+        )
+    scored = len(run.corpus.val.tokens)
+    if scored and run.tokens > _TOKENS_PER_VALIDATION_TOKEN * scored:
+        warnings.append(
+            f"The validation split has only {format_count(scored)} tokens, for a run of "
+            f"{format_count(run.tokens)}. --split 99/1/0 or a file named val holds out more, and "
+            "--eval-tokens limits how many are scored."
+        )
+    return warnings
 
 
 def print_corpus_warnings(corpus: Corpus) -> None:

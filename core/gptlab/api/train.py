@@ -18,6 +18,7 @@ from gptlab.api.prepare import (
     prepare_run,
     resolve_auto,
     suggest_compact_vocabulary,
+    text_size_warnings,
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
@@ -121,6 +122,8 @@ def start_run(
         suggest_compact_vocabulary(config, corpus, prepared.cost)
         inputs = _checked_inputs(prepared, config.training.init_from, options.expected_inputs)
         prepared = resolve_auto(minutes_to_steps(prepared, machine, began), machine)
+        for warning in text_size_warnings(prepared):
+            note(f"warning: {warning}")
         model = _initial_model(prepared, machine, config.training.init_from)
         record = _make_record(prepared, model, inputs, config.machine.precision, options)
         if is_main_process():
