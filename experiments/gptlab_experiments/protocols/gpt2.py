@@ -1,5 +1,6 @@
 """GPT-2's 124M parameters on 20 tokens each, for a cluster and some gigabytes of --data.
 
+It names no text: docs/scale.md says where to get 2.5B tokens, and how to size the validation.
 The optimizer's settings are those of GPT-3's smallest model. Brown et al., arXiv 2005.14165.
 """
 

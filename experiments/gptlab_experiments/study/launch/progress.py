@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from gptlab.api import warn_about_google_drive
+from gptlab.api import text_size_warnings, warn_about_google_drive
 from gptlab.support import format_count, format_duration, note
 from gptlab_experiments.study.arms import redact_name
 from gptlab_experiments.study.launch.scheduler import Scheduler
@@ -32,8 +32,15 @@ def announce_arms(groups: TrialGroups, seeding: Seeding, store: StudyStore) -> N
             f"  {trial.label}: {format_count(run.cost.params)} parameters, "
             f"{run.sampler.steps:,} steps, {format_count(run.tokens)} tokens"
         )
+    for warning in text_size_warnings(max(trials, key=_epochs).prepared):
+        note(f"warning: {warning}")
     largest = max(trials, key=lambda trial: trial.prepared.cost.params)
     warn_about_google_drive(store.folder, largest.prepared)
+
+
+def _epochs(trial: Trial) -> float:
+    """Return how many times the trial reads its training text."""
+    return trial.prepared.tokens / len(trial.prepared.corpus.train.tokens)
 
 
 def announce_runs(trials: Sequence[Trial], scheduler: Scheduler, purpose: str | None) -> None:
@@ -60,8 +67,15 @@ def announce_runs(trials: Sequence[Trial], scheduler: Scheduler, purpose: str | 
         note(f"{to_train}. There is no time estimate, since it depends on the cluster's queue.")
         return
     parallel = scheduler.launcher.max_parallel
-    mean_seconds = statistics.fmean(scheduler.estimate_seconds(trial) or 0 for trial in pending)
-    total = mean_seconds * math.ceil(len(pending) / (parallel or 1))
+    estimates = [scheduler.estimate_seconds(trial) for trial in pending]
+    if None in estimates:
+        note(
+            f"{to_train}, {parallel} at a time. The time is unknown, since a step of "
+            f"{pending[estimates.index(None)].label} could not be timed. If such a run hangs, it "
+            "will not be stopped."
+        )
+        return
+    total = statistics.fmean(filter(None, estimates)) * math.ceil(len(pending) / (parallel or 1))
     note(f"About {format_duration(total)}, {parallel} at a time: {to_train}.")
 
 
