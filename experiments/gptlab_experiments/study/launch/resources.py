@@ -9,7 +9,8 @@ from gptlab import GptlabError
 from gptlab.api import choose_machine, should_compile
 from gptlab.support import note
 from gptlab.tools import precompile
-from gptlab.training import Machine, check_training_fits, resolve_device, usable_cores
+from gptlab.training import Machine, PreparedRun, check_training_fits, resolve_device, usable_cores
+from gptlab_experiments.study.launch.exclusive import call_on_device, is_exclusive, must_train_here
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, expand_device
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import Seeding, StudyOptions
@@ -23,6 +24,29 @@ _FLOPS_THAT_FILL_A_GPU = 1e12
 _MAX_RUNS_PER_GPU = 8
 _CUDA_CONTEXT_BYTES = 1e9
 """What each process holds on a GPU besides its tensors."""
+_FLOPS_WORTH_A_MACS_GPU = 1e10
+"""A smaller micro-batch takes the cores about as long as its kernels take just to be dispatched."""
+
+
+def prefer_cpu_on_a_mac(groups: TrialGroups, store: StudyStore) -> TrialGroups:
+    """Return the trials with --device auto as the CPU, if they are too small for a Mac's GPU.
+
+    That GPU takes one run at a time, where each core can take one.
+    """
+    trials = [trial for group in groups for trial in group if trial.config.machine.device == "auto"]
+    if not trials or resolve_device(trials[0].config.machine)[0] != "mps":
+        return groups
+    if earlier := {run.record.device_type for run in store.runs()} & {"cpu", "mps"}:
+        wants_gpu = "mps" in earlier  # a study stays where it began, or it would train again
+    else:
+        wants_gpu = max(map(_micro_batch_flops, trials)) >= _FLOPS_WORTH_A_MACS_GPU
+    if wants_gpu:
+        return groups
+    note("Training on the CPU, which suits small runs better. --device mps uses the GPU.")
+    return [
+        [t.but(device="cpu") if t.config.machine.device == "auto" else t for t in group]
+        for group in groups
+    ]
 
 
 def allocate_resources(
@@ -76,12 +100,17 @@ def decide_compilation(
         if not is_local or store.has(trial.but(compile=True)):
             return True
         note(f"Compiling {trial.label}.")
-        return time.monotonic() < deadline and precompile(trial.prepared)
+        return time.monotonic() < deadline and call_on_device(_precompile, [trial.prepared])
 
     all_compile = all(map(try_compiling, trials))
     if not all_compile:
         note("To keep the arms comparable, none is compiled.")
     return [[trial.but(compile=all_compile or None) for trial in group] for group in groups]
+
+
+def _precompile(runs: Sequence[PreparedRun]) -> bool:
+    """Compile the runs' models, and return whether all of them can be compiled."""
+    return all(map(precompile, runs))
 
 
 def _wants_compilation(trials: Sequence[Trial], seeds: int, store: StudyStore) -> bool:
@@ -111,6 +140,7 @@ def _divide_machine(trials: Sequence[Trial], num_runs: int, jobs: int | None) ->
 
     `jobs` fixes the first number. Raises if an arm would not fit in memory.
     """
+    call_on_device(_check_devices, [trial.prepared for trial in trials])
     cores = usable_cores()
     max_jobs = max(1, min(num_runs, *(_max_parallel(trial, cores) for trial in trials)))
 
@@ -121,17 +151,34 @@ def _divide_machine(trials: Sequence[Trial], num_runs: int, jobs: int | None) ->
     if jobs is None:
         is_on_cpu = resolve_device(trials[0].config.machine)[0] == "cpu"
         jobs = min(range(1, max_jobs + 1), key=relative_duration) if is_on_cpu else max_jobs
+    elif jobs > max_jobs and any(is_exclusive(trial.config) for trial in trials):
+        note(f"A card in exclusive mode takes one run at a time, so --jobs is {max_jobs}.")
+        jobs = max_jobs
     return jobs, max(1, cores // min(jobs, num_runs))
+
+
+def _check_devices(runs: Sequence[PreparedRun]) -> None:
+    """Raise if a run's device computes wrongly, or cannot hold its weights."""
+    for run in runs:
+        choose_machine(run.config)
+
+
+def _micro_batch_flops(trial: Trial) -> int:
+    """Return the FLOPs of one forward and backward pass."""
+    tokens = trial.config.model.context * trial.config.training.batch_size
+    return trial.prepared.cost.flops_per_token * tokens
 
 
 def _max_parallel(trial: Trial, cores: int) -> int:
     """Return how many runs like `trial` this machine has room for. Raise if one does not fit."""
     config, run = trial.config, trial.prepared
-    machine = choose_machine(config)
+    machine = Machine.choose(config.machine)
     bytes_per_run = check_training_fits(config, run.cost.params, run.corpus.vocab_size, machine)
     if machine.device.type == "cpu":
         that_fit = int(0.8 * machine.memory_limit() / bytes_per_run)
         return min(that_fit, cores // (config.machine.threads or 1))
     num_gpus = len(expand_device(config.machine.device))
-    flops = run.cost.flops_per_token * config.model.context * config.training.batch_size
-    return max(num_gpus, min(cores, num_gpus * runs_per_gpu(flops, bytes_per_run, machine)))
+    if is_exclusive(config):
+        return 1 if must_train_here(config) else num_gpus
+    per_gpu = runs_per_gpu(_micro_batch_flops(trial), bytes_per_run, machine)
+    return max(num_gpus, min(cores, num_gpus * per_gpu))

@@ -15,7 +15,8 @@ import torch
 from gptlab import Run
 from gptlab.config import DeviceConfig, Registry
 from gptlab.support import note, show_progress
-from gptlab.training import resolve_device
+from gptlab.training import is_available, resolve_device
+from gptlab_experiments.study.launch.exclusive import must_train_here
 from gptlab_experiments.study.launch.job import ATTEMPT_MARKER, LOG, Job, run_job
 from gptlab_experiments.study.launch.worker import Worker
 from gptlab_experiments.study.metrics import Metric, Scorer
@@ -73,8 +74,9 @@ class LocalLauncher:
 
 
 def expand_device(device: str) -> list[str]:
-    """Return every CUDA device if `device` is "auto" or "cuda", and otherwise `device` alone."""
-    count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    """Return every usable CUDA device for "auto" or "cuda", and otherwise `device` alone."""
+    # The count comes from the driver, which also counts cards that it is too old to let torch use.
+    count = torch.cuda.device_count() if device in ("auto", "cuda") and is_available("cuda") else 0
     return [f"cuda:{index}" for index in range(count)] or [device]
 
 
@@ -143,7 +145,8 @@ class Scheduler:
             is_waiting = True
             if self.is_past_deadline or len(self._running) == self.launcher.max_parallel:
                 break
-            if trial.needs_this_process:
+            holds_card = isinstance(self.launcher, LocalLauncher) and must_train_here(trial.config)
+            if holds_card or trial.needs_this_process:
                 self._run_in_this_process(trial)
                 break
             if not self._is_running(trial):
