@@ -1,6 +1,7 @@
 """Making comparisons fair before they run: screening variants, and matching budgets."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from gptlab.config import with_derived
 from gptlab.support import fingerprint, from_json, to_json
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.design import check_arms_differ
+from gptlab_experiments.study.launch.exclusive import call_on_device
 from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.trials import Trial, TrialGroups
 
@@ -141,7 +143,8 @@ def _costs_per_token(group: Sequence[Trial], budget: str) -> list[float]:
     if budget == "flops":
         return [trial.prepared.cost.flops_per_token for trial in group]
     costs = []
-    timings = step_seconds([trial.prepared for trial in group], rounds=5)
+    runs = [trial.prepared for trial in group]
+    timings = call_on_device(functools.partial(step_seconds, rounds=5), runs)
     for trial, seconds in zip(group, timings, strict=True):
         if seconds is None:
             raise GptlabError(f"{trial.label} fails to train, so its time cannot be matched.")

@@ -16,7 +16,11 @@ from gptlab_experiments.study.design import configure_arms
 from gptlab_experiments.study.isolation import isolate_arms
 from gptlab_experiments.study.launch.pace import DurationEstimator
 from gptlab_experiments.study.launch.progress import announce_arms, announce_reuse
-from gptlab_experiments.study.launch.resources import allocate_resources, decide_compilation
+from gptlab_experiments.study.launch.resources import (
+    allocate_resources,
+    decide_compilation,
+    prefer_cpu_on_a_mac,
+)
 from gptlab_experiments.study.launch.scheduler import Launcher, Scheduler
 from gptlab_experiments.study.migrations import assume_missing_inputs
 from gptlab_experiments.study.plan import REPORT, Plan, Seeding
@@ -82,7 +86,7 @@ def _plan_trials(plan: Plan, registry: Registry, store: StudyStore) -> tuple[Con
     control = trials[0][0].config
     if options.ladder is not None:
         trials = expand_widths(trials, options.ladder)
-    return control, trials
+    return control, trials if options.slurm else prefer_cpu_on_a_mac(trials, store)
 
 
 def _prepare_launch(
@@ -108,7 +112,7 @@ def _run(
     """Train or reuse the runs, and return each group's results and each learning-rate search."""
     options = plan.settings
     announce_arms(trials, seeding, store)
-    durations = DurationEstimator(is_local=not options.slurm)
+    durations = DurationEstimator(is_local=not options.slurm, trials=itertools.chain(*trials))
     scheduler = Scheduler(launcher, store, durations.seconds, plan.judged_by, deadline)
     searches: dict[Arm, LrSearch] = {}
     with closing(launcher):
