@@ -59,6 +59,7 @@ CASES = {
     "stacked-long": STACKED | LONG,
     "stacked-bf16": STACKED | LONG | {"precision": "bf16"},
     "long": LONG,
+    "tiled": LONG | {"vocab_size": 16384, "lm_head": "softcap", "loss": "zloss", "steps": 2},
     "wrapped": {"attn": "gated", "gated_inner": "gqa", "plugins": ["gated.py"]},
     "scores": {"attn": "window+score-cap+gated", "plugins": ["score_cap.py"]},
     "recurrent": {"attn": "decaying+gated", "plugins": ["decaying.py"]},

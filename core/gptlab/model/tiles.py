@@ -29,7 +29,7 @@ from gptlab.model.fast import add_weight_gradient
 from gptlab.model.fast_logits import FastLogits
 from gptlab.model.slots import Output
 
-_MAX_UNTILED_VOCABULARY = 4096
+_MAX_UNTILED_VOCABULARY = 8192
 _TILE_LOGITS = 2**20
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _LINEAR_EQUATION = re.compile(r"(\w|\.\.\.)(\w),(\w)\2->\1\3")

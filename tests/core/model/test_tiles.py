@@ -17,7 +17,7 @@ from gptlab.model.slots import Extras
 from gptlab.training.step import total_loss
 from helpers.models import scrambled
 
-VOCABULARY, WIDTH, TOKENS = 4100, 8, 150
+VOCABULARY, WIDTH, TOKENS = 8200, 8, 150
 """The tokens make two chunks."""
 
 
@@ -266,4 +266,4 @@ def test_noise_made_from_a_parameter_is_drawn_for_every_tile(fallbacks):
 
 def test_a_heads_own_error_is_raised():
     with pytest.raises(ZeroDivisionError):
-        head_module.mean_loss(Part(lambda s, x: linear(s, x) * (1 / 0)), None, *inputs(), 4100)
+        head_module.mean_loss(Part(lambda s, x: linear(s, x) * (1 / 0)), None, *inputs(), VOCABULARY)

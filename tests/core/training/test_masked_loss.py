@@ -90,7 +90,7 @@ class Harmless(gptlab.Modifier):
         return y.detach() + (0 * x).sum(-1)
 
 
-@pytest.mark.parametrize("vocabulary", [50, VOCABULARY])
+@pytest.mark.parametrize("vocabulary", [50, VOCABULARY, 8200])
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_loss_that_edits_its_targets_changes_nobody_elses(vocabulary, masked):
     registry = load_registry(
@@ -106,7 +106,7 @@ def test_a_loss_that_edits_its_targets_changes_nobody_elses(vocabulary, masked):
     torch.testing.assert_close(*outputs, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("vocabulary", [50, VOCABULARY])
+@pytest.mark.parametrize("vocabulary", [50, VOCABULARY, 8200])
 @pytest.mark.parametrize("training", [False, True])
 def test_a_head_that_edits_its_input_changes_no_later_pass(vocabulary, training):
     class InPlace(gptlab.Modifier):
