@@ -122,9 +122,8 @@ class _LogSumExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return those two terms as (row, 1), and save the softmax, which is the sum's gradient."""
-        softmax = x.softmax(1)
+        ctx.softmax = softmax = x.softmax(1)
         shift, index = x[:, :_SAMPLED_LOGITS].max(1, keepdim=True)
-        ctx.save_for_backward(softmax)
         ctx.mark_non_differentiable(shift)
         return shift, -softmax.gather(1, index).log()
 
@@ -133,8 +132,9 @@ class _LogSumExp(torch.autograd.Function):
         """Multiply the saved softmax by the incoming gradient."""
         if torch.is_grad_enabled():
             raise NotImplementedError("The saved softmax has no graph for a second derivative.")
-        softmax: Tensor = ctx.saved_tensors[0]
-        return softmax.mul_(grad)
+        # Handed over, so that autograd may add the logits' other gradients to it in place.
+        softmax: Tensor = vars(ctx).pop("softmax")
+        return softmax.mul_(grad).detach()
 
 
 class _SigmoidTanh(torch.autograd.Function):

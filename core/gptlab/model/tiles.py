@@ -47,7 +47,7 @@ def tile_size(vocab_size: int) -> int:
 
 def buffer_size(width: int) -> int:
     """Return the most tokens whose product is computed at once."""
-    return min(max(128, width), 256)
+    return min(max(128, 2 * width), 256)  # for a narrow model, more would dwarf its weights
 
 
 def mean_over_tiles(
