@@ -266,4 +266,6 @@ def test_noise_made_from_a_parameter_is_drawn_for_every_tile(fallbacks):
 
 def test_a_heads_own_error_is_raised():
     with pytest.raises(ZeroDivisionError):
-        head_module.mean_loss(Part(lambda s, x: linear(s, x) * (1 / 0)), None, *inputs(), VOCABULARY)
+        head_module.mean_loss(
+            Part(lambda s, x: linear(s, x) * (1 / 0)), None, *inputs(), VOCABULARY
+        )
