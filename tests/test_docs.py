@@ -120,16 +120,16 @@ def test_code_runs(page, cli, tiny, registry):
 
 def test_the_guides_plugin_passes_its_checks_and_logs_what_the_guide_says(cli, tiny):
     save_files("plugins.md")
-    assert cli("check", plugin="sparse.py").ok().out == "sparse: 15 of 15 checks passed\n"
+    assert cli("check", plugin="sparse.py").ok().out == "sparse: 17 of 17 checks passed\n"
     run = gptlab.train(**tiny, plugins=["sparse.py"], ffn="sparse", sparse_penalty=0.1)
     assert 0 < run.metrics[0]["sparse/active/layer_0"] < 1
-    assert "sharper: 15 of 15" in cli("check", "gqa+sharper", plugin="sharper.py").ok().out
+    assert "sharper: 17 of 17" in cli("check", "gqa+sharper", plugin="sharper.py").ok().out
     assert gptlab.train(**tiny, plugins=["watcher.py"]).metrics[0]["watcher/largest_gradient"] > 0
 
 
 def test_the_readmes_idea_is_checked_by_its_file(cli):
     save_files("README.md")
-    assert cli("check", "idea.py").ok().out == "silu: 15 of 15 checks passed\n"
+    assert cli("check", "idea.py").ok().out == "silu: 17 of 17 checks passed\n"
 
 
 def test_the_reference_names_the_api_the_sizes_and_what_a_run_writes(tiny):

@@ -185,7 +185,7 @@ def gptlab_listeners():
 @pytest.fixture
 def job(tiny):
     settings = tiny | {"out": "run", "threads": 1, "wandb": "disabled"}
-    return Job(settings, gptlab.config.Labels(), {})
+    return Job(settings, gptlab.config.Labels(), {}, plugins=("uses.py",))
 
 
 @pytest.mark.parametrize("forks", [False, pytest.param(True, marks=linux_only)])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gptlab.checks.tiny_model import CPU, TINY_VOCAB_SIZE, TinyModel, fork_python_rng, reseed
+from gptlab.checks.tiny_model import CPU, TinyModel, fork_python_rng, reseed
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
@@ -153,7 +153,7 @@ def _logits(model: GPT, ids: Tensor, machine: Machine) -> Tensor:
 def _sees_the_future(model: GPT, ids: Tensor, machine: Machine) -> bool:
     """Return whether changing later tokens changes the logits at an earlier position."""
     cut, other = ids.shape[1] // 4 | 1, ids.clone()  # odd, so inside any block of queries
-    other[:, cut:] = (ids[:, cut:] + 1) % TINY_VOCAB_SIZE
+    other[:, cut:] = (ids[:, cut:] + 1) % model.spec.vocab_size
     before, again, after = (_logits(model, each, machine)[:, cut - 1] for each in (ids, ids, other))
     return _relative_error(after, before) > max(
         _MIN_TOLERANCE["logits"], 2 * _relative_error(again, before)

@@ -21,7 +21,7 @@ _SLOPE = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _SLOPE
 _QUERY_CHUNK = 64
 _BF16_LANES = 32
-_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 MAX_UNFUSED_CONTEXT = 1024
 """Unfused attention saves its weights for the backward pass, and they grow as context²."""
 
@@ -113,7 +113,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) ->
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]  # fused kernels reject a mask with three axes
     # With a mask, cuDNN's kernel on an H100 gives NaN gradients for some lengths and scores.
-    with sdpa_kernel(_ALL_BUT_CUDNN) if q.is_cuda and mask is not None else nullcontext():
+    with sdpa_kernel(ALL_BUT_CUDNN) if q.is_cuda and mask is not None else nullcontext():
         return F.scaled_dot_product_attention(
             q, k, v, mask, dropout_p=p, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )

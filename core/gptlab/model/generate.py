@@ -12,18 +12,16 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from gptlab.config.options import option
 from gptlab.data.healing import Ending, possible_endings
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.cache import Cache
+from gptlab.model.fast import ALL_BUT_CUDNN
 from gptlab.model.gpt import GPT
 from gptlab.model.head import compute_logits
 from gptlab.support.seeds import generator_for
-
-_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""An H100 would choose cuDNN's attention, which builds a new plan for each number of keys."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,8 @@ def generate(
 
 def _next_logits(model: GPT, ids: Sequence[int], cache: Cache | None = None) -> Tensor:
     """Return the logits of the token that follows those in `cache` and then `ids`."""
-    with sdpa_kernel(_ALL_BUT_CUDNN):
+    # An H100 would choose cuDNN's attention, which builds a new plan for each number of keys.
+    with sdpa_kernel(ALL_BUT_CUDNN):
         x = model.features(torch.tensor([ids], device=model.device), cache)
     return compute_logits(model.head, x.value[0, -1]).float().cpu()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from gptlab.config import Registry
 from gptlab.plugins import PLUGIN_INPUT, file_fingerprints, load_registry, side_effects
 from gptlab.storage import open_source
+from gptlab_experiments.study.launch.exclusive import must_train_here
 from gptlab_experiments.study.plan import ArmDefinition
 from gptlab_experiments.study.trials import Trial, TrialGroups
 
@@ -23,8 +24,8 @@ def isolate_arms(groups: TrialGroups, arms: Sequence[ArmDefinition]) -> TrialGro
 
     def isolate(trial: Trial) -> Trial:
         """Return the trial with its files. An arm that the study made has those of its parts."""
-        if trial.needs_this_process:
-            return trial
+        if trial.needs_this_process or must_train_here(trial.config):
+            return dataclasses.replace(trial, plugins=registry.files)  # they are all imported here
         names = [trial.arm.name] if trial.arm.name in files_of else [arms[0].name, *trial.arm.parts]
         own = {file for name in names for file in files_of[name] if _acts(file, registry)}
         wanted = _providers(trial) | own | shared

@@ -540,5 +540,5 @@ def test_check_blames_a_device_for_gpt2_and_a_variant_for_itself(accelerator, cl
     accelerator(LeaksInFours)
     outcome = cli("check", "relu2", device="mps", precision="bf16")
     assert outcome.code == 1
-    assert "relu2: 15 of 15" in outcome.out
+    assert "relu2: 17 of 17" in outcome.out
     assert "failed device: cpu cannot be trusted" in outcome.out
