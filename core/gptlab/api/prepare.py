@@ -21,7 +21,7 @@ from gptlab.plugins.provenance import code_fingerprints
 from gptlab.storage.migrations import load_as_before
 from gptlab.storage.sources import RunSource, note_code_changes, open_source
 from gptlab.support.console import format_bytes, format_count, note, truncate
-from gptlab.support.errors import GptlabError, short_list
+from gptlab.support.errors import GptlabError, list_grouped, short_list
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
 from gptlab.training.evaluate import EVAL_SPEEDUP, TRAIN_SAMPLE_TOKENS
@@ -83,8 +83,8 @@ def load_run_corpus(
             note_code_changes(source)
         if (overlap := init_overlap(config, corpus) or 0) >= MUCH_OVERLAP:
             note(
-                f"warning: {init_from} was trained on {overlap:.0%} of this validation text, so "
-                "the validation loss rewards memorising."
+                f"warning: {init_from or 'A model that a plugin loads'} was trained on "
+                f"{overlap:.0%} of this validation text, so its loss rewards memorising."
             )
         if isinstance(source, RunSource) and _validation_text_changed(source, config, corpus):
             note(
@@ -192,9 +192,9 @@ def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str
     config = prepared.config
     inputs = {"text": fingerprint(prepared.corpus.describe()), **code_fingerprints(config)}
     if kept := kept_weights(config, prepared.corpus.vocab_size):
-        # Rounded, since a weight that is computed may differ in its last bits on another machine.
-        sums = [(key, total and f"{total:.5g}") for key, total in kept.items()]
-        inputs["kept weights"] = fingerprint(sums)
+        names = list_grouped(path.rstrip(".") for path, _ in kept)
+        note(f"Frozen or loaded by a plugin, so not initialised: {names}.")
+        inputs["kept weights"] = fingerprint([(key, each.checksum) for key, each in kept.items()])
     if init_from:
         inputs["weights"] = weights_fingerprint(init_from, config.registry)
     return inputs

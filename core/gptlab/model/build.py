@@ -17,10 +17,10 @@ from gptlab.config.schema import MODEL_SLOTS
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
-from gptlab.model.kept import KeptWeights, find_kept, row_sums
+from gptlab.model.kept import Kept, find_kept, other_random_numbers
 from gptlab.model.modifier import Modifier
 from gptlab.model.patching import attach_modifiers, build_only_layers, mark_if_takes_context
-from gptlab.model.roles import set_role
+from gptlab.model.roles import SliceKey, parameter_slices, set_role
 from gptlab.model.slots import Spec
 from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import seed_for
@@ -36,28 +36,35 @@ def build_model(config: Config, vocab_size: int, only: Collection[int] | None = 
     Given `only`, just those layers are built, which is enough to measure a large model.
     """
     model, kept = _build_and_find_kept(config, vocab_size, only)
-    initialise(model, model.init, _init_key(config), kept)
+    partly_loaded = [
+        (piece.values, piece.values.clone(), mask)
+        for piece in (parameter_slices(model) if kept else ())
+        if piece.key in kept and (mask := kept[piece.key].mask) is not None
+    ]
+    whole = {key for key, each in kept.items() if each.mask is None}
+    initialise(model, model.init, _init_key(config), skipped=whole)
+    for values, loaded, mask in partly_loaded:
+        values[mask] = loaded[mask]
     return model
 
 
-def kept_weights(config: Config, vocab_size: int) -> KeptWeights:
+def kept_weights(config: Config, vocab_size: int) -> dict[SliceKey, Kept]:
     """Return the weights that the config's plugins freeze or load."""
     return _build_and_find_kept(config, vocab_size)[1] if config.has_plugins else {}
 
 
 def _build_and_find_kept(
     config: Config, vocab_size: int, only: Collection[int] | None = None
-) -> tuple[GPT, KeptWeights]:
+) -> tuple[GPT, dict[SliceKey, Kept]]:
     """Build the model without running its init, and find the weights that the init must skip."""
     if not config.has_plugins:
         return build_uninitialised(config, vocab_size, only), {}
-    with torch.random.fork_rng(devices=[]):
-        torch.rand(1)  # for layers that are made outside any builder, as in `Stack.build_block`
+    with other_random_numbers():
         other_seed = config.but(init_salt=config.training.init_salt + 1)
-        sums = row_sums(build_uninitialised(other_seed, vocab_size, only))
+        other = build_uninitialised(other_seed, vocab_size, only)
     model, registry = build_uninitialised(config, vocab_size, only), config.registry
     builtins = {as_flag(each) for each in registry if registry.origin(each).name == "gptlab"}
-    return model, find_kept(model, sums, builtins)
+    return model, find_kept(model, other, builtins)
 
 
 def build_meta_model(config: Config, vocab_size: int | None = None) -> GPT:

@@ -39,16 +39,16 @@ class Init(nn.Module):
 
 
 def initialise(
-    model: nn.Module, init: Init, key: tuple[object, ...], kept: Collection[SliceKey] = ()
+    model: nn.Module, init: Init, key: tuple[object, ...], skipped: Collection[SliceKey] = ()
 ) -> None:
     """Initialise the model's linear layers and embeddings, with seeds derived from `key`.
 
-    Any other parameter keeps what its constructor gave it, and so do those in `kept`.
+    Any other parameter keeps what its constructor gave it, and so do those in `skipped`.
     """
     functions: list[Any] = [init.fill, *(modifier.on_weight for modifier in modifiers_of(init))]
     with torch.random.fork_rng(devices=[]):
         for piece in parameter_slices(model):
-            if piece.key in kept or not takes_init(piece):
+            if piece.key in skipped or not takes_init(piece):
                 continue
             if piece.name == "bias":
                 piece.values.zero_()

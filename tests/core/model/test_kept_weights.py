@@ -43,6 +43,30 @@ def test_a_weight_that_is_loaded_in_any_way_keeps_its_values(load, registry):
     assert cost_of(model) == cost_of(plain)
 
 
+@pytest.mark.parametrize("part", [(0,), (slice(None), slice(5))])
+def test_the_rest_of_a_weight_that_is_partly_loaded_gets_the_init(part, registry):
+    class Loads(Embedding):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.weight.data[part] = STORED[: spec.vocab_size][part]
+
+    expected = fresh(registry).embedding.weight.detach()
+    expected[part] = STORED[: len(expected)][part]
+    assert torch.equal(with_plugin("embed", Loads).embedding.weight, expected)
+
+
+def test_a_seed_of_the_plugins_own_loads_nothing(registry):
+    class Seeds(Embedding):
+        def __init__(self, spec):
+            torch.manual_seed(0)
+            super().__init__(spec)
+            self.mask = nn.Parameter(torch.rand(3) < 0.5, requires_grad=False)
+
+    assert torch.equal(
+        with_plugin("embed", Seeds).embedding.weight, fresh(registry).embedding.weight
+    )
+
+
 def test_a_frozen_layer_keeps_its_values_and_costs_what_torch_counts(registry):
     class Projects(Modifier):
         def __init__(self, spec):
@@ -117,8 +141,8 @@ def gptlab_variants():
 def test_loaded_weights_may_need_the_true_vocabulary_and_are_in_the_key(tiny, cli, trained):
     Path("pretrained.py").write_text(PRETRAINED, encoding="utf-8")
 
-    def study(seed):
-        vectors = torch.randn(257, 32, generator=torch.Generator().manual_seed(seed))
+    def study(shift):
+        vectors = torch.randn(257, 32, generator=torch.Generator().manual_seed(0)).roll(shift, 0)
         safetensors.torch.save_file({"all": 0.02 * vectors}, "vectors")
         trained.clear()
         words = "study", "baseline", "embed=pretrained", "--plugin=pretrained.py"
