@@ -99,10 +99,13 @@ def test_a_study_keeps_its_verdict_on_the_earlier_code(tiny, cli, trained):
 
 
 CELL = """
-import functools, gptlab
+import functools, types, torch, gptlab
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+A, B, LEAKY = Dotted(k=1), types.SimpleNamespace(j=1), torch.nn.LeakyReLU(0.1)
 LOG, SETTINGS, SCALE = [], {"shift": 0}, 1
 def squash(x):
-    return x.relu()
+    return A.k * B.j * LEAKY(x.relu())
 class Base(gptlab.FeedForward):
     power = 1
 class Mine(Base):
@@ -129,6 +132,9 @@ def run_cell(source):
         ("relu", "tanh"),
         ("power = 1", "power = 2"),
         ("gain=1", "gain=2"),
+        pytest.param(("k=1", "k=2"), marks=pytest.mark.long),
+        pytest.param(("j=1", "j=2"), marks=pytest.mark.long),
+        pytest.param(("0.1", "0.2"), marks=pytest.mark.long),
         ('"shift": 0', '"shift": 1'),
         ("}, 1", "}, 2"),
     ],
@@ -143,6 +149,16 @@ def test_two_versions_of_a_notebooks_class_are_two_arms(change, tiny, cli, unscr
     for plugins in (first, rerun, edited):
         gptlab.load("runs/0", plugins=plugins)
         assert ("--ffn mine is not the code" in capsys.readouterr().err) == (plugins is edited)
+
+
+def test_a_run_that_is_resumed_with_an_edited_cell_is_an_arm_of_its_own(tiny, cli, unscreened):
+    gptlab.train(**tiny, ffn="mine", plugins=run_cell(CELL), out="runs/0")
+    with pytest.raises(KeyboardInterrupt):
+        gptlab.train(
+            **tiny, ffn="mine", plugins=[*run_cell(CELL), InterruptAt(2)], out="runs/1", seed=1
+        )
+    gptlab.resume("runs/1", plugins=run_cell(CELL.replace("* 2", "* 3")))
+    assert len(cli("compare", "runs", json=True).json["tables"][0]["arms"]) == 2
 
 
 class InThisFile(gptlab.FeedForward):

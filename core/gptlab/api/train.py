@@ -35,7 +35,7 @@ from gptlab.model.gpt import GPT
 from gptlab.model.transfer import copy_weights
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab.plugins.provenance import PLUGIN_INPUT, core_origin, library_versions
-from gptlab.plugins.records import plugins_needed, source_files, with_current_plugins
+from gptlab.plugins.records import merge_records, plugins_needed, source_files
 from gptlab.storage.folder import CostRecord, RunFolder, RunRecord
 from gptlab.storage.sources import RunSource, load_model, note_code_changes, open_source
 from gptlab.support.console import is_main_process, note
@@ -175,7 +175,7 @@ def resume_run(
             stored.record,
             options=prepared.config.settings,
             precision_asked=precision,
-            plugins=with_current_plugins(stored.record.plugins, config),
+            plugins=merge_records(stored.record.plugins, plugins_needed(config)),
         )
         if versioned_dict(record) != versioned_dict(stored.record) and is_main_process():
             write_record(folder.config, record)  # so that the next resume keeps the changes

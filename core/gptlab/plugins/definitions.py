@@ -1,5 +1,6 @@
 """Telling apart versions of a variant that has no file, such as a class in a notebook."""
 
+import argparse
 import dataclasses
 import dis
 import functools
@@ -9,9 +10,10 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from gptlab.config.registry import Variant
@@ -59,7 +61,7 @@ class Definition:
 
 def _is_from_library(code: type | FunctionType) -> bool:
     """Return whether a class or function comes from Python or an installed package."""
-    if hasattr(code, "__wrapped__"):
+    if "__wrapped__" in vars(code):
         return False
     name = code.__module__
     file = getattr(sys.modules.get(name), "__file__", None)
@@ -75,7 +77,7 @@ def _parts(value: Any) -> Iterator[Any]:
                 # Python and dataclasses add data of their own under such names, line numbers too.
                 if callable(member) or not (name.startswith("__") or name == "_abc_impl"):
                     yield name, member
-        case _ if hasattr(value, "__wrapped__"):
+        case _ if inspect.getattr_static(value, "__wrapped__", None) is not None:
             yield value.__wrapped__
         case FunctionType():
             yield value.__code__, value.__defaults__, value.__kwdefaults__
@@ -97,10 +99,13 @@ def _parts(value: Any) -> Iterator[Any]:
         case Tensor() if not value.is_meta:
             yield hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).digest()
         case nn.Module():
-            yield type(value), tuple(value.state_dict().values())
-        case _ if dataclasses.is_dataclass(value) or not _is_from_library(type(value)):
+            settings = [(k, v) for k, v in vars(value).items() if k[0] != "_" and k != "training"]
+            yield type(value), *settings, *value.children(), *value.parameters(recurse=False)
+        case SimpleNamespace() | argparse.Namespace():
+            yield from vars(value).items()
+        case _ if dataclasses.is_dataclass(type(value)) or not _is_from_library(type(value)):
             yield type(value), tuple(getattr(value, "__dict__", {}).items())
-        case _ if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        case np.ndarray() | np.generic():
             yield repr(value.tolist())
         case _:
             yield getattr(value, "__name__", type(value))

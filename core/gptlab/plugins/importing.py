@@ -4,6 +4,7 @@ Python keeps one module for each name, so a second `import helper` would get the
 """
 
 import dataclasses
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,6 +37,8 @@ class _Imported(NamedTuple):
     origin: Origin
     helpers: dict[str, ModuleType]
     """The user's other modules that it imported, by name."""
+    folders: list[str]
+    """What it put in front on `sys.path`."""
 
 
 _imported: dict[Path, _Imported] = {}
@@ -54,7 +57,7 @@ def import_file(path: Path) -> tuple[ModuleType, Origin]:
         origin = origin_of("file", path.name, None, path)
     cached = _imported.get(path)
     if cached and cached.origin.source == origin.source and not _has_changed(cached.origin):
-        sys.modules.update(cached.helpers)  # for an import inside one of its functions
+        _prefer(cached)
         return cached.module, cached.origin
     for each in [*_imported]:
         if each == path or _has_changed(_imported[each].origin):
@@ -67,8 +70,24 @@ def import_file(path: Path) -> tuple[ModuleType, Origin]:
     contents = source_loaded_by(origin)
     acts = any(map(has_side_effects, contents.values()))
     origin = dataclasses.replace(origin, contents=contents, has_side_effects=acts)
-    _imported[path] = _Imported(module, origin, helpers)
+    folders = list(itertools.takewhile(_added_to_path.__contains__, sys.path))
+    _imported[path] = _Imported(module, origin, helpers, folders)
+    _prefer(_imported[path])
     return module, origin
+
+
+def _prefer(plugin: _Imported) -> None:
+    """Let an import inside one of the plugin's functions find its modules, and not another's."""
+    others = [each.origin for each in _imported.values() if each is not plugin]
+    late = {file for each in others for file in source_loaded_by(each).keys() - each.contents}
+    for name, module in _users_modules().items() if late else ():
+        if _file_of(module) in late:
+            del sys.modules[name]
+    of_plugins = [None, *(each for other in _imported.values() for each in other.helpers.values())]
+    for name, module in plugin.helpers.items():
+        if sys.modules.get(name) in of_plugins:  # the calling program's own modules stay
+            sys.modules[name] = module
+    sys.path[:] = *plugin.folders, *(entry for entry in sys.path if entry not in plugin.folders)
 
 
 def _has_changed(origin: Origin) -> bool:
@@ -81,7 +100,7 @@ def _has_changed(origin: Origin) -> bool:
 
 def _unload(path: Path) -> None:
     """Forget an imported plugin and its modules, except those that another plugin still uses."""
-    _, origin, helpers = _imported.pop(path)
+    _, origin, helpers, _ = _imported.pop(path)
     in_use = {file for each in _imported.values() for file in each.origin.contents}
     files = source_loaded_by(origin).keys() - in_use
     forget_loads([path, *files])

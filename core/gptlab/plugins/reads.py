@@ -5,6 +5,7 @@ and its records last as long as the process, as the imported modules do.
 """
 
 import functools
+import importlib.util
 import itertools
 import linecache
 import os
@@ -18,7 +19,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gptlab.config.registry import Origin
-from gptlab.plugins.numerics import CORE_FOLDER
 from gptlab.support.files import file_hash
 
 _SOURCE_LOADERS = ("<frozen importlib", linecache.__file__, __file__)
@@ -29,7 +29,7 @@ _IMPORTERS = (
 )
 """Modules that run another module for their caller."""
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages", "gptlab_variants", "gptlab_experiments"}
+_OWN_PACKAGES = ("gptlab", "gptlab_variants", "gptlab_experiments")
 
 
 class _OpenCall(NamedTuple):
@@ -41,7 +41,7 @@ class _OpenCall(NamedTuple):
 
 _active_trackers: list[list[_OpenCall]] = []
 """The calls seen so far by each `track_file_reads` that is in progress, innermost last."""
-_reads_by_source_file: dict[str, dict[Path, str]] = {}
+_reads_by_source_file: dict[Path, dict[Path, str]] = {}
 """For each source file, the files that its code has read, with their hashes at that time."""
 _modules_by_source_file: dict[Path, dict[Path, bytes]] = {}
 """For each of the user's source files, the user's modules that it has loaded, with their source."""
@@ -51,10 +51,17 @@ _modules_by_source_file: dict[Path, dict[Path, bytes]] = {}
 def is_users_file(name: str) -> bool:
     """Return whether a module's file or folder is the user's: not Python's, nor a library's."""
     path = Path(name)
-    libraries = CORE_FOLDER, Path(sysconfig.get_path("stdlib"))
-    if name.startswith("<") or _LIBRARY_FOLDERS.intersection(path.parts):
+    if name.startswith("<") or {"site-packages", "dist-packages"}.intersection(path.parts):
         return False
-    return not any(map(path.is_relative_to, libraries))
+    return not any(map(path.is_relative_to, _library_folders()))
+
+
+@functools.cache
+def _library_folders() -> list[Path]:
+    """Return the folders of the standard library and of gptlab, which a clone has elsewhere."""
+    specs = filter(None, map(importlib.util.find_spec, _OWN_PACKAGES))
+    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    return [*map(Path, folders), Path(sysconfig.get_path("stdlib"))]
 
 
 @contextmanager
@@ -72,7 +79,7 @@ def track_file_reads() -> Iterator[None]:
         if callers and path not in outputs and os.access(path, os.R_OK) and path.is_file():
             content_hash = file_hash(path)
             for caller in callers:
-                _reads_by_source_file.setdefault(caller, {})[path] = content_hash
+                _reads_by_source_file.setdefault(Path(caller).resolve(), {})[path] = content_hash
 
 
 def source_loaded_by(origin: Origin) -> dict[Path, bytes]:
@@ -90,14 +97,14 @@ def files_read_by(origin: Origin) -> dict[Path, str]:
     """Return the data files that a plugin's code has read, with their hashes at that time."""
     reads: dict[Path, str] = {}
     for file in origin.contents:
-        reads |= _reads_by_source_file.get(str(file), {})
+        reads |= _reads_by_source_file.get(file.resolve(), {})
     return reads
 
 
 def forget_loads(files: Iterable[Path]) -> None:
     """Discard the record of what these source files have loaded, before they are imported again."""
     for file in files:
-        _reads_by_source_file.pop(str(file), None)
+        _reads_by_source_file.pop(file.resolve(), None)
         _modules_by_source_file.pop(file.resolve(), None)
 
 
@@ -120,6 +127,7 @@ def _call_stack() -> Iterator[str]:
 @functools.cache
 def _install_audit_hook() -> None:
     """Install the audit hook, once in each process."""
+    _library_folders()  # or the hook would search for them in the middle of an import
     sys.addaudithook(_record_event)
 
 
@@ -130,7 +138,7 @@ def _record_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open" or not _active_trackers or isinstance(arguments[0], int):
         return
     path = Path(os.fsdecode(arguments[0])).absolute()
-    if str(path).startswith(_SYSTEM_FOLDERS):
+    if str(path).startswith(_SYSTEM_FOLDERS) or path.parent.suffix in (".dist-info", ".egg-info"):
         return
     stack = itertools.dropwhile(lambda file: file == __file__, _call_stack())
     callers = itertools.takewhile(lambda file: not file.startswith(_SOURCE_LOADERS), stack)

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -28,8 +28,8 @@ class PluginRecord:
     source: str | None
     variants: tuple[tuple[str, str], ...]
     """Its variants that the run uses, as (slot, name). Empty if it only has side effects."""
-    modules: tuple[tuple[str, str], ...] = ()
-    """The modules that it loaded and `source` does not cover, as (path from its folder, hash)."""
+    modules: tuple[tuple[str, str], ...] | None = None
+    """The modules that it loaded beyond `source`, as (path from its folder, hash), if known."""
     definition: str | None = None
     """For a plugin with no file, a hash of its variants' code."""
 
@@ -63,40 +63,46 @@ def plugins_needed(config: Config) -> list[PluginRecord]:
             origin.version,
             origin.source,
             tuple((variant.slot, variant.name) for variant in variants),
-            tuple(sorted(_other_modules(origin))),
+            tuple(sorted(_other_modules(origin, source_loaded_by(origin)).items())),
             Definition(variants).fingerprint if origin.kind == "memory" else None,
         )
         for origin, variants in _variants_by_origin(config).items()
     ]
 
 
-def _other_modules(origin: Origin) -> Iterator[tuple[str, str]]:
-    """Yield the path and the hash of each module that a plugin has loaded beyond its `files`."""
-    covered = {file.resolve() for file in origin.files}
-    for file, source in source_loaded_by(origin).items():
+def _other_modules(origin: Origin, loaded: Mapping[Path, bytes]) -> dict[str, str]:
+    """Return the hash of each `loaded` module that is not among the plugin's `files`, by path."""
+    covered, found = {file.resolve() for file in origin.files}, {}
+    for file, source in loaded.items():
         if origin.path and file.resolve() not in covered:
             # Relative, so that the project can be moved.
             is_near = file.anchor == origin.path.anchor
             path = Path(os.path.relpath(file, origin.path.parent)) if is_near else file
-            yield path.as_posix(), _hash(source)
+            found[path.as_posix()] = _hash(source)
+    return found
 
 
 def _hash(source: bytes) -> str:
     return hashlib.sha256(source).hexdigest()[:16]
 
 
-def with_current_plugins(stored: Sequence[PluginRecord], config: Config) -> list[PluginRecord]:
-    """Return a run's records, with any plugin or module added that has since trained it too."""
+def merge_records(
+    stored: Sequence[PluginRecord], current: Iterable[PluginRecord]
+) -> list[PluginRecord]:
+    """Return a run's `stored` records, with the plugins and modules that have since trained it."""
     records = list(stored)
-    for new in plugins_needed(config):
-        same = [old for old in records if (old.name, old.source) == (new.name, new.source)]
-        if is_numerics_version(new.source) or (same and new.kind == "memory"):
-            continue
-        if same:
-            modules = tuple(sorted({*same[0].modules, *new.modules}))
-            records[records.index(same[0])] = dataclasses.replace(same[0], modules=modules)
-        else:
+    for new in (each for each in current if not is_numerics_version(each.source)):
+        same = [
+            old
+            for old in records
+            if (old.name, old.source) == (new.name, new.source)
+            and old.definition in (None, new.definition)
+        ]
+        if not same:
             records.append(new)
+        elif same[0].modules is not None:
+            modules = tuple(sorted({*same[0].modules, *(new.modules or ())}))
+            records[records.index(same[0])] = dataclasses.replace(same[0], modules=modules)
     return records
 
 
@@ -129,21 +135,31 @@ def _is_unchanged(plugin: PluginRecord, registry: Registry) -> bool:
     if is_numerics_version(plugin.source):
         return all(origin.is_builtin for origin in origins)  # a later version runs it as it was
     matches = (
-        origin.source == plugin.source and all(_has_module(origin, *m) for m in plugin.modules)
+        origin.source == plugin.source and _has_same_modules(plugin, origin)
         for origin in origins or registry.file_origins.values()
     )
     return all(matches) if origins else any(matches)
 
 
-def _has_module(origin: Origin, path: str, old_hash: str) -> bool:
-    """Return whether a plugin has loaded a module with this hash, or would find it at `path`."""
-    assert origin.path
-    others = {file: text for file, text in origin.contents.items() if file not in origin.files}
-    sources = [text for file, text in others.items() if file.name == Path(path).name]
-    file = origin.path.parent / path
-    if not sources and file.is_file():  # it is imported only once the model runs
-        sources.append(file.read_bytes())
-    return old_hash in map(_hash, sources)
+def _has_same_modules(plugin: PluginRecord, origin: Origin) -> bool:
+    """Return whether a plugin has imported no other modules than a run's, and would find those."""
+    if plugin.modules is None or origin.path is None:
+        return True
+    imported = _other_modules(origin, origin.contents)
+    # By file name, since a library of the user's need not move with the project.
+    stored, now = (
+        {(Path(path).name, hash) for path, hash in modules}
+        for modules in (plugin.modules, imported.items())
+    )
+    for path, old_hash in plugin.modules:
+        file = origin.path.parent / path
+        if file.is_file():  # it may be imported only once the model runs
+            is_same = imported.get(path, _hash(file.read_bytes())) == old_hash
+        else:
+            is_same = (file.name, old_hash) in now
+        if not is_same:
+            return False
+    return now <= stored
 
 
 def registry_for(folder: Path, plugins: Sequence[PluginRecord], registry: Registry) -> Registry:
