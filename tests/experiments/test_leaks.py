@@ -224,8 +224,8 @@ def test_weights_that_were_trained_on_the_validation_text_get_a_caveat(tiny, cli
         (row,) = cli("compare", *Path(results["folder"], "runs").iterdir(), json=True).json[
             "comparisons"
         ]
-        found = [c.partition(" starts ")[2] for c in results["comparisons"][0]["caveats"]]
-        assert found == [c.partition(" starts ")[2] for c in row["caveats"]]
+        found = [c.partition(" uses ")[2] for c in results["comparisons"][0]["caveats"]]
+        assert found == [c.partition(" uses ")[2] for c in row["caveats"]]
         return "".join(found)
 
     for data, start in [("all.txt", "saw-all"), ("more.txt", "saw-all"), ("all.txt", "grandchild")]:
@@ -234,3 +234,24 @@ def test_weights_that_were_trained_on_the_validation_text_get_a_caveat(tiny, cli
     Path("all.txt").unlink()
     Path("other.txt").write_text(prose(900, 3), encoding="utf-8")
     assert "may have seen the validation text" in caveats("other.txt", "saw-all")
+
+
+TEACHER = """
+import gptlab
+class Holds(gptlab.Modifier):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.teacher = gptlab.load("teacher").module.requires_grad_(False)
+@gptlab.hookimpl
+def gptlab_variants():
+    return [gptlab.Variant("loss", "holds", Holds)]
+"""
+
+
+def test_a_teacher_that_was_trained_on_the_validation_text_gets_a_caveat(tiny, cli, unscreened):
+    Path("holds.py").write_text(TEACHER, encoding="utf-8")
+    gptlab.train(**tiny, split="100/0/0", out="teacher")
+    gptlab.train(**tiny, out="runs/plain")
+    gptlab.train(**tiny, loss="holds", plugins=["holds.py"], out="runs/student")
+    (row,) = cli("compare", "runs", json=True).json["comparisons"]
+    assert "holds uses weights that were trained on 100%" in " ".join(row["caveats"])

@@ -1,4 +1,4 @@
-"""Whether the model of --init-from was trained on the text that its fine-tune is validated on."""
+"""Whether the weights that a run takes from other runs were trained on its validation text."""
 
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from gptlab.data.findings import fraction_copied
 from gptlab.data.notices import MUCH_OVERLAP
 from gptlab.data.text import SEPARATOR, Text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
+from gptlab.plugins.reads import files_read_by
+from gptlab.storage.folder import RunFolder
 from gptlab.storage.sources import RunSource, open_source
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import cache_dir, fingerprint, read_dataclass, write_errors, write_record
@@ -27,23 +29,25 @@ class _CachedOverlap:
 
 
 def init_overlap(config: Config, corpus: Corpus) -> float | None:
-    """Return the fraction of the validation split that the --init-from model was trained on.
+    """Return the fraction of the validation split that weights from other runs were trained on.
 
-    The runs that this model itself started from count too. Return None if it cannot be known.
+    Those are the model of --init-from and any that a plugin loads, with the runs that they started
+    from. Return None if there are none, or if it cannot be known.
     """
-    if not (config.training.init_from and corpus.val.tokens):
-        return None
-    name: str | None = config.training.init_from
-    seen, largest = set[str](), 0.0
-    with suppress(GptlabError):  # a run or its text is gone
-        while name and name not in seen:
-            seen.add(name)
+    read = (file for v in config.variants for file in files_read_by(config.registry.origin(v)))
+    teachers = [str(file.parent) for file in read if file == RunFolder(file.parent).vocabulary]
+    names = [*filter(None, [config.training.init_from]), *dict.fromkeys(teachers)]
+    overlaps = []
+    for name in names if corpus.val.tokens else ():  # the list grows as earlier runs are found
+        with suppress(GptlabError):  # a run or its text is gone
             source = open_source(name, config.registry)
-            if not isinstance(source, RunSource):
-                break
-            largest = max(largest, _overlap_with(source, config, corpus))
-            name = source.config.training.init_from
-    return largest if not name or largest >= MUCH_OVERLAP else None
+            if isinstance(source, RunSource):
+                if (earlier := source.config.training.init_from) and earlier not in names:
+                    names.append(earlier)
+                overlaps.append(_overlap_with(source, config, corpus))
+    largest = max(overlaps, default=0)
+    is_known = bool(names) and len(overlaps) == len(names)
+    return largest if is_known or largest >= MUCH_OVERLAP else None
 
 
 def _overlap_with(source: RunSource, config: Config, corpus: Corpus) -> float:

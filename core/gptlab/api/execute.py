@@ -19,7 +19,7 @@ from gptlab.listeners.terminal import Terminal
 from gptlab.listeners.wandb import WandbListener, choose_mode
 from gptlab.model.generate import Sampling, stream_text
 from gptlab.model.gpt import GPT
-from gptlab.plugins.records import changed_plugins, source_files, with_current_plugins
+from gptlab.plugins.records import changed_plugins, merge_records, plugins_needed, source_files
 from gptlab.storage.checkpoint import load_checkpoint
 from gptlab.storage.checkpointer import FolderCheckpointer
 from gptlab.storage.folder import RunFolder, RunRecord
@@ -134,21 +134,24 @@ def _complete_record(
     """
     if not (isinstance(event, Ended) and event.summary["status"] in ("finished", "diverged")):
         return
-    record = dataclasses.replace(record, plugins=with_current_plugins(record.plugins, config))
+    with_files = [plugin for plugin in plugins_needed(config) if plugin.source]
+    record = dataclasses.replace(record, plugins=merge_records(record.plugins, with_files))
     if any(plugin.modules for plugin in record.plugins):
         folder.write_plugin_source(source_files(config))
-    leaks = find_leaks(config)
-    if not leaks:
-        leaks = find_state_leaks(config, model) or leaks
+    report = find_leaks(config)
+    leaks = (report and report.variants) or find_state_leaks(config, model)
     if leaks:
         note(
             f"{', '.join(leaks)} lets a token see what it must predict, so this run's loss "
             "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
         )
+    may_leak = bool(report and not (leaks or report.is_certain))
+    if may_leak:
+        note("The checks cannot tell whether this run leaks. `run-exp check` says why.")
     # A pass says nothing about other code that trained the run before it was resumed.
-    with_files = [plugin for plugin in record.plugins if plugin.source]
-    if leaks or not changed_plugins(with_files, config.registry):
-        record = dataclasses.replace(record, leaks=leaks)
+    stored = (plugin for plugin in record.plugins if plugin.source)
+    if leaks or (report and not changed_plugins(stored, config.registry)):
+        record = dataclasses.replace(record, leaks=leaks, may_leak=may_leak)
     write_record(folder.config, record)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -214,11 +215,22 @@ def config_warnings(config: Config, meta_model: GPT | None = None) -> list[str]:
     return found
 
 
-def find_leaks(config: Config) -> list[str] | None:
-    """Return the variants that let a token see its target, or None if the checks could not run."""
+class LeakReport(NamedTuple):
+    """What the checks for leaks found in a model."""
+
+    variants: list[str]
+    """Those that let a token see its target."""
+    is_certain: bool
+    """False if a check could not tell."""
+
+
+def find_leaks(config: Config) -> LeakReport | None:
+    """Check the config's model for leaks. Return None if none was found but a check crashed."""
     found = screen(config, LEAKS)
     leaks = [*dict.fromkeys(finding.variant for finding in found if is_leak(finding))]
-    return None if not leaks and any(finding.raised for finding in found) else leaks
+    if not leaks and any(finding.raised for finding in found):
+        return None
+    return LeakReport(leaks, is_certain=all(map(is_leak, found)))
 
 
 def find_state_leaks(config: Config, model: GPT) -> list[str]:

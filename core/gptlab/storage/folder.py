@@ -53,12 +53,14 @@ class RunRecord(Labels):
     """Fingerprints of what the run depends on besides its settings. Empty if unknown."""
     leaks: list[str] | None = None
     """The variants that see what they must predict. None if that is unknown."""
+    may_leak: bool = False
+    """Whether a check for leaks found none, but could not have seen one."""
     was_screened: bool
     """Whether it was checked for leaks before training, as a study's runs are."""
     overlap: float | None = None
     """The fraction of the validation split that is a copy of training text, if that is known."""
     init_overlap: float | None = None
-    """The fraction of it that the model of --init-from was trained on, if that is known."""
+    """The fraction of it that --init-from's model or a teacher was trained on, if known."""
     precision_asked: str
     """The value of --precision before `auto` or `fastest` was resolved for a device."""
 

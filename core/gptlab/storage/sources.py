@@ -87,10 +87,14 @@ class RunSource:
         """Read the chosen weights."""
         return read_weights(*self.weight_files())
 
-    def code_changes(self) -> list[str]:
-        """Return a sentence for each plugin, or file that one reads, that is not as it was."""
+    def code_changes(self, only_variants: bool = False) -> list[str]:
+        """Return a sentence for each plugin, or file that one reads, that is not as it was.
+
+        With `only_variants`, a file that was imported just for its side effects is left out.
+        """
         sentences = []
-        for plugin in changed_plugins(self.record.plugins, self.config.registry):
+        plugins = (each for each in self.record.plugins if each.variants or not only_variants)
+        for plugin in changed_plugins(plugins, self.config.registry):
             is_loaded = plugin.name in (file.name for file in self.config.registry.files)
             problem = "is not the code that began this run"
             if not (plugin.variants or is_loaded):

@@ -111,6 +111,7 @@ def _check_for_leaks(arm: ArmResults, registry: Registry) -> ArmResults:
             run_leaks = _find_leaks(run, registry)
             leaks += run_leaks or ()
             is_unchecked |= run_leaks is None and not run.record.was_screened
+        is_unchecked |= run.record.may_leak and not run.record.was_screened
     if is_unchecked:
         arm = arm.with_caveats([f"{arm.name} could not be checked for leaks (run-exp check)"])
     return dataclasses.replace(arm, unrecorded_leaks=tuple(leaks))
@@ -122,7 +123,9 @@ def _find_leaks(run: Run, registry: Registry) -> list[str] | None:
         with suppress(GptlabError):
             config = RunSource(str(run.folder), registry).config
             if not changed_plugins(run.record.plugins, config.registry):
-                return find_leaks(config)
+                report = find_leaks(config)
+                if report and (report.variants or report.is_certain):
+                    return report.variants
     return None
 
 

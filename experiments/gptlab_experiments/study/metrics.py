@@ -67,7 +67,7 @@ class ScoredText:
     overlap: float | None = None
     """The fraction of it that is a copy of training text, if that is known."""
     init_overlap: float | None = None
-    """The fraction of it that the model of --init-from was trained on, if that is known."""
+    """The fraction of it that --init-from's model or a teacher was trained on, if known."""
 
 
 class Scorer:

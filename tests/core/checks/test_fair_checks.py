@@ -51,6 +51,15 @@ def test_a_study_says_that_it_could_not_check(tiny):
     assert "noisy could not be checked for leaks (run-exp check)" in row["caveats"]
 
 
+def test_a_single_run_says_so_too(tiny, cli):
+    gptlab.train(**tiny, out="runs/plain")
+    gptlab.train(
+        **tiny, ffn="noisy", plugins=[Variant("ffn", "noisy", NoisyPeek)], out="runs/noisy"
+    )
+    (row,) = cli("compare", "runs", json=True).json["comparisons"]
+    assert "noisy could not be checked for leaks (run-exp check)" in row["caveats"]
+
+
 @pytest.mark.parametrize("build", [NotANumber, Crashes])
 def test_a_model_with_no_outputs_passes_nothing(build):
     checks = "future", "other-rows", "target", "state", "cache", "randomness", "effect"

@@ -15,22 +15,24 @@ _SHORT_RUN_TOKENS = 1_000_000
 """A run with fewer tokens gains more from a good position encoding than a long run does."""
 
 
-def _comparable_settings(run: Run) -> dict[str, Any]:
+def _comparable_settings(run: Run, with_modules: bool) -> dict[str, Any]:
     """Return the run's settings and plugins' hashes, with the text's hash in place of its path."""
     record, settings = run.record, run.settings
     del settings["data"]
     if settings["keep"] == "best":  # the validations then choose the weights
         settings["steps between validations"] = settings["eval_every"]
-    return settings | _plugin_code(run) | {"data": record.data.fingerprint}
+    settings["kept weights"] = record.inputs.get("kept weights")
+    return settings | _plugin_code(run, with_modules) | {"data": record.data.fingerprint}
 
 
-def _plugin_code(run: Run) -> dict[str, str | None]:
+def _plugin_code(run: Run, with_modules: bool) -> dict[str, str | None]:
     """Return a hash of the code of each of the run's plugins, under `plugin NAME`."""
     code: dict[str, str | None] = {}
     for plugin in (each for each in run.record.plugins if each.name != "gptlab"):
         key = f"plugin {plugin.label}"
         # Two files can have one name, and a resumed run can have had two versions of one.
-        code[key] = fingerprint(code[key], plugin.code) if key in code else plugin.code
+        own = plugin.code if with_modules else plugin.source or plugin.definition
+        code[key] = fingerprint(code[key], own) if key in code else own
     return code
 
 
@@ -42,8 +44,9 @@ def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
         for name in control.record.inputs
         if name in arm.record.inputs and name not in ("core", "text")
     ]
+    with_modules = all(p.modules is not None for run in (control, arm) for p in run.record.plugins)
     control_values, arm_values = (
-        _comparable_settings(run) | {name: run.record.inputs[name] for name in names}
+        _comparable_settings(run, with_modules) | {name: run.record.inputs[name] for name in names}
         for run in (control, arm)
     )
     return diff(control_values, arm_values)
@@ -71,7 +74,9 @@ def why_incomparable(control: ArmResults, arm: ArmResults) -> str | None:
         if len({run.record.data.fingerprint for run in side.runs.values()}) > 1:
             return f"the text changed between the runs of {side.name}"
         plugins = (plugin for run in side.all_runs for plugin in run.record.plugins)
-        modules = {(plugin.source, *module) for plugin in plugins for module in plugin.modules}
+        modules = {
+            (plugin.source, *module) for plugin in plugins for module in plugin.modules or ()
+        }
         if len(modules) > len({(source, path) for source, path, _ in modules}):
             return f"a module that it loads changed between the runs of {side.name}"
     if control.scorer.text(control.first_run).identity != arm.scorer.text(arm.first_run).identity:
@@ -157,21 +162,22 @@ def _text_caveats(*arms: ArmResults) -> Iterator[str]:
 
 
 def _starting_weights_caveats(*arms: ArmResults) -> Iterator[str]:
-    """Yield a caveat for each arm whose --init-from model has or may have seen the scored text."""
+    """Yield a caveat for each arm whose weights from other runs may have seen the scored text."""
     starts = {
         arm.first_run.record.inputs.get("weights", arm.first_run.settings["init_from"])
         for arm in arms
     }
-    for arm in (each for each in arms if each.first_run.settings["init_from"]):
+    for arm in arms:
         overlaps = [arm.scorer.text(run).init_overlap for run in arm.runs.values()]
         overlap = max(each or 0 for each in overlaps)
         if overlap >= MUCH_OVERLAP:
             yield (
-                f"{arm.name} starts from weights that were trained on {overlap:.0%} of the "
+                f"{arm.name} uses weights that were trained on {overlap:.0%} of the "
                 "validation text, which rewards memorising"
             )
-        elif None in overlaps and len(starts) > 1:  # a common start favours neither arm
-            yield f"{arm.name} starts from weights that may have seen the validation text"
+        # A start that both arms have favours neither.
+        elif None in overlaps and len(starts) > 1 and arm.first_run.settings["init_from"]:
+            yield f"{arm.name} uses weights that may have seen the validation text"
 
 
 def _platform_caveats(*arms: ArmResults) -> Iterator[str]:
