@@ -1,5 +1,6 @@
 """Each plugin runs its own helpers, and each trial only its own arm's plugins."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import gptlab
 from gptlab.plugins import import_file, load_registry
 from gptlab.support.source_code import has_side_effects
 from gptlab_experiments import run_study
+from gptlab_experiments.study.run_cache import OtherStudies
 from helpers import process
 
 IDEA = """
@@ -146,7 +148,7 @@ def test_a_patch_reaches_only_its_own_arm(tiny, cli, trained):
     cli("resume", "runs/s").refused("--plugin with the path of patch.py")
     assert "patch.py ran its own statements" in cli("eval", "patched").ok().err
     (row,) = process("eval", "runs/s", plugin="patch.py", json=True).ok().json["comparisons"]
-    assert (row["delta"], "With patch.py imported" in row["sentence"]) == (None, True)
+    assert (row["delta"], "with patch.py imported" in row["sentence"]) == (None, True)
 
 
 LISTENS = """
@@ -188,3 +190,68 @@ def test_a_file_of_settings_reuses_the_runs_that_have_them(tiny, cli, trained):
     trained.clear()
     cli("study", "baseline", "best.py", **tiny, seeds=1).ok()
     assert not trained
+
+
+HOOKS = """
+import gptlab, torch
+def scale(module, args, output):
+    return 90 * output if isinstance(module, gptlab.FeedForward) else None
+handle = torch.nn.modules.module.register_module_forward_hook(scale)
+experiment = gptlab.Experiment("hooked", norm="rmsnorm")
+"""
+
+
+@pytest.mark.long
+def test_a_patch_that_looks_like_an_assignment_reaches_its_arm(tiny, cli):
+    write("hooks.py", HOOKS)
+    alone = process("hooks.py", **tiny, json=True).ok().json["val_loss"]
+    study = process("study", "baseline", "hooks.py", **tiny, seeds=1, json=True, out="s").ok()
+    assert study.json["tables"][0]["arms"][1]["val_loss"] == alone
+    cli("resume", "s").refused("hooks.py")
+
+
+@pytest.mark.long
+def test_a_module_that_appears_and_a_file_that_it_reads_count(tiny):
+    load = "sys.path.insert(0, f'{HERE}/../lib')\ntry:\n    from local import SCALE\n"
+    load += "except ImportError:\n    SCALE = 1"
+    write("mine/idea.py", IDEA.format(name="mine", load=load, scale="SCALE"))
+
+    def study():
+        process("study", "baseline", "mine/idea.py", **tiny, seeds=1, out="s").ok()
+        return len(list(Path("s/runs").glob("mine-*")))
+
+    assert study() == 1
+    write("lib/local.py", "SCALE = int(open(__file__ + '.txt').read())")
+    write("lib/local.py.txt", "5")
+    assert study() == 2
+    write("lib/local.py.txt", "9")
+    assert study() == 3
+
+
+def test_an_import_inside_a_method_finds_its_own_helper(tiny, unscreened):
+    def loss(name, scale):
+        write(f"{name}/lib/late.py", f"SCALE = {scale}")
+        source = IDEA.format(name=name, load=ON_THE_PATH, scale="__import__('late').SCALE")
+        run = gptlab.train(**tiny, ffn=name, plugins=[write(f"{name}/idea.py", source)])
+        return run.summary["val_loss"]
+
+    first, second = loss("v1", 1), loss("v2", 90)
+    assert loss("v1", 1) == first != second
+
+
+def test_a_released_study_with_a_file_of_side_effects_is_not_trained_again(
+    second_release, cli, trained
+):
+    write("watch.py", LISTENS.format(log="log") + "print(end='')")
+    outcome = cli("resume", "study", "--plugin=silu.py", "--plugin=watch.py").ok()
+    assert (trained, "watch.py imported in every arm" in outcome.err) == ([], True)
+
+
+def test_a_released_study_whose_arm_had_side_effects_lends_no_runs(second_release):
+    Path("runs").mkdir()
+    Path("study").rename("runs/study")
+    assert OtherStudies(Path("runs/new"))._studies
+    plan = json.loads(Path("runs/study/plan.json").read_bytes())
+    plan["arms"][1]["file"] = str(write("patch.py", PATCHES))
+    write("runs/study/plan.json", json.dumps(plan))
+    assert not OtherStudies(Path("runs/new"))._studies

@@ -29,3 +29,4 @@ from gptlab.support.files import (
     write_errors,
     write_record,
 )
+from gptlab.support.source_code import has_side_effects, holds_only_settings

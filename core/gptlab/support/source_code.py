@@ -1,6 +1,7 @@
 """Reading Python source: what it computes, and whether importing it has side effects."""
 
 import ast
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -67,3 +68,15 @@ def _is_side_effect(node: ast.AST) -> bool:
         ):
             return True
     return any(map(_is_side_effect, ast.iter_child_nodes(node)))
+
+
+def holds_only_settings(source: bytes) -> bool:
+    """Return whether this source defines no code, and imports only gptlab and Python's library."""
+    allowed = {"gptlab", "gptlab_experiments", *sys.stdlib_module_names}
+    for node in ast.walk(ast.parse(source)):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+        is_code = isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda)
+        if is_code or any(name.partition(".")[0] not in allowed for name in names):
+            return False
+    return True

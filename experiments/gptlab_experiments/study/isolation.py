@@ -8,7 +8,9 @@ from pathlib import Path
 from gptlab.config import Registry
 from gptlab.plugins import PLUGIN_INPUT, file_fingerprints, load_registry, side_effects
 from gptlab.storage import open_source
+from gptlab.support import fingerprint, holds_only_settings
 from gptlab_experiments.study.launch.exclusive import must_train_here
+from gptlab_experiments.study.migrations import arm_files
 from gptlab_experiments.study.plan import ArmDefinition
 from gptlab_experiments.study.trials import Trial, TrialGroups
 
@@ -18,7 +20,7 @@ def isolate_arms(groups: TrialGroups, arms: Sequence[ArmDefinition]) -> TrialGro
     registry = groups[0][0].config.registry
     if not registry.files:
         return groups
-    files_of = {arm.name: _loaded(arm.plugins, registry) for arm in arms}
+    files_of = {arm.name: _loaded(arm_files(arm, arms[0]), registry) for arm in arms}
     shared = _shared_files(registry, set().union(*files_of.values()))
     registry_with = functools.cache(load_registry)
 
@@ -31,10 +33,13 @@ def isolate_arms(groups: TrialGroups, arms: Sequence[ArmDefinition]) -> TrialGro
         wanted = _providers(trial) | own | shared
         files = tuple(file for file in registry.files if file in wanted)
         # Loading a file also loads those that its experiment lists.
-        acting = side_effects(trial.config, registry_with(files))
-        acting += [registry.file_origins[f] for f in files if f in own - _providers(trial)]
+        acting = file_fingerprints(side_effects(trial.config, registry_with(files)))
         inputs = {k: v for k, v in trial.inputs.items() if not k.startswith(PLUGIN_INPUT)}
-        return dataclasses.replace(trial, plugins=files, inputs=inputs | file_fingerprints(acting))
+        # A listener that every arm has is taken to be watching only.
+        for file in (own | (shared - registry.listener_files)) - _providers(trial):
+            sources = registry.file_origins[file].contents.values()
+            inputs[PLUGIN_INPUT + file.name] = fingerprint([source.hex() for source in sources])
+        return dataclasses.replace(trial, plugins=files, inputs=inputs | acting)
 
     return [[isolate(trial) for trial in group] for group in groups]
 
@@ -47,8 +52,13 @@ def _loaded(stored: Sequence[str], registry: Registry) -> set[Path]:
 
 
 def _acts(file: Path, registry: Registry) -> bool:
-    """Return whether a file does anything to a run that uses none of its variants."""
-    return registry.file_origins[file].has_side_effects or file in registry.listener_files
+    """Return whether a file may do anything to a run that uses none of its variants or readers."""
+    origin = registry.file_origins[file]
+    if origin.has_side_effects or file in registry.listener_files:
+        return True
+    offers = [*map(registry.origin, registry), *(each for _, each in registry.formats.values())]
+    # Code that nothing offers is there for some effect, as in `handle = register(hook)`.
+    return origin not in offers and not holds_only_settings(origin.contents[file])
 
 
 def _shared_files(registry: Registry, arms_files: set[Path]) -> set[Path]:

@@ -5,7 +5,7 @@ the same for each run's files, and says which the two releases are.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from typing import Any
 from gptlab import GptlabError, Run
 from gptlab.api import weights_fingerprint
 from gptlab.config import Registry
-from gptlab.plugins import code_fingerprints, library_versions
+from gptlab.plugins import PLUGIN_INPUT, code_fingerprints, library_versions
 from gptlab.storage import RELEASED_NUMERICS, RunSource, is_from_first_release, migrate_plugin
-from gptlab.support import fingerprint, note, read_record
-from gptlab_experiments.study.arms import format_label
-from gptlab_experiments.study.plan import PLAN
+from gptlab.support import fingerprint, has_side_effects, note, read_record
+from gptlab_experiments.study.arms import format_label, redact_name
+from gptlab_experiments.study.plan import PLAN, ArmDefinition
+from gptlab_experiments.study.trials import Trial
 
 # The two releases stored caveats only with each comparison. These are the ones that they derived
 # from the runs, in their own words. They are derived again, so an arm must not keep them too.
@@ -167,3 +168,41 @@ def _inputs_now(run: Run, noted: dict[str, str], registry: Registry) -> dict[str
     if config.training.init_from:
         inputs["weights"] = weights_fingerprint(config.training.init_from, config.registry)
     return {name: value or "unknown" for name, value in inputs.items()}
+
+
+def arm_files(arm: ArmDefinition, control: ArmDefinition) -> Sequence[str]:
+    """Return an arm's plugin files. The two releases stored only its experiment's file."""
+    file = control.file if arm.changes else arm.file
+    return arm.plugins or ([file] if file else [])
+
+
+def may_have_patched_other_arms(plan: dict[str, Any]) -> bool:
+    """Return whether a released study has an arm with side effects, which reached all its runs."""
+    files = [Path(arm["file"]) for arm in plan["arms"] if arm.get("file") and "plugins" not in arm]
+    return any(file.is_file() and has_side_effects(file.read_bytes()) for file in files)
+
+
+def assume_plugin_files(
+    trials: Iterable[Trial], runs: Sequence[Run], assumed: dict[str, dict[str, str]]
+) -> None:
+    """Add to `assumed` the files with side effects that the two releases' runs did not record.
+
+    They are taken to be as they are when a later release first opens the study.
+    """
+    files_by_arm = {
+        name: {key: value for key, value in trial.inputs.items() if key.startswith(PLUGIN_INPUT)}
+        for trial in trials
+        for name in (trial.arm.label, redact_name(trial.arm.label))
+    }
+    names = set()
+    for run in (each for each in runs if each.record.plugins[0].modules is None):
+        inputs = assumed.get(run.folder.name, run.record.inputs)
+        files = files_by_arm.get(str(run.record.arm).partition(" lr=")[0])
+        if files and inputs and not any(key.startswith(PLUGIN_INPUT) for key in inputs):
+            assumed[run.folder.name] = inputs | files
+            names |= {key.removeprefix(PLUGIN_INPUT) for key in files}
+    if names:
+        note(
+            f"An earlier release trained this study's runs with {', '.join(sorted(names))} "
+            "imported in every arm. Pass --fresh if that changes a run, or has been edited since."
+        )

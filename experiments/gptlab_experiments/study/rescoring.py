@@ -7,7 +7,7 @@ from typing import Any
 
 from gptlab import GptlabError, Run
 from gptlab.config import Registry
-from gptlab.plugins import side_effects
+from gptlab.plugins import changed_plugins, side_effects
 from gptlab.storage import RunSource
 from gptlab.support import note, short_list
 from gptlab_experiments.study.arms import ArmResults, Group
@@ -116,7 +116,7 @@ def _rescore_arm(arm: ArmResults, scorer: _EvalScorer, registry: Registry) -> Ar
     try:
         for run in arm.all_runs:
             source = RunSource(str(run.folder), registry)
-            if changes := source.code_changes():
+            if changes := source.code_changes(only_variants=True):
                 raise GptlabError(changes[0])
             if run is arm.first_run and not run.has_diverged:
                 _require_unaffected(run, source)
@@ -127,9 +127,11 @@ def _rescore_arm(arm: ArmResults, scorer: _EvalScorer, registry: Registry) -> Ar
 
 
 def _require_unaffected(run: Run, source: RunSource) -> None:
-    """Raise if another arm's plugin, which this process has imported, changes the run's loss."""
+    """Raise if the run's loss changes because other files' side effects apply here than in it."""
     registry, own = source.config.registry, {plugin.source for plugin in run.record.plugins}
-    others = [each.name for each in side_effects(source.config, registry) if each.source not in own]
+    loaded = [each.name for each in side_effects(source.config, registry) if each.source not in own]
+    missing = [plugin.name for plugin in changed_plugins(run.record.plugins, registry)]
+    others = [*(f"with {name} imported" for name in loaded), *(f"without {n}" for n in missing)]
     if not others or run.outcome.val_loss is None:
         return
     precision = run.settings["precision"] if run.record.device_type == "cpu" else "fp32"
@@ -137,12 +139,12 @@ def _require_unaffected(run: Run, source: RunSource) -> None:
         model = Run(run.folder, _registry=registry).load(device="cpu", precision=precision)
         loss = model.evaluate()["loss"]
     except GptlabError as error:
-        note(f"Warning: It is not known whether {others[0]} affects the other arms. {error}")
+        note(f"Warning: {run.folder} may score differently {others[0]}. {error}")
         return
     if abs(loss - run.outcome.val_loss) > _ROUNDING_NATS:
         raise GptlabError(
-            f"With {short_list(others)} imported, its validation loss is {loss:.3f}, not "
-            f"{run.outcome.val_loss:.3f}. Score its runs one by one, with only their own plugins."
+            f"Its validation loss is {loss:.3f} {short_list(others)}, and was "
+            f"{run.outcome.val_loss:.3f}. Score its runs one by one, each with its own plugins."
         )
 
 

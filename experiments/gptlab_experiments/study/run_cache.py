@@ -5,13 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab import GptlabError, Run
 from gptlab.plugins import changed_plugins
 from gptlab.storage import RunFolder, RunRecord
-from gptlab.support import note_once, read_dataclass, write_errors, write_record
+from gptlab.support import note_once, read_errors, read_record, write_errors, write_record
+from gptlab_experiments.study.migrations import may_have_patched_other_arms
 from gptlab_experiments.study.plan import JOB, PLAN
 from gptlab_experiments.study.trials import Trial
 
@@ -73,13 +73,6 @@ class RunIndex:
         return self._runs.get(path)
 
 
-@dataclass(frozen=True)
-class _Salt:
-    """The one key of another study's plan.json that matters here."""
-
-    salt: str = ""
-
-
 class OtherStudies:
     """The other studies under the same runs/ folder, whose finished runs can be copied."""
 
@@ -92,8 +85,10 @@ class OtherStudies:
         ]
         salts: dict[Path, str] = {}
         for plan in plans:
-            with suppress(GptlabError):  # a damaged study is no concern of this one
-                salts[plan.parent] = read_dataclass(_Salt, plan).salt
+            with suppress(GptlabError), read_errors(plan):  # a damaged study is no concern here
+                stored = read_record(plan)
+                if not may_have_patched_other_arms(stored):
+                    salts[plan.parent] = str(stored.get("salt", ""))
         salts.pop(this_study, None)
         # Salted studies come first: whoever passed --fresh had reason to doubt the others.
         ordered = sorted(salts, key=lambda path: (not salts[path], path))

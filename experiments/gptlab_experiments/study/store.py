@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 
 from gptlab import GptlabError, Run
 from gptlab.config import Labels
-from gptlab.plugins import PluginRecord, library_versions, plugins_needed
+from gptlab.plugins import PLUGIN_INPUT, PluginRecord, library_versions, plugins_needed
 from gptlab.storage import RunFolder
 from gptlab.support import (
     Interrupted,
@@ -121,6 +121,10 @@ class StudyStore:
         """Lock the folder, and write plan.json both first and last, so the study can be resumed."""
         state, trials = self.state, list(itertools.chain(*groups))
         state.plugins = [*dict.fromkeys(p for t in trials for p in plugins_needed(t.config))]
+        # Without these files a resumed study would train other arms.
+        keys = {key for trial in trials for key in trial.inputs if key.startswith(PLUGIN_INPUT)}
+        names = {key.removeprefix(PLUGIN_INPUT) for key in keys} - {p.name for p in state.plugins}
+        state.plugins += [PluginRecord("file", name, None, None, ()) for name in sorted(names)]
         state.protocols = {
             k: v for trial in trials for k, v in protocol_fingerprints(trial).items()
         }

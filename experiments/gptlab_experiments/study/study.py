@@ -22,7 +22,7 @@ from gptlab_experiments.study.launch.resources import (
     prefer_cpu_on_a_mac,
 )
 from gptlab_experiments.study.launch.scheduler import Launcher, Scheduler
-from gptlab_experiments.study.migrations import assume_missing_inputs
+from gptlab_experiments.study.migrations import assume_missing_inputs, assume_plugin_files
 from gptlab_experiments.study.plan import REPORT, Plan, Seeding
 from gptlab_experiments.study.prepare import match_budgets, screen_arms
 from gptlab_experiments.study.report.page import write_report
@@ -59,6 +59,7 @@ def run_plan(
     choose_mode(control.output.wandb)
     trials = screen_arms(trials, ignore_cache=plan.settings.fresh)
     trials = isolate_arms(trials, plan.arms)
+    assume_plugin_files(itertools.chain(*trials), store.runs(), store.state.assumed_inputs)
     launcher, trials = _prepare_launch(plan, trials, seeding, store, deadline)
     with store.locked(plan, trials):
         groups, searches = _run(plan, trials, seeding, launcher, store, deadline)
