@@ -144,6 +144,8 @@ class Registry:
         self.file_origins: dict[Path, Origin] = {}
         """The plugin files that the user named."""
         self.listener_files: set[Path] = set()
+        self.variant_files: set[Path | None] = set()
+        """Those that offer a variant, even one that has since been replaced."""
         self.failures: list[str] = []
         """Installed plugins that could not be imported, each with its error."""
         self.overridable: dict[Variant, Origin] = {}
@@ -161,6 +163,7 @@ class Registry:
 
         An `overridable` variant is dropped instead, if it conflicts with one that is not.
         """
+        self.variant_files.add(origin.path)
         if overridable:
             self.overridable[variant] = origin
         for other, other_origin in list(self._entries.values()):

@@ -56,16 +56,16 @@ def _acts(file: Path, registry: Registry) -> bool:
     origin = registry.file_origins[file]
     if origin.has_side_effects or file in registry.listener_files:
         return True
-    offers = [*map(registry.origin, registry), *(each for _, each in registry.formats.values())]
+    offers = registry.variant_files | {each.path for _, each in registry.formats.values()}
     # Code that nothing offers is there for some effect, as in `handle = register(hook)`.
-    return origin not in offers and not holds_only_settings(origin.contents[file])
+    return file not in offers and not holds_only_settings(origin.contents[file])
 
 
 def _shared_files(registry: Registry, arms_files: set[Path]) -> set[Path]:
     """Return the files that every trial imports: a listener's, say, or a protocol's."""
     # The side effects of a file with variants belong to the arms that select one of them.
-    origins = map(registry.origin, registry)
-    for_some = arms_files | {origin.path for origin in origins if origin.has_side_effects}
+    origins = (each for each in registry.file_origins.values() if each.has_side_effects)
+    for_some = arms_files | ({origin.path for origin in origins} & registry.variant_files)
     return {file for file in registry.files if _acts(file, registry) and file not in for_some}
 
 
