@@ -7,7 +7,10 @@ from pathlib import Path
 
 from gptlab.support.files import fingerprint
 
-_MESSAGE_CALLS = {"GptlabError", "Interrupted", "ValueError", "note", "Noted"}
+_MESSAGE_CALLS = {
+    *("GptlabError", "Interrupted", "ValueError", "NotImplementedError", "_NotTileableError"),
+    *("note", "Noted"),
+}
 """The arguments of these calls are only shown to the user. Any other string counts as code."""
 
 
