@@ -15,6 +15,7 @@ from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, SIZE, SLOTS
 from gptlab.events import Listener
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, unknown_name_error
+from gptlab.support.files import fingerprint
 
 
 class ModifierBase:
@@ -85,6 +86,11 @@ class Origin:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
+
+    @property
+    def contents_fingerprint(self) -> str:
+        """A hash of `contents`, which unlike `source` covers modules loaded in any way."""
+        return fingerprint([source.hex() for source in self.contents.values()])
 
     @property
     def is_builtin(self) -> bool:

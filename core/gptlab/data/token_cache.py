@@ -313,7 +313,7 @@ def _reader_fingerprint(origin: Origin) -> str | None:
     # A plugin's `source` covers its messages too, which gptlab's own may reword in any release.
     if origin.name == "gptlab":
         return source_fingerprint(origin.files)
-    return origin.source and fingerprint([source.hex() for source in origin.contents.values()])
+    return origin.source and origin.contents_fingerprint
 
 
 def _checksum(folder: Path, record: dict[str, Any]) -> str:

@@ -153,7 +153,7 @@ class ParameterSlice(NamedTuple):
     def as_weight(self, vocab_size: int) -> Weight:
         """Describe this slice for an `Init`, with its role in one word."""
         kind: WeightRole
-        if self.name != "weight" or not isinstance(self.module, (*LINEAR_LAYERS, nn.Embedding)):
+        if self.name != "weight" or not self.is_standard:
             kind = "other"
         elif self.role.writes_residual:
             kind = "residual"

@@ -8,7 +8,7 @@ from pathlib import Path
 from gptlab.config import Registry
 from gptlab.plugins import PLUGIN_INPUT, file_fingerprints, load_registry, side_effects
 from gptlab.storage import open_source
-from gptlab.support import fingerprint, holds_only_settings
+from gptlab.support import holds_only_settings
 from gptlab_experiments.study.launch.exclusive import must_train_here
 from gptlab_experiments.study.migrations import arm_files
 from gptlab_experiments.study.plan import ArmDefinition
@@ -37,8 +37,7 @@ def isolate_arms(groups: TrialGroups, arms: Sequence[ArmDefinition]) -> TrialGro
         inputs = {k: v for k, v in trial.inputs.items() if not k.startswith(PLUGIN_INPUT)}
         # A listener that every arm has is taken to be watching only.
         for file in (own | (shared - registry.listener_files)) - _providers(trial):
-            sources = registry.file_origins[file].contents.values()
-            inputs[PLUGIN_INPUT + file.name] = fingerprint([source.hex() for source in sources])
+            inputs[PLUGIN_INPUT + file.name] = registry.file_origins[file].contents_fingerprint
         return dataclasses.replace(trial, plugins=files, inputs=inputs | acting)
 
     return [[isolate(trial) for trial in group] for group in groups]
