@@ -22,7 +22,7 @@ from gptlab.training.step import Trainer
 _MIN_TOLERANCE = {"logits": 0.01, "gradients": 0.01, "updates": 0.05}
 """Relative errors. TF32 rounds by 0.001, and Muon updates in bf16 wherever a card has it."""
 _GROSS_TOLERANCE = {"logits": 0.2, "gradients": 0.2, "updates": math.inf}
-"""For a run's variants, where rounding may tip a choice, as of an expert or of a step's sign."""
+"""The relative errors allowed with a run's variants, where rounding may pick another expert."""
 _ROUNDING_FACTOR = 4
 """A device's error against fp32 may be this many times the CPU's at the same precision."""
 

@@ -219,7 +219,7 @@ class LeakReport(NamedTuple):
     """What the checks for leaks found in a model."""
 
     variants: list[str]
-    """Those that let a token see its target."""
+    """The variants that let a token see its target."""
     is_certain: bool
     """False if a check could not tell."""
 

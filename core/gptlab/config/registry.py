@@ -76,7 +76,7 @@ class Origin:
     source: str | None = None
     """A fingerprint of `files` as they were loaded. For gptlab's own code, a numerics version."""
     files: tuple[Path, ...] = ()
-    """Its own files, and those beside it that it names in an import statement."""
+    """The plugin's own files, and those beside it that it names in an import statement."""
     contents: Mapping[Path, bytes] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
@@ -151,7 +151,7 @@ class Registry:
         """The plugin files that the user named."""
         self.listener_files: set[Path] = set()
         self.variant_files: set[Path | None] = set()
-        """Those that offer a variant, even one that has since been replaced."""
+        """The plugin files that offer a variant, even one that has since been replaced."""
         self.failures: list[str] = []
         """Installed plugins that could not be imported, each with its error."""
         self.overridable: dict[Variant, Origin] = {}

@@ -20,7 +20,7 @@ class Cost:
     params: int
     """The trainable parameters."""
     active_params: int
-    """Those that one token uses, which in an MoE is not all of them."""
+    """The trainable parameters that one token uses, which in an MoE is not all of them."""
     flops_per_token: int
     """FLOPs in matrix products, in the forward and the backward pass."""
 

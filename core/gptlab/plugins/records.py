@@ -27,11 +27,11 @@ class PluginRecord:
     version: str | None
     source: str | None
     variants: tuple[tuple[str, str], ...]
-    """Its variants that the run uses, as (slot, name). Empty if it only has side effects."""
+    """The plugin's variants in the run, as (slot, name). Empty if it only has side effects."""
     modules: tuple[tuple[str, str], ...] | None = None
     """The modules that it loaded beyond `source`, as (path from its folder, hash), if known."""
     definition: str | None = None
-    """For a plugin with no file, a hash of its variants' code."""
+    """A hash of the variants' code, if the plugin has no file."""
 
     @property
     def code(self) -> str | None:
@@ -41,7 +41,7 @@ class PluginRecord:
 
     @property
     def label(self) -> str:
-        """Its name in a message. One with no file goes by its variants."""
+        """The plugin's name in a message. One with no file goes by its variants."""
         flags = ", ".join(f"{flag(slot)} {name}" for slot, name in self.variants)
         return flags if self.kind == "memory" else self.name
 

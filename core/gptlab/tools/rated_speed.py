@@ -40,7 +40,7 @@ _CARDS = {
     r"GeForce RTX 4080": _Teraflops(97.5, 97.5, 48.7, 48.7),
     r"GeForce RTX 3090": _Teraflops(71.2, 71.2, 35.6, 35.6),
 }
-"""By the whole name that CUDA reports, so that a laptop's chip or a MIG slice matches none."""
+"""Rated speeds by a card's whole CUDA name, so that a laptop's chip or a MIG slice has none."""
 
 
 def card_name(machine: Machine) -> str | None:
