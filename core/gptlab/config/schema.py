@@ -136,6 +136,9 @@ class DataConfig(ReadingConfig):
         "for validation.",
     )
     fold: str | None = setting(None, "Given I/K, validate on the I-th of K parts of the text.")
+    val_half: Literal["first", "second"] | None = setting(
+        None, "Validate on only this half of the validation split, as `try` does."
+    )
     tokenizer: str | None = setting(
         None,
         "Choose the tokenizer: bpe (the default for text), char, byte, gpt2, cl100k_base or "

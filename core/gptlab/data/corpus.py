@@ -36,6 +36,11 @@ class Tokens:
             index += 1
         return np.concatenate(parts, dtype=np.int64)
 
+    def slice(self, start: int, end: int) -> "Tokens":
+        """Return the ids from index `start` up to `end`, without copying them."""
+        placed = zip(self._shards, self._starts, strict=False)
+        return Tokens([shard[max(0, start - at) : max(0, end - at)] for shard, at in placed])
+
     def chunks(self, length: int = 2**20) -> Iterator[NDArray[np.int64]]:
         """Yield all the ids in order, in arrays of at most `length`."""
         return (self.read(start, start + length) for start in range(0, len(self), length))

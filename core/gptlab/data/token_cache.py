@@ -22,6 +22,7 @@ from gptlab.data import vocabularies
 from gptlab.data.concat import RawCorpus
 from gptlab.data.corpus import Corpus, Split, Tokens, map_file
 from gptlab.data.findings import Findings, check_text
+from gptlab.data.halves import with_val_half
 from gptlab.data.notices import corpus_notes, corpus_warnings, skipped_files
 from gptlab.data.pretokenized import load_pretokenized
 from gptlab.data.text import SPLITS, Span, Text
@@ -56,6 +57,7 @@ _CANNOT_CHANGE_TOKENS = {
     # These only read or describe finished tokens.
     "batches.py",
     "corpus.py",
+    "halves.py",
     "healing.py",
     "notices.py",
     "pretokenized.py",
@@ -78,9 +80,11 @@ def load_corpus(
     selection = selection or select_files(config, registry)
     check_selection(selection, config, registry)
     if selection.sources[0].format == TOKENS:
-        return load_pretokenized(selection, config, tokenizer)
-    with ExitStack() as stack:
-        return _CacheEntry(selection, config, registry, stack).load(tokenizer)
+        corpus = load_pretokenized(selection, config, tokenizer)
+    else:
+        with ExitStack() as stack:
+            corpus = _CacheEntry(selection, config, registry, stack).load(tokenizer)
+    return with_val_half(corpus, config.val_half)
 
 
 def count_characters(config: DataConfig, registry: Registry) -> dict[str, int]:
