@@ -152,13 +152,10 @@ def trained(monkeypatch):
     labels = []
 
     class InThisProcess:
-        def __init__(self, plugins):
-            self.plugins = plugins
-
         def start(self, wanted):
             labels.append(f"{wanted.labels.arm}, seed {wanted.settings['seed']}")
             write_record(path := wanted.folder.path / JOB, wanted)
-            job.work(read_dataclass(job.Job, path), self.plugins)
+            job.work(read_dataclass(job.Job, path))
 
         prestart = is_running = ask_to_stop = close = lambda self, *_: False
 

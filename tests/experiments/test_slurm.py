@@ -29,7 +29,7 @@ JOB = Job({"out": "run"}, gptlab.config.Labels(), {})
 
 
 @pytest.fixture
-def launcher(registry, monkeypatch):
+def launcher(monkeypatch):
     """Makes launchers for a Slurm that runs nothing, and whose queue is the file `queue`."""
     Path("bin").mkdir()
     for name, script in COMMANDS.items():
@@ -39,7 +39,7 @@ def launcher(registry, monkeypatch):
     monkeypatch.setenv("SQUEUE_PARTITION", "another")
     monkeypatch.setenv("SBATCH_CLUSTERS", "far")
     monkeypatch.setattr(slurm, "_QUEUE_SECONDS", 0, raising=False)
-    return lambda settings="mem=1G": slurm.SlurmLauncher(Path(), settings, registry, None)
+    return lambda settings="mem=1G": slurm.SlurmLauncher(Path(), settings, None)
 
 
 def submitted():
@@ -169,7 +169,7 @@ def test_a_study_that_is_itself_a_job_keeps_its_allocation_to_itself(launcher, m
 
 def test_a_run_that_finishes_as_it_is_warned_is_not_requeued(monkeypatch):
     end_run("finished", monkeypatch)
-    assert slurm.Task(JOB, []).checkpoint() is None
+    assert slurm.Task(JOB).checkpoint() is None
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_minutes_stop_a_running_trial_so_that_it_can_be_resumed(tiny, cli, monke
 
     monkeypatch.setattr(scheduler.Scheduler, "is_past_deadline", property(is_late))
     # As on macOS and Windows, so that their workers are tested too.
-    monkeypatch.setattr(scheduler, "Worker", lambda plugins: worker.Worker(plugins, forks=False))
+    monkeypatch.setattr(scheduler, "Worker", lambda: worker.Worker(forks=False))
     long = tiny | {"steps": 10**6, "eval_every": 10**6, "jobs": 1}
     answer = cli("study", "baseline", "rope", **long, minutes=1, out="s", json=True).ok().json
     (run,) = map(gptlab.Run, Path("s/runs").iterdir())
@@ -191,7 +191,7 @@ def job(tiny):
 @pytest.mark.parametrize("forks", [False, pytest.param(True, marks=linux_only)])
 def test_a_trial_has_no_input_and_saves_however_often_it_is_asked_to(forks, job):
     Path("uses.py").write_text(USES_ITS_PROCESS, encoding="utf-8")
-    with closing(worker.Worker([Path("uses.py")], forks)) as running:
+    with closing(worker.Worker(forks)) as running:
         running.start(job)
         wait_for(lambda: Path("read.txt").exists() or not running.is_running())
     log = Path("run/log.txt").read_text(encoding="utf-8")
@@ -205,7 +205,7 @@ def test_a_worker_that_crashes_at_once_on_windows_costs_only_its_trial(job, monk
 
     dead = SimpleNamespace(stdin=SimpleNamespace(write=write), poll=lambda: 0xC0000005)
     monkeypatch.setattr(worker.Worker, "_spawn", lambda self, *_: dead)
-    running = worker.Worker([], forks=False)
+    running = worker.Worker(forks=False)
     running.start(job)
     assert not running.is_running()
     assert "status 0xC0000005" in Path("run/log.txt").read_text(encoding="utf-8")

@@ -1,9 +1,7 @@
 """A job: one trial as plain data that any process can run."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
@@ -33,7 +31,7 @@ class Job:
     save_best: bool = True
     """Whether to write best.safetensors even if the only validation is at the last step."""
     plugins: tuple[str, ...] = ()
-    """Which of the study's plugin files to import."""
+    """The plugin files to import."""
 
     @property
     def folder(self) -> RunFolder:
@@ -82,10 +80,10 @@ def run_job(job: Job, registry: Registry) -> None:
         start_run(config, options)
 
 
-def work(job: Job, plugins: Sequence[Path]) -> int:
-    """Run the job with its own of the study's `plugins`. Return 0, or 1 after printing an error."""
+def work(job: Job) -> int:
+    """Import the job's plugins and run it. Return 0, or 1 after printing an error."""
     try:
-        run_job(job, load_registry([file for file in plugins if str(file) in job.plugins]))
+        run_job(job, load_registry(job.plugins))
     except (GptlabError, KeyboardInterrupt) as error:
         cause = "" if isinstance(error, GptlabError) else "It was stopped or killed by a signal. "
         note(f"error: {cause}{error}")

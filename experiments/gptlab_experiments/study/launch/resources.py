@@ -54,14 +54,13 @@ def allocate_resources(
 ) -> tuple[Launcher, TrialGroups]:
     """Return a local or Slurm launcher, and the trials with their device and CPU threads set."""
     trials, state = list(itertools.chain(*groups)), store.state
-    registry = trials[0].config.registry
     launcher: Launcher
     if options.slurm:
         if options.match == "time":
             raise GptlabError(
                 "--match time would time this machine, not the cluster's nodes. Use --match flops."
             )
-        launcher = SlurmLauncher(store.folder, options.slurm, registry, options.jobs)
+        launcher = SlurmLauncher(store.folder, options.slurm, options.jobs)
         state.threads = state.threads or launcher.threads
         default_device = "cuda" if launcher.wants_gpu else "cpu"
     else:
@@ -69,7 +68,7 @@ def allocate_resources(
         state.threads = state.threads or threads
         if not options.jobs:  # a resumed study keeps its threads, which may need more cores each
             jobs = max(1, jobs * threads // max(threads, state.threads))
-        launcher = LocalLauncher(registry, jobs)
+        launcher = LocalLauncher(jobs)
         default_device = "auto"
 
     def place(trial: Trial) -> Trial:

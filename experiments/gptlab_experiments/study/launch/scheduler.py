@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 
 from gptlab import Run
-from gptlab.config import DeviceConfig, Registry
+from gptlab.config import DeviceConfig
 from gptlab.support import note, show_progress
 from gptlab.training import is_available, resolve_device
 from gptlab_experiments.study.launch.exclusive import must_train_here
@@ -49,7 +49,6 @@ class Launcher(Protocol):
 class LocalLauncher:
     """Runs jobs on this machine, with one worker process for each slot."""
 
-    registry: Registry
     max_parallel: int | None
     poll_seconds: float = 0.03
     _workers: dict[int, Worker] = field(default_factory=dict)
@@ -59,13 +58,13 @@ class LocalLauncher:
         if any(trial.needs_this_process or must_train_here(trial.config) for trial in trials):
             return
         for slot in range(min(self.max_parallel or 0, len(trials) * seeds)):
-            self._workers[slot] = Worker(self.registry.files)
+            self._workers[slot] = Worker()
             self._workers[slot].prestart(trials[0].config.machine.threads or 1)
 
     def start(self, job: Job, slot: int) -> JobHandle:
         """Start `job` in the slot's worker. The slots take the machine's GPUs in turn."""
         devices = expand_device(job.settings["device"])
-        worker = self._workers.setdefault(slot, Worker(self.registry.files))
+        worker = self._workers.setdefault(slot, Worker())
         # The first GPU decides the precision, or each would choose its own.
         _, precision = resolve_device(
             DeviceConfig(job.settings["device"], job.settings["precision"])

@@ -18,7 +18,6 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,7 +34,7 @@ _IGNORED_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 """The first two are for the job, which must save. With the others, Slurm warns the parent."""
 
 
-def serve(replies: int | None, plugins: Sequence[Path]) -> int:
+def serve(replies: int | None) -> int:
     """Run each job that standard input names in a fork, and write its exit status to `replies`.
 
     `replies` is a file descriptor. If it is None, one job is run without forking. Returns the exit
@@ -51,13 +50,13 @@ def serve(replies: int | None, plugins: Sequence[Path]) -> int:
     for line in open(requests, "rb", buffering=0, closefd=False):  # noqa: SIM115
         job = read_dataclass(Job, Path(json.loads(line), JOB))
         if replies is None:
-            return _run_with_log(job, plugins, requests)
+            return _run_with_log(job, requests)
         _preload(job)
         child = os.fork()
         if child == 0:
             os.close(replies)
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            return _run_with_log(job, plugins, requests)
+            return _run_with_log(job, requests)
         status = _wait_for_child(child, job, requests)
         with suppress(BrokenPipeError):
             os.write(replies, b"%d" % status)
@@ -106,7 +105,7 @@ def _wait_for_child(child: int, job: Job, requests: int) -> int:
             os.kill(child, signal.SIGKILL)
 
 
-def _run_with_log(job: Job, plugins: Sequence[Path], requests: int) -> int:
+def _run_with_log(job: Job, requests: int) -> int:
     """Run the job with its output in its log, and stop it if the `requests` pipe closes."""
 
     def stop_when_input_closes() -> None:
@@ -121,9 +120,9 @@ def _run_with_log(job: Job, plugins: Sequence[Path], requests: int) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     threading.Thread(target=stop_when_input_closes, daemon=True).start()
-    return work(job, plugins)
+    return work(job)
 
 
 if __name__ == "__main__":
     with quick_start_and_exit():
-        sys.exit(serve(json.loads(sys.argv[1]), [*map(Path, sys.argv[2:])]))
+        sys.exit(serve(json.loads(sys.argv[1])))

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.config import Registry
 from gptlab.support import note
 from gptlab_experiments.study.launch.job import Job
 from gptlab_experiments.study.launch.slurm_settings import (
@@ -36,13 +35,13 @@ _STUCK_REASONS = re.compile(r"Partition(Config|\w+Limit)|PerJob|Never|Invalid|Ba
 class Task:
     """The callable that submitit runs on a node, which starts the same worker as a local study."""
 
-    def __init__(self, job: Job, plugins: Sequence[Path]) -> None:
-        self.job, self._plugins = job, plugins
+    def __init__(self, job: Job) -> None:
+        self.job = job
         self._worker: Worker | None = None
 
     def __call__(self) -> None:
         """Run the job in a worker process, and wait for it to end."""
-        self._worker = Worker(self._plugins, forks=False)
+        self._worker = Worker(forks=False)
         self._worker.start(self.job)
         while self._worker.is_running():
             time.sleep(0.2)
@@ -58,7 +57,7 @@ class Task:
             self._worker.close()
         if self.job.folder.has_ended():
             return None
-        return DelayedSubmission(Task(self.job, self._plugins))
+        return DelayedSubmission(Task(self.job))
 
 
 class SlurmLauncher:
@@ -66,15 +65,12 @@ class SlurmLauncher:
 
     poll_seconds = 0.5
 
-    def __init__(
-        self, folder: Path, settings: str, registry: Registry, max_parallel: int | None
-    ) -> None:
+    def __init__(self, folder: Path, settings: str, max_parallel: int | None) -> None:
         try:
             import submitit
         except ImportError:
             raise GptlabError("--slurm needs submitit: pip install submitit") from None
 
-        self._registry = registry
         self.max_parallel = max_parallel
         self._submitted: list[_SlurmJob] = []
         # submitit unpickles what it finds in its folder, so it gets a new one with a random name.
@@ -99,7 +95,7 @@ class SlurmLauncher:
     def start(self, job: Job, slot: int) -> "_SlurmJob":
         """Submit `job` to the cluster. `slot` is ignored, since Slurm chooses the node."""
         job = dataclasses.replace(job, warning_seconds=self._warning_seconds)
-        task = Task(job.but(out=str(job.folder.path.absolute())), self._registry.files)
+        task = Task(job.but(out=str(job.folder.path.absolute())))
         self._submitted.append(_SlurmJob(self._executor, task, self._queue))
         return self._submitted[-1]
 

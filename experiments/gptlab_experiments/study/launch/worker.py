@@ -7,9 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -28,8 +26,8 @@ _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 class Worker:
     """The study's handle on a process that runs serve.py. One that has died is replaced."""
 
-    def __init__(self, plugins: Sequence[Path], forks: bool = CAN_FORK) -> None:
-        self._plugins, self._forks = plugins, forks
+    def __init__(self, forks: bool = CAN_FORK) -> None:
+        self._forks = forks
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: int | None = None
         self._job: Job | None = None
@@ -65,7 +63,7 @@ class Worker:
         env |= {"PYTHONUTF8": "1", "OMP_NUM_THREADS": str(threads)}
         env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # mallopt has no such setting
         process = subprocess.Popen(
-            [*command, *map(str, self._plugins)],
+            command,
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=output,
