@@ -72,7 +72,7 @@ def test_global_state_and_a_kill_cost_only_their_own_trial(flags, cli):
 @pytest.mark.long
 def test_so_does_a_hang(flags, cli, monkeypatch):
     def has_hung(self):  # the real rule, less the wait for a worker to start
-        return self._files[0].match("rope-*/*") and len(starts()) == 2 and real(self)
+        return self._metrics.match("rope-*/*") and len(starts()) == 2 and real(self)
 
     real = worker._HangDetector.has_hung
     monkeypatch.setattr(worker, "HANG_SECONDS", -4)

@@ -10,4 +10,5 @@ from gptlab.plugins.provenance import (
     library_versions,
     side_effects,
 )
+from gptlab.plugins.reads import is_users_file
 from gptlab.plugins.records import PluginRecord, changed_plugins, plugins_needed, registry_for

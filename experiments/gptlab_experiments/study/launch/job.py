@@ -1,6 +1,8 @@
 """A job: one trial as plain data that any process can run."""
 
 import dataclasses
+import pkgutil
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +34,10 @@ class Job:
     """Whether to write best.safetensors even if the only validation is at the last step."""
     plugins: tuple[str, ...] = ()
     """The plugin files to import."""
+    memory_limit: int | None = None
+    """The bytes of resident memory past which it is killed."""
+    task: str | None = None
+    """A function to call with this job in place of training it, as MODULE:NAME."""
 
     @property
     def folder(self) -> RunFolder:
@@ -83,9 +89,17 @@ def run_job(job: Job, registry: Registry) -> None:
 def work(job: Job) -> int:
     """Import the job's plugins and run it. Return 0, or 1 after printing an error."""
     try:
-        run_job(job, load_registry(job.plugins))
-    except (GptlabError, KeyboardInterrupt) as error:
-        cause = "" if isinstance(error, GptlabError) else "It was stopped or killed by a signal. "
-        note(f"error: {cause}{error}")
-        return 1
-    return 0
+        if job.task:
+            pkgutil.resolve_name(job.task)(job)
+        else:
+            run_job(job, load_registry(job.plugins))
+        return 0
+    except KeyboardInterrupt as interruption:
+        message = f"It was stopped or killed by a signal. {interruption}"
+    except (Exception, SystemExit) as error:
+        is_explained = isinstance(error, GptlabError)
+        if job.plugins or not is_explained:
+            traceback.print_exc()  # which has the plugin's line
+        message = str(error) if is_explained else f"It raised {type(error).__name__}: {error}"
+    note(f"\nerror: {' '.join(message.split())}")
+    return 1

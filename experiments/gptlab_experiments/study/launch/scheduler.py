@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -17,7 +16,8 @@ from gptlab.config import DeviceConfig
 from gptlab.support import note, show_progress
 from gptlab.training import is_available, resolve_device
 from gptlab_experiments.study.launch.exclusive import must_train_here
-from gptlab_experiments.study.launch.job import ATTEMPT_MARKER, LOG, Job, run_job
+from gptlab_experiments.study.launch.failure import read_failure
+from gptlab_experiments.study.launch.job import LOG, Job, run_job
 from gptlab_experiments.study.launch.worker import Worker
 from gptlab_experiments.study.metrics import Metric, Scorer
 from gptlab_experiments.study.store import StudyStore
@@ -98,6 +98,8 @@ class Scheduler:
     """The score that is printed as each run ends."""
     deadline: float = math.inf
     """The time on the monotonic clock at which to stop."""
+    memory_limit: int | None = None
+    """The bytes of resident memory past which a run is killed."""
     num_planned: int | None = None
     """How many runs there are to train, if that is known."""
     num_trained: int = 0
@@ -170,10 +172,12 @@ class Scheduler:
 
     def _run_in_this_process(self, trial: Trial) -> None:
         """Train the trial here and now. An exception is printed, and fails only this trial."""
+        job = self._make_job(trial)
         try:
-            run_job(self._make_job(trial), trial.config.registry)
-        except Exception:
+            run_job(job, trial.config.registry)
+        except Exception as error:
             note(traceback.format_exc())
+            job.log(f"\nerror: It raised {type(error).__name__}: {error}")
         self._record_outcome(trial)
 
     def _make_job(self, trial: Trial) -> Job:
@@ -188,6 +192,7 @@ class Scheduler:
             self.estimate_seconds(trial),
             save_best=not trial.needs_only_final_score,
             plugins=tuple(map(str, trial.plugins)),
+            memory_limit=self.memory_limit,
         )
 
     def _record_outcome(self, trial: Trial) -> None:
@@ -199,17 +204,8 @@ class Scheduler:
             score = Scorer().score(run, self.metric)
             outcome = run.outcome.status if score is None else f"{self.metric.label} {score:.4f}"
         else:
-            outcome = _describe_failure(self.store.run_folder(trial).path / LOG)
+            folder = self.store.run_folder(trial).path
+            outcome = f"failed, see {folder / LOG}\n  error: {read_failure(folder)}"
         number = f"{self.num_trained}/{self.num_planned}" if self.num_planned else self.num_trained
         regime = f" ({trial.regime})" if trial.regime else ""
         note(f"[{number}] {trial.label}, seed {trial.seed}{regime}: {outcome}")
-
-
-def _describe_failure(log: Path) -> str:
-    """Return "failed", with the path of the job's log and its last error or last line."""
-    if not log.exists():
-        return "failed"
-    text = log.read_text(encoding="utf-8", errors="replace")
-    lines = text.rpartition(ATTEMPT_MARKER)[2].strip().splitlines()
-    errors = [line for line in lines if line.startswith("error: ")]
-    return f"failed, see {log}\n  {(errors or lines or [''])[-1]}"

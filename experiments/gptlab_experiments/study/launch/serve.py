@@ -119,6 +119,9 @@ def _run_with_log(job: Job, requests: int) -> int:
             os.dup2(log.fileno(), stream)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    faulthandler.enable(2)
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGQUIT, 2)  # sent before a kill, to log where the job was
     threading.Thread(target=stop_when_input_closes, daemon=True).start()
     return work(job)
 

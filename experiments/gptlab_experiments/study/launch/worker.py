@@ -11,14 +11,15 @@ from contextlib import suppress
 
 import psutil
 
-from gptlab.support import format_duration, write_errors, write_record
+from gptlab.support import format_bytes, format_duration, write_errors, write_record
 from gptlab_experiments.study.launch.job import ATTEMPT_MARKER, LOG, Job
 from gptlab_experiments.study.plan import JOB
 
 CAN_FORK = sys.platform == "linux"
 """Windows cannot fork, and on macOS it is unsafe. There each job starts a process of its own."""
 HANG_SECONDS = 90
-"""A job has hung if it writes nothing for this long, plus five times its expected duration."""
+"""A job has hung if it logs no metric for this long, plus five times its expected duration."""
+_MEMORY_POLL_SECONDS = 0.25
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 """Environment variables that would make a run look for other ranks."""
 
@@ -43,6 +44,7 @@ class Worker:
         write_record(job.folder.path / JOB, job)
         self._job = job
         self._hang_detector = _HangDetector(job)
+        self._next_memory_poll = 0.0
         job.log(ATTEMPT_MARKER)
         if not self._process or self._process.poll() is not None:
             self.close()
@@ -78,7 +80,7 @@ class Worker:
     def is_running(self) -> bool:
         """Return whether the current job still runs. If it crashed or hung, its log says so.
 
-        A job that has hung is killed.
+        A job that has hung, or is over its memory limit, is killed.
         """
         assert self._process
         status = self._process.poll()
@@ -86,11 +88,11 @@ class Worker:
             reply = os.read(self._replies, 16) if self._replies else b""
             if reply:
                 status = int(reply)
-        if status is None and self._hang_detector.has_hung():
+        if status is None and (reason := self._why_to_kill()):
+            self._dump_stack()
             _kill_tree(self._process)
             self._process.wait()
-            silence = format_duration(self._hang_detector.silent_seconds)
-            self._log_error(f"It hung, and was killed after {silence} without any output.")
+            self._log_error(reason)
             return False
         if status is not None and status < 0:
             hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
@@ -101,6 +103,29 @@ class Worker:
             code = f"0x{status:X}" if status > 255 else status  # as Windows lists its crashes
             self._log_error(f"Its process exited with status {code}.")
         return status is None
+
+    def _why_to_kill(self) -> str | None:
+        """Return how the current job has passed one of its limits, or None if it has not."""
+        assert self._job and self._process
+        if self._hang_detector.has_hung():
+            silence = format_duration(self._hang_detector.silent_seconds)
+            return f"It hung, and was killed after {silence} without progress."
+        limit = self._job.memory_limit
+        if limit and time.monotonic() > self._next_memory_poll:
+            self._next_memory_poll = time.monotonic() + _MEMORY_POLL_SECONDS
+            if _resident_bytes(self._process) > limit:
+                return f"It exhausted its memory, and was killed at {format_bytes(limit)}."
+        return None
+
+    def _dump_stack(self) -> None:
+        """Have the job's process write its Python stack to its log, where signals allow that."""
+        assert self._process
+        if sys.platform != "win32":
+            with suppress(psutil.Error):
+                worker = psutil.Process(self._process.pid)
+                for process in worker.children() if self._forks else [worker]:
+                    process.send_signal(signal.SIGQUIT)
+                time.sleep(0.2)
 
     def _log_error(self, reason: str) -> None:
         """Append `reason` to the current job's log as an error."""
@@ -130,6 +155,15 @@ class Worker:
                 self._replies = None
 
 
+def _resident_bytes(process: "subprocess.Popen[bytes]") -> int:
+    """Return the most memory that `process` or any one descendant holds, or 0 if one has ended."""
+    # Not their sum, which would count the pages that a fork shares twice.
+    with suppress(psutil.Error):
+        root = psutil.Process(process.pid)
+        return max(int(each.memory_info().rss) for each in [root, *root.children(recursive=True)])
+    return 0
+
+
 def _kill_tree(process: "subprocess.Popen[bytes]") -> None:
     """Kill `process` and all its descendants."""
     # A plugin may have started some, and on Windows a venv's Python is the child of a launcher.
@@ -144,19 +178,19 @@ def _kill_tree(process: "subprocess.Popen[bytes]") -> None:
 
 
 class _HangDetector:
-    """Measures for how long a job has written neither a metric nor a line of its log."""
+    """Measures for how long a job has logged no metric. Printing does not count, as a loop may."""
 
     def __init__(self, job: Job) -> None:
-        self._files = job.folder.metrics, job.folder.path / LOG
+        self._metrics = job.folder.metrics
         self._limit = math.inf if job.seconds is None else HANG_SECONDS + 5 * job.seconds
         self.silent_seconds = 0.0
         self._size = 0
         self._last_check = time.monotonic()
 
     def has_hung(self) -> bool:
-        """Check the size of the job's files, and return whether it has been silent for too long."""
+        """Check the size of the job's metrics, and return whether it has stalled for too long."""
         now = time.monotonic()
-        size = sum(file.stat().st_size for file in self._files if file.exists())
+        size = self._metrics.stat().st_size if self._metrics.exists() else 0
         if size == self._size:
             # A long gap between two checks means that this process was suspended, and the job too.
             self.silent_seconds += min(1, now - self._last_check)
