@@ -18,7 +18,6 @@ import gptlab
 from gptlab_experiments import load_study, run_study
 from gptlab_experiments.study.compare_runs import open_study
 from gptlab_experiments.study.report import style, wandb
-from gptlab_experiments.study.report.formats import FORMATS
 from gptlab_experiments.study.report.page import write_plots, write_report
 from gptlab_experiments.study.verdict.statistics import explain_interval, judge
 
@@ -194,7 +193,7 @@ def every_format(folder, cli, registry):
     results, groups = open_study(Path(folder), registry)
     write_report(Path(), results, groups)
     return {
-        **{name: cli("report", folder, format=name).ok().out for name in FORMATS},
+        **{name: cli("report", folder, format=name).ok().out for name in ("md", "csv", "latex")},
         "html": lxml.html.fromstring(Path("report.html").read_bytes()).text_content(),
         "wandb": str(wandb_rows(results, groups)),
         "load_study": str(load_study(folder)["comparisons"]),

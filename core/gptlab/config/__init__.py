@@ -1,6 +1,7 @@
 """Settings: their definitions, the variants that they name, and how they resolve to a Config."""
 
 from gptlab.config.changes import describe_changes, diff, protocol_diff, protocol_settings
+from gptlab.config.choices import Choice, join_choices, parse_choices
 from gptlab.config.options import (
     Option,
     flag,
@@ -11,13 +12,21 @@ from gptlab.config.options import (
     parse_into,
     with_derived,
 )
-from gptlab.config.registry import Protocol, Registry, options_for, overrides_of
+from gptlab.config.registry import (
+    Origin,
+    Protocol,
+    Registry,
+    is_modifier,
+    options_for,
+    overrides_of,
+)
 from gptlab.config.resolve import Config, Labels, Overrides, merge, parse_overrides, read_toml
 from gptlab.config.schema import (
     BUDGETS,
     CORE_OPTIONS,
     GROUPS,
     MODEL_SLOTS,
+    SLOTS,
     DataConfig,
     DeviceConfig,
     OutputConfig,

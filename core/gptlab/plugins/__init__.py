@@ -8,7 +8,8 @@ from gptlab.plugins.provenance import (
     core_origin,
     file_fingerprints,
     library_versions,
+    origin_of,
     side_effects,
 )
-from gptlab.plugins.reads import is_users_file
+from gptlab.plugins.reads import files_read_by, is_users_file, source_loaded_by, track_file_reads
 from gptlab.plugins.records import PluginRecord, changed_plugins, plugins_needed, registry_for

@@ -11,7 +11,13 @@ from gptlab.support.console import (
     show_progress,
     strip_control_characters,
 )
-from gptlab.support.errors import Interrupted, did_you_mean, short_list, unknown_name_error
+from gptlab.support.errors import (
+    FolderInUseError,
+    Interrupted,
+    did_you_mean,
+    short_list,
+    unknown_name_error,
+)
 from gptlab.support.files import (
     ABSENT_IF_NONE,
     as_dicts,
@@ -29,4 +35,9 @@ from gptlab.support.files import (
     write_errors,
     write_record,
 )
-from gptlab.support.source_code import has_side_effects, holds_only_settings
+from gptlab.support.source_code import (
+    has_side_effects,
+    holds_only_settings,
+    parse_file,
+    source_fingerprint,
+)

@@ -13,6 +13,10 @@ class DamagedError(GptlabError):
     """A stored file is damaged, or was not written by gptlab."""
 
 
+class FolderInUseError(GptlabError):
+    """Another process holds a folder's lock."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the work, after everything needed to resume it was saved."""
 

@@ -21,7 +21,7 @@ import filelock
 import platformdirs
 import pydantic
 
-from gptlab.support.errors import DamagedError, GptlabError
+from gptlab.support.errors import DamagedError, FolderInUseError, GptlabError
 
 T = TypeVar("T")
 
@@ -98,7 +98,7 @@ def lock_folder(folder: Path, patience: float = 0) -> Iterator[None]:
         try:
             lock.acquire(timeout=patience)
         except filelock.Timeout:
-            raise GptlabError(
+            raise FolderInUseError(
                 f"{folder} is in use by another process. Wait for it to finish, or stop it."
             ) from None
     try:

@@ -20,7 +20,7 @@ from gptlab_experiments.study.report.dashboard import (
     open_viewer,
     save_workspace,
 )
-from gptlab_experiments.study.report.formats import FORMATS
+from gptlab_experiments.study.report.formats import format_study
 from gptlab_experiments.study.report.page import write_plots
 from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.resume import format_shell_command
@@ -73,7 +73,8 @@ def report(call: Call) -> None:
         raise GptlabError("--out is for the plots of --figures. Send the table to a file with >.")
     plot_folder = Path(options.out).expanduser() if options.out else folder
     written = write_plots(plot_folder, options.figures, results, groups) if options.figures else ()
-    figures, text = [str(path) for _, path in written], FORMATS[options.format](results, groups)
+    figures = [str(path) for _, path in written]
+    text = format_study(options.format, results, groups)
     call.show({"table": text, "figures": figures}, lambda _: printing.print_text(text, end=""))
     for figure in figures:
         note(f"Wrote {figure}")

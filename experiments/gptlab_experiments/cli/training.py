@@ -23,7 +23,7 @@ from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.cli.comparing import report_study
 from gptlab_experiments.study.api import resume_study
-from gptlab_experiments.study.plan import is_study
+from gptlab_experiments.study.plan import is_study, refuse_board
 
 _EXPERIMENT = Argument("EXPERIMENT", "A name from `run-exp list`, or a .py file.", "?", True)
 _SIZE_FLAGS = ("data", "size", "vocab_size", "device")
@@ -85,6 +85,7 @@ def _resume_options(registry: Registry) -> list[Option]:
 def resume(call: Call) -> int:
     """Continue a run from its last checkpoint, or a study from its plan."""
     folder = RunFolder(*call.arguments)
+    refuse_board(folder.path)
     if is_study(folder.path):
         return report_study(resume_study(folder.path, call.settings(), call.registry), call)
     return _report_run(resume_run(folder, call.settings(), call.registry), call)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gptlab import GptlabError
 from gptlab.config import BUDGETS, Overrides, Registry, flag, key_of, keys_of, parse_overrides
@@ -10,7 +11,7 @@ from gptlab.storage import RunFolder
 from gptlab.support import shell_quote
 from gptlab_experiments.study.metrics import Metric
 from gptlab_experiments.study.parse_arms import ArmSpec, parse_arms
-from gptlab_experiments.study.plan import Plan, StudyOptions, is_study
+from gptlab_experiments.study.plan import Plan, StudyOptions, is_study, refuse_board
 from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.resume import check_resume_changes, check_same_inputs, update_plan
 from gptlab_experiments.study.store import StudyStore
@@ -29,6 +30,24 @@ def start_study(
     `overrides` hold the flags, weakest source first. `command` is shown in the report. A new study
     is judged by `metric`, or by the validation loss if that is None.
     """
+    flags, options, folder = split_flags(overrides, registry)
+    if folder:
+        refuse_board(folder)
+    if folder and is_study(folder) and not specs:
+        registry = registry_for(folder, StudyStore(folder).state.plugins, registry)
+        plan = update_plan(folder, flags, options, registry)
+    else:
+        plan = Plan(parse_arms(specs, registry), list(flags), options, command, metric)
+    folder = folder or Path("runs", plan.name())
+    if not is_study(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
+        raise GptlabError(f"{folder} is neither empty nor a study's folder. Choose another --out.")
+    return run_plan(plan, folder, registry)
+
+
+def split_flags(
+    overrides: Sequence[Overrides], registry: Registry
+) -> tuple[list[dict[str, Any]], dict[str, Any], Path | None]:
+    """Split a command's flags into each source's settings, the study's options, and --out."""
     given = [{key_of(key): value for key, value in source.items()} for source in overrides]
     options = {
         key: source.pop(key) for source in given for key in keys_of(StudyOptions) if key in source
@@ -41,15 +60,7 @@ def start_study(
     for source in flags:
         if out := source.pop("out", None):
             folder = RunFolder(out).path
-    if folder and is_study(folder) and not specs:
-        registry = registry_for(folder, StudyStore(folder).state.plugins, registry)
-        plan = update_plan(folder, flags, options, registry)
-    else:
-        plan = Plan(parse_arms(specs, registry), list(flags), options, command, metric)
-    folder = folder or Path("runs", plan.name())
-    if not is_study(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise GptlabError(f"{folder} is neither empty nor a study's folder. Choose another --out.")
-    return run_plan(plan, folder, registry)
+    return flags, options, folder
 
 
 def resume_study(folder: Path, settings: Overrides, registry: Registry) -> StudyResults:

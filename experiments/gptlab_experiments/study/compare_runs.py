@@ -17,7 +17,7 @@ from gptlab_experiments.study.arms import Arm, ArmResults, Group, control_pairs,
 from gptlab_experiments.study.forecast.calibration import load_calibration
 from gptlab_experiments.study.forecast.calls import add_forecasts
 from gptlab_experiments.study.metrics import DEFAULT_METRIC
-from gptlab_experiments.study.plan import PLAN, RESULTS, is_study
+from gptlab_experiments.study.plan import PLAN, RESULTS, is_board, is_study
 from gptlab_experiments.study.results import Results, StudyResults
 from gptlab_experiments.study.store import ended_runs, read_study
 from gptlab_experiments.study.verdict import fairness
@@ -143,6 +143,8 @@ def _find_folders(paths: Sequence[Path]) -> Iterator[Path]:
                 if not matches:
                     raise GptlabError(f"{path} does not exist.")
                 yield from _find_folders(matches)
+            elif is_board(path):
+                note(f"Skipped {path}: `run-exp board` shows the ideas that were tried there.")
             elif (path / "config.json").exists() or is_study(path):
                 yield path
             elif any(path.glob("*/config.json")) or any(path.glob(f"*/{PLAN}")):

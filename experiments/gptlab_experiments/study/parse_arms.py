@@ -30,7 +30,7 @@ _KEY_EQUALS = r"\s*[\w-]+\s*="
 def parse_arms(specs: Sequence[ArmSpec], registry: Registry) -> list[ArmDefinition]:
     """Return each arm's definition. The first is the control, which KEY=VALUE arms change."""
     arms: list[ArmDefinition] = []
-    for name, spec in map(_split_name, specs):
+    for name, spec in map(split_name, specs):
         arm = _parse_arm(spec, arms[0] if arms else None, registry)
         arms.append(dataclasses.replace(arm, name=name, typed=str(spec)) if name else arm)
     return arms
@@ -38,11 +38,11 @@ def parse_arms(specs: Sequence[ArmSpec], registry: Registry) -> list[ArmDefiniti
 
 def plugins_of_arms(specs: Sequence[ArmSpec]) -> list[Plugin]:
     """Return the plugins that the experiments among `specs` bring with them."""
-    experiments = [_as_experiment(spec) for _, spec in map(_split_name, specs)]
+    experiments = [_as_experiment(spec) for _, spec in map(split_name, specs)]
     return [plugin for experiment in experiments if experiment for plugin in experiment.plugins]
 
 
-def _split_name(spec: ArmSpec) -> tuple[str | None, ArmSpec]:
+def split_name(spec: ArmSpec) -> tuple[str | None, ArmSpec]:
     """Split `NAME:ARM` into its name and its arm. The name is None if there is none.
 
     The colons in `data=hf:a/b` and `C:\\idea.py` do not end a name.
@@ -60,9 +60,19 @@ def _split_name(spec: ArmSpec) -> tuple[str | None, ArmSpec]:
     return name, arm
 
 
+def is_change(spec: str) -> bool:
+    """Return whether a typed arm is a change to the control, and so names no experiment."""
+    return spec == PLACEBO or bool(re.match(_KEY_EQUALS, spec))
+
+
+def parse_change(spec: str) -> dict[str, str]:
+    """Return the settings, still as text, that a KEY=VALUE arm or the placebo changes."""
+    return parse_key_values("init_salt=1" if spec == PLACEBO else spec)
+
+
 def _as_experiment(spec: ArmSpec) -> Experiment | None:
     """Return the experiment that `spec` is or names, or None if it is a change to the control."""
-    if isinstance(spec, str) and spec != PLACEBO and not re.match(_KEY_EQUALS, spec):
+    if isinstance(spec, str) and not is_change(spec):
         return find_experiment(spec, [PLACEBO])
     return spec if isinstance(spec, Experiment) else None
 
@@ -83,7 +93,7 @@ def _parse_arm(spec: ArmSpec, control: ArmDefinition | None, registry: Registry)
     if isinstance(spec, Mapping):
         name, given = format_settings(spec, ","), spec
     else:
-        name, given = str(spec), parse_key_values("init_salt=1" if spec == PLACEBO else str(spec))
+        name, given = str(spec), parse_change(str(spec))
     change = parse_overrides(given, registry)
     check_may_differ(change)
     base = control or ArmDefinition("", "baseline", [], [])

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Literal
 
 from gptlab import GptlabError, option
 from gptlab.config import Option, OutputConfig, Overrides, keys_of, parse_into
-from gptlab.support import ABSENT_IF_NONE, fingerprint, read_errors, safe_file_name
+from gptlab.support import ABSENT_IF_NONE, fingerprint, read_errors, safe_file_name, shell_quote
 from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric
 
 DEFAULT_SEEDS = 5
@@ -20,9 +21,13 @@ _RUNS_OVER_REGIMES = 4
 MIN_AUTO_SEEDS = 4
 """The seeds at the first interim analysis of --seeds auto."""
 _LIKELY_AUTO_SEEDS = 8
+_OVERHEAD_SECONDS = 12
+"""The part of --minutes that is set aside for starting Python, stopping runs and the report."""
 _SEED_COUNT = Option("seeds", "seeds", int, False, DEFAULT_SEEDS, above=0, at_most=MAX_SEEDS)
 PLACEBO = "placebo"
 PLAN, RESULTS, REPORT, JOB = "plan.json", "study.json", "report.html", "job.json"
+IDEAS = "ideas"
+"""The folder in which a study that `run-exp try` made keeps its entries."""
 REPEATABLE = ("data", "field", "plugin", "vary")
 """Flags that are typed once for each value."""
 
@@ -81,6 +86,12 @@ class StudyOptions:
         None, "How many runs to train at once; by default whatever finishes soonest.", above=0
     )
     slurm: str | None = option(None, "Send runs to Slurm with these submitit KEY=VALUE settings.")
+
+    def deadline(self) -> float:
+        """Return the time on the monotonic clock at which training must stop, counting from now."""
+        if self.minutes is None:
+            return math.inf
+        return time.monotonic() + 60 * self.minutes - min(_OVERHEAD_SECONDS, 15 * self.minutes)
 
     def seeding(self, has_protocol: bool, regimes: int = 1) -> "Seeding":
         """Return how many seeds to run, from --seeds, --max-seeds and --folds, or raise."""
@@ -215,3 +226,19 @@ def is_study(folder: Path) -> bool:
     """Return whether `folder` holds a study's plan.json."""
     with read_errors(folder / PLAN):
         return (folder / PLAN).exists()
+
+
+def is_board(folder: Path) -> bool:
+    """Return whether `folder` holds studies that `run-exp try` made."""
+    return any(is_study(ideas.parent) for ideas in folder.glob(f"try-*/{IDEAS}"))
+
+
+def refuse_board(folder: Path) -> None:
+    """Raise if `folder` is a board or one of its studies, which only `try` can continue."""
+    is_on_board = is_study(folder) and (folder / IDEAS).is_dir() and folder.match("try-*")
+    if is_on_board or is_board(folder):
+        board = shell_quote(folder.parent if is_on_board else folder)
+        raise GptlabError(
+            f"{folder} belongs to `run-exp try`. `run-exp board {board}` shows its ideas, and the "
+            "same `try` command continues them."
+        )

@@ -55,13 +55,18 @@ def match_budgets(
     `budget` is "tokens", "flops" or "time". Setting the steps beforehand lets each learning-rate
     schedule finish.
     """
-    if budget == "time":
-        steps = _timed_steps(group, store, any_lr=tunes_lr)
-    else:
-        steps = _matched_steps(group, budget)
-    matched = [trial.with_design(is_matched=True) for trial in _with_steps(group, steps)]
+    matched = [t.with_design(is_matched=True) for t in with_budget(group, budget, store, tunes_lr)]
     check_arms_differ({trial.arm: trial.config for trial in matched})
     return matched
+
+
+def with_budget(
+    group: Sequence[Trial], budget: str, store: StudyStore, any_lr: bool = False
+) -> list[Trial]:
+    """Return the trials with the steps at which each spends as much of `budget` as the first."""
+    if budget == "time":
+        return _with_steps(group, _timed_steps(group, store, any_lr))
+    return _with_steps(group, _matched_steps(group, budget))
 
 
 def _with_steps(group: Sequence[Trial], steps: Sequence[int]) -> list[Trial]:

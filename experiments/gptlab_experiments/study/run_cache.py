@@ -74,17 +74,21 @@ class RunIndex:
 
 
 class OtherStudies:
-    """The other studies under the same runs/ folder, whose finished runs can be copied."""
+    """The other studies under the same runs/ folder, whose finished runs can be copied.
 
-    def __init__(self, study: Path) -> None:
+    If the study `is_on_board`, so can those of the studies beside it, wherever they are.
+    """
+
+    def __init__(self, study: Path, is_on_board: bool = False) -> None:
         # Any other folder, such as /tmp, may hold other users' studies.
         this_study = Path(os.path.abspath(study))  # noqa: PTH100 (runs/ may be a link)
         roots = [parent for parent in this_study.parents if parent.name == "runs"][:1]
         plans = [
             p for root in roots for depth in ("*", "*/*") for p in root.glob(f"{depth}/{PLAN}")
         ]
+        plans += this_study.parent.glob(f"*/{PLAN}") if is_on_board else ()
         salts: dict[Path, str] = {}
-        for plan in plans:
+        for plan in dict.fromkeys(plans):
             with suppress(GptlabError), read_errors(plan):  # a damaged study is no concern here
                 stored = read_record(plan)
                 if not may_have_patched_other_arms(stored):

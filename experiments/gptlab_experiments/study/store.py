@@ -37,7 +37,7 @@ from gptlab_experiments.study.arms import (
 )
 from gptlab_experiments.study.metrics import Metric
 from gptlab_experiments.study.migrations import migrate_results, migrate_state
-from gptlab_experiments.study.plan import PLAN, RESULTS, Plan, is_study
+from gptlab_experiments.study.plan import PLAN, RESULTS, Plan, is_study, refuse_board
 from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.run_cache import OtherStudies, RunIndex, copy_run, key_in_name
 from gptlab_experiments.study.trials import Trial, TrialGroups, protocol_fingerprints
@@ -97,8 +97,8 @@ class _StoredGroups:
 class StudyStore:
     """Reads and writes a study's folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, is_on_board: bool = False) -> None:
+        self.folder, self._is_on_board = folder, is_on_board
         self.num_copied = 0
         """How many runs it has copied from other studies."""
         self.state = StudyState()
@@ -109,7 +109,7 @@ class StudyStore:
     @functools.cached_property
     def _others(self) -> OtherStudies:
         """The other studies under the same runs/ folder, which are listed on first use."""
-        return OtherStudies(self.folder)
+        return OtherStudies(self.folder, self._is_on_board)
 
     def runs(self) -> list[Run]:
         """Return every run in the folder, outdated ones included, ending with the latest."""
@@ -134,7 +134,7 @@ class StudyStore:
         state.command_is_outdated = False
         with lock_folder(self.folder):
             history.set_aside(self.folder)
-            write_record(self.folder / PLAN, as_dicts(plan) | vars(state))
+            self.write_plan(plan)
             try:
                 yield
             except KeyboardInterrupt:
@@ -143,7 +143,11 @@ class StudyStore:
                     "Continue with" if plan.settings.fresh else "Run the same command again, or"
                 )
                 raise Interrupted(f"{advice}:\n  {command}") from None
-            write_record(self.folder / PLAN, as_dicts(plan) | vars(state))
+            self.write_plan(plan)
+
+    def write_plan(self, plan: Plan) -> None:
+        """Write plan.json, which holds both `plan` and the study's state."""
+        write_record(self.folder / PLAN, as_dicts(plan) | vars(self.state))
 
     def write_results(self, results: StudyResults, groups: Sequence[Group]) -> None:
         """Write study.json, from which `read_study` returns the same results and groups."""
@@ -222,6 +226,7 @@ def read_study(folder: Path) -> tuple[StudyResults, list[Group]]:
 
     The folder's other runs, such as learning-rate searches and outdated runs, are left out.
     """
+    refuse_board(folder)
     if not is_study(folder):
         raise GptlabError(f"{folder} is not a study's folder: there is no {folder / PLAN}.")
     path = folder / RESULTS

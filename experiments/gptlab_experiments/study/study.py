@@ -1,8 +1,6 @@
 """A study from start to end: plan, screen, run, judge, report."""
 
 import itertools
-import math
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -37,9 +35,6 @@ from gptlab_experiments.study.trials import Trial, TrialGroups, first_trials
 from gptlab_experiments.study.tuning import LrSearch, summarise_tuning, tune, with_tuning
 from gptlab_experiments.study.verdict.analysis import analyse, make_verdict_config
 
-_OVERHEAD_SECONDS = 12
-"""The part of --minutes that is set aside for starting Python, stopping runs and the report."""
-
 
 @with_gradients
 def run_plan(
@@ -54,7 +49,7 @@ def run_plan(
     Whatever can be refused is refused before the folder is made.
     """
     options = plan.settings
-    store, deadline = StudyStore(folder), _deadline(options.minutes)
+    store, deadline = StudyStore(folder), options.deadline()
     control, trials = _plan_trials(plan, registry, store)
     regimes = len(set(trials[0][0].arm.regimes)) or 1
     seeding = options.seeding(bool(control.training.protocol), regimes)
@@ -79,13 +74,6 @@ def run_plan(
         store.write_results(results, groups)
         publish(results, groups, store, control.output)
     return results
-
-
-def _deadline(minutes: float | None) -> float:
-    """Return the time on the monotonic clock at which training must stop, or infinity."""
-    if minutes is None:
-        return math.inf
-    return time.monotonic() + 60 * minutes - min(_OVERHEAD_SECONDS, 15 * minutes)
 
 
 def _plan_trials(plan: Plan, registry: Registry, store: StudyStore) -> tuple[Config, TrialGroups]:

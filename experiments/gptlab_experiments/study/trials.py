@@ -44,7 +44,7 @@ class Trial:
     prepared: PreparedRun
     inputs: Mapping[str, str]
     """Fingerprints of what it depends on besides its settings."""
-    phase: Literal["main", "budget", "tuning", "other-rate"] = "main"
+    phase: Literal["main", "budget", "tuning", "other-rate", "screening"] = "main"
     folds: Sequence[Corpus] = ()
     """Under --folds, the text as each of them splits it. The first is its own."""
     other_lrs: Sequence[float] = ()
@@ -114,9 +114,12 @@ class Trial:
         if not self.folds:
             return self
         index %= len(self.folds)
-        config = self.config.but(fold=f"{index + 1}/{len(self.folds)}")
-        prepared = prepare_run(config, self.folds[index])
-        inputs = {**self.inputs, "text": fingerprint(prepared.corpus.describe())}
+        return self.on_text(self.folds[index], fold=f"{index + 1}/{len(self.folds)}")
+
+    def on_text(self, corpus: Corpus, **changes: Any) -> "Trial":
+        """Return a copy on `corpus`, which is the text as the settings in `changes` split it."""
+        prepared = prepare_run(self.config.but(**changes), corpus)
+        inputs = {**self.inputs, "text": fingerprint(corpus.describe())}
         return dataclasses.replace(self, prepared=prepared, inputs=inputs)
 
     @property
@@ -188,6 +191,7 @@ def first_trials(
     folds: int | None,
     commits: dict[str, str],
     earlier_texts: Collection[str | None] = (),
+    quietly: bool = False,
 ) -> TrialGroups:
     """Load each arm's corpus, and return its trial at the first seed.
 
@@ -197,11 +201,13 @@ def first_trials(
     corpora: dict[object, Corpus] = {}
     unknown = secrets.token_hex(8)  # code with no file cannot be known to be unchanged
 
-    def prepare(arm: Arm, config: Config, quietly: bool) -> PreparedRun:
+    def prepare(arm: Arm, config: Config, is_later_fold: bool) -> PreparedRun:
         """Prepare a run of `config`, loading its corpus unless another arm already has."""
         key = dataclasses.replace(config.data, stride=None), config.training.init_from
         if key not in corpora:
-            corpora[key] = load_run_corpus(config, quietly, earlier_texts=earlier_texts)
+            corpora[key] = load_run_corpus(
+                config, quietly or is_later_fold, earlier_texts=earlier_texts
+            )
         if not corpora[key].val.tokens:
             raise GptlabError(f"{arm.label} has no validation split to be judged on. See --split.")
         return prepare_run(config, corpora[key])
@@ -216,7 +222,7 @@ def first_trials(
         if folds and config.data.fold:
             raise GptlabError("--folds takes every fold, and --fold one. Keep one.")
         configs = [config.but(fold=f"{i + 1}/{folds}") for i in range(folds)] if folds else [config]
-        runs = [prepare(arm, each, quietly=index > 0) for index, each in enumerate(configs)]
+        runs = [prepare(arm, each, index > 0) for index, each in enumerate(configs)]
         fingerprints = input_fingerprints(runs[0], config.training.init_from)
         inputs = {name: value or unknown for name, value in fingerprints.items()}
         return Trial(arm, runs[0], inputs, folds=[run.corpus for run in runs] if folds else ())

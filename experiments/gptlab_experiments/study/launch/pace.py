@@ -11,7 +11,10 @@ from gptlab_experiments.study.launch.worker import CAN_FORK
 from gptlab_experiments.study.trials import Trial
 
 _STARTUP_SECONDS = 1 if CAN_FORK else 6
-_SAME_SPEED = ("seed", "fold", "steps", "tokens", "epochs", "eval_every", "lr", "min_lr", "warmup")
+_SAME_SPEED = (
+    *("seed", "fold", "val_half", "steps", "tokens", "epochs", "eval_every"),
+    *("lr", "min_lr", "warmup"),
+)
 """Settings in which an arm's trials differ, and which leave the time of a step alone."""
 _SET_BY_REGIMES = ("layers", "heads", "width", "context", "stride", "batch_size", "init_std")
 
@@ -34,7 +37,7 @@ class DurationEstimator:
         if needs_child(run.config):
             self._time_all_arms()
         elif key not in self._seconds_per_flop:
-            self._record([trial], step_seconds([run], rounds=1))
+            self.record([trial], step_seconds([run], rounds=1))
         seconds_per_flop = self._seconds_per_flop.get(key)
         if seconds_per_flop is None:
             return None
@@ -45,9 +48,9 @@ class DurationEstimator:
         """Time every arm in one go, since an exclusive card is not free once runs have begun."""
         trials, self._untimed = self._untimed, []
         runs = [trial.prepared for trial in trials]
-        self._record(trials, call_on_device(functools.partial(step_seconds, rounds=1), runs))
+        self.record(trials, call_on_device(functools.partial(step_seconds, rounds=1), runs))
 
-    def _record(self, trials: Sequence[Trial], timings: Sequence[float | None]) -> None:
+    def record(self, trials: Sequence[Trial], timings: Sequence[float | None]) -> None:
         """Keep the time of each trial's step, or None if it could not be timed."""
         for trial, seconds in zip(trials, timings, strict=True):
             run = trial.prepared
@@ -59,4 +62,5 @@ class DurationEstimator:
 def _speed_key(trial: Trial) -> str:
     """Return a key that trials share if one timing serves for all of them."""
     ignored = _SAME_SPEED + (_SET_BY_REGIMES if trial.arm.regimes else ())
-    return fingerprint({k: v for k, v in trial.run_settings.items() if k not in ignored})
+    settings = {key: value for key, value in trial.run_settings.items() if key not in ignored}
+    return fingerprint(settings, [*map(str, trial.plugins)])

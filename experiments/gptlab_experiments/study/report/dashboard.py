@@ -10,7 +10,7 @@ from typing import Any
 from gptlab import GptlabError
 from gptlab.support import cache_dir, fingerprint, write_errors
 from gptlab_experiments.study.metrics import DEFAULT_METRIC
-from gptlab_experiments.study.report.wandb import CHARTS, TABLES
+from gptlab_experiments.study.report.wandb import BOARD, CHARTS, TABLES
 
 VIEW = "gptlab"
 SECTIONS = {
@@ -68,6 +68,7 @@ def _build_panels() -> dict[str, list[Any]]:
         for key, chart in CHARTS.items()
     ]
     sections: dict[str, list[Any]] = {"Verdicts": [forecasts, *charts, *tables]}
+    sections["Board"] = [panels.WeavePanelSummaryTable(table_name=BOARD)]
     for name, plots in SECTIONS.items():
         sections[name] = [
             panels.LinePlot(

@@ -1,11 +1,11 @@
-"""A study's table as CSV, Markdown or LaTeX. Each escapes arms' names, so that they stay text."""
+"""Tables as CSV, Markdown or LaTeX. Each escapes arms' names, so that they stay text."""
 
 import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from gptlab.support import strip_control_characters
 from gptlab_experiments.study.arms import Group
@@ -13,6 +13,7 @@ from gptlab_experiments.study.report.notes import comparison_notes, study_notes
 from gptlab_experiments.study.report.rows import build_rows
 from gptlab_experiments.study.results import Results
 
+Format = Literal["md", "csv", "latex"]
 _LATEX_ESCAPES = str.maketrans(
     {mark: f"\\{mark}" for mark in "#$%&_{}"}
     # After a line's end, [ and * would be read as its arguments. The rest form ligatures.
@@ -24,7 +25,7 @@ _LATEX_ESCAPES = str.maketrans(
 )
 
 
-class _PaperTable(NamedTuple):
+class PaperTable(NamedTuple):
     """The unescaped text of a table for a paper."""
 
     header: list[str]
@@ -34,9 +35,15 @@ class _PaperTable(NamedTuple):
     notes: list[str]
 
 
-def format_csv(results: Results, groups: Sequence[Group]) -> str:
-    """Return CSV with a row for each arm, and every number in full."""
-    records = [row.values() for row in itertools.chain(*build_rows(results, groups))]
+def format_study(format: Format, results: Results, groups: Sequence[Group]) -> str:
+    """Return a study's table in `format`. The CSV has every number in full."""
+    if format == "csv":
+        return format_csv([row.values() for row in itertools.chain(*build_rows(results, groups))])
+    return PAPER_FORMATS[format](_paper_table(results, groups))
+
+
+def format_csv(records: Sequence[Mapping[str, Any]]) -> str:
+    """Return CSV with a row for each of `records`, which have the same keys."""
     out = io.StringIO()
     # Text is always quoted, or a spreadsheet that splits at semicolons would find a formula in it.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
@@ -45,9 +52,8 @@ def format_csv(results: Results, groups: Sequence[Group]) -> str:
     return out.getvalue()
 
 
-def format_markdown(results: Results, groups: Sequence[Group]) -> str:
-    """Return a Markdown table of the results, followed by a list of notes."""
-    table = _paper_table(results, groups)
+def format_markdown(table: PaperTable) -> str:
+    """Return a Markdown table, followed by a list of its notes."""
     rule = ["---" if i < table.num_text_columns else "---:" for i in range(len(table.header))]
     rows = [table.header, rule, *table.rows]
     lines = [f"| {' | '.join(map(_escape_markdown, row))} |" for row in rows]
@@ -55,9 +61,8 @@ def format_markdown(results: Results, groups: Sequence[Group]) -> str:
     return "\n".join([*lines, "", *notes, ""])
 
 
-def format_latex(results: Results, groups: Sequence[Group]) -> str:
-    """Return a LaTeX `tabular` of the results, followed by notes. It needs no package."""
-    table = _paper_table(results, groups)
+def format_latex(table: PaperTable) -> str:
+    """Return a LaTeX `tabular`, followed by its notes. It needs no package."""
     header, *rows = (
         " & ".join(map(_escape_latex, row)) + r" \\" for row in (table.header, *table.rows)
     )
@@ -68,11 +73,7 @@ def format_latex(results: Results, groups: Sequence[Group]) -> str:
     return "\n".join([r"\noindent{\footnotesize", *lines, r"\end{tabular}}", *notes, ""])
 
 
-FORMATS: dict[str, Callable[[Results, Sequence[Group]], str]] = {
-    "md": format_markdown,
-    "csv": format_csv,
-    "latex": format_latex,
-}
+PAPER_FORMATS = {"md": format_markdown, "latex": format_latex}
 
 
 def _escape_csv(value: Any) -> Any:
@@ -99,12 +100,12 @@ def _to_one_line(text: str) -> str:
     return strip_control_characters(" ".join(text.split()))
 
 
-def _paper_table(results: Results, groups: Sequence[Group]) -> _PaperTable:
+def _paper_table(results: Results, groups: Sequence[Group]) -> PaperTable:
     """Return one table of all the groups' arms, without the columns that would be empty."""
     cells = [row.paper_cells() for row in itertools.chain(*build_rows(results, groups))]
     header = [name for name in cells[0] if any(row[name] for row in cells)]
     rows = [[row[name] for name in header] for row in cells]
-    return _PaperTable(header, rows, header.index("Verdict") + 1, list(_notes(results)))
+    return PaperTable(header, rows, header.index("Verdict") + 1, list(_notes(results)))
 
 
 def _notes(results: Results) -> Iterator[str]:

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,8 @@ CHARTS = {
 }
 TABLES = "forecasts", "verdicts", "trends", "interactions"
 """The keys that are logged as plain tables, rather than as charts."""
+BOARD = "board"
+"""The key of the table of the ideas that `run-exp try` has judged."""
 _Table = tuple[list[str], list[list[Any]]]
 """Column names, and rows."""
 _NO_CI = None, None
@@ -66,28 +69,46 @@ def publish(
         "protocol": results.protocol,
         "curve": f"verdicts ({name[-6:]})",
     }
+    tables = {
+        key: table if output.wandb_text else _redact(table, groups)
+        for key, table in _build_tables(results, groups).items()
+        if table[1]
+    }
+    if log_tables(tables, store.folder, output, "verdicts", config, members="runs/*"):
+        store.state.published = verdicts
+
+
+def log_tables(
+    tables: Mapping[str, _Table],
+    folder: Path,
+    output: OutputConfig,
+    name: str,
+    config: Mapping[str, Any],
+    members: str,
+) -> bool:
+    """Log `tables` to the summary run `name`, whose logs are in `folder`. Return False on an error.
+
+    `members` is a glob of the run folders that the upload command should include.
+    """
     try:
-        tables = {
-            key: _to_wandb(table if output.wandb_text else _redact(table, groups), CHARTS.get(key))
-            for key, table in _build_tables(results, groups).items()
-            if table[1]
-        }
+        logged = {key: _to_wandb(table, CHARTS.get(key)) for key, table in tables.items()}
         summary = WandbRun(
-            store.folder,
+            folder,
             output,
-            name="verdicts",
-            group=name,
+            name=name,
+            group=config["study"],
             job_type="summary",
             tags=[],
             config=config,
         )
         try:
-            summary.run.log(tables)
+            summary.run.log(logged)
         finally:
-            summary.finish(members="runs/*")
-        store.state.published = verdicts
-    except Exception as error:  # nothing is lost, since the report has the same tables
-        note(f"The verdicts could not be logged to W&B ({type(error).__name__}: {error}).")
+            summary.finish(members=members)
+    except Exception as error:  # nothing is lost, since the folder has the same results
+        note(f"The {name} could not be logged to W&B ({type(error).__name__}: {error}).")
+        return False
+    return True
 
 
 def _redact(table: _Table, groups: Sequence[Group]) -> _Table:
