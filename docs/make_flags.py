@@ -20,8 +20,8 @@ command, and `python docs/make_flags.py` generates it from the same definitions.
 
 Each flag is also a key of a `--config` file, and with underscores a Python keyword. A switch is
 turned off with `--no-` before its name, or `=false` after it. Whole numbers may be written `10k`,
-`2M` or `1e6`. Training, `study`, `inspect` and `bench` take the flags of all the sections up to
-[Variants](#variants).
+`2M` or `1e6`. Training, `study`, `try`, `inspect` and `bench` take the flags of all the
+sections up to [Variants](#variants).
 """
 
 
@@ -52,7 +52,7 @@ def lines():
         if own or 0 < len(borrowed) < 20:
             yield f"## {name}\n"
             yield from table(own, registry) if own else ()
-        if borrowed and name not in ("study", "inspect", "bench"):
+        if borrowed and name not in ("study", "try", "inspect", "bench"):
             listed = ", ".join(borrowed) if len(borrowed) < 20 else "the slots and their options"
             yield f"From above, it takes {listed}.\n"
 

@@ -69,6 +69,8 @@ def _parse_flag(
         text = queue.popleft()
     if key not in options:
         return key, text or ""  # the flag of a plugin that is not loaded yet, or a mistake
+    if text is None and key == "html":  # its value may be left out
+        return key, ""
     if text is None:
         raise GptlabError(f"{flag(key)} needs a value.")
     is_tuple = get_origin(options[key].kind) is tuple and not options[key].is_path

@@ -52,6 +52,8 @@ class Argument:
     help: str
     count: Literal["?", "*"] | None = None
     names_experiments: bool = False
+    is_trusted: bool = True
+    """Whether an experiment's file may be imported into this process before it is checked."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Command:
         plugins += filter(is_file, [protocol])
         named = (
             [*filter(is_file, [*others, flags.get("experiment", "")])]
-            if self.max_experiments
+            if self.max_experiments and all(each.is_trusted for each in self.arguments)
             else []
         )
         registry = load_registry([*plugins, *plugins_of_arms(named)])
@@ -184,7 +186,7 @@ class Command:
         options = self.options(registry)
         section_of = {key: title for title, group in _SECTIONS.items() for key in keys_of(group)}
         section_of |= {"size": "model"} | dict.fromkeys(registry.owners, "variants")
-        if "seeds" in options:
+        if "jobs" in options:
             section_of["minutes"] = "study"
         titles = [*_SECTIONS, "variants", _OTHERS]
         if "layers" not in options:  # a command that builds no model has too few flags to sort

@@ -8,7 +8,7 @@ from gptlab.config import flag, format_value, merge, overrides_of
 from gptlab.plugins import library_versions
 from gptlab.support import note
 from gptlab_experiments.catalog import built_in, find_experiment, is_file
-from gptlab_experiments.cli import checking, comparing, models, scoring, training
+from gptlab_experiments.cli import checking, comparing, models, scoring, training, trying
 
 COMMANDS = {
     "resume": training.resume,
@@ -19,6 +19,8 @@ COMMANDS = {
     "list": training.list_all,
     "compare": comparing.compare,
     "study": comparing.study,
+    "try": trying.try_,
+    "board": trying.board,
     "scorecard": scoring.scorecard,
     "report": comparing.report,
     "dashboard": comparing.dashboard,

@@ -1,0 +1,101 @@
+"""Starting a line of champions, promoting an idea, and writing a champion's experiment file."""
+
+import dataclasses
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from gptlab import GptlabError
+from gptlab.config import merge
+from gptlab.support import note, safe_file_name, write_errors, write_record
+from gptlab_experiments.board.checking import Checked, Request, check_idea
+from gptlab_experiments.board.joining import Setup
+from gptlab_experiments.board.records import CHAMPION, Board, Champion, Entry
+from gptlab_experiments.board.sources import Idea
+
+_MAX_NAME_LENGTH = 48
+_DOCSTRING = '"""A champion of `run-exp try`. The plugins beside it are its own copies."""'
+
+
+def source_folder_name(entry: int) -> str:
+    """Return the name of the folder that holds an entry's source, in a study or a champion."""
+    return f"idea-{entry:04}"
+
+
+def current_champion(board: Board, against: Idea | None, setup: Setup) -> Champion:
+    """Return the latest champion of the line that began with `against`, or else of any line.
+
+    If there is no such line, the arm `against` or the baseline is checked here and starts one.
+    """
+    line = [each for each in board.champions if not against or each.start == against.key]
+    first = next((each for each in reversed(line) if not each.entries), None)
+    if line and (not against or (first and against.has_dependencies(first.checked.dependencies))):
+        return line[-1]
+    against = against or Idea.read("baseline")
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_to = Path(scratch, source_folder_name(0)).resolve()
+        checked = check_idea(Request(against.spec, setup), copy_to)
+        if checked.leak:
+            raise GptlabError(f"{against.spec} cannot be the champion: {checked.leak}")
+        typed = None if checked.source or checked.arm.typed else against.spec
+        return _write(board, Champion(0, checked.arm.name, against.key, checked, "", typed))
+
+
+def promote(board: Board, champion: Champion, entry: Entry) -> Champion:
+    """Write and return the next champion, which is the arm that `entry` confirmed."""
+    assert entry.checked and entry.delta is not None
+    name, entries = f"{champion.name}+{entry.arm}", [*champion.entries, entry.number]
+    delta = champion.delta + entry.delta
+    promoted = _write(
+        board, Champion(0, name, champion.start, entry.checked, "", None, entries, delta)
+    )
+    note(f"{entry.arm} joins the champion, which is now {board.arm_of(promoted)}")
+    return promoted
+
+
+def _write(board: Board, champion: Champion) -> Champion:
+    """Give the champion its number and a folder, which appears whole or not at all."""
+    number = 1 + max((each.number for each in board.champions), default=0)
+    folder = Path(f"champion-{number:04}")
+    name = champion.name
+    if champion.entries and len(name) > _MAX_NAME_LENGTH:
+        name = f"champion-{number}"
+    arm = dataclasses.replace(champion.checked.arm, name=name, typed=None)
+    checked = dataclasses.replace(champion.checked, arm=arm, source=[])
+    file = f"{safe_file_name(name)}.py"
+    with (
+        write_errors(board.folder),
+        tempfile.TemporaryDirectory(".partial", ".", board.folder) as scratch,
+    ):
+        partial = Path(scratch, folder)
+        partial.mkdir()
+        for source in dict.fromkeys(filter(None, map(_source_folder, arm.plugins))):
+            shutil.copytree(board.folder / source, partial / source.name, symlinks=True)
+            checked = checked.moved(source, folder / source.name)
+        (partial / file).write_text(_experiment_file(checked, folder), encoding="utf-8")
+        champion = dataclasses.replace(
+            champion, number=number, name=name, checked=checked, file=(folder / file).as_posix()
+        )
+        write_record(partial / CHAMPION, champion)
+        partial.rename(board.folder / folder)
+    board.champions.append(champion)
+    return champion
+
+
+def _source_folder(plugin: str) -> Path | None:
+    """Return the folder of the entry's source that holds a plugin's copy, if it is a copy."""
+    outermost_first = reversed(Path(plugin).parents)
+    return next((each for each in outermost_first if re.fullmatch(r"idea-\d+", each.name)), None)
+
+
+def _experiment_file(checked: Checked, folder: Path) -> str:
+    """Return the text of the experiment file of a champion whose plugins are under `folder`."""
+    arm = checked.moved(folder, Path()).arm
+    lines = [f"    {arm.name!r},"]
+    lines += [f"    {key}={value!r}," for key, value in merge([*arm.own, *arm.changes]).items()]
+    if arm.plugins:
+        paths = (f"        Path(__file__).parent / {file!r}," for file in arm.plugins)
+        lines += ["    plugins=[", *paths, "    ],"]
+    imports = "from pathlib import Path\n\n" * bool(arm.plugins) + "from gptlab import Experiment"
+    return "\n".join([_DOCSTRING, "", imports, "", "experiment = Experiment(", *lines, ")", ""])

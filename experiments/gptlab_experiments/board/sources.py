@@ -1,0 +1,115 @@
+"""An idea's source: telling whether it has changed, and keeping a copy that will not."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gptlab import GptlabError
+from gptlab.config import Origin
+from gptlab.plugins import files_read_by, is_users_file, origin_of, source_loaded_by
+from gptlab.support import (
+    atomic_write,
+    file_hash,
+    fingerprint,
+    parse_file,
+    read_errors,
+    source_fingerprint,
+)
+from gptlab_experiments.catalog import find_experiment, is_file
+from gptlab_experiments.study.parse_arms import is_change, parse_change, split_name
+
+_MAX_COPIED_BYTES = 10**7
+"""A larger data file, such as a teacher's weights, is linked to and not copied."""
+
+
+@dataclass(frozen=True)
+class Idea:
+    """An arm as it was typed, and what is known of it without running its code."""
+
+    spec: str
+    name: str
+    """The name to use until its experiment's is known."""
+    key: str
+    """A hash of its settings or its code. Comments, layout and its file's name do not count."""
+    origin: Origin | None = None
+    """Its file, with the neighbours that it imports."""
+
+    @classmethod
+    def read(cls, spec: str) -> "Idea":
+        """Return the idea that `spec` names, or raise if there is no such file or experiment."""
+        name, typed = split_name(spec)
+        arm = str(typed)
+        if is_change(arm):
+            return cls(spec, name or arm, fingerprint(parse_change(arm)))
+        if not is_file(arm):
+            return cls(spec, name or find_experiment(arm).name, fingerprint(arm))
+        path = Path(arm).expanduser().resolve()
+        with read_errors(path):
+            if not path.is_file():
+                raise GptlabError(f"{arm} does not exist, or is not a file.")
+            origin = origin_of("file", path.name, None, path)
+        return cls(spec, name or path.stem, fingerprint([*map(_hash, origin.files)]), origin)
+
+    @property
+    def file(self) -> Path | None:
+        """The path of its .py file, if it is one."""
+        return self.origin.path if self.origin else None
+
+    def hash_dependencies(self, files: Iterable[Path]) -> dict[str, str]:
+        """Hash the `files` that its key does not cover, by their paths from its own folder."""
+        covered = self.origin.files if self.origin else ()
+        return {
+            os.path.relpath(file, self._folder)
+            if file.anchor == self._folder.anchor
+            else str(file): _hash(file)
+            for file in files
+            if file not in covered
+        }
+
+    def has_dependencies(self, hashes: Mapping[str, str]) -> bool:
+        """Return whether the files that `hash_dependencies` once hashed are unchanged."""
+        files = {self._folder / path: old for path, old in hashes.items()}
+        return all(file.is_file() and _hash(file) == old for file, old in files.items())
+
+    @property
+    def _folder(self) -> Path:
+        return self.file.parent if self.file else Path.cwd()
+
+
+def _hash(file: Path) -> str:
+    """Hash the code of a valid Python file, or all the bytes of any other."""
+    with read_errors(file):
+        is_code = is_file(file.name) and parse_file(file).body
+        return source_fingerprint([file]) if is_code else file_hash(file)
+
+
+def loaded_files(origin: Origin) -> list[Path]:
+    """Return the modules that a plugin has loaded and the data files that it has read."""
+    data = (file for file in files_read_by(origin) if is_users_file(str(file)))
+    return [*source_loaded_by(origin), *(file.resolve() for file in data)]
+
+
+def copy_source(origins: Iterable[Origin], folder: Path) -> dict[Path, Path]:
+    """Copy plugins' modules as they were loaded, and the data files near them, into `folder`.
+
+    The files keep their places relative to each other. Returns each one's copy, by its path.
+    """
+    origins = list(origins)
+    loaded = {file: text for origin in origins for file, text in source_loaded_by(origin).items()}
+    modules = [file for file in loaded if file.anchor == next(iter(loaded)).anchor]
+    if not modules:
+        return {}
+    root = Path(os.path.commonpath([file.parent for file in modules]))
+    files = (file for origin in origins for file in loaded_files(origin))
+    copies = {file: folder / file.relative_to(root) for file in files if file.is_relative_to(root)}
+    for file, copy in copies.items():
+        if file in loaded or file.stat().st_size <= _MAX_COPIED_BYTES:
+            with atomic_write(copy) as partial:
+                partial.write_bytes(loaded[file] if file in loaded else file.read_bytes())
+        else:
+            with suppress(OSError):  # Windows may allow no links, and the idea then says so itself
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.symlink_to(file)
+    return copies
