@@ -2,5 +2,5 @@
 
 from gptlab.data.corpus import Corpus
 from gptlab.data.notices import MUCH_OVERLAP
-from gptlab.data.token_cache import count_characters
+from gptlab.data.token_cache import count_characters, hash_tokenizing_code
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer

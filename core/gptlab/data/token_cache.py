@@ -299,6 +299,13 @@ class _CacheEntry:
         )
 
 
+def hash_tokenizing_code(registry: Registry) -> None:
+    """Hash the code that the cache is keyed on, so that forks of this process need not."""
+    _core_fingerprint()
+    for _, origin in registry.formats.values():
+        _reader_fingerprint(origin)
+
+
 def tokenizing_files() -> list[Path]:
     """Return the core's source files whose code can change what the token cache holds."""
     files = [*(_CORE_FOLDER / "ingest").rglob("*.py"), *(_CORE_FOLDER / "data").rglob("*.py")]

@@ -10,6 +10,7 @@ import ctypes
 import faulthandler
 import gc
 import importlib
+import importlib.metadata
 import json
 import math
 import os
@@ -21,7 +22,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gptlab.plugins import core_origin, library_versions
+from gptlab.data import hash_tokenizing_code
+from gptlab.plugins import core_origin, library_versions, load_registry
 from gptlab.support import read_dataclass
 from gptlab_experiments.collector import quick_start_and_exit
 from gptlab_experiments.study.launch.job import LOG, Job, work
@@ -85,6 +87,11 @@ def _preload(job: Job) -> None:
         importlib.import_module("wandb")
     core_origin()
     library_versions()
+    installed = importlib.metadata.entry_points(group="gptlab")
+    if all(
+        entry.dist and entry.dist.name == "gptlab" for entry in installed
+    ):  # another's may compute
+        hash_tokenizing_code(load_registry())
     gc.freeze()
 
 
