@@ -35,19 +35,41 @@ class VerdictConfig:
     num_trends: int = 1
     num_interactions: int = 1
     folds: int | None = None
+    min_std: float = 0
+    """A floor on the standard deviation of the differences, from other runs of the same arms."""
 
     def judge(
         self, deltas: ArrayLike, metric: Metric, margin: float, num_intervals: int
     ) -> Judgement:
         """Return the confidence interval and verdict for per-seed differences in `metric`."""
-        return judge(deltas, margin, num_intervals, self.sequential, self.folds, metric.direction)
+        return judge(
+            deltas,
+            margin,
+            num_intervals,
+            self.sequential,
+            self.folds,
+            metric.direction,
+            self.min_std,
+        )
 
     def explain(
-        self, deltas: ArrayLike, metric: Metric, num_intervals: int, *lrs: Sequence[float | None]
+        self,
+        deltas: ArrayLike,
+        metric: Metric,
+        num_intervals: int,
+        lrs: Sequence[float | None] = (None,),
+        control_lrs: Sequence[float | None] = (None,),
     ) -> Interval | None:
-        """Return what `judge` computes its interval from. `lrs` are the arm's and the control's."""
+        """Return what `judge` computes its interval from."""
         return explain_interval(
-            deltas, num_intervals, self.sequential, self.folds, metric.direction, *lrs
+            deltas,
+            num_intervals,
+            self.sequential,
+            self.folds,
+            metric.direction,
+            lrs,
+            control_lrs,
+            self.min_std,
         )
 
 

@@ -49,12 +49,14 @@ def judge(
     sequential: bool = False,
     folds: int | None = None,
     direction: Direction = "lower",
+    min_std: float = 0,
 ) -> Judgement:
     """Return the mean of paired differences, its 95% t confidence interval, and the verdict.
 
     `deltas` has the shape (seed), or for tuned arms (arm's learning rate, control's learning rate,
     seed). The interval is widened so that `num_intervals` of them hold together. `direction` says
-    whether a lower or a higher difference is better.
+    whether a lower or a higher difference is better. A standard deviation under `min_std` is raised
+    to that.
     """
     sign = SIGNS[direction]
     loss_deltas = sign * np.array(deltas, ndmin=3)
@@ -64,7 +66,7 @@ def judge(
         return Judgement(delta, None, None)
     # Judge at this many seeds, and at every larger count as if the mean and deviation held.
     counts = np.arange(min(seeds, MAX_SEEDS), (seeds if folds else MAX_SEEDS) + 1)
-    std = sample_std(loss_deltas, -1, folds)
+    std = sample_std(loss_deltas, -1, folds).clip(min=min_std)
     lows, highs = confidence_interval(mean, std, counts, num_intervals, sequential)
     verdicts = classify(lows, highs, margin)
     decided = counts[verdicts != "inconclusive"].tolist()
@@ -81,6 +83,7 @@ def explain_interval(
     direction: Direction = "lower",
     lrs: Sequence[float | None] = (None,),
     control_lrs: Sequence[float | None] = (None,),
+    min_std: float = 0,
 ) -> Interval | None:
     """Return the numbers from which a reader can compute `judge`'s interval, if it gives one.
 
@@ -94,11 +97,11 @@ def explain_interval(
     def limit(pair: tuple[int, int], num_lrs: int) -> Limit:
         """Return the limit that a pair of learning rates sets, given by their indices."""
         t = float(half_widths(num_intervals * num_lrs, sequential)[n]) * math.sqrt(n)
-        mean, sd = float(by_lr[pair].mean()), float(by_lr[pair].std(ddof=1))
+        mean, sd = float(by_lr[pair].mean()), max(float(by_lr[pair].std(ddof=1)), min_std)
         return Limit(mean, sd, t, num_lrs, lrs[pair[0]], control_lrs[pair[1]])
 
     loss_deltas = SIGNS[direction] * by_lr
-    mean, std = loss_deltas.mean(-1), sample_std(loss_deltas, -1, folds)
+    mean, std = loss_deltas.mean(-1), sample_std(loss_deltas, -1, folds).clip(min=min_std)
     lows, highs = _limits_by_lr(mean, std, n, num_intervals, sequential)
     arm, control = int(lows.max(1).argmin()), int(highs.min(0).argmax())
     best_case = limit((arm, int(lows[arm].argmax())), len(control_lrs))
