@@ -1,10 +1,11 @@
 """`run-exp try` from start to end: judge the ideas, promote those that are kept, log the board."""
 
 import math
+import os
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,14 +53,14 @@ def try_ideas(
     folder = board_folder(out)
     plan = Plan([], list(flags), options, command)
     deadline = plan.settings.deadline()
-    ideas, start = [*map(Idea.read, specs)], Idea.read(against) if against else None
     setup = Setup(str(folder.resolve()), flags, [*map(str, registry.files)])
+    ideas = [Idea.read(spec, setup.plugins) for spec in specs]
+    start = Idea.read(against, setup.plugins) if against else None
     if is_study(folder) or (folder / "config.json").exists():
         raise GptlabError(f"{folder} holds a run or a study, not a board. Choose another --out.")
     patience = -1 if deadline == math.inf else max(0, deadline - time.monotonic())
     try:
-        # What an idea prints must not end up in the JSON.
-        with Board.locked(folder, patience) as board, redirect_stdout(sys.stderr):
+        with Board.locked(folder, patience) as board, _printing_to_stderr():
             return _try_on(board, ideas, start, promotes, setup, plan, deadline)
     except KeyboardInterrupt:
         raise Interrupted("The same command continues from here.") from None
@@ -70,6 +71,20 @@ def board_folder(given: Path | None) -> Path:
     if given is None:
         return DEFAULT_FOLDER
     return given / DEFAULT_FOLDER.name if given.name == DEFAULT_FOLDER.parent.name else given
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Send standard output to standard error, so that nothing an idea prints is in the results."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def _try_on(
@@ -89,8 +104,15 @@ def _try_on(
     entries = studies[0].judge(ideas)
     kept = {i: e.delta or 0 for i, e in enumerate(entries) if e and e.decision == "keep"}
     for index in sorted(kept, key=kept.__getitem__) if promotes else ():
+        if any(
+            not entry or (entry.decision == "unsure" and not entry.is_final) for entry in entries
+        ):
+            note("Time ran out, so nothing more is promoted. The same command continues.")
+            break
         if champion is not first:
-            studies.append(BoardStudy(board, champion, setup, plan, deadline))
+            studies.append(
+                BoardStudy(board, champion, setup, plan, deadline, was_just_promoted=True)
+            )
             (entries[index],) = studies[-1].judge([ideas[index]])
         entry = entries[index]
         if entry and entry.decision == "keep" and entry.number not in champion.entries:

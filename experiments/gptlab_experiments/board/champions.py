@@ -32,7 +32,7 @@ def current_champion(board: Board, against: Idea | None, setup: Setup) -> Champi
     first = next((each for each in reversed(line) if not each.entries), None)
     if line and (not against or (first and against.has_dependencies(first.checked.dependencies))):
         return line[-1]
-    against = against or Idea.read("baseline")
+    against = against or Idea.read("baseline", ())
     with tempfile.TemporaryDirectory() as scratch:
         copy_to = Path(scratch, source_folder_name(0)).resolve()
         checked = check_idea(Request(against.spec, setup), copy_to)
@@ -44,17 +44,17 @@ def current_champion(board: Board, against: Idea | None, setup: Setup) -> Champi
 
 def promote(board: Board, champion: Champion, entry: Entry) -> Champion:
     """Write and return the next champion, which is the arm that `entry` confirmed."""
-    assert entry.checked and entry.delta is not None
+    assert entry.checked and entry.comparison and entry.delta is not None
     name, entries = f"{champion.name}+{entry.arm}", [*champion.entries, entry.number]
     delta = champion.delta + entry.delta
-    promoted = _write(
-        board, Champion(0, name, champion.start, entry.checked, "", None, entries, delta)
-    )
+    draft = Champion(0, name, champion.start, entry.checked, "", None, entries, delta)
+    remark = f"Entry {entry.number} confirmed it, at a learning rate of {entry.comparison.lr:g}."
+    promoted = _write(board, draft, remark)
     note(f"{entry.arm} joins the champion, which is now {board.arm_of(promoted)}")
     return promoted
 
 
-def _write(board: Board, champion: Champion) -> Champion:
+def _write(board: Board, champion: Champion, remark: str = "") -> Champion:
     """Give the champion its number and a folder, which appears whole or not at all."""
     number = 1 + max((each.number for each in board.champions), default=0)
     folder = Path(f"champion-{number:04}")
@@ -73,7 +73,7 @@ def _write(board: Board, champion: Champion) -> Champion:
         for source in dict.fromkeys(filter(None, map(_source_folder, arm.plugins))):
             shutil.copytree(board.folder / source, partial / source.name, symlinks=True)
             checked = checked.moved(source, folder / source.name)
-        (partial / file).write_text(_experiment_file(checked, folder), encoding="utf-8")
+        (partial / file).write_text(_experiment_file(checked, folder, remark), encoding="utf-8")
         champion = dataclasses.replace(
             champion, number=number, name=name, checked=checked, file=(folder / file).as_posix()
         )
@@ -89,7 +89,7 @@ def _source_folder(plugin: str) -> Path | None:
     return next((each for each in outermost_first if re.fullmatch(r"idea-\d+", each.name)), None)
 
 
-def _experiment_file(checked: Checked, folder: Path) -> str:
+def _experiment_file(checked: Checked, folder: Path, remark: str) -> str:
     """Return the text of the experiment file of a champion whose plugins are under `folder`."""
     arm = checked.moved(folder, Path()).arm
     lines = [f"    {arm.name!r},"]
@@ -98,4 +98,7 @@ def _experiment_file(checked: Checked, folder: Path) -> str:
         paths = (f"        Path(__file__).parent / {file!r}," for file in arm.plugins)
         lines += ["    plugins=[", *paths, "    ],"]
     imports = "from pathlib import Path\n\n" * bool(arm.plugins) + "from gptlab import Experiment"
-    return "\n".join([_DOCSTRING, "", imports, "", "experiment = Experiment(", *lines, ")", ""])
+    comments = [f"# {remark}"] if remark else []
+    return "\n".join(
+        [_DOCSTRING, "", imports, "", *comments, "experiment = Experiment(", *lines, ")", ""]
+    )

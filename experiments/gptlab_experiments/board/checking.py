@@ -5,18 +5,27 @@ import inspect
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab import Finding, GptlabError
 from gptlab.checks import LEAKS, is_leak, screen
-from gptlab.plugins import load_registry, track_file_reads
+from gptlab.model import Cost
+from gptlab.plugins import load_registry, resolve_all, track_file_reads
+from gptlab.storage import open_source
 from gptlab.support import note, read_dataclass, write_record
 from gptlab.tools import step_seconds
 from gptlab.training import Machine, check_training_fits, with_gradients
-from gptlab_experiments.board.joining import Setup, join, plan_trial, simplify
+from gptlab_experiments.board.joining import (
+    Setup,
+    files_needed,
+    join,
+    load_compatible,
+    plan_trial,
+    simplify,
+)
 from gptlab_experiments.board.sources import Idea, copy_source, loaded_files
 from gptlab_experiments.study.launch.failure import Failure, read_failure
 from gptlab_experiments.study.launch.job import Job
@@ -55,6 +64,8 @@ class Checked:
     """Hashes of the files that it loads, other than those that `key` covers."""
     source: list[str]
     """The copies of its own files."""
+    cost: Cost
+    has_side_effects: bool
     leak: str | None = None
     may_leak: bool = False
     """Whether a check for leaks could not tell."""
@@ -74,10 +85,17 @@ class Checked:
         return dataclasses.replace(self, arm=arm, source=[*map(move, self.source)])
 
     def plan(
-        self, setup: Setup, commits: dict[str, str] | None = None, quietly: bool = True
+        self, setup: Setup, commits: dict[str, str] | None = None, has_same_flags: bool = False
     ) -> Trial:
-        """Import the arm into this process, and return its trial with what checking found."""
-        trial = plan_trial(self.arm, setup, commits, quietly)
+        """Import the arm into this process, and return its trial with what checking found.
+
+        If `setup` `has_same_flags` as the check had, the trial takes the cost that was found there,
+        where no other idea can have patched gptlab.
+        """
+        trial = plan_trial(self.arm, setup, commits, quietly=has_same_flags)
+        if has_same_flags:
+            run = dataclasses.replace(trial.prepared, cost=self.cost)
+            trial = dataclasses.replace(trial, prepared=run)
         return trial.with_design(caveats=self.caveats, inert_variants=self.inert_variants)
 
 
@@ -96,12 +114,7 @@ def check_in_workers(
         for slot in range(launcher.max_parallel or 1):
             if slot in running and not running[slot][1].is_running():
                 folder, _ = running.pop(slot)
-                has_result = (folder / _RESULT).exists()
-                outcomes[folder] = (
-                    read_dataclass(Checked, folder / _RESULT)
-                    if has_result
-                    else read_failure(folder)
-                )
+                outcomes[folder] = _read_outcome(folder)
             if queue and slot not in running:
                 folder, request = queue.popleft()
                 note(f"Checking {request.spec}.")
@@ -111,6 +124,16 @@ def check_in_workers(
     if running:
         launcher.close()  # before their folders are deleted
     return [(folder, outcomes.get(folder)) for folder in folders]
+
+
+def _read_outcome(folder: Path) -> Checked | Failure:
+    """Return the result of the check that has ended in `folder`, or why it has none."""
+    if not (folder / _RESULT).exists():
+        return read_failure(folder)
+    try:
+        return read_dataclass(Checked, folder / _RESULT)
+    except GptlabError as error:  # as when its name is no string
+        return Failure(f"Its experiment cannot be stored: {error.__cause__}.")
 
 
 def run_check(job: Job) -> None:
@@ -125,7 +148,7 @@ def run_check(job: Job) -> None:
 @with_gradients
 def check_idea(request: Request, copy_to: Path) -> Checked:
     """Import an idea, check it for leaks and faults, and copy its source. Raise if it crashes."""
-    idea, setup = Idea.read(request.spec), request.setup
+    idea, setup = Idea.read(request.spec, request.setup.plugins), request.setup
     arm, caveats = join(idea, request.champion, request.slots, setup)
     trial = plan_trial(arm, setup)
     with track_file_reads():  # so that a file which it reads only as it runs is copied too
@@ -138,27 +161,26 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
         if not leak:
             trial = screen_arms([[trial]], request.ignore_cache)[0][0]
 
+    registry, needed = trial.config.registry, files_needed(arm, trial, setup)
     earlier = setup.files_of(request.champion) if request.champion else []
-    registry = trial.config.registry
-    providers = {registry.origin(variant).path for variant in trial.config.variants}
-    wanted = {*setup.files_of(arm), *providers}
-    needed = [file for file in trial.plugins if file in wanted]
     own = [file for file in dict.fromkeys([idea.file, *needed]) if file and file not in earlier]
     origins = [registry.file_origins[file] for file in own]
     loaded = [file for origin in origins for file in loaded_files(origin)]
     copies = copy_source(origins, copy_to)
-    still_loaded = _loaded_by_copies(copies[file] for file in needed if file in copies)
+    still_loaded = _loaded_by_copies(trial, [copies[file] for file in needed if file in copies])
     caveats += [
-        f"{file.name} is loaded by a path that its copy does not follow, so editing it changes this"
+        f"its copy still loads {file.name} from the old place, so editing that changes the copy"
         for file in loaded
         if file in still_loaded
     ]
-    plugins = [copies.get(file, file) for file in needed if file not in still_loaded]
+    plugins = (str(copies.get(file, file)) for file in needed if file not in still_loaded)
     checked = Checked(
-        simplify(arm, trial, plugins),
+        dataclasses.replace(simplify(arm, trial, setup), plugins=tuple(plugins)),
         idea.key,
-        idea.hash_dependencies(loaded),
+        idea.hash_dependencies([*loaded, *_other_inputs(arm, trial)]),
         [*map(str, copies.values())],
+        trial.prepared.cost,
+        any(origin.has_side_effects for origin in origins),
         leak,
         may_leak=bool(findings),
         caveats=(*caveats, *trial.arm.caveats),
@@ -166,6 +188,16 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
         step_seconds=seconds,
     )
     return checked.moved(Path(setup.board), Path())
+
+
+def _other_inputs(arm: ArmDefinition, trial: Trial) -> Iterator[Path]:
+    """Yield the files of the installed plugins that a trial uses, and of weights that it names."""
+    config = trial.config
+    for origin in map(config.registry.origin, config.variants):
+        if origin.kind == "package" and origin.name != "gptlab":
+            yield from origin.files
+    if config.training.init_from and any("init_from" in change for change in arm.changes):
+        yield from open_source(config.training.init_from, config.registry).weight_files()
 
 
 def _time_step(trial: Trial) -> float | None:
@@ -176,8 +208,12 @@ def _time_step(trial: Trial) -> float | None:
     return step_seconds([run], rounds=1)[0]
 
 
-def _loaded_by_copies(copies: Iterable[Path]) -> set[Path]:
-    """Import the copies of plugin files, and return all the files that they load."""
+def _loaded_by_copies(trial: Trial, copies: Sequence[Path]) -> set[Path]:
+    """Build the trial's model from the copies of its own plugins, and return what those load."""
+    if not copies:
+        return set()
+    registry = load_compatible([*copies, *trial.plugins])
+    resolve_all([trial.config.settings], registry, vocab_size=trial.config.vocab_size)
     origins = (each for copy in copies for each in load_registry([copy]).file_origins.values())
     return {file for origin in origins for file in loaded_files(origin)}
 

@@ -5,8 +5,7 @@ Each arm has a registry of its own, so two ideas may give their variants the sam
 
 import dataclasses
 import itertools
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,18 +27,19 @@ from gptlab.config import (
     keys_of,
     merge,
     parse_choices,
+    protocol_settings,
 )
 from gptlab.plugins import load_registry
 from gptlab_experiments.board.sources import Idea
 from gptlab_experiments.study.arms import Arm
 from gptlab_experiments.study.isolation import isolate_arms
-from gptlab_experiments.study.parse_arms import parse_arms
+from gptlab_experiments.study.parse_arms import parse_arms, plugins_of_arms
 from gptlab_experiments.study.plan import ArmDefinition
 from gptlab_experiments.study.scaling import apply_protocol
 from gptlab_experiments.study.trials import Trial, first_trials
 
 DEFAULT_PROTOCOL = "proxy"
-_SHARED = {"protocol", "seed", "val_half", *keys_of(OutputConfig)}
+_SHARED = {"protocol", "seed", "val_half", "compile", *keys_of(OutputConfig)}
 """The settings that are the board's, whatever an idea's experiment says."""
 
 
@@ -67,7 +67,7 @@ def plan_trial(
 ) -> Trial:
     """Import the arm's plugins, and return its trial at the first screening seed."""
     files = setup.files_of(arm)
-    registry = _load_compatible([*files, *map(Path, setup.plugins)])
+    registry = load_compatible([*files, *map(Path, setup.plugins)])
     may_be_unused = registry.owners.keys() & set(itertools.chain(*setup.flags))
     own = [{"protocol": DEFAULT_PROTOCOL}, *arm.own]
     overrides = [*setup.flags, *arm.changes, {"val_half": "first"}]
@@ -91,25 +91,29 @@ def join(
     `slots` are the champion's variants. With no champion, the idea is returned as it is.
     """
     earlier = setup.files_of(champion) if champion else []
-    own = [*load_registry([idea.file] if idea.file else []).files, *_plugins_named(idea, setup)]
+    # Not `idea.file` itself, since a script that sets no experiment must never be run.
+    own = [*load_registry(plugins_of_arms([idea.spec])).files, *idea.plugins]
     # A file that defines one of the champion's variants anew takes the place of the champion's.
-    registry = _load_compatible([*own, *earlier, *map(Path, setup.plugins)])
+    registry = load_compatible([*own, *earlier, *map(Path, setup.plugins)])
     files = [file for file in dict.fromkeys([*earlier, *own]) if file in registry.files]
     _, arm = parse_arms(["baseline", idea.spec], registry)
     arm = dataclasses.replace(arm, file=None, plugins=tuple(map(str, files)))
     if not champion:
         return arm, []
     change, caveats = _change_of(arm, setup)
+    caveats += [
+        f"a variant has the same name as one of the champion's, so it replaces {file.name} there"
+        for file in earlier
+        if file not in files
+    ]
     for slot in change.keys() & slots.keys():
         change[slot] = _stack(slot, slots[slot], change[slot], registry)
     weak, strong = (
         [{key: value for key, value in each.items() if key in registry.options} for each in sources]
         for sources in (champion.own, champion.changes)
     )
-    changes = [*strong, change]
-    return dataclasses.replace(
-        arm, experiment=champion.experiment, own=[*weak], changes=[*changes]
-    ), caveats
+    arm = dataclasses.replace(arm, experiment=champion.experiment)
+    return dataclasses.replace(arm, own=[*weak], changes=[*strong, change]), caveats
 
 
 def _change_of(arm: ArmDefinition, setup: Setup) -> tuple[dict[str, Any], list[str]]:
@@ -155,19 +159,7 @@ def slots_of(trial: Trial) -> dict[str, str]:
     return {slot: trial.config.settings[slot] for slot in SLOTS}
 
 
-def _plugins_named(idea: Idea, setup: Setup) -> list[Path]:
-    """Return the files of --plugin that offer a variant whose name the idea mentions."""
-    sources = idea.origin.contents.values() if idea.origin else [idea.spec.encode()]
-    words = {word.decode() for text in sources for word in re.findall(rb"[\w-]+", text)}
-    named = []
-    for file in map(Path, setup.plugins):
-        registry = load_registry([file])
-        if any(v.name in words and registry.origin(v).kind == "file" for v in registry):
-            named.append(file)
-    return named
-
-
-def _load_compatible(files: Sequence[Path]) -> Registry:
+def load_compatible(files: Sequence[Path]) -> Registry:
     """Load plugin files, leaving out each that defines what an earlier one has defined."""
     with suppress(GptlabError):
         return load_registry(files)
@@ -179,11 +171,28 @@ def _load_compatible(files: Sequence[Path]) -> Registry:
     return load_registry(kept)
 
 
-def simplify(arm: ArmDefinition, trial: Trial, files: Iterable[Path]) -> ArmDefinition:
-    """Return the arm with `files` as its plugins, and only the settings that its trial uses."""
-    own, changes = (
-        {key: value for key, value in merge(sources).items() if key in trial.config.settings}
-        for sources in (arm.own, arm.changes)
+def simplify(arm: ArmDefinition, trial: Trial, setup: Setup) -> ArmDefinition:
+    """Return the arm with the settings that its trial uses, such that they stand by themselves.
+
+    It takes on the variant of each of its options, and the flags' options for each of its variants.
+    """
+    settings, owners = trial.config.settings, trial.config.registry.owners
+    own, changes, flags = (
+        {key: value for key, value in merge(sources).items() if key in settings}
+        for sources in (arm.own, arm.changes, setup.flags)
     )
+    slots = {owners[key].slot for key in own | changes if key in owners}
+    own = {slot: settings[slot] for slot in sorted(slots)} | own
+    own |= {k: v for k, v in flags.items() if k in owners and owners[k].slot in own | changes}
     own = {key: value for key, value in own.items() if key not in changes}
-    return dataclasses.replace(arm, own=[own], changes=[changes], plugins=tuple(map(str, files)))
+    return dataclasses.replace(arm, own=[own], changes=[changes])
+
+
+def files_needed(arm: ArmDefinition, trial: Trial, setup: Setup) -> list[Path]:
+    """Return the plugin files that the arm needs, without those of the flags' or the protocol's."""
+    config, registry = trial.config, trial.config.registry
+    protocol = config.training.protocol
+    shared = merge([protocol_settings(protocol, registry) if protocol else {}, *setup.flags])
+    variants = set(config.variants) - set(registry.selected(shared))
+    wanted = {*setup.files_of(arm), *(registry.origin(variant).path for variant in variants)}
+    return [file for file in trial.plugins if file in wanted]

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from gptlab import GptlabError
 from gptlab.api import load_run_corpus
-from gptlab.support import note
+from gptlab.support import fingerprint, note
 from gptlab_experiments.board.policy import Policy, RunFailedError, Stage, run_together
 from gptlab_experiments.board.records import Board, Confirmation, Entry
-from gptlab_experiments.board.rules import Decision
+from gptlab_experiments.board.rules import Decision, min_std
 from gptlab_experiments.study.launch.job import LOG
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.plan import StudyOptions
@@ -20,6 +20,7 @@ from gptlab_experiments.study.verdict.compare import format_delta
 from gptlab_experiments.study.verdict.fairness import FLOPS_TOLERANCE
 
 T = TypeVar("T")
+_LR_KEYS = {"lr", "min_lr"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,19 +56,17 @@ class Judge:
         if self._scheduler.is_past_deadline:
             return
         champion = tuned.pop(None)
-        deltas = self._run(
+        screened = self._run(
             {
-                each: self._screen_tuned(each, champion[0], lrs[0])
-                for each, lrs in tuned.items()
-                if each
+                each: self._screen_tuned(each, champion[0], best)
+                for each, (best, *_) in tuned.items()
             }
         )
-        finalists = sorted(deltas, key=lambda each: deltas[each].delta or 0)
-        if finalists:
+        if finalists := dict(sorted(screened.items(), key=lambda item: item[1].delta or 0)):
             note(f"Confirming {len(finalists)} on fresh seeds and the other half of the text.")
-            self._spend_budget(finalists)
-            controls = [*map(_for_confirming, champion)]
-            controls[1:] = (dataclasses.replace(t, phase="other-rate") for t in controls[1:])
+            self._spend_budget(finalists, champion)
+            best, *rivals = map(_for_confirming, champion)
+            controls = [best, *(dataclasses.replace(each, phase="other-rate") for each in rivals)]
             self._run({each: self._confirm(each, controls) for each in finalists})
 
     def _run(self, stages: Mapping[Any, Stage[T | None]]) -> dict[Any, T]:
@@ -93,12 +92,15 @@ class Judge:
     def _screen(self, contender: Contender) -> Stage[Comparison | None]:
         """Screen an idea, and return its comparison if it survives."""
         comparison, survives = yield from self._policy.screen(self._champion, contender.trial)
-        if survives:
+        is_only_lr = "lr" in comparison.differences and comparison.differences.keys() <= _LR_KEYS
+        if survives and not is_only_lr:
             return comparison
         if any(run.has_diverged for run in self._policy.runs[self._champion.arm].values()):
             raise GptlabError("The champion diverged, so nothing can beat it. Pass a lower --lr.")
         decision: Decision = "discard"
-        if comparison.verdict == "diverged":
+        if is_only_lr:
+            reason = "It changes only the learning rate, which is searched for every champion."
+        elif comparison.verdict == "diverged":
             reason = "It diverged in screening. It may need a lower learning rate of its own."
         elif not comparison.deltas:
             decision, reason = "invalid", comparison.sentence
@@ -125,27 +127,31 @@ class Judge:
         self._decide(contender, "discard", reason, comparison=_without_interval(comparison))
         return None
 
-    def _spend_budget(self, finalists: Sequence[Contender]) -> None:
+    def _spend_budget(
+        self, finalists: Mapping[Contender, Comparison], champion: Sequence[Trial]
+    ) -> None:
         """Give each finalist the next share of the error budget, unless it already has one."""
         first_seed = self._board.fresh_seed(self._champion.seed)
-        for each in finalists:
-            if not each.entry.confirmation:
-                confirmation = Confirmation(self._board.next_confirmation(), first_seed)
-                each.entry = self._board.add(
-                    dataclasses.replace(each.entry, confirmation=confirmation)
-                )
+        for each, screening in finalists.items():
+            trials = fingerprint([trial.but(seed=0).key for trial in (*champion, each.trial)])
+            # On another device or at other learning rates, it would be a second chance.
+            if each.entry.confirmation and each.entry.confirmation.trials == trials:
+                continue
+            number, std = self._board.next_confirmation(), min_std(screening.deltas)
+            confirmation = Confirmation(number, first_seed, std, trials)
+            each.entry = self._board.add(dataclasses.replace(each.entry, confirmation=confirmation))
 
     def _confirm(self, contender: Contender, champion: Sequence[Trial]) -> Stage[None]:
         """Confirm an idea. If it is better with more FLOPs, also measure it without them."""
         entry, idea = contender.entry, _for_confirming(contender.trial)
         assert entry.confirmation and entry.checked
-        number, first_seed = entry.confirmation.number, entry.confirmation.first_seed
-        comparison, decision = yield from self._policy.confirm(champion, idea, number, first_seed)
+        comparison, decision = yield from self._policy.confirm(champion, idea, entry.confirmation)
         reason, equal_flops_delta = _confirmed_reason(comparison, decision), None
         ratio = self._flops_ratio(contender)
         if decision == "keep" and ratio > 1 + FLOPS_TOLERANCE and self._options.match != "time":
             _, shorter = with_budget([champion[0], idea], "flops", self._scheduler.store)
             shorter = dataclasses.replace(shorter, phase="budget")
+            first_seed = entry.confirmation.first_seed
             matched = yield from self._policy.measure(champion[0], shorter, first_seed)
             reason, equal_flops_delta = f"{reason} {_flops_reason(ratio, matched)}", matched.delta
         if decision == "keep" and entry.checked.may_leak:
@@ -185,8 +191,9 @@ class Judge:
 
 def _for_confirming(trial: Trial) -> Trial:
     """Return the trial, scored on the half of the validation text that screening does not see."""
-    corpus = load_run_corpus(trial.config.but(val_half="second"), quietly=True)
-    return dataclasses.replace(trial.on_text(corpus, val_half="second"), phase="main")
+    run = trial.prepared.but(val_half="second")
+    run = dataclasses.replace(run, corpus=load_run_corpus(run.config, quietly=True))
+    return dataclasses.replace(trial.on_text_of(run), phase="main")
 
 
 def _without_interval(comparison: Comparison) -> Comparison:

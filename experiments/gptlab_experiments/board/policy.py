@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from gptlab import Run
 from gptlab_experiments.board import rules
+from gptlab_experiments.board.records import Confirmation
 from gptlab_experiments.study.arms import Arm, ArmResults, index_runs
 from gptlab_experiments.study.forecast.calibration import load_calibration
 from gptlab_experiments.study.forecast.calls import add_forecasts
@@ -27,6 +28,8 @@ from gptlab_experiments.study.verdict.contrast import VerdictConfig
 
 K = TypeVar("K")
 T = TypeVar("T")
+_MAX_LR_POWER = 12
+"""Far, since an idea that only raises the learning rate would win where the search ends."""
 Stage = Generator[Sequence[Trial], None, T]
 
 
@@ -85,9 +88,9 @@ class Policy:
     def search_lr(self, trial: Trial) -> Stage[list[Trial]]:
         """Halve and double the arm's learning rate on the screening seeds, for as long as it helps.
 
-        Return the trial at the best one, and then at any other that came within half the margin.
+        Return the trial at the best one, then at each neighbour that came within half the margin.
         """
-        search = LrSearch(trial.config.training.lr, {0: 0.0})
+        search = LrSearch(trial.config.training.lr, {0: 0.0}, _MAX_LR_POWER)
 
         def at(power: int) -> Trial:
             """Return the trial with its learning rate times 2 to the `power`."""
@@ -96,24 +99,35 @@ class Policy:
 
         while powers := search.next_powers():
             best, power = search.best_power, powers[0]
-            comparison, is_close = yield from self._race(at(best), at(power), rules.may_be_best_lr)
-            delta = comparison.delta if is_close else None
+            delta = None
+            try:
+                found, is_close = yield from self._race(at(best), at(power), rules.may_be_best_lr)
+                delta = found.delta if is_close else None
+            except RunFailedError as error:  # one that raises on a NaN has only diverged
+                if error.failure.has_outside_cause:
+                    raise
             search.losses[power] = math.inf if delta is None else search.losses[best] + delta
-        limit = search.losses[search.best_power] + self._margin / 2
-        close = [power for power in sorted(search.losses) if search.losses[power] <= limit]
-        return [at(power) for power in sorted(close, key=search.losses.__getitem__)]
+        best = search.best_power
+        limit = search.losses[best] + self._margin / 2
+        rivals = (p for p in (best - 1, best + 1) if search.losses.get(p, math.inf) <= limit)
+        return [at(best), *map(at, rivals)]
 
     def confirm(
-        self, champion: Sequence[Trial], idea: Trial, number: int, first_seed: int
+        self, champion: Sequence[Trial], idea: Trial, confirmation: Confirmation
     ) -> Stage[tuple[Comparison, rules.Decision]]:
         """Compare on more and more fresh seeds until there is a decision, and return that too.
 
         `champion` has a trial for each learning rate that may be its best, and the idea must beat
-        them all. `number` is the confirmation's place on the board, which sets its error rate.
+        them all.
         """
+        first_seed, num_intervals = (
+            confirmation.first_seed,
+            rules.num_intervals(confirmation.number),
+        )
+        config = VerdictConfig(self._margin, num_intervals, min_std=confirmation.min_std)
         for analysis in itertools.count(1):
             seeds = range(first_seed, first_seed + analysis * self._batch)
-            found = yield from self._compare(champion, idea, seeds, rules.num_intervals(number))
+            found = yield from self._compare(champion, idea, seeds, config)
             if found.delta is None or not found.deltas:
                 return found, "unsure" if found.verdict == "diverged" else "invalid"
             if decision := rules.decide(found.delta, found.verdict, found.margin, analysis):
@@ -137,19 +151,20 @@ class Policy:
         return comparison, True
 
     def _compare(
-        self, control: Sequence[Trial], arm: Trial, seeds: range, num_intervals: int = 1
+        self,
+        control: Sequence[Trial],
+        arm: Trial,
+        seeds: range,
+        config: VerdictConfig | None = None,
     ) -> Stage[Comparison]:
         """Get both sides' runs at `seeds`, and compare them. Raise if one fails."""
-        by_seed = [
-            [rescale(trial.but(seed=seed), trial.arm.regime_at(seed)) for trial in (*control, arm)]
-            for seed in seeds
-        ]
+        by_seed = [[_at_seed(trial, seed) for trial in (*control, arm)] for seed in seeds]
         yield [*itertools.chain(*by_seed)]
         group = [
             self._results([trial for trials in by_seed for trial in trials[:-1]]),
             self._results([trials[-1] for trials in by_seed]),
         ]
-        comparison = compare(group[0], group[1], VerdictConfig(self._margin, num_intervals))
+        comparison = compare(group[0], group[1], config or VerdictConfig(self._margin, 1))
         if len(seeds) >= self._batch:
             add_forecasts(Results([comparison], [], self._margin), [group], self._calibration)
         return comparison
@@ -165,3 +180,8 @@ class Policy:
         by_lr = index_runs(runs.values(), arm)
         # With `untuned_lr` there is no caveat that asks for --tune-lr, whose work `search_lr` does.
         return ArmResults(arm, by_lr, untuned_lr=next(iter(by_lr)))
+
+
+def _at_seed(trial: Trial, seed: int) -> Trial:
+    """Return the trial at `seed` and in that seed's regime, without running the idea's code."""
+    return rescale(trial.but(seed=seed), trial.arm.regime_at(seed), recounts=False)

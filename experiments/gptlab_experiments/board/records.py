@@ -23,6 +23,7 @@ from gptlab_experiments.study.results import Comparison
 
 DEFAULT_FOLDER = Path("runs", "board")
 CHAMPION = "champion.json"
+_UNFINISHED = "It has not finished. The same command continues it."
 _SEEDS_APART = 1000
 """More seeds than any confirmation takes."""
 
@@ -39,6 +40,9 @@ class Confirmation:
     number: int
     """Its place among the board's confirmations, from 1."""
     first_seed: int
+    min_std: float
+    trials: str
+    """A hash of the trials that it compares. The share pays for no others."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Entry:
     checked: Checked | None = None
     """None unless it passed its checks."""
     decision: Decision = "unsure"
-    reason: str = "It has not finished. The same command continues it."
+    reason: str = _UNFINISHED
     is_final: bool = False
     """Whether the same idea would get the same decision, and so is not tried again."""
     confirmation: Confirmation | None = None
@@ -75,6 +79,14 @@ class Entry:
     """The folders of its own runs, relative to the board."""
     seconds: float = 0
     """The time that those took to train."""
+
+    def invalid(self, reason: str, is_final: bool) -> "Entry":
+        """Return a copy that is invalid for `reason`."""
+        return dataclasses.replace(self, decision="invalid", reason=reason, is_final=is_final)
+
+    def reopened(self) -> "Entry":
+        """Return a copy that is unfinished, as before whatever made it invalid for a while."""
+        return dataclasses.replace(self, decision="unsure", reason=_UNFINISHED)
 
     @property
     def delta(self) -> float | None:
@@ -159,9 +171,14 @@ class Board:
             self._entries[place] = entry
         return entry
 
+    def latest(self, entry: Entry) -> Entry:
+        """Return an entry as it now stands."""
+        return self._entries[entry.number, entry.study]
+
     def next_number(self) -> int:
         """Return the number for a new entry."""
-        return 1 + max((number for number, _ in self._revisions), default=0)
+        promoted = (number for champion in self.champions for number in champion.entries)
+        return 1 + max([*promoted, *(number for number, _ in self._revisions)], default=0)
 
     def next_study(self) -> Path:
         """Return the folder for a new study."""

@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 Decision = Literal["keep", "discard", "unsure", "invalid"]
 
 MIN_BATCH = 4
@@ -33,8 +35,8 @@ def survives(deltas: Sequence[float], batch: int, margin: float) -> bool:
 
 
 def may_be_best_lr(deltas: Sequence[float], batch: int, margin: float) -> bool:
-    """Return whether a learning rate is still less than one margin behind the best so far."""
-    return sum(deltas) < margin
+    """Return whether a learning rate matters, and is less than a margin behind the best."""
+    return any(deltas) and sum(deltas) < margin
 
 
 def num_intervals(confirmation: int) -> int:
@@ -45,6 +47,15 @@ def num_intervals(confirmation: int) -> int:
     """
     later = confirmation + _HALF_SPENT_AFTER
     return NUM_ANALYSES * math.ceil((later - 1) * later / _HALF_SPENT_AFTER)
+
+
+def min_std(screening_deltas: Sequence[float]) -> float:
+    """Return the least standard deviation that a confirmation's interval may assume.
+
+    Such small error rates rely on the far tail of the t-distribution. Unless the noise is normal,
+    a few seeds agree by chance far more often than that allows, but seldom in screening as well.
+    """
+    return float(np.std(screening_deltas, ddof=1))
 
 
 def decide(delta: float, verdict: str | None, margin: float, analysis: int) -> Decision | None:

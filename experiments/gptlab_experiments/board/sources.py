@@ -1,6 +1,8 @@
 """An idea's source: telling whether it has changed, and keeping a copy that will not."""
 
+import dataclasses
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from pathlib import Path
 
 from gptlab import GptlabError
 from gptlab.config import Origin
-from gptlab.plugins import files_read_by, is_users_file, origin_of, source_loaded_by
+from gptlab.plugins import files_read_by, is_users_file, load_registry, origin_of, source_loaded_by
 from gptlab.support import (
     atomic_write,
     file_hash,
@@ -35,10 +37,25 @@ class Idea:
     """A hash of its settings or its code. Comments, layout and its file's name do not count."""
     origin: Origin | None = None
     """Its file, with the neighbours that it imports."""
+    plugins: tuple[Path, ...] = ()
+    """The files of --plugin that offer a variant whose name it mentions."""
 
     @classmethod
-    def read(cls, spec: str) -> "Idea":
-        """Return the idea that `spec` names, or raise if there is no such file or experiment."""
+    def read(cls, spec: str, plugins: Iterable[str]) -> "Idea":
+        """Return the idea that `spec` names, or raise if there is no such file or experiment.
+
+        `plugins` are the files of --plugin.
+        """
+        idea = cls._read_alone(spec)
+        texts = idea.origin.contents.values() if idea.origin else [os.fsencode(spec)]
+        words = {word.decode() for text in texts for word in re.findall(rb"[\w-]+", text)}
+        named = [file for file in map(Path, plugins) if words & _variant_names(file)]
+        key = fingerprint(idea.key, [*map(_hash, named)])
+        return dataclasses.replace(idea, key=key, plugins=tuple(named))
+
+    @classmethod
+    def _read_alone(cls, spec: str) -> "Idea":
+        """Return the idea that `spec` names, as if there were no --plugin."""
         name, typed = split_name(spec)
         arm = str(typed)
         if is_change(arm):
@@ -59,23 +76,28 @@ class Idea:
 
     def hash_dependencies(self, files: Iterable[Path]) -> dict[str, str]:
         """Hash the `files` that its key does not cover, by their paths from its own folder."""
-        covered = self.origin.files if self.origin else ()
-        return {
-            os.path.relpath(file, self._folder)
-            if file.anchor == self._folder.anchor
-            else str(file): _hash(file)
-            for file in files
-            if file not in covered
-        }
+        covered = {*(self.origin.files if self.origin else ()), *self.plugins}
+        return {self._relative(file): _hash(file) for file in files if file not in covered}
 
     def has_dependencies(self, hashes: Mapping[str, str]) -> bool:
         """Return whether the files that `hash_dependencies` once hashed are unchanged."""
         files = {self._folder / path: old for path, old in hashes.items()}
         return all(file.is_file() and _hash(file) == old for file, old in files.items())
 
+    def _relative(self, file: Path) -> str:
+        """Return a file's path from the idea's folder, unless it is on another drive."""
+        is_near = file.anchor == self._folder.anchor
+        return os.path.relpath(file, self._folder) if is_near else str(file)
+
     @property
     def _folder(self) -> Path:
         return self.file.parent if self.file else Path.cwd()
+
+
+def _variant_names(plugin: Path) -> set[str]:
+    """Return the names of the variants that a plugin file offers."""
+    registry = load_registry([plugin])
+    return {variant.name for variant in registry if registry.origin(variant).kind == "file"}
 
 
 def _hash(file: Path) -> str:
@@ -86,9 +108,9 @@ def _hash(file: Path) -> str:
 
 
 def loaded_files(origin: Origin) -> list[Path]:
-    """Return the modules that a plugin has loaded and the data files that it has read."""
+    """Return a plugin's own files, the modules that it has loaded and the data that it has read."""
     data = (file for file in files_read_by(origin) if is_users_file(str(file)))
-    return [*source_loaded_by(origin), *(file.resolve() for file in data)]
+    return [*dict.fromkeys([*origin.files, *source_loaded_by(origin), *map(Path.resolve, data)])]
 
 
 def copy_source(origins: Iterable[Origin], folder: Path) -> dict[Path, Path]:
@@ -102,7 +124,7 @@ def copy_source(origins: Iterable[Origin], folder: Path) -> dict[Path, Path]:
     if not modules:
         return {}
     root = Path(os.path.commonpath([file.parent for file in modules]))
-    files = (file for origin in origins for file in loaded_files(origin))
+    files = [file for origin in origins for file in loaded_files(origin)]
     copies = {file: folder / file.relative_to(root) for file in files if file.is_relative_to(root)}
     for file, copy in copies.items():
         if file in loaded or file.stat().st_size <= _MAX_COPIED_BYTES:

@@ -3,64 +3,53 @@
 import dataclasses
 import os
 import secrets
-import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from gptlab import GptlabError
-from gptlab.config import Labels, diff
+from gptlab.config import diff
 from gptlab.listeners import choose_mode
 from gptlab.plugins import library_versions
-from gptlab.support import fingerprint, lock_folder, note, write_errors
-from gptlab.training import (
-    Machine,
-    check_training_fits,
-    host_memory_limit,
-    resolve_device,
-    usable_cores,
-)
-from gptlab_experiments.board.champions import source_folder_name
-from gptlab_experiments.board.checking import SOURCE, Checked, Request, check_in_workers
+from gptlab.support import fingerprint, lock_folder, note
+from gptlab_experiments.board.checking import Request, check_in_workers
+from gptlab_experiments.board.intake import Intake
 from gptlab_experiments.board.joining import Setup, slots_of
 from gptlab_experiments.board.judging import Contender, Judge
 from gptlab_experiments.board.records import Board, Champion, Entry
-from gptlab_experiments.board.rules import MIN_BATCH
-from gptlab_experiments.board.sources import Idea, copy_source
-from gptlab_experiments.study.launch.failure import Failure, end_of_log
-from gptlab_experiments.study.launch.job import Job
-from gptlab_experiments.study.launch.pace import DurationEstimator
-from gptlab_experiments.study.launch.resources import (
-    allocate_resources,
-    decide_compilation,
-    prefer_cpu_on_a_mac,
-)
-from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, Scheduler
-from gptlab_experiments.study.plan import IDEAS, MAX_SEEDS, Plan, Seeding, is_study
+from gptlab_experiments.board.resources import Resources
+from gptlab_experiments.board.sources import Idea
+from gptlab_experiments.study.plan import Plan, is_study
 from gptlab_experiments.study.prepare import with_budget
 from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.trials import Trial, is_keyed, protocol_fingerprints
 
-_MAX_CHECKS_ON_A_LOGIN_NODE = 4
-_PROCESS_BYTES = 4 * 10**9
-"""What a worker may hold besides its tensors, with room for the libraries of a GPU."""
-_CHECK_SECONDS = 1
-"""A check's expected duration, which is nothing beside the time that any job may stay silent."""
+_UNTIMED_STEP_SECONDS = 1
+"""For an idea whose step raised in its check. Its run will too, and this process never tries."""
 
 
 class BoardStudy:
-    """The ideas of one command, against one champion."""
+    """The ideas of one command, against one champion.
+
+    If the champion `was_just_promoted`, its cost is taken from its check. This process has by then
+    imported other ideas, which may have patched gptlab.
+    """
 
     def __init__(
-        self, board: Board, champion: Champion, setup: Setup, plan: Plan, deadline: float
+        self,
+        board: Board,
+        champion: Champion,
+        setup: Setup,
+        plan: Plan,
+        deadline: float,
+        was_just_promoted: bool = False,
     ) -> None:
         self._board, self._champion, self._deadline = board, champion, deadline
         self._plan = dataclasses.replace(plan, arms=[champion.checked.arm])
         self._options = plan.settings
         commits: dict[str, str] = {}
-        with _undoing_process_changes():
-            self._control = champion.checked.plan(setup, commits, quietly=False)
+        self._control = champion.checked.plan(setup, commits, has_same_flags=was_just_promoted)
         self._setup = setup.with_flags(data=self._control.config.data.data) if commits else setup
         self._setup_key = _setup_key(self._control, self._options.match, self._options.margin)
         self.output = self._control.config.output
@@ -72,52 +61,47 @@ class BoardStudy:
 
         It is None for an idea that time ran out on before it was checked.
         """
-        by_key = {idea.key: idea for idea in reversed(ideas)}
-        distinct = [by_key[key] for key in dict.fromkeys(idea.key for idea in ideas)]
-        entries = {idea.key: self._earlier_entry(idea) for idea in distinct}
-        unsettled = [i for i in distinct if not ((e := entries[i.key]) and e.is_final)]
-        if len(unsettled) < len(distinct):
-            note(f"{len(distinct) - len(unsettled)} of the ideas were tried before.")
-        if unsettled:
-            self._try(unsettled, entries)
-        return [entries[idea.key] for idea in ideas]
+        entries = [*map(self._earlier_entry, ideas)]
+        num_settled = sum(entry.is_final for entry in entries if entry)
+        if num_settled:
+            note(f"{num_settled} of the ideas were tried before, and cost nothing.")
+        if num_settled == len(ideas):
+            return entries
+        store = self._open_store(_unfinished(entries))
+        resources = Resources(self._control, self._options, store, self._deadline)
+        self._setup = self._setup.with_flags(**resources.flags)
+        with closing(resources.launcher):
+            new = [i for i, e in enumerate(entries) if not (e and (e.is_final or e.checked))]
+            checked = self._check([ideas[index] for index in new], resources, store)
+            for index, entry in zip(new, checked, strict=True):
+                entries[index] = entry or entries[index]
+            if contenders := self._contenders(_unfinished(entries), resources, store):
+                scheduler = resources.scheduler()
+                # The launcher is closed while the folder is still locked.
+                with lock_folder(store.folder), closing(resources.launcher):
+                    Judge(self._board, resources.champion, scheduler, self._options).run(contenders)
+                self.runs_trained += scheduler.num_trained
+        return [entry and self._board.latest(entry) for entry in entries]
 
     def _earlier_entry(self, idea: Idea) -> Entry | None:
-        """Return the idea's latest entry against this champion, or that by which it joined it."""
-        for entry in reversed(self._board.entries):
+        """Return the idea's entry against this champion, or that by which it joined it."""
+
+        def counts(entry: Entry) -> bool:
+            """Return whether an entry with the idea's key stands for it."""
+            is_repeat = entry.setup == self._setup_key and not (
+                self._options.fresh and entry.is_final
+            )
             has_joined = entry.number in self._champion.entries
-            is_repeat = entry.setup == self._setup_key and not self._options.fresh
-            is_same = entry.key == idea.key and (has_joined or is_repeat)
-            if is_same and idea.has_dependencies(entry.dependencies):
-                return entry
-        return None
+            return (is_repeat or has_joined) and idea.has_dependencies(entry.dependencies)
 
-    def _try(self, ideas: Sequence[Idea], entries: dict[str, Entry | None]) -> None:
-        """Check and judge `ideas`, and put their entries in `entries`, by key."""
-        begun = [entry for idea in ideas if (entry := entries[idea.key]) and entry.checked]
-        # An unfinished idea goes on in its own study, which has the checkpoints of its runs.
-        folder = self._board.folder / begun[-1].study if begun else self._board.next_study()
-        store = self._open_store(folder)
-        with closing(self._allocate(store)) as launcher:
-            new = [i for i in ideas if not ((e := entries[i.key]) and e.checked)]
-            if isinstance(launcher, LocalLauncher):
-                launcher.prestart([self._control], 1 + len(ideas))
-            self._check(new, entries, launcher, store)
-            contenders = {}
-            for idea in ideas:
-                if (entry := entries[idea.key]) and entry.checked:
-                    try:
-                        contenders[idea.key] = self._contender(entry, store)
-                    except GptlabError as error:
-                        entries[idea.key] = self._add_invalid(entry, str(error), is_final=False)
-            if contenders:
-                with lock_folder(folder):
-                    self._train([*contenders.values()], launcher, store)
-                    launcher.close()  # while the folder is still locked
-            entries |= {key: contender.entry for key, contender in contenders.items()}
+        found = [entry for entry in self._board.entries if entry.key == idea.key and counts(entry)]
+        # An error in its check says too little about which files it was made from.
+        return max(found, key=lambda e: (bool(e.is_final or e.checked), e.number), default=None)
 
-    def _open_store(self, folder: Path) -> StudyStore:
-        """Return the store of a study on the board, which is not written until it has an entry."""
+    def _open_store(self, unfinished: Sequence[Entry]) -> StudyStore:
+        """Return the study of an unfinished entry, which has its checkpoints, or else a new one."""
+        board = self._board
+        folder = board.folder / unfinished[-1].study if unfinished else board.next_study()
         store = StudyStore(folder, is_on_board=True)
         if not is_study(folder):
             store.state.name = f"{folder.name}-{fingerprint(self._setup.board)[:6]}"
@@ -125,137 +109,55 @@ class BoardStudy:
             store.state.release = library_versions()["gptlab"]
         return store
 
-    def _allocate(self, store: StudyStore) -> Launcher:
-        """Return a launcher, and give the champion and the ideas the same device and threads."""
-        before, groups = self._control.config.machine, [[self._control]]
-        groups = groups if self._options.slurm else prefer_cpu_on_a_mac(groups, store)
-        # As for very many runs, so that each has the same threads however few ideas there are.
-        many = Seeding(MAX_SEEDS, sequential=False)
-        launcher, ((self._control,),) = allocate_resources(groups, self._options, many, store)
-        after = vars(self._control.config.machine)
-        self._setup = self._setup.with_flags(
-            **{key: value for key, value in after.items() if value != getattr(before, key)}
-        )
-        return launcher
-
     def _check(
-        self,
-        ideas: Sequence[Idea],
-        entries: dict[str, Entry | None],
-        launcher: Launcher,
-        store: StudyStore,
-    ) -> None:
-        """Check `ideas` in workers on this machine, and give each an entry."""
-        is_local, machine = isinstance(launcher, LocalLauncher), self._control.config.machine
-        if not isinstance(launcher, LocalLauncher):
-            launcher = LocalLauncher(min(usable_cores(), _MAX_CHECKS_ON_A_LOGIN_NODE))
-            machine = dataclasses.replace(machine, device="cpu", precision="fp32", threads=1)
+        self, ideas: Sequence[Idea], resources: Resources, store: StudyStore
+    ) -> list[Entry | None]:
+        """Check `ideas` in workers, and return the entry of each that there was time for."""
         arm, slots = self._champion.checked.arm, slots_of(self._control)
         requests = [
-            Request(idea.spec, self._setup, arm, slots, is_local, self._options.fresh)
+            Request(idea.spec, self._setup, arm, slots, resources.is_local, self._options.fresh)
             for idea in ideas
         ]
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            settings = vars(machine) | {"out": str(Path(scratch).resolve()), "wandb": "disabled"}
-            job = Job(settings, Labels(), {}, _CHECK_SECONDS, memory_limit=self._memory(launcher))
+        intake = Intake(self._board, store, self._plan, self._champion.number, self._setup_key)
+        halfway = (time.monotonic() + self._deadline) / 2  # or one that hangs could take it all
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+            resources.for_checks(Path(scratch).resolve(), len(ideas)) as (launcher, job),
+        ):
+            outcomes = check_in_workers(requests, job, launcher, halfway)
+            return [
+                intake.add(idea, outcome, folder) if outcome else None
+                for idea, (folder, outcome) in zip(ideas, outcomes, strict=True)
+            ]
+
+    def _contenders(
+        self, entries: Sequence[Entry], resources: Resources, store: StudyStore
+    ) -> list[Contender]:
+        """Import the ideas that passed their checks from their copies, and plan their trials."""
+        contenders, num_timed = [], len(store.state.steps)
+        # Those that may patch gptlab come last, so that they cannot keep the others from building.
+        for entry in sorted(entries, key=lambda e: bool(e.checked and e.checked.has_side_effects)):
+            assert entry.checked
             try:
-                outcomes = check_in_workers(requests, job, launcher, self._deadline)
-            finally:
-                if not is_local:
-                    launcher.close()
-            for idea, (folder, outcome) in zip(ideas, outcomes, strict=True):
-                earlier = entries[idea.key]
-                if outcome and not (earlier and earlier.reason == str(outcome)):
-                    entries[idea.key] = self._add_entry(idea, outcome, folder, store)
+                with _undoing_process_changes():
+                    trial = entry.checked.plan(self._setup, has_same_flags=True)
+                    if match := self._options.match:
+                        _, trial = with_budget([resources.champion, trial], match, store)
+            except Exception as error:
+                note(f"  {entry.arm}: invalid. {error}")
+                self._board.add(entry.invalid(f"Its copy cannot be run. {error}", is_final=False))
+                continue
+            seconds = entry.checked.step_seconds or _UNTIMED_STEP_SECONDS
+            resources.durations.record([trial], [seconds])
+            contenders.append(Contender(self._board.add(entry.reopened()), trial))
+        if len(store.state.steps) > num_timed:
+            store.write_plan(self._plan)  # timing them again would give other steps
+        return sorted(contenders, key=lambda each: each.entry.number)
 
-    def _add_entry(
-        self, idea: Idea, outcome: Checked | Failure, scratch: Path, store: StudyStore
-    ) -> Entry:
-        """Add the entry of an idea whose check ran in `scratch`, with the copy of its source."""
-        number = self._board.next_number()
-        source = Path(store.folder.name, IDEAS, source_folder_name(number))
-        target = self._board.folder / source
-        entry = Entry(
-            number, store.folder.name, idea.name, self._champion.number, idea.key, self._setup_key
-        )
-        if not is_study(store.folder):
-            store.write_plan(self._plan)
-        with write_errors(target):
-            shutil.rmtree(target, ignore_errors=True)  # left by a kill, before its entry was added
-            target.parent.mkdir(exist_ok=True)
-            if isinstance(outcome, Checked) and outcome.source:
-                shutil.copytree(scratch / SOURCE, target, symlinks=True)
-            if isinstance(outcome, Failure):
-                (target.parent / f"{number:04}.log").write_text(end_of_log(scratch), "utf-8")
-        if isinstance(outcome, Failure):
-            copies = copy_source([idea.origin] if idea.origin else [], target).values()
-            entry = dataclasses.replace(
-                entry,
-                source=[copy.relative_to(self._board.folder).as_posix() for copy in copies],
-                dependencies=idea.hash_dependencies(map(Path, self._setup.plugins)),
-            )
-            # An error is found again in a moment, and may lie outside the idea's own source.
-            return self._add_invalid(entry, str(outcome), is_final=outcome.is_over_a_limit)
-        checked = outcome.moved(scratch / SOURCE, source)
-        entry = dataclasses.replace(
-            entry,
-            arm=checked.arm.name,
-            key=checked.key,
-            source=checked.source,
-            dependencies=checked.dependencies,
-        )
-        if checked.leak:
-            return self._add_invalid(entry, checked.leak, is_final=True)
-        return self._board.add(dataclasses.replace(entry, checked=checked))
 
-    def _add_invalid(self, entry: Entry, reason: str, is_final: bool) -> Entry:
-        """Add to the board that an idea is invalid, and return its entry."""
-        note(f"  {entry.arm}: invalid. {reason}")
-        return self._board.add(
-            dataclasses.replace(entry, decision="invalid", reason=reason, is_final=is_final)
-        )
-
-    def _contender(self, entry: Entry, store: StudyStore) -> Contender:
-        """Import an idea that passed its checks from its copy, and plan its trial."""
-        assert entry.checked
-        with _undoing_process_changes():
-            trial = entry.checked.plan(self._setup)
-        if self._options.match:
-            _, trial = with_budget([self._control, trial], self._options.match, store)
-        return Contender(entry, trial)
-
-    def _train(
-        self, contenders: Sequence[Contender], launcher: Launcher, store: StudyStore
-    ) -> None:
-        """Train what it takes to decide on each contender, or as much as there is time for."""
-        is_local = not self._options.slurm
-        if store.state.steps:
-            store.write_plan(self._plan)  # the steps that --match time chose
-        group = [self._control, *(each.trial for each in contenders)]
-        ((control, *trials),) = decide_compilation(
-            [group], MIN_BATCH, is_local, store, self._deadline
-        )
-        durations = DurationEstimator(is_local, [control])
-        for each, trial in zip(contenders, trials, strict=True):
-            assert each.entry.checked
-            each.trial = trial
-            # One whose step raised is going to fail at once, and is never timed in this process.
-            durations.record([trial], [each.entry.checked.step_seconds or _CHECK_SECONDS])
-        limit = self._memory(launcher) if is_local else None
-        scheduler = Scheduler(
-            launcher, store, durations.seconds, self._plan.judged_by, self._deadline, limit
-        )
-        Judge(self._board, control, scheduler, self._options).run(contenders)
-        self.runs_trained += scheduler.num_trained
-
-    def _memory(self, launcher: Launcher) -> int:
-        """Return the bytes that one worker may hold, so that the others and this process fit."""
-        config, run, needed = self._control.config, self._control.prepared, 0
-        if not self._options.slurm and resolve_device(config.machine)[0] != "cuda":
-            machine = Machine.choose(config.machine)
-            needed = check_training_fits(config, run.cost.params, run.corpus.vocab_size, machine)
-        share = host_memory_limit() // (1 + (launcher.max_parallel or 1))
-        return max(share, _PROCESS_BYTES + 2 * needed)
+def _unfinished(entries: Sequence[Entry | None]) -> list[Entry]:
+    """Return the distinct entries that have passed their checks and have no final decision."""
+    return [*{e.number: e for e in entries if e and e.checked and not e.is_final}.values()]
 
 
 def _setup_key(champion: Trial, match: str | None, margin: float) -> str:

@@ -225,4 +225,7 @@ def _redact(record: dict[str, Any]) -> dict[str, Any]:
     for key in ("arm", "champion", "reason", "caveats"):
         for name in sorted(names, key=len, reverse=True):
             redacted[key] = (redacted[key] or "").replace(name, names[name])
-    return redacted | ({"reason": ""} if record["decision"] == "invalid" else {})
+    if record["decision"] == "invalid":  # a mistyped key would hide a path from `redact_name`
+        key, equals, value = record["arm"].partition("=")
+        redacted |= {"reason": "", "arm": key + (equals and f"={fingerprint(value)[:6]}")}
+    return redacted

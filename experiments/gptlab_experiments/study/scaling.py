@@ -18,11 +18,18 @@ from gptlab_experiments.study.trials import Trial, TrialGroups, overridden_keys
 _BUDGET_FACTORS = 0.25, 0.5, 2, 4
 
 
-def rescale(trial: Trial, regime: Regime) -> Trial:
-    """Return the trial with the regime's factors applied. Factors of 1 leave its key the same."""
+def rescale(trial: Trial, regime: Regime, recounts: bool = True) -> Trial:
+    """Return the trial with the regime's factors applied. Factors of 1 leave its key the same.
+
+    Unless it `recounts`, no model is built, and the trial keeps the cost of its first shape.
+    """
     training, steps = trial.config.training, trial.prepared.sampler.steps
     if (config := _reshape(trial.config, regime)) is not trial.config:
-        trial = dataclasses.replace(trial, prepared=prepare_run(config, trial.prepared.corpus))
+        run = trial.prepared
+        run = (
+            prepare_run(config, run.corpus) if recounts else dataclasses.replace(run, config=config)
+        )
+        trial = dataclasses.replace(trial, prepared=run)
     if regime.lr != 1:
         trial = trial.with_lr(float(f"{training.lr * regime.lr:.12g}"))
     return trial.with_steps(_times(steps, regime.tokens))

@@ -114,12 +114,12 @@ class Trial:
         if not self.folds:
             return self
         index %= len(self.folds)
-        return self.on_text(self.folds[index], fold=f"{index + 1}/{len(self.folds)}")
+        config = self.config.but(fold=f"{index + 1}/{len(self.folds)}")
+        return self.on_text_of(prepare_run(config, self.folds[index]))
 
-    def on_text(self, corpus: Corpus, **changes: Any) -> "Trial":
-        """Return a copy on `corpus`, which is the text as the settings in `changes` split it."""
-        prepared = prepare_run(self.config.but(**changes), corpus)
-        inputs = {**self.inputs, "text": fingerprint(corpus.describe())}
+    def on_text_of(self, prepared: PreparedRun) -> "Trial":
+        """Return the trial as `prepared`, which is its own run with the text split another way."""
+        inputs = {**self.inputs, "text": fingerprint(prepared.corpus.describe())}
         return dataclasses.replace(self, prepared=prepared, inputs=inputs)
 
     @property

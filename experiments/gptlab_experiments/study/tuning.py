@@ -28,6 +28,7 @@ class LrSearch:
     untuned_lr: float
     losses: dict[int, float] = field(default_factory=dict)
     """By power, the score, negated if higher is better. Infinite if the run diverged or failed."""
+    max_power: int = _MAX_POWER
 
     def lr(self, power: int) -> float:
         """Return the untuned learning rate times 2 to the `power`."""
@@ -58,7 +59,7 @@ class LrSearch:
         if not self.losses:
             return _FIRST_POWERS
         best = self.best_power
-        if not self.is_on_edge or abs(best) == _MAX_POWER:
+        if not self.is_on_edge or abs(best) == self.max_power:
             return ()
         return [best + 1 if best == max(self.losses) else best - 1]
 

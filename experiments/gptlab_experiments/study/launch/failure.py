@@ -14,7 +14,7 @@ _END_BYTES = 2**20
 _FRAME = re.compile(r'^ *File "(?P<file>.+)", line (?P<line>\d+)(?P<dumped> in )?', re.MULTILINE)
 _OUTSIDE_CAUSE = re.compile(
     r"Its process was killed by signal (1|2|9|15) |It was stopped or killed|Slurm's job|"
-    r"Cannot write|Its .* changed after the run was planned"
+    r"Out of memory on cuda|Cannot write|Its .* changed after the run was planned"
 )
 _OVER_A_LIMIT = re.compile(r"It (hung|exhausted its memory)")
 
@@ -26,13 +26,15 @@ class Failure:
     error: str
     place: str | None = None
     """The innermost line of the user's code that it was running, such as "idea.py, line 12"."""
+    files: tuple[Path, ...] = ()
+    """All of the user's files that were on its stack."""
 
     def __str__(self) -> str:
         return f"{self.error.rstrip('.')} ({self.place})." if self.place else self.error
 
     @property
     def has_outside_cause(self) -> bool:
-        """Whether the job may succeed as it is, since it was killed or the disk was full."""
+        """Whether the job may succeed as it is, since it was killed or a disk or GPU was full."""
         return bool(_OUTSIDE_CAUSE.match(self.error))
 
     @property
@@ -60,4 +62,5 @@ def read_failure(folder: Path) -> Failure:
         return Failure(error)
     # A traceback ends with the innermost frame, and faulthandler's dump begins with it.
     innermost = next((frame for frame in frames if frame["dumped"]), frames[-1])
-    return Failure(error, f"{Path(innermost['file']).name}, line {innermost['line']}")
+    place = f"{Path(innermost['file']).name}, line {innermost['line']}"
+    return Failure(error, place, tuple(dict.fromkeys(Path(frame["file"]) for frame in frames)))

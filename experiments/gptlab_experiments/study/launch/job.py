@@ -11,7 +11,7 @@ from gptlab.api import RunOptions, resume_run, start_run
 from gptlab.config import Labels, Registry
 from gptlab.plugins import load_registry, resolve_all
 from gptlab.storage import RunFolder
-from gptlab.support import lock_folder, note, write_errors
+from gptlab.support import lock_folder, write_errors
 from gptlab_experiments.study.trials import keyed_settings
 
 LOG = "log.txt"
@@ -60,7 +60,7 @@ class Job:
         path = self.folder.path / LOG
         with write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a", encoding="utf-8") as log:
+            with path.open("a", encoding="utf-8", errors="replace") as log:
                 log.write(f"{line}\n")
 
 
@@ -87,7 +87,7 @@ def run_job(job: Job, registry: Registry) -> None:
 
 
 def work(job: Job) -> int:
-    """Import the job's plugins and run it. Return 0, or 1 after printing an error."""
+    """Import the job's plugins and run it. Return 0, or 1 after logging an error."""
     try:
         if job.task:
             pkgutil.resolve_name(job.task)(job)
@@ -98,8 +98,8 @@ def work(job: Job) -> int:
         message = f"It was stopped or killed by a signal. {interruption}"
     except (Exception, SystemExit) as error:
         is_explained = isinstance(error, GptlabError)
-        if job.plugins or not is_explained:
-            traceback.print_exc()  # which has the plugin's line
+        if job.plugins or job.task or not is_explained:
+            job.log(traceback.format_exc())  # which has the plugin's line
         message = str(error) if is_explained else f"It raised {type(error).__name__}: {error}"
-    note(f"\nerror: {' '.join(message.split())}")
+    job.log(f"\nerror: {' '.join(message.split())}")
     return 1
