@@ -153,7 +153,8 @@ def trained(monkeypatch):
 
     class InThisProcess:
         def start(self, wanted):
-            labels.append(f"{wanted.labels.arm}, seed {wanted.settings['seed']}")
+            if not wanted.task:
+                labels.append(f"{wanted.labels.arm}, seed {wanted.settings['seed']}")
             write_record(path := wanted.folder.path / JOB, wanted)
             job.work(read_dataclass(job.Job, path))
 

@@ -1,4 +1,4 @@
-"""The demonstration in docs/ideas.md: thirty ideas, of which three have a known gain.
+"""The demonstration in docs/board.md: thirty ideas, of which three have a known gain.
 
     python tests/benchmarks/thirty_ideas.py FOLDER [FLAGS]
 
@@ -19,7 +19,7 @@ SETTINGS = {
     "rmsnorm": {"norm": "rmsnorm"},
     "relu2": {"ffn": "relu2"},
     "swiglu": {"ffn": "swiglu"},
-    "geglu": {"ffn": "geglu"},
+    "dyt": {"norm": "dyt"},
     "softcap": {"lm_head": "softcap"},
     "zloss": {"loss": "zloss"},
     "no-clipping": {"grad_clip": 0},

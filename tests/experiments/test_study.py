@@ -234,7 +234,7 @@ def test_real_workers_log_one_group_and_one_failed_arm_loses_no_other(tiny):
 
     final = server.summaries[ids["moe"]]
     workspace = build_workspace("team", "gptlab")
-    panels = [panel for section in workspace.sections[1:] for panel in section.panels]
+    panels = [panel for section in workspace.sections[2:] for panel in section.panels]
     assert len(panels) > 10
     for panel in panels:
         if hasattr(panel, "y"):
