@@ -132,7 +132,7 @@ def test_the_page_sorts_and_filters_in_a_browser(board, cli):
         page.goto(path.as_uri())
 
         def names():
-            return page.locator("#ideas tbody tr:visible b").all_text_contents()
+            return page.locator(".idea:visible").all_text_contents()
 
         assert (names(), page.title()) == (RANKED, "Board of 7 ideas")
         assert page.locator("img").evaluate("image => image.naturalWidth") > 500

@@ -12,7 +12,7 @@ import gptlab
 from gptlab_experiments.board import judging
 from gptlab_experiments.board.records import Board
 from gptlab_experiments.study.launch.scheduler import Scheduler
-from helpers import prose
+from helpers import ROOT, prose
 from helpers.ideas import (
     BODY_LINE,
     CLASS_LINE,
@@ -59,6 +59,7 @@ def test_the_real_gain_is_kept_and_no_bad_idea_costs_it_anything(attempt, traine
         write("numbered", "import gptlab\nexperiment = gptlab.Experiment(17, pos='rope')\n"),
         boost("vowels", VOWELS),
         boost("rare", RARE),
+        boost("nan", RARE, "float('nan')"),
     ]
     answer = attempt(*ideas, "norm=rmsnrom", "seed=3", "protocol=quick", "placebo").ok().json
     found = decisions(answer)
@@ -80,6 +81,7 @@ def test_the_real_gain_is_kept_and_no_bad_idea_costs_it_anything(attempt, traine
         "script": ["must set `experiment"],
         "norm=rmsnrom": ["Did you mean rmsnorm?"],
         "same": ["changes nothing"],
+        "nan": ["NaN", "from the first step"],
     }.items():
         assert all(phrase in by_arm[arm]["reason"] for phrase in phrases), by_arm[arm]["reason"]
     assert not Path("ran.txt").exists()
@@ -199,6 +201,8 @@ def test_against_starts_a_line_that_later_commands_continue(attempt):
     assert "pos='rope'" in Path(promoted).read_text(encoding="utf-8")
     assert champion("placebo", against="rope") == champion("placebo") == promoted
     assert champion("placebo", against="baseline") == "baseline"
+    back = attempt("placebo", against=promoted).ok().json
+    assert (back["champion"], back["runs_trained"]) == (promoted, 0)
     leaks = activation("leaks", "hidden = hidden.flip(-2)")
     attempt("placebo", against=leaks).refused("cannot be the champion", "later tokens")
 
@@ -214,6 +218,17 @@ def test_against_starts_a_line_that_later_commands_continue(attempt):
 def test_an_ideas_modifiers_stack_on_the_champions(champion, idea, joined, attempt):
     (found,) = attempt(f"attn={idea}", against=f"attn={champion}").ok().json["ideas"]
     assert gptlab.Run(found["runs"][0]).settings["attn"] == joined
+
+
+def test_a_plain_plugin_selects_its_variants(attempt):
+    files = [ROOT / "docs" / "ideas" / name for name in ("dense.py", "schedule_free.py")]
+    found = attempt(*files, layers=2).ok().json["ideas"]
+    dense, free = (gptlab.Run(idea["runs"][0]).settings for idea in found)
+    assert (dense["block"], free["optimizer"], free["schedule"]) == (
+        "dense",
+        "schedule-free",
+        "flat",
+    )
 
 
 FASTER = """import gptlab

@@ -5,15 +5,19 @@ import os
 import random
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from gptlab_experiments.board import resources
+from gptlab_experiments.board import checking, resources
 from gptlab_experiments.board.records import Board
 from gptlab_experiments.study.launch import worker
+from gptlab_experiments.study.launch.scheduler import Scheduler
+from gptlab_experiments.study.plan import StudyOptions
 from helpers import RUN_EXP, finish, linux_only, process, start, wait_for, words_of
 from helpers.ideas import BODY_LINE, SETTINGS, TOP_LINE, activation, boost, decisions, write
 
@@ -64,6 +68,20 @@ def test_an_idea_that_hangs_hoards_or_dies_is_invalid_with_its_line(flags, cli, 
     assert (fine["decision"], fine["delta"] > 0) == ("discard", True)
     assert [entry.is_final for entry in entries()] == [True, True, True, False, True, True]
     assert not psutil.Process().children()
+
+
+def test_a_check_that_hangs_leaves_half_of_the_minutes_to_the_others(flags, cli, monkeypatch):
+    def clock():  # halfway comes as soon as the other idea has passed
+        return 1000 * any(Path(tempfile.tempdir).glob("*/*/result.json"))
+
+    Path("tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(Path("tmp").absolute()))
+    monkeypatch.setattr(checking, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+    monkeypatch.setattr(StudyOptions, "deadline", lambda _: 1500)
+    monkeypatch.setattr(Scheduler, "is_past_deadline", False)
+    ideas = activation("hangs", top="time.sleep(600)"), boost("rare", b"Q")
+    answer = cli("try", *ideas, **flags).ok().json
+    assert decisions(answer) == {"hangs": "unsure", "rare": "discard"}
 
 
 def test_a_patch_reaches_neither_the_results_nor_the_other_ideas(flags):

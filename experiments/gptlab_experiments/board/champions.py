@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gptlab import GptlabError
 from gptlab.config import merge
-from gptlab.support import note, safe_file_name, write_errors, write_record
+from gptlab.support import note, safe_file_name, shell_quote, write_errors, write_record
 from gptlab_experiments.board.checking import Checked, Request, check_idea
 from gptlab_experiments.board.joining import Setup
 from gptlab_experiments.board.records import CHAMPION, Board, Champion, Entry
@@ -26,8 +26,12 @@ def source_folder_name(entry: int) -> str:
 def current_champion(board: Board, against: Idea | None, setup: Setup) -> Champion:
     """Return the latest champion of the line that began with `against`, or else of any line.
 
-    If there is no such line, the arm `against` or the baseline is checked here and starts one.
+    If there is no such line, the arm `against` or the baseline is checked here and starts one. An
+    `against` that is a champion's own file is that champion.
     """
+    by_file = {((board.folder / c.file).resolve(), c.file_key): c for c in board.champions}
+    if against and against.file and (against.file, against.key) in by_file:
+        return by_file[against.file, against.key]
     line = [each for each in board.champions if not against or each.start == against.key]
     first = next((each for each in reversed(line) if not each.entries), None)
     if line and (not against or (first and against.has_dependencies(first.checked.dependencies))):
@@ -38,6 +42,9 @@ def current_champion(board: Board, against: Idea | None, setup: Setup) -> Champi
         checked = check_idea(Request(against.spec, setup), copy_to)
         if checked.leak:
             raise GptlabError(f"{against.spec} cannot be the champion: {checked.leak}")
+        if board.champions:
+            latest = shell_quote(board.folder / board.champions[-1].file)
+            note(f"This starts a new line of champions. The last one was --against {latest}")
         typed = None if checked.source or checked.arm.typed else against.spec
         return _write(board, Champion(0, checked.arm.name, against.key, checked, "", typed))
 
@@ -75,7 +82,12 @@ def _write(board: Board, champion: Champion, remark: str = "") -> Champion:
             checked = checked.moved(source, folder / source.name)
         (partial / file).write_text(_experiment_file(checked, folder, remark), encoding="utf-8")
         champion = dataclasses.replace(
-            champion, number=number, name=name, checked=checked, file=(folder / file).as_posix()
+            champion,
+            number=number,
+            name=name,
+            checked=checked,
+            file=(folder / file).as_posix(),
+            file_key=Idea.read(str(partial / file), ()).key,
         )
         write_record(partial / CHAMPION, champion)
         partial.rename(board.folder / folder)

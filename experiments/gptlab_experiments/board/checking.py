@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -100,21 +99,28 @@ class Checked:
 
 
 def check_in_workers(
-    requests: Sequence[Request], job: Job, launcher: LocalLauncher, deadline: float = math.inf
+    requests: Sequence[Request],
+    job: Job,
+    launcher: LocalLauncher,
+    deadline: float,
+    others_wait: bool,
 ) -> list[tuple[Path, Checked | Failure | None]]:
     """Check ideas side by side, each as a copy of `job` in a folder of its own within the job's.
 
-    Return each one's folder, with its result or its failure, or with None if time ran out.
+    Return each one's folder, with its result or its failure, or with None if time ran out. Once an
+    idea has passed, or if `others_wait` already, the checks get half of the time to `deadline`.
     """
+    halfway = (time.monotonic() + deadline) / 2  # or one that hangs could take it all
     folders = [job.folder.path / str(index) for index in range(len(requests))]
     outcomes: dict[Path, Checked | Failure] = {}
     queue, running = deque(zip(folders, requests, strict=True)), dict[int, tuple[Path, JobHandle]]()
     job = dataclasses.replace(job, task=f"{__name__}:{run_check.__name__}")
-    while (queue or running) and time.monotonic() < deadline:
+    while (queue or running) and time.monotonic() < (halfway if others_wait else deadline):
         for slot in range(launcher.max_parallel or 1):
             if slot in running and not running[slot][1].is_running():
                 folder, _ = running.pop(slot)
-                outcomes[folder] = _read_outcome(folder)
+                outcomes[folder] = outcome = _read_outcome(folder)
+                others_wait |= isinstance(outcome, Checked) and not outcome.leak
             if queue and slot not in running:
                 folder, request = queue.popleft()
                 note(f"Checking {request.spec}.")

@@ -27,6 +27,7 @@ from gptlab.config import (
     keys_of,
     merge,
     parse_choices,
+    parse_overrides,
     protocol_settings,
 )
 from gptlab.plugins import load_registry
@@ -91,13 +92,13 @@ def join(
     `slots` are the champion's variants. With no champion, the idea is returned as it is.
     """
     earlier = setup.files_of(champion) if champion else []
-    # Not `idea.file` itself, since a script that sets no experiment must never be run.
-    own = [*load_registry(plugins_of_arms([idea.spec])).files, *idea.plugins]
+    # Not just any `idea.file`, since an unrelated script must never be run.
+    brought = [idea.file] if idea.is_plain_plugin else plugins_of_arms([idea.spec])
+    own = [*load_registry(brought).files, *idea.plugins]
     # A file that defines one of the champion's variants anew takes the place of the champion's.
     registry = load_compatible([*own, *earlier, *map(Path, setup.plugins)])
     files = [file for file in dict.fromkeys([*earlier, *own]) if file in registry.files]
-    _, arm = parse_arms(["baseline", idea.spec], registry)
-    arm = dataclasses.replace(arm, file=None, plugins=tuple(map(str, files)))
+    arm = dataclasses.replace(_parse(idea, registry), file=None, plugins=tuple(map(str, files)))
     if not champion:
         return arm, []
     change, caveats = _change_of(arm, setup)
@@ -114,6 +115,16 @@ def join(
     )
     arm = dataclasses.replace(arm, experiment=champion.experiment)
     return dataclasses.replace(arm, own=[*weak], changes=[*strong, change]), caveats
+
+
+def _parse(idea: Idea, registry: Registry) -> ArmDefinition:
+    """Return an idea as a change to the baseline. A plain plugin selects all its variants."""
+    if not idea.is_plain_plugin:
+        return parse_arms(["baseline", idea.spec], registry)[1]
+    offered = (variant for variant in registry if registry.origin(variant).path == idea.file)
+    by_slot = itertools.groupby(offered, key=lambda variant: variant.slot)
+    settings = {slot: "+".join(each.name for each in variants) for slot, variants in by_slot}
+    return ArmDefinition(idea.name, idea.name, [parse_overrides(settings, registry)], [])
 
 
 def _change_of(arm: ArmDefinition, setup: Setup) -> tuple[dict[str, Any], list[str]]:

@@ -1,10 +1,10 @@
 """Taking checked ideas through the policy's stages, and recording each decision with its reason."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gptlab import GptlabError
+from gptlab import GptlabError, Run
 from gptlab.api import load_run_corpus
 from gptlab.support import fingerprint, note
 from gptlab_experiments.board.policy import Policy, RunFailedError, Stage, run_together
@@ -12,6 +12,7 @@ from gptlab_experiments.board.records import Board, Confirmation, Entry
 from gptlab_experiments.board.rules import Decision, min_std
 from gptlab_experiments.study.launch.job import LOG
 from gptlab_experiments.study.launch.scheduler import Scheduler
+from gptlab_experiments.study.metrics import DEFAULT_METRIC, VAL_BPB
 from gptlab_experiments.study.plan import StudyOptions
 from gptlab_experiments.study.prepare import with_budget
 from gptlab_experiments.study.results import Comparison
@@ -20,6 +21,8 @@ from gptlab_experiments.study.verdict.compare import format_delta
 from gptlab_experiments.study.verdict.fairness import FLOPS_TOLERANCE
 
 T = TypeVar("T")
+SCREENED_OUT = "Screened out"
+"""How the commonest reason begins."""
 _LR_KEYS = {"lr", "min_lr"}
 
 
@@ -101,14 +104,14 @@ class Judge:
         if is_only_lr:
             reason = "It changes only the learning rate, which is searched for every champion."
         elif comparison.verdict == "diverged":
-            reason = "It diverged in screening. It may need a lower learning rate of its own."
+            decision, reason = _diverged(self._policy.runs[contender.trial.arm].values())
         elif not comparison.deltas:
             decision, reason = "invalid", comparison.sentence
         elif not any(comparison.deltas):
             reason = "It changes nothing here: its run ended with exactly the champion's loss."
         else:
             runs = "one run" if comparison.seeds == 1 else f"{comparison.seeds} runs"
-            reason = f"Screened out after {runs}, as unlikely to gain {_margin(comparison)}."
+            reason = f"{SCREENED_OUT} after {runs}, as unlikely to gain {_margin(comparison)}."
         self._decide(contender, decision, reason, comparison=_without_interval(comparison))
         return None
 
@@ -201,8 +204,19 @@ def _without_interval(comparison: Comparison) -> Comparison:
     return dataclasses.replace(comparison, ci=None, interval=None, verdict=None, sentence="")
 
 
+def _diverged(runs: Iterable[Run]) -> tuple[Decision, str]:
+    """Return the decision on an idea that diverged in one of its `runs`, and the reason."""
+    outcome = next(run.outcome for run in runs if run.has_diverged)
+    where = f", first in {outcome.diverged_module}" if outcome.diverged_module else ""
+    if (outcome.diverged_step or 0) <= 1:
+        return "invalid", f"Its loss is NaN or far too high from the first step{where}."
+    advice = "It may need a lower learning rate of its own."
+    return "discard", f"It diverged at step {outcome.diverged_step}{where}. {advice}"
+
+
 def _margin(comparison: Comparison) -> str:
-    return f"the margin of {comparison.margin:.3g}"
+    metric = DEFAULT_METRIC if comparison.metric == DEFAULT_METRIC.name else VAL_BPB
+    return f"the margin of {comparison.margin:.3g} {metric.unit}"
 
 
 def _lrs(comparison: Comparison) -> str:

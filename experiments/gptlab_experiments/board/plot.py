@@ -37,7 +37,11 @@ def plot_progress(board: Board) -> Figure:
             (lines[decision],) = axes.plot(shown, [losses[n] for n in shown], ls="", **style)
     others = {
         "off the scale": ("^", "#8c959f", [number for number in losses if losses[number] > top]),
-        "no Δ": ("x", "#c62828", [e.number for e in board.entries if e.number not in losses]),
+        "invalid or unfinished": (
+            "x",
+            "#c62828",
+            [e.number for e in board.entries if e.number not in losses],
+        ),
     }
     for name, (marker, colour, numbers) in others.items():
         if numbers:

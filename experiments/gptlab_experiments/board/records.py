@@ -119,6 +119,8 @@ class Champion:
     delta: float = 0
     """The sum of their Δs."""
     date: str = field(default_factory=now)
+    file_key: str = ""
+    """The `key` of its experiment file as it was written."""
 
 
 class Board:

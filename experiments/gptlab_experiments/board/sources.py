@@ -19,7 +19,7 @@ from gptlab.support import (
     read_errors,
     source_fingerprint,
 )
-from gptlab_experiments.catalog import find_experiment, is_file
+from gptlab_experiments.catalog import find_experiment, is_file, sets_experiment
 from gptlab_experiments.study.parse_arms import is_change, parse_change, split_name
 
 _MAX_COPIED_BYTES = 10**7
@@ -73,6 +73,15 @@ class Idea:
     def file(self) -> Path | None:
         """The path of its .py file, if it is one."""
         return self.origin.path if self.origin else None
+
+    @property
+    def is_plain_plugin(self) -> bool:
+        """Whether its file offers variants through the hook, and sets no experiment."""
+        if not (self.origin and self.file):
+            return False
+        return b"gptlab_variants" in self.origin.contents[self.file] and not sets_experiment(
+            self.file
+        )
 
     def hash_dependencies(self, files: Iterable[Path]) -> dict[str, str]:
         """Hash the `files` that its key does not cover, by their paths from its own folder."""

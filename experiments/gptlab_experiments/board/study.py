@@ -4,7 +4,6 @@ import dataclasses
 import os
 import secrets
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -63,16 +62,20 @@ class BoardStudy:
         """
         entries = [*map(self._earlier_entry, ideas)]
         num_settled = sum(entry.is_final for entry in entries if entry)
+        for entry in entries:
+            if entry and entry.number in self._champion.entries:
+                note(f"{entry.arm} is already part of the champion.")
         if num_settled:
             note(f"{num_settled} of the ideas were tried before, and cost nothing.")
         if num_settled == len(ideas):
             return entries
-        store = self._open_store(_unfinished(entries))
+        begun = _unfinished(entries)
+        store = self._open_store(begun)
         resources = Resources(self._control, self._options, store, self._deadline)
         self._setup = self._setup.with_flags(**resources.flags)
         with closing(resources.launcher):
             new = [i for i, e in enumerate(entries) if not (e and (e.is_final or e.checked))]
-            checked = self._check([ideas[index] for index in new], resources, store)
+            checked = self._check([ideas[index] for index in new], resources, store, bool(begun))
             for index, entry in zip(new, checked, strict=True):
                 entries[index] = entry or entries[index]
             if contenders := self._contenders(_unfinished(entries), resources, store):
@@ -110,7 +113,7 @@ class BoardStudy:
         return store
 
     def _check(
-        self, ideas: Sequence[Idea], resources: Resources, store: StudyStore
+        self, ideas: Sequence[Idea], resources: Resources, store: StudyStore, others_wait: bool
     ) -> list[Entry | None]:
         """Check `ideas` in workers, and return the entry of each that there was time for."""
         arm, slots = self._champion.checked.arm, slots_of(self._control)
@@ -119,12 +122,11 @@ class BoardStudy:
             for idea in ideas
         ]
         intake = Intake(self._board, store, self._plan, self._champion.number, self._setup_key)
-        halfway = (time.monotonic() + self._deadline) / 2  # or one that hangs could take it all
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
             resources.for_checks(Path(scratch).resolve(), len(ideas)) as (launcher, job),
         ):
-            outcomes = check_in_workers(requests, job, launcher, halfway)
+            outcomes = check_in_workers(requests, job, launcher, self._deadline, others_wait)
             return [
                 intake.add(idea, outcome, folder) if outcome else None
                 for idea, (folder, outcome) in zip(ideas, outcomes, strict=True)

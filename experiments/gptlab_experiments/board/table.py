@@ -21,8 +21,6 @@ from gptlab_experiments.study.report.wandb import BOARD, log_tables
 from gptlab_experiments.study.results import Forecast, Interval
 
 _RANK_OF_DECISION = {"keep": 0, "unsure": 1, "discard": 2, "invalid": 3}
-NUM_TEXT_COLUMNS = 5
-"""How many of a row's cells come before its numbers."""
 NOTE = (
     f"Δ is an idea's loss minus its champion's, in {DEFAULT_METRIC.unit}. Only a confirmation "
     "gives a confidence interval, and all those on a board hold together at 95%. A forecast is the "
@@ -152,7 +150,7 @@ def entry_row(entry: Entry, board: Board) -> Row:
 def row_for(idea: Idea, entry: Entry | None, board: Board) -> Row:
     """Return the row for an idea as it was typed. A copy of it may have made its entry."""
     if entry is None:
-        reason = "Time ran out before it was checked. The same command continues it."
+        reason = "Time ran out before it was checked. Run it again, if need be with more --minutes."
         return Row(None, idea.name, "unsure", reason)
     # An experiment that names itself has that name in every copy. Any other goes by its file's.
     stem = Path(entry.source[0]).stem if entry.source else None
@@ -194,9 +192,11 @@ def format_board(format: Format, rows: Sequence[Row], champions: Sequence[Champi
         NOTE,
         *(f"Champion {each.number}, from {each.date[:10]}: {each.name}." for each in champions),
     ]
-    notes += [f"For {row.arm}: {' '.join(remarks(row))}" for row in rows if row.ci]
+    notes += [f"For {row.number}, {row.arm}: {' '.join(remarks(row))}" for row in rows if row.ci]
     cells = [row.cells() for row in rows]
-    table = PaperTable([*cells[0]], [[*each.values()] for each in cells], NUM_TEXT_COLUMNS, notes)
+    header = [name for name in cells[0] if any(each[name] for each in cells)]
+    body = [[each[name] for name in header] for each in cells]
+    table = PaperTable(header, body, header.index("decision") + 1, notes)
     return PAPER_FORMATS[format](table)
 
 

@@ -198,8 +198,7 @@ def print_results(results: Results) -> None:
     if sentences := trend_sentences(results):
         print_text("\n".join(sentences), end="\n\n")
     for table in text_tables(results):
-        columns = [[name, *(row[name] for row in table.cells)] for name in table.cells[0]]
-        if sum(max(map(len, column)) + 3 for column in columns) <= _console().width:
+        if fits(table.cells):
             _print_cells(table.title, table.cells)
         else:
             _print_cells(table.title, [row.verdict_cells() for row in table.rows])
@@ -211,6 +210,12 @@ def print_results(results: Results) -> None:
         print_text(note)
     if sentence := protocol_sentence(results):
         print_text(sentence)
+
+
+def fits(rows: Sequence[Mapping[str, str]]) -> bool:
+    """Return whether rows that map column names to text fit the terminal without wrapping."""
+    columns = [[name, *(row[name] for row in rows)] for name in rows[0]]
+    return sum(max(map(len, column)) + 3 for column in columns) <= _console().width
 
 
 def _print_cells(title: str, rows: Sequence[Mapping[str, str]]) -> None:

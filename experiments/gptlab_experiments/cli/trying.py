@@ -1,7 +1,7 @@
 """The commands for many ideas: try and board."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,6 +10,7 @@ from gptlab import GptlabError, option
 from gptlab.config import Option, Registry, key_of, keys_of, options_of, parse_into
 from gptlab.support import did_you_mean, note, shell_quote, short_list
 from gptlab_experiments.board.api import TryResults, board_folder, try_ideas
+from gptlab_experiments.board.judging import SCREENED_OUT
 from gptlab_experiments.board.page import read_source, write_page
 from gptlab_experiments.board.records import DEFAULT_FOLDER, Board
 from gptlab_experiments.board.table import (
@@ -30,6 +31,10 @@ from gptlab_experiments.study.report.notes import interval_sentence
 from gptlab_experiments.study.resume import format_shell_command
 
 _STUDY_FLAGS = "minutes", "match", "jobs", "slurm"
+_NARROW_TABLES = (
+    ("#", "idea", "decision", "Δ", "interval", "forecast"),
+    ("#", "date", "champion", "FLOPs", "runs", "time"),
+)
 
 
 @dataclass(frozen=True)
@@ -77,22 +82,29 @@ def try_(call: Call) -> None:
 def _print_results(results: TryResults) -> None:
     """Print the ideas' table, the reason for each that was not screened out, and the champion."""
     rows = ranked(results.ideas)
-    _print_rows("", rows, left_out=("date",))
+    _print_ideas("", rows)
     for row in rows:
-        if row.ci or row.decision != "discard" or not row.reason.startswith("Screened out"):
+        if not row.reason.startswith(SCREENED_OUT):
             printing.print_text(f"{row.arm}: " + "\n  ".join(remarks(row)))
     printing.print_text(f"\n{NOTE}\nTrained {results.runs_trained} runs.")
     printing.print_text(f"The champion is {results.champion}")
 
 
-def _print_rows(
-    title: str, rows: Sequence[Row | ChampionRow], left_out: Sequence[str] = ()
-) -> None:
-    """Print ideas or champions as a table, without the columns `left_out`."""
-    cells = [{k: v for k, v in row.cells().items() if k not in left_out} for row in rows]
-    header = [name for name in cells[0] if any(each[name] for each in cells)]
+def _print_ideas(title: str, rows: Sequence[Row]) -> None:
+    """Print the ideas in one table, or their decisions and costs apart if that is too wide."""
+    cells = [row.cells() for row in rows]
+    if printing.fits(cells):
+        _print_cells(title, cells)
+        return
+    for heading, names in zip((title, ""), _NARROW_TABLES, strict=True):
+        _print_cells(heading, [{name: row[name] for name in names} for row in cells])
+
+
+def _print_cells(title: str, rows: Sequence[Mapping[str, str]]) -> None:
+    """Print rows that map column names to text, without the columns that would be empty."""
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
     right = [i for i, name in enumerate(header) if name in ("#", "Δ", "FLOPs", "runs", "time")]
-    printing.print_table(title, header, [[each[n] for n in header] for each in cells], right)
+    printing.print_table(title, header, [[row[name] for name in header] for row in rows], right)
 
 
 @dataclass(frozen=True)
@@ -164,9 +176,9 @@ def _print_board(
     elif not rows:
         printing.print_text("No idea has been tried yet. Start with `run-exp try`.")
     else:
-        _print_rows("Ideas", rows)
+        _print_ideas("Ideas", rows)
         if champions:
-            _print_rows("Champions", champions)
+            _print_cells("Champions", [each.cells() for each in champions])
         printing.print_text(f"{NOTE} --show N gives an entry's reason, caveats and source.")
 
 

@@ -1,4 +1,4 @@
-"""A study from start to end: plan, screen, run, judge, report."""
+"""A study from start to end: plan, check, run, judge, report."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
