@@ -33,7 +33,10 @@ VOWELS, SPACE, RARE = b"aeo", b" ", b"QXZ"
 @pytest.fixture
 def attempt(cli, corpus, trained, unscreened):
     def run(*arms, **flags):
-        return cli("try", *arms, **SETTINGS | {"data": corpus, "json": True} | flags)
+        flags = SETTINGS | {"data": corpus, "json": True} | flags
+        return cli(
+            "try", *arms, **{key: value for key, value in flags.items() if value is not None}
+        )
 
     return run
 
@@ -231,6 +234,43 @@ def test_a_plain_plugin_selects_its_variants(attempt):
     )
 
 
+def test_an_idea_that_the_champion_has_since_replaced_competes_again(attempt):
+    attempt(boost("idea", VOWELS, 1.0), promote=True).ok()
+    attempt(boost("idea", VOWELS, 2.0), promote=True).ok()
+    reverted, placebo = attempt(boost("idea", VOWELS, 1.0), "placebo").ok().json["ideas"]
+    assert (reverted["number"], reverted["decision"], placebo["caveats"]) == (3, "discard", [])
+
+
+def test_a_champion_has_copies_of_the_flags_plugin_and_the_files_that_it_needs(
+    attempt, cli, corpus
+):
+    Path("amount.txt").write_text("1", encoding="utf-8")
+    amount = "float((__import__('pathlib').Path(__file__).parents[1] / 'amount.txt').read_text())"
+    flags = {"plugin": activation("shared"), "ffn": "mine", "promote": True}
+    answer = attempt(boost("vowels", VOWELS, amount), **flags).ok().json
+    assert [path.name for path in Path(answer["champion"]).parent.glob("idea-*/**/*.*")] == [
+        "amount.txt",
+        "vowels.py",
+    ]
+    stacked = attempt("ffn=canon-c", **flags).ok().json["ideas"][0]
+    assert [Path(file).name for file in stacked["source"]] == ["shared.py"]
+    shutil.rmtree("ideas")
+    Path("amount.txt").unlink()
+    cli(answer["champion"], **SETTINGS, data=corpus).ok()
+
+
+def test_under_match_a_champion_keeps_the_budget_that_it_was_confirmed_with(attempt):
+    text = Path(boost("long", VOWELS)).read_text(encoding="utf-8")
+    write("long", text.replace("plugins=", "batch_size=16, plugins="))
+    start = write("start", "import gptlab\nexperiment = gptlab.Experiment('s', batch_size=8)")
+    common = {"match": "tokens", "steps": 4, "batch_size": None}
+    assert decisions(attempt("ideas/long.py", against=start, promote=True, **common).ok().json) == {
+        "long": "keep"
+    }
+    attempt("placebo", **common).ok()
+    assert {run.outcome.tokens for run in runs("screening")} == {4 * 8 * 8}
+
+
 FASTER = """import gptlab
 variant = gptlab.Variant("schedule", "faster", lambda spec: lambda step: 6)
 experiment = gptlab.Experiment("faster", schedule="faster", plugins=[variant])
@@ -257,7 +297,9 @@ def test_a_gain_from_more_flops_is_shown_as_such_and_match_removes_it(attempt):
 
 
 def test_an_idea_that_cannot_be_checked_for_leaks_is_never_kept(attempt):
-    noisy = boost("noisy", VOWELS, "2 + self.training * __import__('secrets').randbelow(999)")
+    noisy = boost(
+        "noisy", VOWELS, "2 + self.training * __import__('secrets').randbelow(10**7) / 1000"
+    )
     answer = attempt(noisy, promote=True).ok().json
     assert (decisions(answer), answer["champion"]) == ({"noisy": "unsure"}, "baseline")
     assert "leaks could not tell" in answer["ideas"][0]["reason"]

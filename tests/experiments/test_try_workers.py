@@ -22,7 +22,7 @@ from helpers import RUN_EXP, finish, linux_only, process, start, wait_for, words
 from helpers.ideas import BODY_LINE, SETTINGS, TOP_LINE, activation, boost, decisions, write
 
 pytestmark = [pytest.mark.long, linux_only]
-LATE = "torch.is_grad_enabled() and len(hidden) == 8 and 'runs' in __file__ and "
+LATE = "torch.is_grad_enabled() and len(hidden) == 8 and 'try-0001' in __file__ and "
 """True only in a real run's step, which uses the idea's copy."""
 PATCH = """import os, gptlab
 os.environ["SET_BY_AN_IDEA"] = "1"

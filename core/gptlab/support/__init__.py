@@ -36,6 +36,7 @@ from gptlab.support.files import (
     write_record,
 )
 from gptlab.support.source_code import (
+    code_tree,
     has_side_effects,
     holds_only_settings,
     parse_file,

@@ -29,7 +29,7 @@ class TryResults:
 
     ideas: list[Row]
     champion: str
-    """The champion after any promotions, as an arm that any command takes."""
+    """The champion after any promotions, as an arm of a study."""
     runs_trained: int
     folder: str
 
@@ -63,7 +63,8 @@ def try_ideas(
         with Board.locked(folder, patience) as board, _printing_to_stderr():
             return _try_on(board, ideas, start, promotes, setup, plan, deadline)
     except KeyboardInterrupt:
-        raise Interrupted("The same command continues from here.") from None
+        without = ", without --fresh," if plan.settings.fresh else ""
+        raise Interrupted(f"The same command{without} continues from here.") from None
 
 
 def board_folder(given: Path | None) -> Path:
@@ -107,12 +108,10 @@ def _try_on(
         if any(
             not entry or (entry.decision == "unsure" and not entry.is_final) for entry in entries
         ):
-            note("Time ran out, so nothing more is promoted. The same command continues.")
+            note("Time ran out, so nothing more is promoted. Try the ideas that are left again.")
             break
         if champion is not first:
-            studies.append(
-                BoardStudy(board, champion, setup, plan, deadline, was_just_promoted=True)
-            )
+            studies.append(BoardStudy(board, champion, setup, plan, deadline, studies[-1]))
             (entries[index],) = studies[-1].judge([ideas[index]])
         entry = entries[index]
         if entry and entry.decision == "keep" and entry.number not in champion.entries:

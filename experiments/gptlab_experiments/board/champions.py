@@ -30,18 +30,24 @@ def current_champion(board: Board, against: Idea | None, setup: Setup) -> Champi
     `against` that is a champion's own file is that champion.
     """
     by_file = {((board.folder / c.file).resolve(), c.file_key): c for c in board.champions}
-    if against and against.file and (against.file, against.key) in by_file:
-        return by_file[against.file, against.key]
+    if (
+        against
+        and against.file
+        and (file := (against.file, Idea.read(against.spec, ()).key)) in by_file
+    ):
+        return by_file[file]
     line = [each for each in board.champions if not against or each.start == against.key]
-    first = next((each for each in reversed(line) if not each.entries), None)
-    if line and (not against or (first and against.has_dependencies(first.checked.dependencies))):
+    if line and (
+        not against or against.has_dependencies(first_of_line(board, line[-1]).checked.dependencies)
+    ):
         return line[-1]
     against = against or Idea.read("baseline", ())
     with tempfile.TemporaryDirectory() as scratch:
         copy_to = Path(scratch, source_folder_name(0)).resolve()
         checked = check_idea(Request(against.spec, setup), copy_to)
-        if checked.leak:
-            raise GptlabError(f"{against.spec} cannot be the champion: {checked.leak}")
+        if checked.may_leak:
+            problem = checked.leak or "a check for leaks could not tell. See `run-exp check`."
+            raise GptlabError(f"{against.spec} cannot be the champion: {problem}")
         if board.champions:
             latest = shell_quote(board.folder / board.champions[-1].file)
             note(f"This starts a new line of champions. The last one was --against {latest}")
@@ -54,11 +60,34 @@ def promote(board: Board, champion: Champion, entry: Entry) -> Champion:
     assert entry.checked and entry.comparison and entry.delta is not None
     name, entries = f"{champion.name}+{entry.arm}", [*champion.entries, entry.number]
     delta = champion.delta + entry.delta
-    draft = Champion(0, name, champion.start, entry.checked, "", None, entries, delta)
+    checked = dataclasses.replace(entry.checked, caveats=())  # or every later idea would get them
+    draft = Champion(0, name, champion.start, checked, "", None, entries, delta)
     remark = f"Entry {entry.number} confirmed it, at a learning rate of {entry.comparison.lr:g}."
     promoted = _write(board, draft, remark)
     note(f"{entry.arm} joins the champion, which is now {board.arm_of(promoted)}")
     return promoted
+
+
+def still_holds(champion: Champion, entry: Entry) -> bool:
+    """Return whether an entry has joined the champion, and no later one has replaced its parts."""
+    if entry.number not in champion.entries or not entry.checked:
+        return False
+    then, now = entry.checked.arm, champion.checked.arm
+    folders = [
+        {each.name for each in map(_source_folder, arm.plugins) if each} for arm in (then, now)
+    ]
+    settings = merge(now.changes)
+    return folders[0] <= folders[1] and all(
+        {*str(value).split("+")} <= {*str(settings.get(key)).split("+")}
+        for key, value in merge(then.changes).items()
+    )
+
+
+def first_of_line(board: Board, champion: Champion) -> Champion:
+    """Return the champion that this one's line began with."""
+    line = [each for each in board.champions if each.start == champion.start]
+    starts = [each for each in line if not each.entries and each.number <= champion.number]
+    return starts[-1] if starts else champion  # its folder may have been deleted
 
 
 def _write(board: Board, champion: Champion, remark: str = "") -> Champion:

@@ -84,15 +84,19 @@ class Checked:
         return dataclasses.replace(self, arm=arm, source=[*map(move, self.source)])
 
     def plan(
-        self, setup: Setup, commits: dict[str, str] | None = None, has_same_flags: bool = False
+        self,
+        setup: Setup,
+        commits: dict[str, str] | None = None,
+        quietly: bool = True,
+        reuse_cost: bool = True,
     ) -> Trial:
         """Import the arm into this process, and return its trial with what checking found.
 
-        If `setup` `has_same_flags` as the check had, the trial takes the cost that was found there,
-        where no other idea can have patched gptlab.
+        With `reuse_cost`, which needs the same flags as the check had, the trial takes the cost
+        that was counted there, where no other idea can have patched gptlab.
         """
-        trial = plan_trial(self.arm, setup, commits, quietly=has_same_flags)
-        if has_same_flags:
+        trial = plan_trial(self.arm, setup, commits, quietly)
+        if reuse_cost:
             run = dataclasses.replace(trial.prepared, cost=self.cost)
             trial = dataclasses.replace(trial, prepared=run)
         return trial.with_design(caveats=self.caveats, inert_variants=self.inert_variants)
@@ -167,6 +171,8 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
         if not leak:
             trial = screen_arms([[trial]], request.ignore_cache)[0][0]
 
+    # The first champion must stay the arm that was typed, whatever flags came with it.
+    arm = simplify(arm, trial, setup.flags if request.champion else ())
     registry, needed = trial.config.registry, files_needed(arm, trial, setup)
     earlier = setup.files_of(request.champion) if request.champion else []
     own = [file for file in dict.fromkeys([idea.file, *needed]) if file and file not in earlier]
@@ -181,7 +187,7 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
     ]
     plugins = (str(copies.get(file, file)) for file in needed if file not in still_loaded)
     checked = Checked(
-        dataclasses.replace(simplify(arm, trial, setup), plugins=tuple(plugins)),
+        dataclasses.replace(arm, plugins=tuple(plugins)),
         idea.key,
         idea.hash_dependencies([*loaded, *_other_inputs(arm, trial)]),
         [*map(str, copies.values())],

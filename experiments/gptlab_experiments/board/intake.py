@@ -30,9 +30,11 @@ class Intake:
         source = Path(study, IDEAS, source_folder_name(number))
         entry = Entry(number, study, idea.name, self._champion, idea.key, self._setup_key)
         if isinstance(outcome, Failure):
-            # An error is found again in a moment, and may lie outside the idea's own source.
-            entry = entry.invalid(str(outcome), is_final=outcome.is_over_a_limit)
-            dependencies = idea.hash_dependencies(filter(Path.is_file, outcome.files))
+            # Any other failure is found again in a moment, or may lie outside the idea's code.
+            is_final = outcome.is_over_a_limit and bool(outcome.place)
+            entry = entry.invalid(str(outcome).replace(str(scratch), "COPY"), is_final)
+            files = (file for file in outcome.files if not file.is_relative_to(scratch))
+            dependencies = idea.hash_dependencies(filter(Path.is_file, files))
             entry = dataclasses.replace(entry, dependencies=dependencies)
         else:
             entry = _with_checked(entry, outcome.moved(scratch / SOURCE, source))
@@ -48,8 +50,8 @@ class Intake:
             if isinstance(outcome, Failure):
                 (target.parent / f"{number:04}.log").write_text(end_of_log(scratch), "utf-8")
                 copies = copy_source([idea.origin] if idea.origin else [], target).values()
-                files = [copy.relative_to(self._board.folder).as_posix() for copy in copies]
-                entry = dataclasses.replace(entry, source=files)
+                stored = [copy.relative_to(self._board.folder).as_posix() for copy in copies]
+                entry = dataclasses.replace(entry, source=stored)
             elif outcome.source:
                 shutil.copytree(scratch / SOURCE, target, symlinks=True)
         if entry.decision == "invalid":
@@ -61,7 +63,7 @@ class Intake:
 
         def identity(entry: Entry) -> tuple[object, ...]:
             """Return what two entries of one idea with one outcome have in common."""
-            return entry.key, entry.setup, entry.dependencies, entry.reason
+            return entry.key, entry.champion, entry.setup_key, entry.dependencies, entry.reason
 
         since = 0 if new.decision == "invalid" else self._first_number
         entries = (each for each in self._board.entries if each.number >= since)

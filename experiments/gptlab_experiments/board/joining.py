@@ -20,6 +20,7 @@ from gptlab.config import (
     Choice,
     DeviceConfig,
     OutputConfig,
+    Overrides,
     Registry,
     flag,
     is_modifier,
@@ -182,7 +183,7 @@ def load_compatible(files: Sequence[Path]) -> Registry:
     return load_registry(kept)
 
 
-def simplify(arm: ArmDefinition, trial: Trial, setup: Setup) -> ArmDefinition:
+def simplify(arm: ArmDefinition, trial: Trial, all_flags: Sequence[Overrides]) -> ArmDefinition:
     """Return the arm with the settings that its trial uses, such that they stand by themselves.
 
     It takes on the variant of each of its options, and the flags' options for each of its variants.
@@ -190,7 +191,7 @@ def simplify(arm: ArmDefinition, trial: Trial, setup: Setup) -> ArmDefinition:
     settings, owners = trial.config.settings, trial.config.registry.owners
     own, changes, flags = (
         {key: value for key, value in merge(sources).items() if key in settings}
-        for sources in (arm.own, arm.changes, setup.flags)
+        for sources in (arm.own, arm.changes, all_flags)
     )
     slots = {owners[key].slot for key in own | changes if key in owners}
     own = {slot: settings[slot] for slot in sorted(slots)} | own
@@ -200,10 +201,12 @@ def simplify(arm: ArmDefinition, trial: Trial, setup: Setup) -> ArmDefinition:
 
 
 def files_needed(arm: ArmDefinition, trial: Trial, setup: Setup) -> list[Path]:
-    """Return the plugin files that the arm needs, without those of the flags' or the protocol's."""
+    """Return the plugin files that the arm itself needs, and not just its flags or protocol."""
     config, registry = trial.config, trial.config.registry
     protocol = config.training.protocol
     shared = merge([protocol_settings(protocol, registry) if protocol else {}, *setup.flags])
-    variants = set(config.variants) - set(registry.selected(shared))
+    own = merge([*arm.own, *arm.changes])
+    only_shared = registry.selected({key: shared[key] for key in shared if key not in own})
+    variants = set(config.variants) - set(only_shared)
     wanted = {*setup.files_of(arm), *(registry.origin(variant).path for variant in variants)}
     return [file for file in trial.plugins if file in wanted]

@@ -32,7 +32,7 @@ class Contender:
 
     entry: Entry
     trial: Trial
-    """At the first screening seed, and once that has been searched for, at its best rate."""
+    """At the first screening seed, and after the search at its best learning rate."""
 
 
 class Judge:

@@ -57,7 +57,7 @@ class Entry:
     """The number of the champion that it met."""
     key: str
     """The idea's `key`."""
-    setup: str
+    setup_key: str
     """A hash of the champion's settings, code and text, and of how ideas were compared with it."""
     date: str = field(default_factory=now)
     dependencies: dict[str, str] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Entry:
         return dataclasses.replace(self, decision="invalid", reason=reason, is_final=is_final)
 
     def reopened(self) -> "Entry":
-        """Return a copy that is unfinished, as before whatever made it invalid for a while."""
+        """Return a copy that is marked as unfinished, for an entry that is being tried again."""
         return dataclasses.replace(self, decision="unsure", reason=_UNFINISHED)
 
     @property
@@ -197,7 +197,7 @@ class Board:
         return (last // _SEEDS_APART + 1) * _SEEDS_APART
 
     def arm_of(self, champion: Champion) -> str:
-        """Return the champion as an arm that any command takes."""
+        """Return the champion as an arm of a study: as it was typed, or else its file."""
         return champion.typed or str(self.folder / champion.file)
 
     def _confirmations(self) -> list[Confirmation]:

@@ -42,7 +42,7 @@ class Resources:
     ) -> None:
         self._store, self._deadline, self.is_local = store, deadline, not options.slurm
         groups = prefer_cpu_on_a_mac([[champion]], store) if self.is_local else [[champion]]
-        # As for very many runs, so that each has the same threads however few ideas there are.
+        # Planning for many runs gives each as many threads in every command, however few its ideas.
         many = Seeding(MAX_SEEDS, sequential=False)
         self.launcher, groups = allocate_resources(groups, options, many, store)
         ((self.champion,),) = decide_compilation(groups, MIN_BATCH, self.is_local, store, deadline)

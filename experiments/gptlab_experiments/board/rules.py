@@ -35,7 +35,7 @@ def survives(deltas: Sequence[float], batch: int, margin: float) -> bool:
 
 
 def may_be_best_lr(deltas: Sequence[float], batch: int, margin: float) -> bool:
-    """Return whether a learning rate matters, and is less than a margin behind the best."""
+    """Return whether a new learning rate changes the loss, and is within a margin of the best."""
     return any(deltas) and sum(deltas) < margin
 
 

@@ -13,6 +13,7 @@ from gptlab.config import Origin
 from gptlab.plugins import files_read_by, is_users_file, load_registry, origin_of, source_loaded_by
 from gptlab.support import (
     atomic_write,
+    code_tree,
     file_hash,
     fingerprint,
     parse_file,
@@ -47,8 +48,8 @@ class Idea:
         `plugins` are the files of --plugin.
         """
         idea = cls._read_alone(spec)
-        texts = idea.origin.contents.values() if idea.origin else [os.fsencode(spec)]
-        words = {word.decode() for text in texts for word in re.findall(rb"[\w-]+", text)}
+        code = [code_tree(parse_file(file)) for file in idea.origin.files] if idea.origin else spec
+        words = set(re.findall(r"[\w-]+", str(code)))
         named = [file for file in map(Path, plugins) if words & _variant_names(file)]
         key = fingerprint(idea.key, [*map(_hash, named)])
         return dataclasses.replace(idea, key=key, plugins=tuple(named))
@@ -132,8 +133,12 @@ def copy_source(origins: Iterable[Origin], folder: Path) -> dict[Path, Path]:
     modules = [file for file in loaded if file.anchor == next(iter(loaded)).anchor]
     if not modules:
         return {}
-    root = Path(os.path.commonpath([file.parent for file in modules]))
     files = [file for origin in origins for file in loaded_files(origin)]
+    # A file that is read from elsewhere in the project may have been found through `__file__`.
+    in_project = (
+        f for f in files if f.is_relative_to(Path.cwd()) and f.anchor == modules[0].anchor
+    )
+    root = Path(os.path.commonpath([file.parent for file in (*modules, *in_project)]))
     copies = {file: folder / file.relative_to(root) for file in files if file.is_relative_to(root)}
     for file, copy in copies.items():
         if file in loaded or file.stat().st_size <= _MAX_COPIED_BYTES:

@@ -12,6 +12,7 @@ from gptlab.config import diff
 from gptlab.listeners import choose_mode
 from gptlab.plugins import library_versions
 from gptlab.support import fingerprint, lock_folder, note
+from gptlab_experiments.board.champions import first_of_line, still_holds
 from gptlab_experiments.board.checking import Request, check_in_workers
 from gptlab_experiments.board.intake import Intake
 from gptlab_experiments.board.joining import Setup, slots_of
@@ -31,8 +32,8 @@ _UNTIMED_STEP_SECONDS = 1
 class BoardStudy:
     """The ideas of one command, against one champion.
 
-    If the champion `was_just_promoted`, its cost is taken from its check. This process has by then
-    imported other ideas, which may have patched gptlab.
+    `previous` is the command's study before this champion was promoted. Costs then come from it and
+    from checks, since this process has imported ideas that may have patched gptlab.
     """
 
     def __init__(
@@ -42,15 +43,22 @@ class BoardStudy:
         setup: Setup,
         plan: Plan,
         deadline: float,
-        was_just_promoted: bool = False,
+        previous: "BoardStudy | None" = None,
     ) -> None:
         self._board, self._champion, self._deadline = board, champion, deadline
         self._plan = dataclasses.replace(plan, arms=[champion.checked.arm])
         self._options = plan.settings
         commits: dict[str, str] = {}
-        self._control = champion.checked.plan(setup, commits, has_same_flags=was_just_promoted)
+        self._control = champion.checked.plan(
+            setup, commits, quietly=bool(previous), reuse_cost=bool(previous)
+        )
         self._setup = setup.with_flags(data=self._control.config.data.data) if commits else setup
         self._setup_key = _setup_key(self._control, self._options.match, self._options.margin)
+        self._yardstick: Trial = previous._yardstick if previous else self._control
+        """The line's first champion, whose budget --match gives to later ones and to the ideas."""
+        if self._options.match and champion.entries and not previous:
+            first = first_of_line(board, champion).checked
+            self._yardstick = first.plan(self._setup, reuse_cost=False)
         self.output = self._control.config.output
         self.runs_trained = 0
         choose_mode(self.output.wandb)
@@ -63,14 +71,14 @@ class BoardStudy:
         entries = [*map(self._earlier_entry, ideas)]
         num_settled = sum(entry.is_final for entry in entries if entry)
         for entry in entries:
-            if entry and entry.number in self._champion.entries:
+            if entry and still_holds(self._champion, entry):
                 note(f"{entry.arm} is already part of the champion.")
         if num_settled:
             note(f"{num_settled} of the ideas were tried before, and cost nothing.")
         if num_settled == len(ideas):
             return entries
         begun = _unfinished(entries)
-        store = self._open_store(begun)
+        store = self._open_store([] if self._options.fresh else begun)
         resources = Resources(self._control, self._options, store, self._deadline)
         self._setup = self._setup.with_flags(**resources.flags)
         with closing(resources.launcher):
@@ -78,11 +86,15 @@ class BoardStudy:
             checked = self._check([ideas[index] for index in new], resources, store, bool(begun))
             for index, entry in zip(new, checked, strict=True):
                 entries[index] = entry or entries[index]
+            num_timed = len(store.state.steps)
             if contenders := self._contenders(_unfinished(entries), resources, store):
+                champion = self._matched(resources.champion, resources, store)
+                if len(store.state.steps) > num_timed:
+                    store.write_plan(self._plan)  # timing them again would give other steps
                 scheduler = resources.scheduler()
                 # The launcher is closed while the folder is still locked.
                 with lock_folder(store.folder), closing(resources.launcher):
-                    Judge(self._board, resources.champion, scheduler, self._options).run(contenders)
+                    Judge(self._board, champion, scheduler, self._options).run(contenders)
                 self.runs_trained += scheduler.num_trained
         return [entry and self._board.latest(entry) for entry in entries]
 
@@ -91,14 +103,16 @@ class BoardStudy:
 
         def counts(entry: Entry) -> bool:
             """Return whether an entry with the idea's key stands for it."""
-            is_repeat = entry.setup == self._setup_key and not (
-                self._options.fresh and entry.is_final
+            is_repeat = (entry.champion, entry.setup_key) == (
+                self._champion.number,
+                self._setup_key,
             )
-            has_joined = entry.number in self._champion.entries
+            is_repeat &= not (self._options.fresh and entry.is_final)
+            has_joined = still_holds(self._champion, entry)
             return (is_repeat or has_joined) and idea.has_dependencies(entry.dependencies)
 
         found = [entry for entry in self._board.entries if entry.key == idea.key and counts(entry)]
-        # An error in its check says too little about which files it was made from.
+        # A failed check comes last, since it does not record all the files that the idea loads.
         return max(found, key=lambda e: (bool(e.is_final or e.checked), e.number), default=None)
 
     def _open_store(self, unfinished: Sequence[Entry]) -> StudyStore:
@@ -136,15 +150,13 @@ class BoardStudy:
         self, entries: Sequence[Entry], resources: Resources, store: StudyStore
     ) -> list[Contender]:
         """Import the ideas that passed their checks from their copies, and plan their trials."""
-        contenders, num_timed = [], len(store.state.steps)
+        contenders = []
         # Those that may patch gptlab come last, so that they cannot keep the others from building.
         for entry in sorted(entries, key=lambda e: bool(e.checked and e.checked.has_side_effects)):
             assert entry.checked
             try:
                 with _undoing_process_changes():
-                    trial = entry.checked.plan(self._setup, has_same_flags=True)
-                    if match := self._options.match:
-                        _, trial = with_budget([resources.champion, trial], match, store)
+                    trial = self._matched(entry.checked.plan(self._setup), resources, store)
             except Exception as error:
                 note(f"  {entry.arm}: invalid. {error}")
                 self._board.add(entry.invalid(f"Its copy cannot be run. {error}", is_final=False))
@@ -152,9 +164,14 @@ class BoardStudy:
             seconds = entry.checked.step_seconds or _UNTIMED_STEP_SECONDS
             resources.durations.record([trial], [seconds])
             contenders.append(Contender(self._board.add(entry.reopened()), trial))
-        if len(store.state.steps) > num_timed:
-            store.write_plan(self._plan)  # timing them again would give other steps
         return sorted(contenders, key=lambda each: each.entry.number)
+
+    def _matched(self, trial: Trial, resources: Resources, store: StudyStore) -> Trial:
+        """Return the trial with the steps that --match gives it, if that was asked for."""
+        if not self._options.match or trial.arm is self._yardstick.arm:
+            return trial
+        yardstick = self._yardstick.but(**resources.flags)
+        return with_budget([yardstick, trial], self._options.match, store)[1]
 
 
 def _unfinished(entries: Sequence[Entry | None]) -> list[Entry]:

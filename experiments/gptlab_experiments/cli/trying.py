@@ -146,8 +146,9 @@ def board(call: Call) -> None:
         return
     page = None
     if wants_page:
-        page = Path(options.html).expanduser() if options.html else folder
-        page = page if page.suffix.lower() in (".html", ".htm") else page / "board.html"
+        page = Path(options.html).expanduser() if options.html else folder / "board.html"
+        if page.suffix.lower() not in (".html", ".htm"):
+            raise GptlabError("--html takes a .html file. A board's folder goes before it.")
         write_page(page, found)
     champion = found.arm_of(found.champions[-1]) if found.champions else None
     result = {"ideas": rows, "champions": champions, "champion": champion}

@@ -42,7 +42,7 @@ class Arm:
     overridden: tuple[str, ...] = ()
     """The keys in which the arm departs from the study's protocol."""
     inert_variants: tuple[str, ...] = ()
-    """The arm's variants that screening found to have no effect at its depth and context."""
+    """The arm's variants that its checks found to have no effect at its depth and context."""
 
     def regime_at(self, seed: int) -> Regime:
         """Return the regime that the arm trains in at `seed`."""

@@ -93,7 +93,7 @@ def _plan_trials(plan: Plan, registry: Registry, store: StudyStore) -> tuple[Con
 def _prepare_trials(
     plan: Plan, trials: TrialGroups, seeding: Seeding, store: StudyStore, deadline: float
 ) -> TrialGroups:
-    """Screen the trials, and return them with their files, compilation and matched steps."""
+    """Check the trials, and return them with their files, compilation and matched steps."""
     options = plan.settings
     trials = isolate_arms(screen_arms(trials, ignore_cache=options.fresh), plan.arms)
     assume_plugin_files(itertools.chain(*trials), store.runs(), store.state.assumed_inputs)

@@ -61,6 +61,7 @@ class DurationEstimator:
 
 def _speed_key(trial: Trial) -> str:
     """Return a key that trials share if one timing serves for all of them."""
-    ignored = _SAME_SPEED + (_SET_BY_REGIMES if trial.arm.regimes else ())
+    derived = (key for key, option in trial.config.registry.options.items() if option.derive)
+    ignored = {*_SAME_SPEED, *((*_SET_BY_REGIMES, *derived) if trial.arm.regimes else ())}
     settings = {key: value for key, value in trial.run_settings.items() if key not in ignored}
     return fingerprint(settings, [*map(str, trial.plugins)])

@@ -88,9 +88,8 @@ def _preload(job: Job) -> None:
     core_origin()
     library_versions()
     installed = importlib.metadata.entry_points(group="gptlab")
-    if all(
-        entry.dist and entry.dist.name == "gptlab" for entry in installed
-    ):  # another's may compute
+    # Importing another package's plugin might compute.
+    if all(entry.dist and entry.dist.name == "gptlab" for entry in installed):
         hash_tokenizing_code(load_registry())
     gc.freeze()
 
