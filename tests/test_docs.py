@@ -51,6 +51,10 @@ def flags_of(*plugins):
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_parse(page):
     shutil.copytree(ROOT / "docs" / "ideas", "docs/ideas")
+    (champion := Path("runs/board/champion-0002")).mkdir(parents=True)
+    shutil.copy(
+        ROOT / "experiments/gptlab_experiments/scripts/rope.py", champion / "baseline+rope.py"
+    )
     save_files(page)
     for block in blocks(page, "sh"):
         for command in re.findall(
