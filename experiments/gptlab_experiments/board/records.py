@@ -38,7 +38,7 @@ class Confirmation:
     """An idea's share of the error budget. It is stored before any run of it begins."""
 
     number: int
-    """Its place among the board's confirmations, from 1."""
+    """The confirmation's place among the board's confirmations, from 1."""
     first_seed: int
     min_std: float
     trials: str
@@ -74,7 +74,7 @@ class Entry:
     flops_ratio: float | None = None
     """The FLOPs of its training over those of the champion's."""
     equal_flops_delta: float | None = None
-    """For an idea that is better with more FLOPs, its Δ when it is cut to the champion's."""
+    """The Δ at the champion's FLOPs, measured only for an idea that is better with more."""
     runs: list[str] = field(default_factory=list)
     """The folders of its own runs, relative to the board."""
     seconds: float = 0
@@ -90,7 +90,7 @@ class Entry:
 
     @property
     def delta(self) -> float | None:
-        """Its loss minus the champion's: on the confirmation's seeds if it has finished one."""
+        """The idea's loss minus the champion's, from its confirmation or else its screening."""
         return self.comparison.delta if self.comparison else None
 
     @property
@@ -111,7 +111,7 @@ class Champion:
     """The `key` of the arm that its line of champions began with."""
     checked: Checked
     file: str
-    """Its experiment file, relative to the board."""
+    """The champion's experiment file, relative to the board."""
     typed: str | None = None
     """The arm as it was typed, for the first of a line that is not a file."""
     entries: list[int] = field(default_factory=list)

@@ -37,7 +37,7 @@ class Idea:
     key: str
     """A hash of its settings or its code. Comments, layout and its file's name do not count."""
     origin: Origin | None = None
-    """Its file, with the neighbours that it imports."""
+    """The idea's file, with the neighbours that it imports."""
     plugins: tuple[Path, ...] = ()
     """The files of --plugin that offer a variant whose name it mentions."""
 

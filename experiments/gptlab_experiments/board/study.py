@@ -26,7 +26,7 @@ from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.trials import Trial, is_keyed, protocol_fingerprints
 
 _UNTIMED_STEP_SECONDS = 1
-"""For an idea whose step raised in its check. Its run will too, and this process never tries."""
+"""The step time assumed for an idea whose step raised in its check. It is not timed here."""
 
 
 class BoardStudy:
