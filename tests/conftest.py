@@ -66,7 +66,7 @@ def _on_a_cpu(request, monkeypatch):
 
 
 @pytest.fixture
-def unscreened(monkeypatch):
+def unchecked(monkeypatch):
     """For many runs of a moment, whose check for leaks would take most of their time."""
     monkeypatch.setattr(importlib.import_module("gptlab.api.execute"), "find_leaks", lambda _: None)
 

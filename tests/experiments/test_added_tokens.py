@@ -104,7 +104,7 @@ def test_a_corpus_is_never_cut_inside_one(registry, monkeypatch):
 
 
 @pytest.mark.long
-def test_scoring_fine_tuning_and_exporting_keep_them(cli, unscreened):
+def test_scoring_fine_tuning_and_exporting_keep_them(cli, unchecked):
     save()
     line = "<|startoftext|>[POEM] the cat sat<|pad|>"
     Path("line.txt").write_bytes(line.encode())

@@ -182,7 +182,7 @@ def test_a_name_cannot_drive_the_terminal_even_through_a_pipe(tiny, cli):
     assert not {"\x1b", "\x07", "\x9b"} & {*outcome.out, *outcome.err}
 
 
-def test_the_seeds_still_needed_are_called_a_guess(tiny, cli, unscreened):
+def test_the_seeds_still_needed_are_called_a_guess(tiny, cli, unchecked):
     for salt in (0, 1):
         losses(tiny, [0, 1], init_salt=salt)
     (row,) = cli("compare", "runs", margin=0, json=True).json["comparisons"]

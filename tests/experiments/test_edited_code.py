@@ -53,7 +53,7 @@ def test_every_use_of_the_weights_notices_an_edit_and_the_old_code_can_be_had(
     assert again.json["loss"] == pytest.approx(run.summary["val_loss"], abs=1e-6)
 
 
-def test_the_stored_source_is_never_run_unasked(tiny, cli, unscreened):
+def test_the_stored_source_is_never_run_unasked(tiny, cli, unchecked):
     gptlab.train(**tiny, ffn="mine", plugins=["idea.py"], out="run")
     (copy,) = Path("run").rglob("idea.py")
     assert copy.read_text("utf-8") == IDEA
@@ -63,7 +63,7 @@ def test_the_stored_source_is_never_run_unasked(tiny, cli, unscreened):
     assert not Path("ran").exists()
 
 
-def test_a_run_that_two_versions_trained_is_an_arm_of_its_own(tiny, cli, unscreened):
+def test_a_run_that_two_versions_trained_is_an_arm_of_its_own(tiny, cli, unchecked):
     gptlab.train(**tiny, ffn="mine", plugins=["idea.py"], out="runs/whole")
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**tiny, ffn="mine", plugins=["idea.py", InterruptAt(2)], out="runs/2", seed=1)
@@ -139,7 +139,7 @@ def run_cell(source):
         ("}, 1", "}, 2"),
     ],
 )
-def test_two_versions_of_a_notebooks_class_are_two_arms(change, tiny, cli, unscreened, capsys):
+def test_two_versions_of_a_notebooks_class_are_two_arms(change, tiny, cli, unchecked, capsys):
     tiny |= {"steps": 1, "ffn": "mine"}
     first, rerun, edited = run_cell(CELL), run_cell(f"\n\n{CELL}"), run_cell(CELL.replace(*change))
     for seed, plugins in enumerate([first, first, rerun, edited]):
@@ -151,7 +151,7 @@ def test_two_versions_of_a_notebooks_class_are_two_arms(change, tiny, cli, unscr
         assert ("--ffn mine is not the code" in capsys.readouterr().err) == (plugins is edited)
 
 
-def test_a_run_that_is_resumed_with_an_edited_cell_is_an_arm_of_its_own(tiny, cli, unscreened):
+def test_a_run_that_is_resumed_with_an_edited_cell_is_an_arm_of_its_own(tiny, cli, unchecked):
     gptlab.train(**tiny, ffn="mine", plugins=run_cell(CELL), out="runs/0")
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(

@@ -88,7 +88,7 @@ def test_a_broken_model_is_not_promised_to_mend_at_scale():
 
 
 @pytest.fixture
-def study(cli, corpus, trained, unscreened):
+def study(cli, corpus, trained, unchecked):
     """A study under a calibrated protocol."""
     write_protocol()
     registry = load_registry(["lab.py"])

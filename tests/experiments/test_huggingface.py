@@ -32,7 +32,7 @@ UNSEEN = "It's 1234567 o'clock…  \n\n\t猫が犬と🐈 नमस्ते caf
         (MIXTRAL | {"moe_top_k": 3}, "Mixtral"),
     ],
 )
-def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli, unscreened):
+def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli, unchecked):
     ours = gptlab.train(**tiny | settings, lr=0.05, out="run").load()
     cli("export", "run", "out").ok()
     model, problems = hf.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
@@ -57,7 +57,7 @@ def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli, u
 
 @pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, LLAMA, MIXTRAL], ids=["GPT2", "Llama", "Mixtral"])
-def test_an_export_generates_in_transformers_pipeline(settings, tiny, cli, unscreened):
+def test_an_export_generates_in_transformers_pipeline(settings, tiny, cli, unchecked):
     ours = gptlab.train(**tiny | settings, lr=0.05, out="run").load()
     cli("export", "run", "out").ok()
     pipeline = hf.pipeline("text-generation", "out", device="cpu")
@@ -97,7 +97,7 @@ def test_published_and_compact_vocabularies_export_their_ids(gpt2_tokenizer):
     ],
 )
 @pytest.mark.long
-def test_any_other_combination_names_the_mismatch(settings, mismatch, tiny, cli, unscreened):
+def test_any_other_combination_names_the_mismatch(settings, mismatch, tiny, cli, unchecked):
     gptlab.train(**tiny | settings, out="run")
     cli("export", "run", "out").refused(mismatch)
     assert not Path("out").exists()

@@ -228,7 +228,7 @@ def test_a_module_that_appears_and_a_file_that_it_reads_count(tiny):
     assert study() == 3
 
 
-def test_an_import_inside_a_method_finds_its_own_helper(tiny, unscreened):
+def test_an_import_inside_a_method_finds_its_own_helper(tiny, unchecked):
     def loss(name, scale):
         write(f"{name}/lib/late.py", f"SCALE = {scale}")
         source = IDEA.format(name=name, load=ON_THE_PATH, scale="__import__('late').SCALE")

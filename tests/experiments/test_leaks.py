@@ -28,7 +28,7 @@ def record(run):
     return json.loads(Path(run, "config.json").read_text(encoding="utf-8"))
 
 
-def test_a_file_among_the_shipped_variants_is_screened(tiny, tmp_path):
+def test_a_file_among_the_shipped_variants_is_checked(tiny, tmp_path):
     shutil.copytree(ROOT / "variants", "variants")
     Path("variants/gptlab_variants/peek.py").write_text(LEAKS, encoding="utf-8")
     env = {"PYTHONPATH": str(tmp_path / "variants")}
@@ -50,7 +50,7 @@ def test_a_run_records_its_leak_and_gets_no_verdict_on_either_side(tiny, cli):
         assert "peek sees the tokens" in row["sentence"]
 
 
-def test_runs_of_the_first_release_are_screened_if_their_plugin_is_given(tiny, cli):
+def test_runs_of_the_first_release_are_checked_if_their_plugin_is_given(tiny, cli):
     Path("peek.py").write_text(LEAKS, encoding="utf-8")
     for seed in (0, 1):
         for ffn in ("gelu", "peek"):
@@ -91,7 +91,7 @@ def test_a_leak_that_comes_with_a_resume_is_recorded(tiny):
     assert record("run")["leaks"] == ["peek"]
 
 
-def test_a_variant_that_is_built_only_in_a_deep_layer_is_screened(tiny):
+def test_a_variant_that_is_built_only_in_a_deep_layer_is_checked(tiny):
     Path("peek.py").write_text(LEAKS, encoding="utf-8")
     late = gptlab.Variant(
         "ffn", "late", lambda s: s.build("ffn", "peek" if s.layer > 3 else "gelu")
@@ -113,14 +113,14 @@ def gptlab_variants():
 
 
 @pytest.mark.parametrize("noise", ["(random.random() < 0.5)", "torch.rand((), generator=OWN)"])
-def test_noise_is_no_leak_and_screening_does_not_change_it(noise, tiny, monkeypatch):
+def test_noise_is_no_leak_and_checking_does_not_change_it(noise, tiny, monkeypatch):
     monkeypatch.setenv("GPTLAB_CACHE", "cache")
     runs = []
-    for name in ("screened.py", "cached.py"):
+    for name in ("checked.py", "cached.py"):
         Path(name).write_text(NOISY.format(noise=noise), encoding="utf-8")
         random.seed(0)
         runs.append(gptlab.train(**tiny, ffn="noisy", plugins=[name]).folder)
-    assert len(list(Path("cache/screened").iterdir())) == 1
+    assert len(list(Path("cache/checked").iterdir())) == 1
     assert record(runs[0])["leaks"] == []
     assert outcome_of(runs[0]) == outcome_of(runs[1])
 
@@ -160,7 +160,7 @@ class Hashes(gptlab.Embedding):
         return super().forward(ids % 8, context)
 
 
-def test_editing_the_ids_in_place_changes_no_target(tiny, unscreened):
+def test_editing_the_ids_in_place_changes_no_target(tiny, unchecked):
     runs = [
         gptlab.train(**tiny, embed="hashed", plugins=[gptlab.Variant("embed", "hashed", build)])
         for build in (Hashes, HashesInPlace)
@@ -248,7 +248,7 @@ def gptlab_variants():
 """
 
 
-def test_a_teacher_that_was_trained_on_the_validation_text_gets_a_caveat(tiny, cli, unscreened):
+def test_a_teacher_that_was_trained_on_the_validation_text_gets_a_caveat(tiny, cli, unchecked):
     Path("holds.py").write_text(TEACHER, encoding="utf-8")
     gptlab.train(**tiny, split="100/0/0", out="teacher")
     gptlab.train(**tiny, out="runs/plain")

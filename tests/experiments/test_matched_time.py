@@ -21,7 +21,7 @@ def timings(monkeypatch):
 
 
 @pytest.fixture
-def study(tiny, trained, unscreened):
+def study(tiny, trained, unchecked):
     def run(*arms, **flags):
         trained.clear()
         results = run_study(*arms, **tiny | {"steps": 12} | flags, seeds=1, match="time", out="s")

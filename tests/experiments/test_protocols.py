@@ -141,7 +141,7 @@ def test_a_study_under_quick_reports_what_differs_from_it_and_where_it_misleads(
     assert warned == [True, False]
 
 
-def test_compare_names_a_run_by_what_its_protocol_changed(tiny, cli, unscreened):
+def test_compare_names_a_run_by_what_its_protocol_changed(tiny, cli, unchecked):
     Path("own.py").write_text(
         "import gptlab\nprotocol = gptlab.Experiment('own', optimizer='sgd')", encoding="utf-8"
     )

@@ -28,7 +28,7 @@ def gptlab_listeners():
 
 
 @pytest.fixture
-def study(cli, corpus, trained, unscreened):
+def study(cli, corpus, trained, unchecked):
     write_protocol()
     flags = {"protocol": "lab.py", "data": corpus, "out": "s", "json": True}
     return lambda *words, **more: cli("study", *words, **flags | more)

@@ -32,7 +32,7 @@ DESIGNS = {
 
 
 @pytest.fixture
-def small(tiny, trained, unscreened):
+def small(tiny, trained, unchecked):
     return tiny | {"layers": 1, "width": 8, "heads": 2, "steps": 4, "eval_every": 2, "out": "s"}
 
 

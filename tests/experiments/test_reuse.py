@@ -413,7 +413,7 @@ def test_a_study_says_which_input_made_it_train_again(tiny, cli, trained):
 
 
 @pytest.mark.long
-def test_under_keep_best_a_studys_extra_runs_validate_as_its_own_do(tiny, trained, unscreened):
+def test_under_keep_best_a_studys_extra_runs_validate_as_its_own_do(tiny, trained, unchecked):
     del tiny["eval_every"]
     tiny |= {"keep": "best", "steps": 8, "seeds": 1, "multiplier": True}
     (group,) = run_study("baseline", "steps=16", **tiny)["tables"]
@@ -423,7 +423,7 @@ def test_under_keep_best_a_studys_extra_runs_validate_as_its_own_do(tiny, traine
 
 
 @pytest.mark.long
-def test_keep_best_works_under_a_protocol(tiny, cli, trained, unscreened):
+def test_keep_best_works_under_a_protocol(tiny, cli, trained, unchecked):
     Path("lab.py").write_text(
         "import gptlab\nprotocol = gptlab.Experiment('lab', lr=0.03)", "utf-8"
     )

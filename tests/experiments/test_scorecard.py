@@ -14,8 +14,8 @@ from helpers.protocols import write_protocol
 
 
 @pytest.fixture
-def scorecard(cli, corpus, trained, unscreened, monkeypatch):
-    monkeypatch.setattr(study, "screen_arms", lambda trials, ignore_cache: trials)
+def scorecard(cli, corpus, trained, unchecked, monkeypatch):
+    monkeypatch.setattr(study, "check_arms", lambda trials, ignore_cache: trials)
     write_protocol({"plain": {}, "long": {"tokens": 2}}, layers=2, steps=6, warmup=1)
     flags = {"protocol": "lab.py", "data": corpus, "seeds": 1}
     return lambda *words, **more: cli("scorecard", *words, **flags | more)

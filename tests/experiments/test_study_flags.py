@@ -43,7 +43,7 @@ def has_had_its_effect(flag, results):
 
 @pytest.mark.parametrize("pair", list(itertools.combinations(FLAGS, 2)), ids="+".join)
 @pytest.mark.long
-def test_a_pair_of_flags_works_or_is_refused(pair, tiny, cli, trained, unscreened):
+def test_a_pair_of_flags_works_or_is_refused(pair, tiny, cli, trained, unchecked):
     flags = tiny | {"layers": 1, "steps": 4, "eval_every": 4, "lr": 0.05, "out": "study"}
     flags |= {"seeds": 1 if "folds" in pair else 2} | {flag: FLAGS[flag] for flag in pair}
     arms = ARMS if "factorial" in pair else ARMS[:2]

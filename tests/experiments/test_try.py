@@ -31,7 +31,7 @@ VOWELS, SPACE, RARE = b"aeo", b" ", b"QXZ"
 
 
 @pytest.fixture
-def attempt(cli, corpus, trained, unscreened):
+def attempt(cli, corpus, trained, unchecked):
     def run(*arms, **flags):
         flags = SETTINGS | {"data": corpus, "json": True} | flags
         return cli(

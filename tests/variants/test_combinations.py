@@ -54,7 +54,7 @@ def test_causal_and_cached_equals_uncached(combination, registry):
 
 @pytest.mark.parametrize("combination", TRAINED, ids=name)
 @pytest.mark.long
-def test_trains_and_samples(combination, cli, tiny, unscreened):
+def test_trains_and_samples(combination, cli, tiny, unchecked):
     summary = cli(**tiny | combination, lr=1e-2, out="run", json=True).ok().json
     assert summary["val_loss"] < 5.4  # ln 257 = 5.55
     text = (

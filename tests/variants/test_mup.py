@@ -27,7 +27,7 @@ from helpers.models import SHAPE, VOCABULARY, fresh, ids, scrambled
     [{"heads": 2}, {"heads": 4, "protocol": "quick", "ffn": "canon-c", "precision": "fp32"}],
     ids=["adamw", "quick"],
 )
-def test_at_its_base_width_it_is_the_baseline(settings, tiny, unscreened):
+def test_at_its_base_width_it_is_the_baseline(settings, tiny, unchecked):
     given = tiny | settings | {"width": 24}
     ours = gptlab.train(**given, init="mup", mup_base_width=24)
     assert outcome_of(ours.folder) == outcome_of(gptlab.train(**given).folder)
@@ -111,7 +111,7 @@ def test_it_passes_a_coordinate_check_that_gpt2_fails(optimizer, gpt2_growth, re
     assert growth["gpt2"].min() > gpt2_growth, growth
 
 
-def test_an_optimizer_without_rules_is_refused_until_they_are_named(tiny, cli, unscreened):
+def test_an_optimizer_without_rules_is_refused_until_they_are_named(tiny, cli, unchecked):
     cli(**tiny, init="mup", optimizer="sgd").refused("--init mup", "--optimizer sgd")
     own = tiny | {
         "init": "mup",
@@ -124,7 +124,7 @@ def test_an_optimizer_without_rules_is_refused_until_they_are_named(tiny, cli, u
     assert outcome_of(named.folder) == outcome_of(gptlab.train(**tiny, init="mup").folder)
 
 
-def test_fine_tuning_takes_the_rules_of_its_own_optimizer(tiny, unscreened):
+def test_fine_tuning_takes_the_rules_of_its_own_optimizer(tiny, unchecked):
     gptlab.train(**tiny, init="mup", optimizer="muon", out="run")
     tuned = gptlab.train(init_from="run", data=tiny["data"], steps=1)
     assert tuned.load().module.init.rules == "adamw"

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from gptlab.api.prepare import warn_about_google_drive
-from gptlab.checks.screening import find_leaks, find_state_leaks
+from gptlab.checks.automatic import find_leaks, find_state_leaks
 from gptlab.config.resolve import Config
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.events import Ended, Event, Listener, Started
@@ -39,7 +39,7 @@ class RunOptions:
 
     expected_inputs: Mapping[str, str] = field(default_factory=dict)
     """Fingerprints of code, text and weights. The run is refused if its own differ."""
-    screened: bool = False
+    was_checked: bool = False
     """The caller has already checked the variants for leaks and for compatibility."""
     show_text: bool = True
     """Print how the text begins, and a final sample. Logs that are passed on should not."""

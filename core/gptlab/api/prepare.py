@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from gptlab.api.contamination import init_overlap
+from gptlab.checks.automatic import check_variants_on_device
 from gptlab.checks.device import require_correct_device
-from gptlab.checks.screening import check_variants_on_device
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
 from gptlab.config.schema import HUB, STDLIB

@@ -23,7 +23,7 @@ from gptlab.api.prepare import (
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
 from gptlab.api.timing import minutes_to_steps
-from gptlab.checks.screening import require_compatible
+from gptlab.checks.automatic import require_compatible
 from gptlab.config.options import flag
 from gptlab.config.registry import ExperimentBase, Registry
 from gptlab.config.resolve import Config, Overrides, parse_overrides
@@ -117,7 +117,7 @@ def start_run(
         texts = [options.expected_inputs.get("text")]
         corpus = load_run_corpus(config, show_text=options.show_text, earlier_texts=texts)
         prepared = prepare_run(config, corpus)
-        if not options.screened:
+        if not options.was_checked:
             require_compatible(prepared.config)
         check_training_fits(config, prepared.cost.params, corpus.vocab_size, machine)
         suggest_compact_vocabulary(config, corpus, prepared.cost)
@@ -262,7 +262,7 @@ def _make_record(
         versions=library_versions(),
         plugins=plugins_needed(config),
         inputs=inputs,
-        was_screened=options.screened,
+        was_checked=options.was_checked,
         overlap=prepared.corpus.overlap,
         init_overlap=init_overlap(config, prepared.corpus),
         precision_asked=precision,

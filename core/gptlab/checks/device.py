@@ -82,7 +82,7 @@ def require_correct_variants(tiny: TinyModel) -> None:
     try:
         problem = disagreement(tiny, min_tolerance=_GROSS_TOLERANCE)
         if problem and _compute(tiny, CPU, trains=True, seed=1).fault:
-            problem = None  # a leak of the variant's own, which the screening reports
+            problem = None  # a leak of the variant's own, which `find_leaks` reports
     except Exception as error:  # if the run raises it too, that shows the variant's own traceback
         cause = str(error).strip().partition("\n")[0]
         note(f"warning: The variants could not be checked on {machine.device}: {cause}")

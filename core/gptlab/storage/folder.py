@@ -55,7 +55,7 @@ class RunRecord(Labels):
     """The variants that see what they must predict. None if that is unknown."""
     may_leak: bool = False
     """Whether a check for leaks found none, but could not have seen one."""
-    was_screened: bool
+    was_checked: bool
     """Whether it was checked for leaks before training, as a study's runs are."""
     overlap: float | None = None
     """The fraction of the validation split that is a copy of training text, if that is known."""

@@ -63,7 +63,7 @@ def migrate_config(record: Record) -> Record:
     is_cuda = str(options.get("device")).startswith("cuda")
     later_keys: Record = {
         "inputs": {},
-        "was_screened": bool(record.get("study")) and not _has_unscreened_variant(record),
+        "was_checked": bool(record.get("study")) and not _has_unchecked_variant(record),
     }
     record = later_keys | record
     record |= {
@@ -110,9 +110,9 @@ def _added_by_user(plugin: Record) -> bool:
     return any(name not in _released()["first_release_variants"] for _, name in plugin["variants"])
 
 
-def _has_unscreened_variant(record: Record) -> bool:
+def _has_unchecked_variant(record: Record) -> bool:
     """Return whether a study's run used a variant that its release did not check for leaks."""
-    # The first release's studies did not screen a file that a user had put among gptlab's own.
+    # The first release's studies did not check a file that a user had put among gptlab's own.
     own = [plugin for plugin in record["plugins"] if plugin["name"] == "gptlab"]
     return is_from_first_release(record) and any(_added_by_user(plugin) for plugin in own)
 

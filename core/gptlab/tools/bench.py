@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gptlab.api.prepare import choose_machine, should_compile
-from gptlab.checks.screening import require_compatible
+from gptlab.checks.automatic import require_compatible
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
 from gptlab.model.build import build_meta_model, build_model

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.api.prepare import load_run_corpus, suggest_compact_vocabulary
-from gptlab.checks.screening import require_compatible
+from gptlab.checks.automatic import require_compatible
 from gptlab.config.resolve import Config
 from gptlab.data import vocabularies
 from gptlab.data.batches import BatchSampler

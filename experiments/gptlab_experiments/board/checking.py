@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab import Finding, GptlabError
-from gptlab.checks import LEAKS, is_leak, screen
+from gptlab.checks import LEAKS, check_config, is_leak
 from gptlab.model import Cost
 from gptlab.plugins import load_registry, resolve_all, track_file_reads
 from gptlab.storage import open_source
@@ -30,7 +30,7 @@ from gptlab_experiments.study.launch.failure import Failure, read_failure
 from gptlab_experiments.study.launch.job import Job
 from gptlab_experiments.study.launch.scheduler import JobHandle, LocalLauncher
 from gptlab_experiments.study.plan import ArmDefinition
-from gptlab_experiments.study.prepare import screen_arms
+from gptlab_experiments.study.prepare import check_arms
 from gptlab_experiments.study.scaling import largest_config
 from gptlab_experiments.study.trials import Trial
 
@@ -162,14 +162,14 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
     arm, caveats = join(idea, request.champion, request.slots, setup)
     trial = plan_trial(arm, setup)
     with track_file_reads():  # so that a file which it reads only as it runs is copied too
-        findings = screen(largest_config(trial), LEAKS, request.ignore_cache)
+        findings = check_config(largest_config(trial), LEAKS, request.ignore_cache)
         leak = next((_describe_leak(each, trial) for each in findings if is_leak(each)), None)
         seconds = _time_step(trial) if request.trains_here and not leak else None
         # A check may raise only because its model is small, so a real step has the last word.
         if not (leak or seconds) and (crashes := [each for each in findings if each.raised]):
             raise GptlabError(crashes[0].message)
         if not leak:
-            trial = screen_arms([[trial]], request.ignore_cache)[0][0]
+            trial = check_arms([[trial]], request.ignore_cache)[0][0]
 
     # The first champion must stay the arm that was typed, whatever flags came with it.
     arm = simplify(arm, trial, setup.flags if request.champion else ())

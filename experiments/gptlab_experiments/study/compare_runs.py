@@ -114,8 +114,8 @@ def _check_for_leaks(arm: ArmResults, registry: Registry) -> ArmResults:
         if run.record.leaks is None:
             run_leaks = _find_leaks(run, registry)
             leaks += run_leaks or ()
-            is_unchecked |= run_leaks is None and not run.record.was_screened
-        is_unchecked |= run.record.may_leak and not run.record.was_screened
+            is_unchecked |= run_leaks is None and not run.record.was_checked
+        is_unchecked |= run.record.may_leak and not run.record.was_checked
     if is_unchecked:
         arm = arm.with_caveats([f"{arm.name} could not be checked for leaks (run-exp check)"])
     return dataclasses.replace(arm, unrecorded_leaks=tuple(leaks))

@@ -1,11 +1,11 @@
-"""Making comparisons fair before they run: screening variants, and matching budgets."""
+"""Making comparisons fair before they run: checking variants, and matching budgets."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.checks import FAULTS, LEAKS, config_warnings, is_leak, screen
+from gptlab.checks import FAULTS, LEAKS, check_config, config_warnings, is_leak
 from gptlab.config import with_derived
 from gptlab.support import fingerprint, from_json, to_json
 from gptlab.tools import step_seconds
@@ -16,20 +16,20 @@ from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.trials import Trial, TrialGroups
 
 
-def screen_arms(groups: TrialGroups, ignore_cache: bool) -> TrialGroups:
+def check_arms(groups: TrialGroups, ignore_cache: bool) -> TrialGroups:
     """Check every arm's variants, and return the trials with each failed check as a caveat.
 
     A leak raises instead, and so does a combination of variants that is not what its name says.
     With `ignore_cache`, cached outcomes of the checks are ignored.
     """
-    return [[_screen(trial, ignore_cache) for trial in group] for group in groups]
+    return [[_check_arm(trial, ignore_cache) for trial in group] for group in groups]
 
 
-def _screen(trial: Trial, ignore_cache: bool) -> Trial:
+def _check_arm(trial: Trial, ignore_cache: bool) -> Trial:
     """Check one arm's variants, and add its caveats. Raise if its loss would be meaningless."""
     caveats, inert = list(config_warnings(trial.config)), []
     for checks in (LEAKS, FAULTS):
-        for finding in screen(largest_config(trial), checks, ignore_cache):
+        for finding in check_config(largest_config(trial), checks, ignore_cache):
             if is_leak(finding):
                 raise GptlabError(
                     f"{finding.variant} fails the leak check {finding.check!r}, so its loss would "

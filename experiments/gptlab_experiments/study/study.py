@@ -24,7 +24,7 @@ from gptlab_experiments.study.launch.resources import (
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, Scheduler
 from gptlab_experiments.study.migrations import assume_missing_inputs, assume_plugin_files
 from gptlab_experiments.study.plan import REPORT, Plan, Seeding, is_study
-from gptlab_experiments.study.prepare import match_budgets, screen_arms
+from gptlab_experiments.study.prepare import check_arms, match_budgets
 from gptlab_experiments.study.report.page import write_report
 from gptlab_experiments.study.report.wandb import publish
 from gptlab_experiments.study.results import StudyResults
@@ -95,7 +95,7 @@ def _prepare_trials(
 ) -> TrialGroups:
     """Check the trials, and return them with their files, compilation and matched steps."""
     options = plan.settings
-    trials = isolate_arms(screen_arms(trials, ignore_cache=options.fresh), plan.arms)
+    trials = isolate_arms(check_arms(trials, ignore_cache=options.fresh), plan.arms)
     assume_plugin_files(itertools.chain(*trials), store.runs(), store.state.assumed_inputs)
     trials = decide_compilation(trials, seeding.likely_seeds, not options.slurm, store, deadline)
     if options.match:

@@ -8,7 +8,7 @@ from torch import nn
 
 import gptlab
 from gptlab import Block, FeedForward, Modifier, Stack, Variant, declare
-from gptlab.checks import FAULTS, screen
+from gptlab.checks import FAULTS, check_config
 from gptlab.checks.runner import _tiny_model_for, run_checks
 from gptlab.plugins import load_registry, resolve_all
 from gptlab_experiments import run_study
@@ -149,7 +149,7 @@ def test_only_the_variants_at_fault_are_blamed(settings, culprits, tiny):
         [Variant(s, *each) for s, each in zip(slots, builds.items(), strict=True)]
     )
     neighbours = {"optimizer": "muon", "schedule": "wsd", "pos": "rope"}
-    found = screen(resolve_all([tiny | neighbours | settings], registry), FAULTS)
+    found = check_config(resolve_all([tiny | neighbours | settings], registry), FAULTS)
     assert {(f.variant, f.check) for f in found} == {(name, "flops") for name in culprits}
 
 

@@ -41,7 +41,7 @@ def reading_as_released():
         yield
 
 
-def test_a_stored_run_resumes_on_its_own_text(tiny, cli, registry, unscreened):
+def test_a_stored_run_resumes_on_its_own_text(tiny, cli, registry, unchecked):
     settings = tiny | {"data": write(FILES), "field": "text", "split": "100/0/0"}
     with reading_as_released(), pytest.raises(KeyboardInterrupt):
         gptlab.train(**settings, out="run", plugins=[InterruptAt(2)])

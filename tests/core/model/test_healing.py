@@ -113,7 +113,7 @@ LINES = [
 
 
 @pytest.mark.long
-def test_a_trained_model_finishes_the_line_wherever_the_prompt_stops(tiny, cli, unscreened):
+def test_a_trained_model_finishes_the_line_wherever_the_prompt_stops(tiny, cli, unchecked):
     Path("lines.txt").write_bytes("".join(random.Random(0).choices(LINES, k=300)).encode())
     settings = {"data": "lines.txt", "tokenizer": "bpe", "steps": 120, "eval_every": 120}
     model = gptlab.train(**tiny | settings, lr=0.01, out="run").load()
@@ -126,7 +126,7 @@ def test_a_trained_model_finishes_the_line_wherever_the_prompt_stops(tiny, cli, 
 
 
 @pytest.mark.long
-def test_a_runs_closing_sample_goes_on_from_a_space(tiny, unscreened):
+def test_a_runs_closing_sample_goes_on_from_a_space(tiny, unchecked):
     Path("a.txt").write_bytes(("Tobin painted the harbour " * 200 + "Tobin painted the ").encode())
     settings = {"data": "a.txt", "tokenizer": "bpe", "steps": 60, "split": "100/0/0"}
     gptlab.train(**tiny | settings, lr=0.01, tidy_sample=True, out="run")

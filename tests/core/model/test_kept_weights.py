@@ -106,7 +106,7 @@ def test_gptlabs_own_layers_get_the_init_even_if_frozen(registry):
 
 @pytest.mark.parametrize("slot", ["loss", "embed"])
 @pytest.mark.long
-def test_a_teacher_keeps_its_weights_and_has_only_a_forward_pass(slot, tiny, unscreened):
+def test_a_teacher_keeps_its_weights_and_has_only_a_forward_pass(slot, tiny, unchecked):
     teacher = gptlab.train(**tiny, loss="mtp", attn="gated", out="teacher").load().module
 
     class Holds(Modifier):

@@ -281,7 +281,7 @@ def test_a_stack_is_the_same_run_from_flags_toml_python_and_an_arm(cli, tiny, tr
     assert not [caveat for caveat in row["caveats"] if "fails" in caveat]
 
 
-def test_a_window_longer_than_the_first_screening_is_not_called_idle(tiny, trained):
+def test_a_window_longer_than_the_first_tiny_model_is_not_called_idle(tiny, trained):
     settings = tiny | {"context": 320, "layers": 1, "heads": 1, "steps": 1, "eval_tokens": 50}
     answer = run_study("baseline", "attn=window,window-size=300", **settings, seeds=1)
     assert not [caveat for caveat in answer["comparisons"][0]["caveats"] if "fails" in caveat]

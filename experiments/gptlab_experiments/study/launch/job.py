@@ -74,7 +74,7 @@ def run_job(job: Job, registry: Registry) -> None:
     )
     config = resolve_all([job.settings], registry)
     config.labels = job.labels
-    options = RunOptions(job.inputs, screened=True, show_text=False, save_best=job.save_best)
+    options = RunOptions(job.inputs, was_checked=True, show_text=False, save_best=job.save_best)
     if job.folder.config.exists():
         with lock_folder(job.folder.path, patience=job.seconds_to_save):
             pass  # the worker of a study that was killed a moment ago may still be saving

@@ -34,7 +34,7 @@ class Worker:
         self._job: Job | None = None
 
     def prestart(self, threads: int) -> None:
-        """Start the process ahead of its first job, so that it imports while the study screens."""
+        """Start the process ahead of its first job, so that it imports during the checks."""
         # If it fails, `start` makes another, whose error reaches the job's log.
         self._process = self._spawn(threads, subprocess.DEVNULL)
 

@@ -1,4 +1,4 @@
-"""Checking the variants of a run or a study, in the combination and with the options used."""
+"""The checks that every run and study makes, on its own combination of variants and options."""
 
 import dataclasses
 import itertools
@@ -51,12 +51,14 @@ FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
 
 @dataclass(frozen=True)
 class _CachedFindings:
-    """The content of a file in the cache of screening results."""
+    """The content of a file in the cache of findings."""
 
     findings: list[Finding]
 
 
-def screen(config: Config, checks: Sequence[str], ignore_cache: bool = False) -> list[Finding]:
+def check_config(
+    config: Config, checks: Sequence[str], ignore_cache: bool = False
+) -> list[Finding]:
     """Run the named `checks` on small versions of the config's model. Return those not passed.
 
     Results are cached on disk until a variant's source changes.
@@ -101,7 +103,7 @@ def _cache_file(config: Config, checks: Sequence[str], tiny_models: Sequence[Tin
         [file_hash(file) for file in sorted(Path(__file__).parent.glob("*.py"))],
         torch.__version__,
     )
-    return cache_dir() / "screened" / f"{key}.json"
+    return cache_dir() / "checked" / f"{key}.json"
 
 
 def is_leak(finding: Finding) -> bool:
@@ -228,7 +230,7 @@ class LeakReport(NamedTuple):
 
 def find_leaks(config: Config) -> LeakReport | None:
     """Check the config's model for leaks. Return None if none was found but a check crashed."""
-    found = screen(config, LEAKS)
+    found = check_config(config, LEAKS)
     leaks = [*dict.fromkeys(finding.variant for finding in found if is_leak(finding))]
     if not leaks and any(finding.raised for finding in found):
         return None
