@@ -5,12 +5,11 @@ import secrets
 import tempfile
 from pathlib import Path
 
-import jinja2
-
-from gptlab.support import atomic_write, read_errors
+from gptlab.support import read_errors
 from gptlab_experiments.board.records import Board
 from gptlab_experiments.board.table import NOTE, Row, board_rows, champion_rows, remarks
 from gptlab_experiments.catalog import is_file
+from gptlab_experiments.study.report.page import write_html
 
 
 def write_page(path: Path, board: Board) -> None:
@@ -21,8 +20,9 @@ def write_page(path: Path, board: Board) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         save(plot_progress(board), plot := Path(scratch, "progress.png"))
         png = base64.b64encode(plot.read_bytes()).decode()
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    page = environment.get_template("board.html").render(
+    write_html(
+        path,
+        Path(__file__).with_name("board.html"),
         rows=board_rows(board),
         champions=[each.cells() for each in champion_rows(board)],
         sort_keys=_sort_keys,
@@ -32,8 +32,6 @@ def write_page(path: Path, board: Board) -> None:
         plot=png,
         nonce=secrets.token_hex(16),
     )
-    with atomic_write(path) as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace")
 
 
 def read_source(row: Row, board: Board) -> dict[str, str]:

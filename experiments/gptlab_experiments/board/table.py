@@ -19,6 +19,7 @@ from gptlab_experiments.study.report.notes import caveats_sentence
 from gptlab_experiments.study.report.rows import forecast_values
 from gptlab_experiments.study.report.wandb import BOARD, log_tables
 from gptlab_experiments.study.results import Forecast, Interval
+from gptlab_experiments.study.verdict.compare import format_interval
 
 _RANK_OF_DECISION = {"keep": 0, "unsure": 1, "discard": 2, "invalid": 3}
 NOTE = (
@@ -70,8 +71,8 @@ class Row:
             + " (by FLOPs)" * self.only_from_flops
             + ", promoted" * self.promoted,
             "Δ": delta,
-            "interval": _format_interval(self.ci),
-            "forecast": f"{forecast.call} {_format_interval(forecast.ci)}".strip()
+            "interval": format_interval(self.ci),
+            "forecast": f"{forecast.call} {format_interval(forecast.ci)}".strip()
             if forecast
             else "",
             "FLOPs": "" if self.flops_ratio is None else f"{self.flops_ratio:.2f}×",
@@ -117,10 +118,6 @@ class ChampionRow:
             "Δ from the start": f"{self.delta:+.3f}" if self.entries else "",
             "file": self.file,
         }
-
-
-def _format_interval(ci: tuple[float, float] | None) -> str:
-    return "[{:+.3f}, {:+.3f}]".format(*ci) if ci else ""
 
 
 def entry_row(entry: Entry, board: Board) -> Row:

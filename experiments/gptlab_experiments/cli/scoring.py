@@ -18,6 +18,7 @@ from gptlab_experiments.scorecard.run import run_scorecard
 from gptlab_experiments.scorecard.scoring import LARGE_EFFECT, Record, Scorecard, ScoredRow
 from gptlab_experiments.study.plan import StudyOptions
 from gptlab_experiments.study.resume import format_shell_command
+from gptlab_experiments.study.verdict.compare import format_interval
 
 
 def _options(registry: Registry) -> Iterator[Option]:
@@ -62,7 +63,7 @@ def _cells(row: ScoredRow) -> list[str]:
     """Return a row of the scorecard as text."""
     forecast = row.forecast
     numbers = ["" if x is None else f"{x:+.3f}" for x in (row.published, row.delta, forecast.delta)]
-    interval = "[{:+.3f}, {:+.3f}]".format(*forecast.ci) if forecast.ci else ""
+    interval = format_interval(forecast.ci)
     is_missed = forecast.ci and not row.is_inside
     outcome = "wrong sign" if row.agreement < 0 else "missed" if is_missed else ""
     return [row.name, row.grade, "yes" * row.held_out, *numbers, interval, forecast.call, outcome]

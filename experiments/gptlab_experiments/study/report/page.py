@@ -22,8 +22,9 @@ def write_report(folder: Path, results: StudyResults, groups: Sequence[Group]) -
         (caption, base64.b64encode(path.read_bytes()).decode())
         for caption, path in write_plots(folder, "png", results, groups, remove_outdated=True)
     ]
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    page = environment.get_template("report.html").render(
+    write_html(
+        folder / REPORT,
+        Path(__file__).with_name("report.html"),
         results=results,
         protocol=protocol_sentence(results),
         forecasts=forecast_cells(results),
@@ -33,7 +34,12 @@ def write_report(folder: Path, results: StudyResults, groups: Sequence[Group]) -
         plots=plots,
         method=method_paragraphs(results, groups),
     )
-    with atomic_write(folder / REPORT) as partial:
+
+
+def write_html(path: Path, template: Path, /, **values: object) -> None:
+    """Fill in a Jinja template, escaping the `values`, and write the page to `path`."""
+    page = jinja2.Template(template.read_text(encoding="utf-8"), autoescape=True).render(values)
+    with atomic_write(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
 
 

@@ -12,6 +12,7 @@ from gptlab_experiments.study.report.notes import (
 )
 from gptlab_experiments.study.report.rows import ArmRow, build_rows
 from gptlab_experiments.study.results import Comparison, Results
+from gptlab_experiments.study.verdict.compare import format_interval
 
 FORECAST_TITLE = "Forecast for 100M parameters and more"
 
@@ -49,7 +50,7 @@ def forecast_cells(results: Results) -> list[dict[str, str]]:
         {
             "arm": label,
             "expected Δ": "" if forecast.delta is None else f"{forecast.delta:+.3f}",
-            "80% interval": "[{:+.3f}, {:+.3f}]".format(*forecast.ci) if forecast.ci else "",
+            "80% interval": format_interval(forecast.ci),
             "call": forecast.call,
         }
         for label, forecast in forecasts

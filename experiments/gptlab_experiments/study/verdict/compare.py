@@ -174,6 +174,9 @@ def _verdict_sentence(comparison: Comparison, unit: str) -> str:
 
 def format_delta(delta: float, ci: tuple[float, float] | None) -> str:
     """Return a difference and its confidence interval as text: "+0.012 [-0.003, +0.027]"."""
-    if not ci:
-        return f"{delta:+.3f}"
-    return f"{delta:+.3f} [{ci[0]:+.3f}, {ci[1]:+.3f}]"
+    return f"{delta:+.3f} {format_interval(ci)}".rstrip()
+
+
+def format_interval(ci: tuple[float, float] | None) -> str:
+    """Return an interval as text, "[-0.003, +0.027]", or "" if there is none."""
+    return "[{:+.3f}, {:+.3f}]".format(*ci) if ci else ""
