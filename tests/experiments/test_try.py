@@ -1,6 +1,7 @@
 """`run-exp try`, with its checks and runs in this process."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 from statistics import fmean, stdev
@@ -343,6 +344,34 @@ def test_minutes_leave_the_rest_unsure_and_promote_nothing_yet(attempt, trained,
     assert len(trained) == len(set(trained))
     (late,) = attempt("rope", minutes=1e-6).ok().json["ideas"]
     assert (late["decision"], late["number"], len(entries())) == ("unsure", None, 2)
+
+
+def test_an_interrupted_promotion_goes_on_with_the_ideas_that_it_names(
+    attempt, trained, monkeypatch
+):
+    ideas = [boost("rare", RARE), boost("my vowels", VOWELS, variant="vowels")]
+    ideas.append(boost("space", SPACE, 5.0))
+
+    def stop_in_second_round(self, *arguments):
+        if len(Board(Path("runs/board")).champions) > 1:
+            raise KeyboardInterrupt
+        return confirm(self, *arguments)
+
+    confirm = judging.Judge._confirm
+    with monkeypatch.context() as patch:
+        patch.setattr(judging.Judge, "_confirm", stop_in_second_round)
+        stopped = attempt(*ideas, promote=True)
+    (line,) = (line for line in stopped.err.splitlines() if "ideas that are left" in line)
+    left = shlex.split(line.partition(": ")[2])
+    unfinished, count = entries()[-1], len(entries())
+    assert (left, unfinished.arm, unfinished.is_final) == ([ideas[1]], "my vowels", False)
+
+    trained.clear()
+    (idea,) = attempt(*left, promote=True).ok().json["ideas"]
+    assert (idea["number"], idea["promoted"], len(entries())) == (unfinished.number, True, count)
+    assert entries()[-1].confirmation == unfinished.confirmation
+    seeds = [int(name.rpartition("seed ")[2]) for name in trained]
+    assert min(seeds) == unfinished.confirmation.first_seed, "it was screened again"
 
 
 def test_proxy_is_the_default_and_gives_a_forecast(cli, corpus, trained):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gptlab import GptlabError
 from gptlab.config import Overrides, Registry
-from gptlab.support import Interrupted, note
+from gptlab.support import Interrupted, note, shell_quote
 from gptlab.training import with_gradients
 from gptlab_experiments.board.champions import current_champion, promote
 from gptlab_experiments.board.joining import Setup
@@ -104,13 +104,17 @@ def _try_on(
     studies = [BoardStudy(board, champion, setup, plan, deadline)]
     entries = studies[0].judge(ideas)
     kept = {i: e.delta or 0 for i, e in enumerate(entries) if e and e.decision == "keep"}
-    for index in sorted(kept, key=kept.__getitem__) if promotes else ():
+    queue = sorted(kept, key=kept.__getitem__) if promotes else []
+    for place, index in enumerate(queue):
         if any(
             not entry or (entry.decision == "unsure" and not entry.is_final) for entry in entries
         ):
             note("Time ran out, so nothing more is promoted. Try the ideas that are left again.")
             break
         if champion is not first:
+            # To the new champion, the whole command's ideas would all be new again.
+            left = " ".join(shell_quote(ideas[each].spec) for each in queue[place:])
+            note(f"If this is interrupted, name only the ideas that are left: {left}")
             studies.append(BoardStudy(board, champion, setup, plan, deadline, studies[-1]))
             (entries[index],) = studies[-1].judge([ideas[index]])
         entry = entries[index]
