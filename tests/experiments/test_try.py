@@ -194,6 +194,9 @@ def test_a_champion_of_built_in_variants_stands_by_itself_and_exports(attempt, c
     settings = gptlab.Run(run["folder"]).settings
     assert (settings["optimizer"], settings["muon_momentum"]) == ("muon", 0.5)
     cli("export", run["folder"], "exported").ok()
+    for command in (["export", "again"], ["sample"], ["eval"]):
+        refusal = cli(command[0], answer["champion"], *command[1:])
+        refusal.refused("has no weights", f"run-exp {shlex.quote(answer['champion'])}")
 
 
 def test_against_starts_a_line_that_later_commands_continue(attempt):

@@ -168,6 +168,11 @@ class RunFolder:
     def read_record(self) -> RunRecord:
         """Read and validate config.json, with defaults for settings that are newer than it."""
         with read_errors(self.config):
+            if self.path.suffix == ".py" and self.path.is_file():
+                raise GptlabError(
+                    f"{self.path} is not a run folder, and an experiment's file has no weights. "
+                    f"Train it, and then name its run:\n  run-exp {shell_quote(self.path)}"
+                )
             if not self.config.is_file():
                 raise GptlabError(f"{self.path} is not a run folder: there is no {self.config}.")
             record = read_dataclass(RunRecord, self.config, migrations.migrate_config)
