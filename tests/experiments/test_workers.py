@@ -19,6 +19,7 @@ from gptlab.api import prepare
 from gptlab.training import machine
 from gptlab_experiments import run_study
 from gptlab_experiments.study.launch import resources, scheduler, worker
+from gptlab_experiments.study.launch.failure import read_failure
 from gptlab_experiments.study.launch.job import Job
 from helpers import finish, linux_only, start, wait_for
 
@@ -197,6 +198,49 @@ def test_a_trial_has_no_input_and_saves_however_often_it_is_asked_to(forks, job)
     log = Path("run/log.txt").read_text(encoding="utf-8")
     assert "Saved at step 2" in log, log
     assert Path("read.txt").read_text(encoding="utf-8") == "''''"
+
+
+BLOCKS = """
+import ctypes, subprocess, sys, gptlab
+from pathlib import Path
+def listen(event):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    Path("child.txt").write_text(str(child.pid))
+    ctypes.PyDLL(None).sleep(600)  # which any handled signal cuts short
+    Path("woke.txt").touch()
+@gptlab.hookimpl
+def gptlab_listeners():
+    return [listen]
+"""
+
+
+@linux_only
+@pytest.mark.long
+@pytest.mark.parametrize("forks", [False, True])
+def test_a_hung_job_logs_its_line_and_neither_wakes_nor_leaves_a_child(forks, job, monkeypatch):
+    def is_blocked(self):
+        if not (Path("child.txt").exists() and Path("child.txt").stat().st_size):
+            return False
+        children.append(psutil.Process(int(Path("child.txt").read_text(encoding="utf-8"))))
+        return children[-1].parent().status() == psutil.STATUS_SLEEPING
+
+    children = []
+    Path("uses.py").write_text(BLOCKS, encoding="utf-8")
+    monkeypatch.setattr(worker._HangDetector, "has_hung", is_blocked)
+    with closing(worker.Worker(forks)) as running:
+        running.start(job)
+        wait_for(lambda: not running.is_running())
+    assert not Path("woke.txt").exists()
+    failure = read_failure(Path("run"))
+    assert (failure.is_over_a_limit, failure.place) == (True, "uses.py, line 7")
+    wait_for(lambda: has_ended(children[-1]))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE  # in a container, orphans may not be reaped
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_a_worker_that_crashes_at_once_on_windows_costs_only_its_trial(job, monkeypatch):

@@ -127,7 +127,9 @@ def _run_with_log(job: Job, requests: int) -> int:
         signal.signal(number, signal.default_int_handler)
     faulthandler.enable(2)
     if sys.platform != "win32":
-        faulthandler.register(signal.SIGQUIT, 2)  # sent before a kill, to log where the job was
+        # The study sends this to log where the job was. It must also end the job, since a handled
+        # signal wakes a blocked call. Unlike SIGQUIT, it does that without a core dump.
+        faulthandler.register(signal.SIGVTALRM, 2, chain=True)
     threading.Thread(target=stop_when_input_closes, daemon=True).start()
     return work(job)
 

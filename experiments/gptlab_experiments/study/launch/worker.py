@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
@@ -89,9 +90,7 @@ class Worker:
             if reply:
                 status = int(reply)
         if status is None and (reason := self._why_to_kill()):
-            self._dump_stack()
-            _kill_tree(self._process)
-            self._process.wait()
+            self._kill_job()
             self._log_error(reason)
             return False
         if status is not None and status < 0:
@@ -117,15 +116,19 @@ class Worker:
                 return f"It exhausted its memory, and was killed at {format_bytes(limit)}."
         return None
 
-    def _dump_stack(self) -> None:
-        """Have the job's process write its Python stack to its log, where signals allow that."""
+    def _kill_job(self) -> None:
+        """Kill the worker and all that it started, once the job has logged its Python stack."""
         assert self._process
+        descendants = _descendants(self._process)  # now, since the job's end makes them orphans
         if sys.platform != "win32":
             with suppress(psutil.Error):
                 worker = psutil.Process(self._process.pid)
-                for process in worker.children() if self._forks else [worker]:
-                    process.send_signal(signal.SIGQUIT)
-                time.sleep(0.2)
+                running_job = worker.children() if self._forks else [worker]
+                for process in running_job:
+                    process.send_signal(signal.SIGVTALRM)
+                psutil.wait_procs(running_job, timeout=1)
+        _kill_tree(self._process, descendants)
+        self._process.wait()
 
     def _log_error(self, reason: str) -> None:
         """Append `reason` to the current job's log as an error."""
@@ -164,13 +167,18 @@ def _resident_bytes(process: "subprocess.Popen[bytes]") -> int:
     return 0
 
 
-def _kill_tree(process: "subprocess.Popen[bytes]") -> None:
-    """Kill `process` and all its descendants."""
+def _descendants(process: "subprocess.Popen[bytes]") -> list[psutil.Process]:
+    """Return the descendants of `process`, or none if it has ended or they cannot be listed."""
     # A plugin may have started some, and on Windows a venv's Python is the child of a launcher.
-    children = []
     with suppress(psutil.Error):
         if process.poll() is None:
-            children = psutil.Process(process.pid).children(recursive=True)
+            return psutil.Process(process.pid).children(recursive=True)
+    return []
+
+
+def _kill_tree(process: "subprocess.Popen[bytes]", orphans: Sequence[psutil.Process] = ()) -> None:
+    """Kill `process`, all its descendants, and the `orphans` that once were among them."""
+    children = [*_descendants(process), *orphans]
     process.kill()
     for child in children:
         with suppress(psutil.Error):
