@@ -14,6 +14,7 @@ from gptlab.config.registry import Variant
 from gptlab.ingest.decoding import DataFile
 from gptlab.model.attention import Attention
 from gptlab.model.context import Context, Position
+from gptlab.model.execution import Branch
 from gptlab.model.fast import gelu
 from gptlab.model.gpt import Block, Stack
 from gptlab.model.head import Prediction
@@ -25,10 +26,13 @@ from gptlab.model.slots import Extras, Output, Spec
 from gptlab.plugins.hooks import hookimpl
 from gptlab.support.errors import GptlabError
 from gptlab.training.optim import OptimizerSpec, ScheduleSpec
+from gptlab.training.optimizer_modifiers import OptimizerModifier, WeightUpdate
+from gptlab.training.update import Update
 
 __all__ = [
     "Attention",
     "Block",
+    "Branch",
     "Context",
     "DataFile",
     "Embedding",
@@ -42,6 +46,7 @@ __all__ = [
     "Head",
     "Init",
     "Modifier",
+    "OptimizerModifier",
     "OptimizerSpec",
     "Output",
     "Position",
@@ -51,8 +56,10 @@ __all__ = [
     "Spec",
     "Stack",
     "TrainedModel",
+    "Update",
     "Variant",
     "Weight",
+    "WeightUpdate",
     "check",
     "declare",
     "events",

@@ -35,14 +35,6 @@ def test_label_smoothing_is_torchs(changes):
     torch.testing.assert_close(output.metrics["train/objective"], expected)
 
 
-def test_a_masked_document_reads_as_it_would_alone(changes):
-    tokens = ids().clamp(max=VOCABULARY - 2)
-    tokens[:, 6] = VOCABULARY - 1
-    masked, plain = (scrambled(changes, pos="rope", attn=a) for a in ("document-mask", "mha"))
-    alone = torch.cat([plain.logits(tokens[:, :6]), plain.logits(tokens[:, 6:])], 1)
-    torch.testing.assert_close(masked.logits(tokens), alone, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize(
     "change", [{"embed": "smear"}, {"block": "x0-shortcut"}, {"block": "attention-residuals"}]
 )

@@ -63,7 +63,7 @@ def execute(
     config, steps = prepared.config, prepared.sampler.steps
     # A plugin's constructor may have turned gradients off, for the sake of its teacher.
     with machine.active(), torch.enable_grad(), explain_out_of_memory(config, machine):
-        trainer = Trainer(model, config, machine)
+        trainer = Trainer(model, config, machine, steps)
         if config.machine.compile and not trainer.is_compiled and is_main_process():
             record = dataclasses.replace(record, options=record.options | {"compile": False})
             write_record(folder.config, record)

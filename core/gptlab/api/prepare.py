@@ -118,8 +118,8 @@ def choose_machine(config: Config) -> Machine:
 def prepare_run(config: Config, corpus: Corpus) -> PreparedRun:
     """Bundle a config with its corpus and its model's cost, and raise if the text is too short."""
     _check_enough_text(config, corpus)
-    cost = cost_of(build_meta_model(config, corpus.vocab_size))
-    return PreparedRun(config.with_vocab_size(corpus.vocab_size), corpus, cost)
+    config = config.with_vocabulary(corpus.vocab_size, corpus.end_of_text)
+    return PreparedRun(config, corpus, cost_of(build_meta_model(config, corpus.vocab_size)))
 
 
 def resolve_auto(prepared: PreparedRun, machine: Machine) -> PreparedRun:

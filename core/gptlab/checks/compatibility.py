@@ -111,6 +111,8 @@ def check_modifiers(model: GPT) -> str | None:
 
 def _is_applied(model: GPT, base: nn.Module, hook: str, was_called: bool) -> bool:
     """Return whether `base` uses a modifier's `hook`, given whether a forward pass called it."""
+    if hook == "on_update":
+        return True  # the trainer calls it
     if hook == "on_weight" and base is model.init:
         return True  # it was called when the weights were initialised
     if hook == "on_mask" and base in set(_attention_modules(model.blocks)):
@@ -129,7 +131,7 @@ def check_lr_multipliers(tiny: TinyModel) -> str | None:
         model = tiny.randomized()
         before = {weight: weight.detach().clone() for weight in lr_multipliers(model)}
         with nullcontext() if with_multipliers else wrap_method(model.init, "rate", lambda *_: 1):
-            tiny.train(Trainer(model, tiny.config(weight_decay=0), CPU), steps=1)
+            tiny.train(Trainer(model, tiny.config(weight_decay=0), CPU, steps=1))
         return torch.stack([(weight.detach() - was).norm() for weight, was in before.items()])
 
     expected = step_sizes(with_multipliers=False) * torch.tensor(multipliers)

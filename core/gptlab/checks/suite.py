@@ -33,7 +33,7 @@ from gptlab.support.errors import short_list
 from gptlab.support.seeds import generator_for
 from gptlab.training.evaluate import initial_loss
 from gptlab.training.progress import Progress
-from gptlab.training.step import total_loss
+from gptlab.training.step import Trainer, total_loss
 
 _NOT_FINITE = "Look for a root, a logarithm or a division at zero, or a query that sees no key."
 
@@ -111,6 +111,7 @@ def check_gradients(tiny: TinyModel) -> str | None:
     # One pass may leave a layer out by chance, and one router may never choose an expert.
     for attempt in range(32):
         model = tiny.randomized(attempt, seed=attempt)
+        model.set_step(32 - attempt, 32)  # a weight may be used in only a part of the run
         reseed(attempt)
         _backward(model, tiny, f"inputs {attempt}")
         weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -199,20 +200,27 @@ def check_bf16(tiny: TinyModel) -> str | None:
 def check_reload(tiny: TinyModel) -> str | None:
     """Return what is wrong if a checkpoint does not restore the model or its training exactly."""
     ids = tiny.ids("reload")
-    saved, loaded = (tiny.trainer(tiny.randomized(seed=seed)) for seed in (0, 1))
-    tiny.train(saved, steps=2)
+    saved, loaded = (tiny.trainer(tiny.randomized(seed=seed), steps=2) for seed in (0, 1))
+    tiny.train(saved)
     with tempfile.TemporaryDirectory() as folder:
-        save_checkpoint(Path(folder, "checkpoint"), saved, Progress())
+        save_checkpoint(Path(folder, "checkpoint"), saved, Progress(step=2))
         load_checkpoint(Path(folder, "checkpoint"), loaded)
-    if differ(*(seeded_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
+    if differ(_evaluated_logits(saved, ids), _evaluated_logits(loaded, ids)):
         return "Saving and loading changes the outputs. Keep all state in parameters or buffers."
     for trainer in (saved, loaded):
-        tiny.train(trainer, steps=2)
-    if differ(*(seeded_logits(trainer.model.eval(), ids) for trainer in (saved, loaded))):
+        tiny.train(trainer)
+    if differ(_evaluated_logits(saved, ids), _evaluated_logits(loaded, ids)):
         return (
-            "Training goes on differently after loading. Keep state in buffers or optimizer.state."
+            "Training goes on differently after loading. Keep state in buffers, optimizer.state or "
+            "update.state."
         )
     return None
+
+
+def _evaluated_logits(trainer: Trainer, ids: Tensor) -> Tensor:
+    """Return the logits for `ids` under the weights that validation would use."""
+    with trainer.modes.evaluating():
+        return seeded_logits(trainer.model.eval(), ids)
 
 
 def _grouped_flops(rows: Any, weights: Any, *_: Any, **__: Any) -> int:
@@ -243,7 +251,7 @@ def check_flops(tiny: TinyModel) -> str | None:
 
 def check_overfit(tiny: TinyModel) -> str | None:
     """Return what is wrong if the model cannot overfit one batch in 40 steps."""
-    loss = tiny.train(tiny.trainer(tiny.initialised()), steps=40)
+    loss = tiny.train(tiny.trainer(tiny.initialised(), steps=40))
     if not math.isfinite(loss):
         return f"The loss on one batch is not finite within 40 steps. {_NOT_FINITE}"
     if loss >= math.log(tiny.vocab_size) / 2:
@@ -260,9 +268,9 @@ def check_effect(tiny: TinyModel) -> str | None:
     def trained_logits(each: TinyModel) -> Tensor:
         """Return a model's logits after a few steps."""
         reseed(0)
-        trainer = each.trainer(each.randomized())
-        each.train(trainer, steps=6)
-        return seeded_logits(trainer.model.eval(), tiny.ids("effect"))
+        trainer = each.trainer(each.randomized(), steps=6)
+        each.train(trainer)
+        return _evaluated_logits(trainer, tiny.ids("effect"))
 
     logits, without = trained_logits(tiny), tiny.without(tiny.variant)
     if not without.runs():

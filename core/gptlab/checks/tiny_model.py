@@ -118,13 +118,13 @@ class TinyModel:
             part.values.add_(torch.randn(part.values.shape, generator=generator), alpha=self.noise)
         return model
 
-    def trainer(self, model: GPT) -> Trainer:
-        """Return a Trainer that trains `model` on the CPU."""
-        return Trainer(model, self.config(), CPU)
+    def trainer(self, model: GPT, steps: int) -> Trainer:
+        """Return a Trainer for a run of `steps` steps of `model` on the CPU."""
+        return Trainer(model, self.config(), CPU, steps)
 
-    def train(self, trainer: Trainer, steps: int) -> float:
-        """Train on one fixed batch for `steps` steps, and return the last loss."""
-        schedule = build_schedule(self.config(), steps)
+    def train(self, trainer: Trainer) -> float:
+        """Train on one fixed batch for all the trainer's steps, and return the last loss."""
+        steps, schedule = trainer.steps, build_schedule(self.config(), trainer.steps)
         batches = trainer.micro_batches(Batch.from_sequences(self.ids("train")))
         results = [trainer.step(step, batches, schedule(step)) for step in range(1, steps + 1)]
         return float(results[-1].loss)

@@ -3,10 +3,10 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, cast
 
 from gptlab.config.choices import Choice, join_choices, parse_choices
 from gptlab.config.formats import Format
@@ -19,7 +19,15 @@ from gptlab.support.files import fingerprint
 
 
 class ModifierBase:
-    """The base class of `Modifier`, which lets this module recognise one without importing it."""
+    """The base class of modifiers, which lets this module recognise one without importing it."""
+
+    _slots: ClassVar[Sequence[str]] = MODEL_SLOTS
+
+    def _overridden_hooks(self, base: type) -> tuple[str, ...]:
+        """Return the names of this modifier's `on_` methods that are not those of `base`."""
+        # A misspelt hook is listed too, so that it can be refused.
+        names = (name for name in dir(type(self)) if name.startswith("on_"))
+        return tuple(name for name in names if getattr(type(self), name) != vars(base).get(name))
 
 
 @dataclass(frozen=True)
@@ -44,8 +52,11 @@ class Variant:
                 f"A variant's name becomes a flag, so {self.name!r} must start with a letter and "
                 "have at most 40 lower-case letters, digits, hyphens or underscores."
             )
-        if is_modifier(self) and self.slot not in MODEL_SLOTS:
-            raise GptlabError(f"{self.name} is a Modifier, but {flag(self.slot)} takes none.")
+        if is_modifier(self) and self.slot not in cast(ModifierBase, self.build)._slots:
+            raise GptlabError(
+                f"{self.name} cannot be stacked on {flag(self.slot)}. A Modifier is for a part of "
+                "the model, and an OptimizerModifier for --optimizer."
+            )
         if self.options is not None and not dataclasses.is_dataclass(self.options):
             raise GptlabError(f"The options of variant {self.name} must be a dataclass.")
 
@@ -314,7 +325,7 @@ class Registry:
         """Return the standard spelling of a slot's value, so that equal stacks compare equal.
 
         The base comes first, then bases for some layers, then modifiers. Repeats are dropped, and
-        so is the slot's default where it is implied.
+        so is the slot's default where it is implied, as it is in the model's slots.
         """
         choices = list(dict.fromkeys(parse_choices(value)))
         if any((slot, choice.name) not in self for choice in choices):
@@ -327,7 +338,7 @@ class Registry:
             return 1 if choice.layers else 0
 
         others = [choice for choice in choices if choice != Choice(CORE_OPTIONS[slot].default)]
-        if others and all(rank(choice) > 0 for choice in others):
+        if slot in MODEL_SLOTS and others and all(rank(choice) > 0 for choice in others):
             choices = others
         return join_choices(*sorted(choices, key=rank))
 

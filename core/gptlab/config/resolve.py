@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import webencodings
 
+from gptlab.config.choices import parse_choices
 from gptlab.config.options import flag, key_of, keys_of, with_derived
-from gptlab.config.registry import Registry, Variant, as_flag, options_for
+from gptlab.config.registry import Registry, Variant, as_flag, is_modifier, options_for
 from gptlab.config.schema import (
     BUDGETS,
     CORE_OPTIONS,
@@ -68,6 +69,7 @@ class Config:
         labels: Labels = Labels(),
         built: Sequence[Variant] = (),
         vocab_size: int | None = None,
+        end_of_text: int | None = -1,
     ) -> None:
         self.registry = registry
         self.given = given
@@ -75,6 +77,8 @@ class Config:
         self._built = built
         self.vocab_size = vocab_size
         """The size of the vocabulary, once the text has been read."""
+        self.end_of_text = end_of_text
+        """The id of that token. Until the text has been read it is -1, for the last one."""
         core = {key: given.get(key, option.default) for key, option in CORE_OPTIONS.items()}
         self.settings = with_derived(with_default_budget(core), CORE_OPTIONS.values())
         """Every setting in one flat dict, keyed like the flags."""
@@ -102,11 +106,12 @@ class Config:
     def but(self, **changes: Any) -> "Config":
         """Return a copy with some settings replaced, and the derived ones computed again."""
         given = {**self.given, **changes}
-        return Config(self.registry, given, self.labels, self._built, self.vocab_size)
+        vocabulary = self.vocab_size, self.end_of_text
+        return Config(self.registry, given, self.labels, self._built, *vocabulary)
 
-    def with_vocab_size(self, vocab_size: int | None) -> "Config":
-        """Return a copy that knows the size of its vocabulary."""
-        return Config(self.registry, self.given, self.labels, self._built, vocab_size)
+    def with_vocabulary(self, size: int | None, end_of_text: int | None = -1) -> "Config":
+        """Return a copy that knows the size of its vocabulary, and perhaps its end-of-text id."""
+        return Config(self.registry, self.given, self.labels, self._built, size, end_of_text)
 
     @property
     def has_plugins(self) -> bool:
@@ -142,6 +147,7 @@ def resolve(
     later override replaced that variant. `find_built` returns the variants that others build.
     """
     parsed = [parse_overrides(each, registry) for each in overrides]
+    _keep_base_optimizer(parsed, registry)
     given = merge(parsed)
     config = Config(registry, given, built=find_built(Config(registry, given)))
 
@@ -164,6 +170,20 @@ def resolve(
                 f"Add {as_flag(owner)}, or drop the option."
             )
     return config
+
+
+def _keep_base_optimizer(parsed: Sequence[dict[str, Any]], registry: Registry) -> None:
+    """Put the optimizer so far in front of an --optimizer that names only modifiers.
+
+    Under a protocol that uses Muon, `ema` would otherwise also swap that for AdamW.
+    """
+    base = CORE_OPTIONS["optimizer"].default
+    for overrides in (each for each in parsed if "optimizer" in each):
+        first = parse_choices(overrides["optimizer"])[0].name
+        if ("optimizer", first) in registry and is_modifier(registry.get("optimizer", first)):
+            overrides["optimizer"] = f"{base}+{overrides['optimizer']}"
+        else:
+            base = first
 
 
 def merge(all_overrides: Iterable[Overrides]) -> dict[str, Any]:

@@ -120,6 +120,11 @@ class Corpus:
         """The validation split."""
         return self.splits["val"]
 
+    @property
+    def end_of_text(self) -> int | None:
+        """The id of the token between documents, if it is known."""
+        return self.tokenizer.end_of_text if self.tokenizer else None
+
     def describe(self) -> CorpusRecord:
         """Return the corpus's counts and fingerprints, which a run stores in its config.json."""
         splits = {

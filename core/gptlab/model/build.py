@@ -19,7 +19,13 @@ from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
 from gptlab.model.kept import Kept, find_kept, other_random_numbers
 from gptlab.model.modifier import Modifier
-from gptlab.model.patching import attach_modifiers, build_only_layers, mark_if_takes_context
+from gptlab.model.patching import (
+    attach_modifiers,
+    build_only_layers,
+    label_own_metrics,
+    mark_if_takes_context,
+    pass_input_to_recurrences,
+)
 from gptlab.model.roles import SliceKey, parameter_slices, set_role
 from gptlab.model.slots import Spec
 from gptlab.support.errors import GptlabError
@@ -105,11 +111,13 @@ def build_uninitialised(
         layer=shape.layers,
         tie_embeddings=shape.tie_embeddings,
         init_std=shape.init_std,
-        optimizer=config.training.optimizer,
+        end_of_text=config.end_of_text and config.end_of_text % vocab_size,
+        optimizer=config.registry.stack("optimizer", config.training.optimizer)[0].name,
         _builder=builder.fill,
     )
     with torch.random.fork_rng(devices=[]):
         model = GPT(spec)
+    label_own_metrics(model)
     model.variants = list(builder.variants)
     return model
 
@@ -167,6 +175,8 @@ class _Builder:
             raise GptlabError(f"{as_flag(base)} is a Modifier, so give Variant the class itself.")
         if slot == "ffn":
             mark_if_takes_context(module)
+        if slot == "attn":
+            pass_input_to_recurrences(module)
         if isinstance(module, Stack) and self.only is not None:
             build_only_layers(module, self.only)
         if (module, value) not in self._modifiers_chosen:

@@ -20,6 +20,8 @@ class Cache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
+        self.ids = torch.empty(0, dtype=torch.long)
+        """(batch, length): every token so far."""
         self._offset = 0
         self._visit: Visit = None
         self._visits: Counter[int] = Counter()
@@ -27,10 +29,10 @@ class Cache:
         self._limits: dict[Key, int] = {}
         self._states: dict[Key, dict[Any, Any]] = {}
 
-    def begin_pass(self, tokens: int) -> int:
-        """Start a forward pass over that many new tokens, and return the first one's position."""
-        self._offset = self.length
-        self.length += tokens
+    def begin_pass(self, ids: Tensor) -> int:
+        """Start a forward pass over the new tokens `ids`, and return the first one's position."""
+        self.ids = torch.cat([self.ids.to(ids.device), ids], dim=1)
+        self._offset, self.length = self.length, self.ids.shape[1]
         self._visits.clear()
         return self._offset
 

@@ -64,6 +64,18 @@ class AttentionModifiers(NamedTuple):
         return self.reach - 1 if self.reach else None
 
 
+class Clock(NamedTuple):
+    """How far a model's training has come."""
+
+    step: Tensor
+    """A tensor, since torch.compile would take a number for a constant, and compile it again."""
+    steps: int
+
+
+END_OF_TRAINING = Clock(torch.tensor(10**6), 10**6)
+"""For a model that belongs to no run, such as one that is being checked."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What all the modules of one forward pass can read: the tokens, their positions, the cache."""
@@ -79,6 +91,17 @@ class Context:
     head: nn.Module = field(default=None, kw_only=True)  # type: ignore[assignment]
     """The model's output layer."""
     _modifiers: AttentionModifiers = AttentionModifiers()  # noqa: RUF009 (a tuple)
+    step: Tensor = field(default=END_OF_TRAINING.step, kw_only=True)
+    """A scalar: the step that is being trained, from 1. In evaluation, that of the weights."""
+    steps: int = field(default=END_OF_TRAINING.steps, kw_only=True)
+    """The number of steps in the whole run."""
+    layer_input: Tensor = field(default=None, kw_only=True)  # type: ignore[assignment]
+    """(batch, time, width): in a recurrent attention, that attention's input."""
+
+    @property
+    def all_ids(self) -> Tensor:
+        """(batch, position): the tokens in the cache, and then `ids`."""
+        return self.ids if self._cache is None else self._cache.ids
 
     def remember(
         self, owner: nn.Module, *tensors: Tensor, last: int | None = None
@@ -104,10 +127,11 @@ class Context:
 
 
 def make_context(
-    ids: Tensor, position: Position, head: nn.Module, cache: Cache | None = None
+    ids: Tensor, position: Position, head: nn.Module, clock: Clock, cache: Cache | None = None
 ) -> Context:
     """Return the context for a forward pass over `ids`, which follow any tokens in `cache`."""
-    offset = cache.begin_pass(ids.shape[1]) if cache else 0
+    offset = cache.begin_pass(ids) if cache else 0
     positions = torch.arange(ids.shape[1], device=ids.device) + offset
-    # A copy, so that a variant that edits the ids in place cannot change its caller's.
-    return Context(positions, position, cache, ids.clone(), head=head)
+    # Copies, so that a variant that edits them in place cannot change its caller's.
+    ids, step = ids.clone(), clock.step.to(ids.device, copy=True)
+    return Context(positions, position, cache, ids, head=head, step=step, steps=clock.steps)

@@ -1,9 +1,10 @@
-"""Running one block: plainly, with a KV cache, or under activation checkpointing."""
+"""Running the blocks: plainly, with a KV cache, or under activation checkpointing."""
 
 import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,30 @@ from torch.utils.checkpoint import checkpoint
 
 from gptlab.model.context import Context
 from gptlab.model.slots import Extras
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A block's attention or its feed-forward network, as a function of the normalised stream."""
+
+    name: Literal["attn", "ffn"]
+    context: Context
+    _function: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._function(x)
+
+
+def expand_stream(blocks: nn.ModuleList, x: Tensor) -> Tensor:
+    """Return the embeddings as the first block takes them. GPT-2's takes them as they are."""
+    expand = getattr(blocks[0], "expand_stream", None)
+    return expand(x) if expand else x
+
+
+def reduce_stream(blocks: nn.ModuleList, x: Tensor) -> Tensor:
+    """Return the last block's output as (batch, time, width), which in GPT-2 it already is."""
+    reduce = getattr(blocks[-1], "reduce_stream", None)
+    return reduce(x) if reduce else x
 
 
 def layer_functions(

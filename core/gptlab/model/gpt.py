@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.model.cache import Cache
-from gptlab.model.context import Context, Position, make_context
-from gptlab.model.execution import layer_functions
+from gptlab.model.context import END_OF_TRAINING, Clock, Context, Position, make_context
+from gptlab.model.execution import Branch, expand_stream, layer_functions, reduce_stream
 from gptlab.model.fast import IGNORE_INDEX
 from gptlab.model.head import Prediction, compute_logits, mean_loss
 from gptlab.model.init import Init
@@ -36,22 +36,16 @@ class Block(nn.Module):
         self.ffn = spec.build("ffn")
         self.dropout = Dropout(spec.dropout)
 
-    def join(self, x: Tensor, norm: TensorFunction, branch: TensorFunction) -> Tensor:
+    def join(self, x: Tensor, norm: TensorFunction, branch: Branch) -> Tensor:
         """Add a branch to the residual stream, with its norm in front (pre-norm)."""
         return x + branch(norm(x))
 
     def forward(self, x: Tensor, context: Context) -> Output[Tensor]:
         extras = Extras()
-        x = self.join(
-            x,
-            norm=lambda x: extras.take(self.attn_norm(x)),
-            branch=lambda x: self.dropout(extras.take(self.attn(x, context))),
-        )
-        x = self.join(
-            x,
-            norm=lambda x: extras.take(self.ffn_norm(x)),
-            branch=lambda x: self.dropout(extras.take(context.call(self.ffn, x))),
-        )
+        attn = Branch("attn", context, lambda x: self.dropout(extras.take(self.attn(x, context))))
+        ffn = Branch("ffn", context, lambda x: self.dropout(extras.take(context.call(self.ffn, x))))
+        x = self.join(x, norm=lambda x: extras.take(self.attn_norm(x)), branch=attn)
+        x = self.join(x, norm=lambda x: extras.take(self.ffn_norm(x)), branch=ffn)
         return extras.attach(x)
 
 
@@ -81,6 +75,7 @@ class GPT(nn.Module):
         super().__init__()
         self.spec = spec
         self.recompute_activations = False
+        self.clock = END_OF_TRAINING
         self.init = cast(Init, spec.build("init"))
         self.embedding = spec.build("embed")
         self.position = cast(Position, spec.build("pos"))
@@ -98,11 +93,11 @@ class GPT(nn.Module):
     def features(self, ids: Tensor, cache: Cache | None = None) -> Output[Tensor]:
         """Return the final hidden states, (batch, time, width), for token ids (batch, time)."""
         extras = Extras()
-        context = make_context(ids, self.position, self.head, cache)
+        context = make_context(ids, self.position, self.head, self.clock, cache)
         layers = layer_functions(self.blocks, context, extras, self.recompute_activations)
         x = self.dropout(extras.take(self.embedding(context.ids, context)))
-        x = extras.take(self.stack(x, context, layers))
-        return extras.attach(self.norm(x))
+        x = extras.take(self.stack(expand_stream(self.blocks, x), context, layers))
+        return extras.attach(self.norm(reduce_stream(self.blocks, x)))
 
     def logits(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         """Return the logits of the token after each of `ids`, (batch, time, vocabulary)."""
@@ -121,10 +116,14 @@ class GPT(nn.Module):
             return extras.attach(mean_loss(self.head, None, x, targets, vocab_size, mask))
         loss = extras.take(mean_loss(self.head, self.loss, x, targets, vocab_size, mask))
         for modifier in self._loss_modifiers:
-            context = make_context(ids, self.position, self.head)
+            context = make_context(ids, self.position, self.head, self.clock)
             losses = modifier.on_prediction(Prediction(x, targets, context, self.head, vocab_size))
             extras.take(Output(x, losses))
         return extras.attach(loss)
+
+    def set_step(self, step: int, steps: int) -> None:
+        """Tell the variants that these are the weights of step number `step` out of `steps`."""
+        self.clock = Clock(torch.full((), step, device=self.device), steps)
 
     @property
     def device(self) -> torch.device:

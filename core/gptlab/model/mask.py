@@ -38,8 +38,8 @@ class MaskedPosition:
     Every attention must add that bias anyway, so the masks reach one that has never heard of them.
     """
 
-    def __init__(self, position: Any, modifiers: Sequence[Any]) -> None:
-        self._position, self._modifiers = position, modifiers
+    def __init__(self, context: Context, modifiers: Sequence[Any]) -> None:
+        self._position, self._context, self._modifiers = context.position, context, modifiers
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._position, name)
@@ -48,9 +48,12 @@ class MaskedPosition:
         """Return the position scheme's bias, with −∞ wherever a modifier hides a key."""
         bias = self._position.bias(queries, keys)
         for modifier in self._modifiers:
-            visible = modifier.on_mask(queries, keys)
+            context = (self._context,) if modifier._mask_takes_context else ()
+            visible = modifier.on_mask(queries, keys, *context)
             if visible is None:
                 continue
+            if context and visible.ndim == 3:  # one for each sequence, which its heads share
+                visible = visible[:, None]
             if bias is None:
                 bias = torch.zeros(1, 1, 1, device=keys.device)
             if isinstance(bias, Output):

@@ -1,5 +1,6 @@
 """Modifiers: hooks that change one step of whichever variant fills a slot."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,12 +26,8 @@ class Modifier(nn.Module, ModifierBase):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        # A misspelt hook is listed too, so that the checks can report that it never runs.
-        self._hook_names = tuple(
-            name
-            for name in dir(type(self))
-            if name.startswith("on_") and getattr(type(self), name) != vars(Modifier).get(name)
-        )
+        self._hook_names = self._overridden_hooks(Modifier)
+        self._mask_takes_context = "context" in inspect.signature(self.on_mask).parameters
 
     def forward(self, x: Tensor) -> Tensor:
         """Return `x` unchanged, so that a modified nn.Sequential can call all its children."""
@@ -60,7 +57,8 @@ class Modifier(nn.Module, ModifierBase):
     def on_mask(self, queries: Tensor, keys: Tensor) -> Tensor | None:
         """Return which keys each query may see, (query, key), given their positions.
 
-        None hides nothing. The causal mask applies in any case.
+        None hides nothing. The causal mask applies in any case. An override with a third parameter,
+        `context`, is given that too, and may return (batch, query, key).
         """
         return None
 

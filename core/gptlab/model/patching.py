@@ -20,13 +20,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from gptlab.model.attention import Attention
-from gptlab.model.context import AttentionModifiers, Context
+from gptlab.model.context import AttentionModifiers, Context, Position
 from gptlab.model.gpt import GPT, Stack, TensorFunction
 from gptlab.model.mask import MaskedPosition, attend_in_bands
 from gptlab.model.modifier import Modifier
+from gptlab.model.roles import role_of
 from gptlab.model.slots import Extras, Output, Spec
 
 Method = Callable[..., Any]
+OWN_METRIC = "\0"
+"""What begins the name of a metric that is meant for `on_update`, and not for the log."""
 
 
 def attach_modifiers(module: nn.Module, slot: str, named: Mapping[str, Modifier]) -> None:
@@ -52,6 +55,17 @@ def mark_if_takes_context(ffn: nn.Module) -> None:
     """Tell `Context.call` to pass the context to a feed-forward whose `forward` has that name."""
     if "context" in inspect.signature(ffn.forward).parameters:
         vars(ffn)["_takes_context"] = True
+
+
+def pass_input_to_recurrences(attention: nn.Module) -> None:
+    """Put an attention's input in `context.layer_input`, if it has a recurrence to read that."""
+    inner = (each for each in attention.modules() if isinstance(each, Attention))
+    if any(_overrides(each, "remember_and_attend") for each in inner):
+        vars(attention)["forward"] = partial(_call_with_layer_input, attention.forward)
+
+
+def _call_with_layer_input(forward: Method, x: Tensor, context: Context) -> Any:
+    return forward(x, dataclasses.replace(context, layer_input=x))
 
 
 def _with_hook(modifiers: Sequence[Modifier], hook: str) -> list[Modifier]:
@@ -148,7 +162,7 @@ def _call_attention(
     )
     position: Any = context.position
     if masking := _with_hook(modifiers, "on_mask"):
-        position = MaskedPosition(position, masking)
+        position = MaskedPosition(context, masking)
     return forward(x, dataclasses.replace(context, position=position, _modifiers=active))
 
 
@@ -159,6 +173,38 @@ def _call_attend(attend: Method, q: Tensor, k: Tensor, v: Tensor, context: Conte
     for modifier, x in context._modifiers.after_attend:
         y = extras.take(modifier.on_heads(y, x, context))
     return extras.attach(y)
+
+
+def updated_modules(model: nn.Module) -> list[Any]:
+    """Return the model's modules that have an `on_update`, apart from a teacher's."""
+    modules = (each for each in model.modules() if not role_of(each).is_borrowed)
+    return [each for each in modules if hasattr(type(each), "on_update")]
+
+
+def own_metric(owner: int, name: str) -> str:
+    """Return the name under which a metric of one of the `updated_modules` is passed along."""
+    return OWN_METRIC.join(["", str(owner), name, ""])
+
+
+def label_own_metrics(model: nn.Module) -> None:
+    """Make each module that has an `on_update` label its metrics, so that it gets them back.
+
+    By name alone, they would be averaged with those of any other such module in the block.
+    """
+    for owner, module in enumerate(updated_modules(model)):
+        methods = ["embed", "transform", "bias"] if isinstance(module, Position) else ["forward"]
+        for name in (*methods, *getattr(module, "_hook_names", ())):
+            vars(module)[name] = partial(_call_and_label, getattr(module, name), owner)
+
+
+def _call_and_label(method: Method, owner: int, *args: Any, **kwargs: Any) -> Any:
+    """Call `method`, and add a labelled copy of each metric. One that starts with _ has no other."""
+    result = method(*args, **kwargs)
+    if not isinstance(result, Output):
+        return result
+    logged = {name: value for name, value in result.metrics.items() if not name.startswith("_")}
+    own = {own_metric(owner, name): value for name, value in result.metrics.items()}
+    return Output(result.value, result.losses, logged | own)
 
 
 def build_only_layers(stack: Stack, layers: Collection[int]) -> None:

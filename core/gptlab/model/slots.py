@@ -29,8 +29,10 @@ class Spec:
     tie_embeddings: bool = True
     init_std: float = 0.02
     """The standard deviation that an init gives an ordinary weight."""
+    end_of_text: int | None = None
+    """The id of the token between documents. None for token files that have no tokenizer."""
     optimizer: str = "adamw"
-    """The name of the run's optimizer, on which an init's learning rates may depend."""
+    """The run's optimizer, without its modifiers. An init's learning rates may depend on it."""
     _builder: Callable[[str, str | None, "Spec"], nn.Module] = dataclasses.field(repr=False)
     _shared: dict[Hashable, Any] = dataclasses.field(
         default_factory=dict, repr=False, compare=False

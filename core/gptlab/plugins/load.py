@@ -67,7 +67,7 @@ def resolve_all(
         nonlocal vocab_size
         with track_file_reads():
             try:
-                model = build_meta_model(config.with_vocab_size(vocab_size))
+                model = build_meta_model(config.with_vocabulary(vocab_size))
             except Exception:
                 if vocab_size or not config.has_plugins:
                     raise
@@ -76,7 +76,7 @@ def resolve_all(
         check_choices_built(config, model)
         return [registry.get(slot, name) for slot, name in model.variants]
 
-    return resolve(overrides, registry, may_be_unused, find_built).with_vocab_size(vocab_size)
+    return resolve(overrides, registry, may_be_unused, find_built).with_vocabulary(vocab_size)
 
 
 def _read_vocab_size(config: Config) -> int | None:

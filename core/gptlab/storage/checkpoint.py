@@ -102,6 +102,13 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return _without_optimizer_state(_load(path)[1])
 
 
+def read_step(path: Path) -> int:
+    """Return the step that the weights in a weights file or a checkpoint are from."""
+    with open_tensors(path) as file:
+        record = json.loads(file.metadata()["gptlab"])
+        return int(record.get("progress", record)["step"])
+
+
 def mismatches(model: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
     """Return the names of tensors that `model` or `weights` lacks, or whose shapes differ."""
     wanted = {name: tensor.shape for name, tensor in weights_of(model).items()}
@@ -208,7 +215,9 @@ def load_checkpoint(path: Path, trainer: Trainer) -> Progress:
                 tensor.copy_(values)
         if record["scaler"]:
             trainer.scaler.load_state_dict(record["scaler"])
-        return Progress(**record["progress"])
+        progress = Progress(**record["progress"])
+        trainer.model.set_step(progress.step, trainer.steps)
+        return progress
 
 
 def _convert_like(built: Any, stored: Any) -> Any:

@@ -124,6 +124,9 @@ class Gpt2Folder:
                         weights[f"{ours[module]}.{kind}"] = tensor
         return weights
 
+    def progress(self) -> None:
+        """Return None, since nothing says how the model was trained."""
+
     def tokenizer(self) -> Tokenizer | None:
         """Load the folder's tokenizer, or GPT-2's if it has none and the vocabulary's size fits."""
         tokenizer = read_tokenizer(self.name, self._find, self.vocab_size)

@@ -21,7 +21,7 @@ from gptlab.model.gpt import GPT
 from gptlab.plugins.load import resolve_all
 from gptlab.plugins.provenance import code_fingerprints
 from gptlab.plugins.records import changed_plugins, registry_for
-from gptlab.storage.checkpoint import load_weights, read_weights
+from gptlab.storage.checkpoint import load_weights, read_step, read_weights
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.huggingface import Gpt2Folder
 from gptlab.storage.migrations import load_as_each_release
@@ -51,6 +51,9 @@ class ModelSource(Protocol):
 
     def weights(self) -> dict[str, Tensor]:
         """Read the model's weights, named as in gptlab's GPT."""
+
+    def progress(self) -> tuple[int, int] | None:
+        """Return the step that the weights are from and their run's steps, if those are known."""
 
 
 class RunSource:
@@ -86,6 +89,10 @@ class RunSource:
     def weights(self) -> dict[str, Tensor]:
         """Read the chosen weights."""
         return read_weights(*self.weight_files())
+
+    def progress(self) -> tuple[int, int]:
+        """Return the step that the chosen weights are from, and the run's number of steps."""
+        return read_step(*self.weight_files()), self.record.steps
 
     def code_changes(self, only_variants: bool = False) -> list[str]:
         """Return a sentence for each plugin, or file that one reads, that is not as it was.
@@ -180,9 +187,13 @@ def note_code_changes(source: ModelSource) -> None:
 
 def load_model(source: ModelSource, config: Config | None = None) -> GPT:
     """Build the model of `source` on the CPU and load its weights. `config` replaces its own."""
-    config = config or source.config
+    tokenizer = source.tokenizer()
+    end_of_text = tokenizer.end_of_text if tokenizer else None
+    config = (config or source.config).with_vocabulary(source.vocab_size, end_of_text)
     params = count_params(build_meta_model(config, source.vocab_size), None)
     check_weights_fit(params, torch.float32.itemsize, host_memory_limit())
     model = build_uninitialised(config, source.vocab_size)
     load_weights(model, source.weights(), source.name)
+    if progress := source.progress():
+        model.set_step(*progress)
     return model

@@ -157,7 +157,8 @@ def precompile(run: PreparedRun) -> bool:
     config, machine = run.config.but(compile=True), Machine.choose(run.config.machine)
     try:
         with machine.active():
-            return Trainer(build_model(config, run.corpus.vocab_size), config, machine).is_compiled
+            model = build_model(config, run.corpus.vocab_size)
+            return Trainer(model, config, machine, run.sampler.steps).is_compiled
     except Exception:  # the run itself will fail too, and report the error
         return True
     finally:

@@ -61,7 +61,7 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
     counts = None if fits else representative_layers(meta_model)
     memory.check_weights_fit(count_params(meta_model, counts), 4, host_memory_limit())
     model = build_model(config, vocab_size, only=counts).eval()
-    require_compatible(config.with_vocab_size(vocab_size))
+    require_compatible(config.with_vocabulary(vocab_size))
     device, precision = resolve_device(config.machine)
     needed = memory.estimate(config, cost.params, vocab_size, device, precision)
     cache_bytes = kv_bytes_per_token(model, counts)

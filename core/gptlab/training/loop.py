@@ -221,6 +221,7 @@ class Loop:
                 )
             )
             self.checkpointer.restore_best()
+            self.trainer.model.set_step(step, self.steps)
         self.checkpointer.save_final(step)
 
     def _emit_sample(self, sample: Callable[[], str]) -> None:

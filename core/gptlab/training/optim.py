@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.config.resolve import Config
+from gptlab.model.context import END_OF_TRAINING
 from gptlab.model.gpt import GPT
 from gptlab.model.roles import FusedLinear, is_head, parameter_slices, role_of, walk_modules
 from gptlab.support.errors import GptlabError
+from gptlab.training.optimizer_modifiers import ModifiedOptimizer, has_modes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,8 @@ class OptimizerSpec:
     weight_decay: float
     dtype: torch.dtype = torch.float32
     """The dtype of the run's matrix products. Parameters and gradients are always in fp32."""
+    steps: int = END_OF_TRAINING.steps
+    """The number of steps in the whole run."""
 
 
 def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
@@ -44,9 +48,7 @@ def adamw(spec: OptimizerSpec) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=spec.lr, betas=spec.betas, fused=True)
 
 
-def build_optimizer(
-    model: GPT, config: Config, dtype: torch.dtype = torch.float32
-) -> torch.optim.Optimizer:
+def build_optimizer(model: GPT, config: Config, dtype: torch.dtype = torch.float32) -> Any:
     """Sort the parameters into matrices, embeddings and vectors, and build the optimizer."""
     matrices: dict[nn.Parameter, list[int]] = {}
     tables: list[nn.Parameter] = []
@@ -75,10 +77,13 @@ def build_optimizer(
         betas=training.betas,
         weight_decay=training.weight_decay,
         dtype=dtype,
+        steps=model.clock.steps,
     )
-    optimizer: torch.optim.Optimizer = config.build("optimizer", spec)
+    names = [variant.name for variant in config.registry.stack("optimizer", training.optimizer)]
+    optimizer = config.build("optimizer", spec, names[0])
     _apply_lr_multipliers(optimizer, lr_multipliers(model))
-    return optimizer
+    modifiers = {name: config.build("optimizer", spec, name) for name in names[1:]}
+    return ModifiedOptimizer(optimizer, modifiers) if modifiers else optimizer
 
 
 def lr_multipliers(model: GPT) -> dict[nn.Parameter, float]:
@@ -121,7 +126,7 @@ class OptimizerModes:
 
     def __init__(self, optimizer: Any, parameters: Sequence[nn.Parameter]) -> None:
         self._optimizer, self._parameters = optimizer, parameters
-        self._has_modes = all(callable(getattr(optimizer, n, None)) for n in ("train", "eval"))
+        self._has_modes = has_modes(optimizer)
         self.training_weights: list[Tensor] = []
         """A copy of the training weights, while the model holds the evaluation weights."""
         if self._has_modes:

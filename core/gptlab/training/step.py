@@ -10,12 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
+from gptlab.model.context import END_OF_TRAINING
 from gptlab.model.gpt import GPT
+from gptlab.model.patching import OWN_METRIC, updated_modules
 from gptlab.model.slots import Extras, Output
 from gptlab.support.console import note
 from gptlab.support.seeds import seed_for
 from gptlab.training.machine import DTYPES, Machine, micro_batch_size
 from gptlab.training.optim import OptimizerModes, build_optimizer
+from gptlab.training.optimizer_modifiers import ModifiedOptimizer
+from gptlab.training.update import Measured, Update
 
 with_gradients = torch.inference_mode(False)
 """A decorator that turns autograd on, in case the caller has left it off, as a notebook may."""
@@ -46,13 +50,17 @@ def total_loss(output: Output[Tensor]) -> Tensor:
 class Trainer:
     """A model with its optimizer and loss scaler, wrapped for DDP and compiled if need be."""
 
-    def __init__(self, model: GPT, config: Config, machine: Machine) -> None:
+    def __init__(
+        self, model: GPT, config: Config, machine: Machine, steps: int = END_OF_TRAINING.steps
+    ) -> None:
         self.model = model.to(machine.device)
-        self.config, self.machine = config, machine
+        self.config, self.machine, self.steps = config, machine, steps
+        model.set_step(0, steps)
         model.recompute_activations = config.machine.activation_checkpointing
         self.optimizer = build_optimizer(model, config, DTYPES[machine.precision])
         self._peak_lrs = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = list(model.parameters())
+        self._updated_modules = updated_modules(model)
         self.modes = OptimizerModes(self.optimizer, self._parameters)
         # fp16 needs its gradients scaled up, or the small ones round to zero.
         self.scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
@@ -74,7 +82,8 @@ class Trainer:
 
         `before_clipping` is called with the gradient norm while the gradients are still unclipped.
         """
-        loss, extras = self._accumulate_gradients(step, micro_batches)
+        self.model.set_step(step, self.steps)
+        loss, extras, measured = self._accumulate_gradients(step, micro_batches)
         for group, peak_lr in zip(self.optimizer.param_groups, self._peak_lrs, strict=True):
             group["lr"] = peak_lr * lr_scale
         self.scaler.unscale_(self.optimizer)
@@ -85,18 +94,32 @@ class Trainer:
         # A CPU can look at the norm for free, and so skip a pass over every gradient.
         if clip and not (norm.is_cpu and norm <= clip):
             torch.nn.utils.clip_grads_with_norm_(self._parameters, clip, norm)
+        self._update(step, measured)
+        return StepResult(loss, norm, extras)
+
+    def _update(self, step: int, measured: Sequence[Measured]) -> None:
+        """Step the optimizer, and then let each module that has an `on_update` change its state."""
+        if isinstance(self.optimizer, ModifiedOptimizer):
+            self.optimizer.step_number = step
+            self._seed_ranks_alike("optimizer", step)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return StepResult(loss, norm, extras)
+        for owner, module in enumerate(self._updated_modules):
+            self._seed_ranks_alike("on_update", step, owner)
+            with torch.no_grad():
+                module.on_update(Update(step, self.steps, owner, measured, self.machine.ranks))
 
     def _accumulate_gradients(
         self, step: int, micro_batches: Sequence[MicroBatch]
-    ) -> tuple[Tensor, Extras]:
-        """Run forward and backward on each micro-batch, and return the loss and the metrics."""
+    ) -> tuple[Tensor, Extras, list[Measured]]:
+        """Run forward and backward on each micro-batch.
+
+        Return the loss, the metrics to log, and each micro-batch's own metrics for `on_update`.
+        """
         if not self.model.training:
             self.model.train()
         self.optimizer.zero_grad()
-        losses, extras = [], Extras()
+        losses, extras, measured = [], Extras(), []
         for index, (batch, weight) in enumerate(micro_batches):
             self.seed_dropout(step, index, self.machine.rank)
             is_last = index == len(micro_batches) - 1
@@ -107,8 +130,10 @@ class Trainer:
                 # DDP averages over ranks, but the weights already sum to one over all of them.
                 self.scaler.scale(loss * (weight * self.machine.ranks)).backward()
             losses.append(output.value.detach() * weight)
-            extras.take(Output(loss, metrics={**output.losses, **output.metrics}))
-        return torch.stack(losses).sum(), extras
+            measured.append((weight, output.metrics))
+            logged = {k: v for k, v in output.metrics.items() if not k.startswith(OWN_METRIC)}
+            extras.take(Output(loss, metrics={**output.losses, **logged}))
+        return torch.stack(losses).sum(), extras, measured
 
     def micro_batches(self, batch: Batch, step_targets: int | None = None) -> list[MicroBatch]:
         """Split this rank's batch into micro-batches of --batch-size, and move them to the device.
@@ -129,6 +154,10 @@ class Trainer:
     def seed_dropout(self, step: int, micro_batch: int, rank: int) -> None:
         """Seed torch's generator for one micro-batch, so that no checkpoint needs its state."""
         self.machine.reseed(seed_for("dropout", self.config.training.seed, step, micro_batch, rank))
+
+    def _seed_ranks_alike(self, *key: object) -> None:
+        """Seed torch's generator, so that a hook that draws noise changes every rank's copy alike."""
+        self.machine.reseed(seed_for(self.config.training.seed, *key))
 
     def _no_sync(self) -> AbstractContextManager[object]:
         """Skip the gradient all-reduce, for all but the last micro-batch."""

@@ -73,7 +73,7 @@ HELD_OUT = {
     "dropout": Row("A", 0.050, "gpt2", {"dropout": 0.1}),
     "attention-residuals": Row("A", -0.025, "gpt2", {"block": "attention-residuals"}),
     "sigmoid-gate": Row("B", 0.033, "llama", {"ffn": "sigmoid-gate"}),
-    "document-mask": Row("B", -0.001, "llama", {"attn": "document-mask"}),
+    "document-mask": Row("B", -0.001, "llama", {"attn": "document"}),
     "short-decay": Row("A", 0.050, "llama-muon", {"wsd_decay": 0.2}),
     "low-momentum": Row("A", 0.036, "llama-momentum", {"muon_momentum": 0.8}),
     "muon": Row("A", -0.065, "llama-adamw", {"optimizer": "muon"}),
