@@ -20,6 +20,7 @@ from gptlab.model.gpt import Block, Stack
 from gptlab.model.head import Prediction
 from gptlab.model.init import Init
 from gptlab.model.layers import Embedding, FeedForward, Head
+from gptlab.model.linear import LinearSpec
 from gptlab.model.modifier import Modifier
 from gptlab.model.roles import FusedLinear, Weight, declare
 from gptlab.model.slots import Extras, Output, Spec
@@ -45,6 +46,7 @@ __all__ = [
     "GptlabError",
     "Head",
     "Init",
+    "LinearSpec",
     "Modifier",
     "OptimizerModifier",
     "OptimizerSpec",

@@ -102,6 +102,8 @@ class ExpertLinear(FusedLinear):
 
     def grouped(self, rows: Tensor, groups: Groups) -> Tensor:
         """Apply to each row its own expert's linear layer. The rows are sorted by expert."""
+        if not self.is_plain:
+            return torch.cat(self.forward_parts(rows.tensor_split(groups.ends[:-1].tolist())))
         device, experts = rows.device.type, len(self.parts)
         dtype = (
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else rows.dtype

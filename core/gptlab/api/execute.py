@@ -17,13 +17,14 @@ from gptlab.listeners.plugin_listener import PluginListener
 from gptlab.listeners.probes import Probes
 from gptlab.listeners.terminal import Terminal
 from gptlab.listeners.wandb import WandbListener, choose_mode
+from gptlab.model.cost import describe_size
 from gptlab.model.generate import Sampling, stream_text
 from gptlab.model.gpt import GPT
 from gptlab.plugins.records import changed_plugins, merge_records, plugins_needed, source_files
 from gptlab.storage.checkpoint import load_checkpoint
 from gptlab.storage.checkpointer import FolderCheckpointer
 from gptlab.storage.folder import RunFolder, RunRecord
-from gptlab.support.console import format_count, is_main_process, note
+from gptlab.support.console import is_main_process, note
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.support.files import versioned_dict, write_record
 from gptlab.training.loop import Loop
@@ -84,8 +85,8 @@ def execute(
         loop = Loop(prepared, trainer, progress, checkpointer, listeners)
 
         note(
-            f"{verb} {record.name} in {folder.path}: {format_count(prepared.cost.params)} "
-            f"parameters, steps {progress.step + 1} to {steps}, {_describe(machine, config)}."
+            f"{verb} {record.name} in {folder.path}: {describe_size(prepared.cost)}, "
+            f"steps {progress.step + 1} to {steps}, {_describe(machine, config)}."
         )
         started = Started(folder.path, versioned_dict(record), model, progress.step, steps)
         how_to_resume = f"Continue with:\n  {folder.resume_command(config.registry.files)}"

@@ -108,9 +108,7 @@ def choose_machine(config: Config) -> Machine:
     require_correct_device(machine, config)
     if machine.precision == "bf16" and emulates_bf16(machine.device):
         note("warning: This device only emulates bf16, slowly. --precision auto avoids that.")
-    bytes_per_param = 16  # the weight, its gradient and AdamW's two moments
-    smallest = cost_of(build_meta_model(config))
-    memory.check_weights_fit(smallest.params, bytes_per_param, machine.memory_limit())
+    memory.check_model_fits(cost_of(build_meta_model(config)), machine.memory_limit())
     check_variants_on_device(config, machine)
     return machine
 
@@ -270,7 +268,7 @@ def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> No
 def warn_about_google_drive(folder: Path, run: PreparedRun) -> None:
     """Warn if large checkpoints are saved on Google Drive, where replaced ones fill the quota."""
     # Emptying the old file first would spare the Trash, but could leave no checkpoint at all.
-    checkpoint = 12 * run.cost.params  # the weights, and AdamW's two moments
+    checkpoint = 4 * run.cost.params + 8 * run.cost.trainable_params  # with AdamW's two moments
     if _DRIVE_FOLDERS & {*folder.resolve().parts} and checkpoint > _SMALL_CHECKPOINT:
         note(
             f"warning: {folder} is on Google Drive, whose Trash may keep each checkpoint that is "

@@ -119,7 +119,7 @@ def start_run(
         prepared = prepare_run(config, corpus)
         if not options.was_checked:
             require_compatible(prepared.config)
-        check_training_fits(config, prepared.cost.params, corpus.vocab_size, machine)
+        check_training_fits(config, prepared.cost, corpus.vocab_size, machine)
         suggest_compact_vocabulary(config, corpus, prepared.cost)
         inputs = _checked_inputs(prepared, config.training.init_from, options.expected_inputs)
         prepared = resolve_auto(minutes_to_steps(prepared, machine, began), machine)
@@ -168,7 +168,7 @@ def resume_run(
         config, precision = _resumed_config(stored, changes)
         machine = choose_machine(config)
         prepared = resolve_auto(prepare_run(config, stored.corpus(config.data.data)), machine)
-        check_training_fits(config, prepared.cost.params, stored.vocab_size, machine)
+        check_training_fits(config, prepared.cost, stored.vocab_size, machine)
         init_from = None if folder.checkpoint.exists() else config.training.init_from
         _checked_inputs(prepared, init_from, options.expected_inputs)
         note_code_changes(stored)

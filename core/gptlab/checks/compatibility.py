@@ -5,7 +5,7 @@ Each needs a few forward passes, which may change the model's state.
 
 import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,10 @@ from gptlab.config.schema import CORE_OPTIONS
 from gptlab.model.context import Position
 from gptlab.model.gpt import GPT
 from gptlab.model.init import Init
+from gptlab.model.linear import variants_of
 from gptlab.model.modifier import Modifier, modifiers_of
 from gptlab.model.patching import wrap_method
-from gptlab.model.roles import role_of
+from gptlab.model.roles import role_of, walk_modules
 from gptlab.model.slots import Extras
 from gptlab.support.errors import GptlabError
 from gptlab.training.optim import lr_multipliers
@@ -32,14 +33,16 @@ _HOOK_REQUIREMENTS = {
     "on_mask": "A mask needs an attention that adds context.position.bias to its scores.",
     "on_scores": "That hook needs an attention that calls Attention.attend.",
     "on_qkv": "That hook needs an attention that calls Attention.forward.",
+    "on_matrix": "That hook needs the layer's own matrix, which that variant replaces.",
     "on_heads": "That hook needs a subclass of Attention that calls its `attend`.",
 }
 
 
 def _has_modifiers(model: GPT) -> bool:
-    """Return whether the model has a modifier, or a module patched to take a context."""
+    """Return whether the model has a modifier, or a module that is patched in another way."""
     return any(
-        isinstance(each, Modifier) or hasattr(each, "_takes_context") for each in model.modules()
+        isinstance(each, Modifier) or hasattr(each, "_takes_context") or variants_of(each)
+        for each in model.modules()
     )
 
 
@@ -94,7 +97,11 @@ def check_modifiers(model: GPT) -> str | None:
             if _has_modifiers(model) or isinstance(error, GptlabError):
                 return _describe_failure(model, error)
             raise CannotTellError(f"The model raised {type(error).__name__}: {error}") from error
-    for base in model.modules():
+    idle = _idle_linear_layers(model, {modifier for modifier, _ in called})
+    if problem := _check_matrices_unread(model, idle):
+        return problem
+    skipped = {variant for layer in idle for variant in variants_of(layer)}
+    for base in (each for each in model.modules() if each not in skipped):
         for modifier in (each for each in modifiers if each in base.children()):
             missed = [
                 hook
@@ -106,6 +113,28 @@ def check_modifiers(model: GPT) -> str | None:
                     f"{role_of(modifier).variant} cannot be stacked on {role_of(base).variant}, "
                     f"which leaves out its {missed[0]}. {_HOOK_REQUIREMENTS.get(missed[0], '')}"
                 ).strip()
+    return None
+
+
+def _idle_linear_layers(model: GPT, called: Collection[Modifier]) -> list[nn.Module]:
+    """Return the layers with --linear's modifiers of which none was `called`, as in an idle expert."""
+    layers = (each for each in model.modules() if variants_of(each) and each.weight is not None)
+    return [layer for layer in layers if not set(modifiers_of(layer)) & set(called)]
+
+
+def _check_matrices_unread(model: GPT, layers: Sequence[Any]) -> str | None:
+    """Return what is wrong if a variant uses the matrix of one of `layers` without calling it."""
+    for layer in layers:
+        values = layer.weight.detach().clone()
+        layer.weight.detach().fill_(math.nan)
+        is_read = _logits(model).isnan().any()
+        layer.weight.detach().copy_(values)
+        if is_read:
+            owner = next(role.variant for _, each, role in walk_modules(model) if each is layer)
+            return (
+                f"--linear cannot reach a layer of {owner}, which uses the layer's weight without "
+                "calling it. Call the layer, or `forward_parts` of a FusedLinear."
+            )
     return None
 
 

@@ -7,8 +7,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gptlab.config.options import Option, options_of, setting
-from gptlab.support.errors import GptlabError
+from gptlab.config.choices import Choice, parse_choices
+from gptlab.config.options import Option, key_of, options_of, setting
+from gptlab.support.errors import GptlabError, unknown_name_error
 
 STDLIB = "python-stdlib"
 TINY_SHAKESPEARE = "tinyshakespeare"
@@ -56,6 +57,9 @@ class ModelConfig:
     embed: str = setting("plain", "Choose the token embedding.", slot="embed")
     stack: str = setting("sequential", "Choose how the blocks are chained.", slot="stack")
     lm_head: str = setting("linear", "Choose the output head, which gives logits.", slot="lm_head")
+    linear: str = setting(
+        "plain", "Choose what every linear layer computes.", slot="linear", by_layer=True
+    )
     loss: str = setting("cross-entropy", "Choose the training loss.", slot="loss")
     init: str = setting("gpt2", "Choose how the weights are initialised.", slot="init")
     init_std: float = setting(
@@ -204,6 +208,9 @@ class TrainConfig:
     )
     optimizer: str = setting("adamw", "Choose the optimizer.", slot="optimizer")
     schedule: str = setting("cosine", "Choose the learning-rate schedule.", slot="schedule")
+    freeze: str | None = setting(
+        None, "Do not train these slots' weights, as in embed+pos+block@0-5, or `all` but adapters."
+    )
     steps: int | None = setting(
         None, f"Train for N optimizer steps. The default is {DEFAULT_STEPS}.", above=0
     )
@@ -272,6 +279,17 @@ class TrainConfig:
         self.checkpoint_interval()  # raises if the flag is malformed
         if self.min_lr is not None and self.min_lr > self.lr:
             raise GptlabError(f"--min-lr {self.min_lr:g} is above --lr {self.lr:g}. Lower it.")
+
+    def frozen_slots(self) -> list[Choice]:
+        """Parse --freeze into the slots that it names, each with any layers."""
+        if self.freeze in (None, "none"):
+            return []
+        choices = parse_choices(str(self.freeze).replace(",", "+"))
+        names = [*(slot.replace("_", "-") for slot in MODEL_SLOTS if slot != "init"), "all"]
+        for choice in choices:
+            if choice.name.replace("_", "-") not in names:
+                raise unknown_name_error("slot for --freeze", choice.name, names)
+        return [Choice(key_of(choice.name), choice.layers) for choice in choices]
 
     @property
     def sequences_per_step(self) -> int:

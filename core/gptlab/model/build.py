@@ -13,11 +13,13 @@ from gptlab.config.choices import parse_choices
 from gptlab.config.options import flag, format_value, key_of
 from gptlab.config.registry import Variant, as_flag, is_modifier, options_for
 from gptlab.config.resolve import Config
-from gptlab.config.schema import MODEL_SLOTS
+from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS
 from gptlab.model.context import Position
+from gptlab.model.freeze import freeze
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
 from gptlab.model.kept import Kept, find_kept, other_random_numbers
+from gptlab.model.linear import fill_linear_layers
 from gptlab.model.modifier import Modifier
 from gptlab.model.patching import (
     attach_modifiers,
@@ -117,6 +119,9 @@ def build_uninitialised(
     )
     with torch.random.fork_rng(devices=[]):
         model = GPT(spec)
+    if shape.linear != CORE_OPTIONS["linear"].default:
+        fill_linear_layers(model, spec, builder.changes_linear)
+    freeze(model, config.training.frozen_slots())
     label_own_metrics(model)
     model.variants = list(builder.variants)
     return model
@@ -125,6 +130,14 @@ def build_uninitialised(
 def check_choices_built(config: Config, model: GPT) -> None:
     """Raise if a modifier or a per-layer choice in the config did not take effect in `model`."""
     blocks = list(model.blocks)
+    for choice in (each for each in config.training.frozen_slots() if each.layers is not None):
+        if choice.name != "all" and not CORE_OPTIONS[choice.name].by_layer:
+            raise GptlabError(f"--freeze {choice}: it is in no layer, so drop @{choice.layers}.")
+        if not any(map(choice.covers, range(len(blocks)))):
+            raise GptlabError(
+                f"--freeze {choice} names no layer: with --layers {len(blocks)} they are 0 to "
+                f"{len(blocks) - 1}."
+            )
     for slot in MODEL_SLOTS:
         for choice in parse_choices(config.settings[slot]):
             for layer, block in enumerate(blocks):
@@ -190,6 +203,11 @@ class _Builder:
         if slot == "init" and not is_inner:
             self._init = module
         return set_role(module, slot=slot, layer=spec.layer, variant=as_flag(base))
+
+    def changes_linear(self, layer: int | None) -> bool:
+        """Return whether --linear selects anything but the plain linear layer in `layer`."""
+        stack = self.config.registry.stack("linear", self.config.model.linear, layer)
+        return [variant.name for variant in stack] != [CORE_OPTIONS["linear"].default]
 
     def _add_modifiers(
         self,

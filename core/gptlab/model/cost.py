@@ -1,5 +1,7 @@
 """What a model costs: parameters, FLOPs and KV cache."""
 
+import dataclasses
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from gptlab.model.gpt import GPT
 from gptlab.model.modifier import modifiers_of
 from gptlab.model.roles import LINEAR_LAYERS, Role, parameter_slices, role_of, walk_modules
 from gptlab.model.slots import Spec
+from gptlab.support.console import format_count
 
 
 @dataclass(frozen=True)
@@ -18,36 +21,69 @@ class Cost:
     """A model's size, and its compute for each token that it trains on."""
 
     params: int
-    """The trainable parameters."""
+    """The parameters, apart from those that a variant itself has frozen, such as its teacher's."""
     active_params: int
-    """The trainable parameters that one token uses, which in an MoE is not all of them."""
+    """Those that one token uses, which in an MoE is not all of them."""
     flops_per_token: int
     """FLOPs in matrix products, in the forward and the backward pass."""
+    trainable_params: int
+    """The parameters that neither --freeze nor an adapter keeps from training."""
+
+
+def describe_size(cost: Cost) -> str:
+    """Return a model's size as text, such as "124M parameters (1.2M trainable)"."""
+    is_whole = cost.trainable_params == cost.params
+    trainable = "" if is_whole else f" ({format_count(cost.trainable_params)} trainable)"
+    return f"{format_count(cost.params)} parameters{trainable}"
 
 
 def cost_of(model: GPT) -> Cost:
-    """Count the model's trainable parameters and its training FLOPs per token."""
-    trainable = (piece for piece in parameter_slices(model) if not piece.is_frozen)
-    sizes = [(piece.values.numel(), piece.role.usage) for piece in trainable]
-    flops = (flops * _passes(module, role) for module, role, flops in _flops_by_module(model))
+    """Count the model's parameters and its training FLOPs per token."""
+    pieces = [piece for piece in parameter_slices(model) if not piece.is_frozen]
     return Cost(
-        params=sum(size for size, _ in sizes),
-        active_params=round(sum(size * min(usage, 1) for size, usage in sizes)),
-        flops_per_token=round(sum(flops)),
+        params=sum(piece.values.numel() for piece in pieces),
+        active_params=round(sum(p.values.numel() * min(p.role.usage, 1) for p in pieces)),
+        flops_per_token=training_flops(model, model.spec.context),
+        trainable_params=sum(piece.values.numel() for piece in pieces if piece.is_trainable),
     )
+
+
+def training_flops(model: GPT, length: int) -> int:
+    """Return the FLOPs of training on one token, in sequences of `length` tokens."""
+    spec, forward_only = dataclasses.replace(model.spec, context=length), _forward_only(model)
+    return round(
+        sum(
+            flops * (1 if module in forward_only else _passes(module, role))
+            for module, role, flops in _flops_by_module(model, spec)
+        )
+    )
+
+
+def _forward_only(model: GPT) -> set[nn.Module]:
+    """Return the modules of the blocks before the first trainable weight, where backward stops."""
+
+    def is_frozen(*parts: nn.Module) -> bool:
+        """Return whether none of the parts has a weight that trains."""
+        return not any(weight.requires_grad for part in parts for weight in part.parameters())
+
+    if not is_frozen(model.embedding, model.position, model.stack):
+        return set()
+    return {
+        each for block in itertools.takewhile(is_frozen, model.blocks) for each in block.modules()
+    }
 
 
 def forward_flops(model: GPT) -> float:
     """Return the FLOPs of one token's forward pass in training."""
-    return sum(flops for _, _, flops in _flops_by_module(model))
+    return sum(flops for _, _, flops in _flops_by_module(model, model.spec))
 
 
-def _flops_by_module(model: GPT) -> Iterator[tuple[nn.Module, Role, float]]:
+def _flops_by_module(model: GPT, spec: Spec) -> Iterator[tuple[nn.Module, Role, float]]:
     """Yield each module with its role and its own forward FLOPs per token, as often as it runs."""
     head_passes = sum(modifier.head_passes for modifier in modifiers_of(model.loss))
     for root, times in ((model, 1), (model.head, head_passes)):
         for _, module, role in walk_modules(root):
-            yield module, role, times * role.usage * _own_flops(module, model.spec)
+            yield module, role, times * role.usage * _own_flops(module, spec)
 
 
 def _passes(module: nn.Module, role: Role) -> int:
@@ -75,7 +111,7 @@ def _own_flops(module: nn.Module, spec: Spec) -> float:
     if declared := getattr(module, "own_flops", None):
         return float(declared(spec.context))
     if isinstance(module, LINEAR_LAYERS):
-        return 2 * module.weight.numel()
+        return 0 if module.weight is None else 2 * module.weight.numel()  # --linear may replace it
     if role_of(module).slot != "attn":
         return 0
     _, *descendants = module.modules()

@@ -253,7 +253,8 @@ class _ChunkedLoss(torch.autograd.Function):
         count, size = len(x), fused_chunk_size(len(weight))
         losses = weight.new_empty(count, 1)
         if needs_grad:
-            ctx.grads = grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
+            grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+            ctx.grads = (grad_x := torch.empty_like(x)), grad_weight
         buffer = x.new_empty(min(size, count), len(weight))
         weight = weight.to(x.dtype)
         for start in range(0, count, size):
@@ -270,12 +271,18 @@ class _ChunkedLoss(torch.autograd.Function):
             if needs_grad:
                 error = product.copy_(softmax.scatter_(1, chunk_targets, -1.0, reduce="add"))
                 grad_x[chunk].addmm_(error, weight, beta=0, alpha=1 / count)
-                add_weight_gradient(grad_weight, error, inputs, 1 / count, is_first=not start)
+                if grad_weight is not None:
+                    add_weight_gradient(grad_weight, error, inputs, 1 / count, is_first=not start)
         return losses.mean()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         """Return the gradients that `forward` computed, scaled by the incoming one."""
         # Handed over rather than copied: the weight's gradient is as large as the embedding.
         (grad_x, grad_weight), ctx.grads = ctx.grads, None
-        return grad_x.mul_(grad), grad_weight.mul_(grad), None, None
+        return (
+            grad_x.mul_(grad),
+            None if grad_weight is None else grad_weight.mul_(grad),
+            None,
+            None,
+        )

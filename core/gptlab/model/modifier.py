@@ -23,6 +23,8 @@ class Modifier(nn.Module, ModifierBase):
     """Set it if `on_mask` lets a query see only this many keys: its own, and those just before."""
     head_passes: float = 0
     """For counting FLOPs: how often `on_prediction` sends a token through the head."""
+    freezes_layer: bool = False
+    """Set it in a modifier of --linear if the layer's own weights are not to be trained."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -36,7 +38,8 @@ class Modifier(nn.Module, ModifierBase):
     def on_input(self, x: Tensor, context: Any) -> Tensor | Output[Tensor]:
         """Return a replacement for the module's input. It works in any slot but pos and init.
 
-        In the loss, `x` is the logits and `context` is the targets.
+        In the loss, `x` is the logits and `context` is the targets. In a linear layer, `context` is
+        its matrix.
         """
         return x
 
@@ -72,6 +75,10 @@ class Modifier(nn.Module, ModifierBase):
     def on_heads(self, y: Tensor, x: Tensor, context: Context) -> Tensor | Output[Tensor]:
         """Return a replacement for the heads' unmerged outputs, (batch, head, time, size)."""
         return y
+
+    def on_matrix(self, weight: Tensor) -> Tensor:
+        """Return the matrix, (outputs, inputs), that a linear layer uses in place of `weight`."""
+        return weight
 
     def on_prediction(self, prediction: Prediction) -> Mapping[str, Tensor]:
         """Return extra weighted loss terms, by name, that are computed from the hidden states."""

@@ -6,8 +6,8 @@ and --init-from go by those names. So the modifier becomes a child of the module
 `forward` is replaced by one that calls `on_input` and `on_output` around it.
 
 The other hooks are called where they apply: `on_qkv`, `on_scores` and `on_heads` in attention.py,
-`on_mask` in mask.py, `on_prediction` in gpt.py and `on_weight` in init.py. A module that has no
-modifiers is not patched, so plain GPT-2 runs exactly as it reads.
+`on_mask` in mask.py, `on_matrix` in linear.py, `on_prediction` in gpt.py and `on_weight` in init.py.
+A module that has no modifiers is not patched, so plain GPT-2 runs exactly as it reads.
 """
 
 import dataclasses
@@ -205,6 +205,11 @@ def _call_and_label(method: Method, owner: int, *args: Any, **kwargs: Any) -> An
     logged = {name: value for name, value in result.metrics.items() if not name.startswith("_")}
     own = {own_metric(owner, name): value for name, value in result.metrics.items()}
     return Output(result.value, result.losses, logged | own)
+
+
+def replace_method(module: nn.Module, name: str, method: Method) -> None:
+    """Make `method` what a call of this one module's method `name` runs."""
+    vars(module)[name] = method
 
 
 def build_only_layers(stack: Stack, layers: Collection[int]) -> None:

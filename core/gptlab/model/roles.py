@@ -5,10 +5,11 @@ A role comes from a layer's type or from `declare`, and never from a parameter's
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
@@ -25,6 +26,9 @@ _FIXED_PATHS = {"embed": ".embedding", "lm_head": ".head"}
 class FusedLinear(nn.Linear):
     """Several linear layers stored and computed as one. Init and optimizers treat each apart."""
 
+    is_plain = True
+    """False if --linear has changed the layer, so that `weight` no longer says what it computes."""
+
     def __init__(self, in_features: int, parts: Mapping[str, int], bias: bool = True) -> None:
         super().__init__(in_features, sum(parts.values()), bias)
         self.parts = dict(parts)
@@ -32,6 +36,12 @@ class FusedLinear(nn.Linear):
     def split(self, output: Tensor) -> tuple[Tensor, ...]:
         """Split this layer's output into the outputs of its parts."""
         return output.split_with_sizes(list(self.parts.values()), dim=-1)
+
+    def forward_parts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Apply each part to an input of its own, as experts are."""
+        sizes = list(self.parts.values())
+        biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)
+        return [*map(F.linear, inputs, self.weight.split(sizes), biases)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,8 @@ class Role:
     """The flag that chose it, such as `--ffn moe`, on those modules and on modifiers."""
     is_borrowed: bool = False
     """Whether it belongs to a trained model that was loaded, such as a plugin's teacher."""
+    frozen_by_run: tuple[str, ...] = ()
+    """The names of its parameters that --freeze or an adapter keeps from training."""
 
 
 def declare(
@@ -97,6 +109,8 @@ def walk_modules(
     A module that several layers share is yielded once for each.
     """
     own = role_of(module)
+    if own.slot == "linear":  # what was declared of the layer's matrix need not hold for these
+        parent = Role(usage=parent.usage)
     nearest_slot = own if own.slot else parent
     role = Role(
         own.writes_residual or parent.writes_residual,
@@ -143,7 +157,12 @@ class ParameterSlice(NamedTuple):
 
     @property
     def is_frozen(self) -> bool:
-        return not getattr(self.module, self.name).requires_grad
+        """Whether its own variant has frozen it, as a teacher is. It is then no model parameter."""
+        return not (self.is_trainable or self.name in role_of(self.module).frozen_by_run)
+
+    @property
+    def is_trainable(self) -> bool:
+        return bool(getattr(self.module, self.name).requires_grad)
 
     @property
     def is_standard(self) -> bool:

@@ -11,6 +11,7 @@ from gptlab.model.gpt import Block, Stack
 from gptlab.model.head import CrossEntropy
 from gptlab.model.init import Init
 from gptlab.model.layers import Embedding, FeedForward, Head, layer_norm
+from gptlab.model.linear import PlainLinear
 from gptlab.training.optim import adamw, cosine
 
 hookspec = pluggy.HookspecMarker("gptlab")
@@ -48,6 +49,7 @@ def gptlab_variants() -> list[Variant]:
         Variant("embed", "plain", Embedding),
         Variant("stack", "sequential", Stack),
         Variant("lm-head", "linear", Head),
+        Variant("linear", "plain", PlainLinear),
         Variant("loss", "cross-entropy", CrossEntropy),
         Variant("init", "gpt2", Init),
         Variant("optimizer", "adamw", adamw),

@@ -69,11 +69,17 @@ def migrate_config(record: Record) -> Record:
     record |= {
         "source": _as_version(record["source"]),
         "plugins": plugins,
+        "cost": with_trainable_params(record["cost"]),
         "inputs": {name: _as_version(source) for name, source in record["inputs"].items()},
         "precision_asked": record.get("precision_asked")
         or ("auto" if is_cuda else options.get("precision", "auto")),
     }
     return _upgrade_corrected_variants(record)
+
+
+def with_trainable_params(counts: Record) -> Record:
+    """Add `trainable_params` to a run's costs or summary. Before --freeze, that was all of them."""
+    return counts | {"trainable_params": counts.get("trainable_params", counts["params"])}
 
 
 def _upgrade_corrected_variants(record: Record) -> Record:
@@ -127,6 +133,7 @@ def migrate_summary(
     summary: Record, vocab_size: Callable[[], int], first_loss: Callable[[], float | None]
 ) -> Record:
     """Upgrade summary.json: the first release called a run finished however high its loss."""
+    summary = with_trainable_params(summary)
     if "diverged_step" in summary or summary["status"] != "finished":
         return summary
     if has_exploded(summary["train_loss"], first_loss(), vocab_size()):

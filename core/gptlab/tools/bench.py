@@ -82,7 +82,7 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     machine = choose_machine(config)
     vocab_size, corpus = vocabulary_and_corpus(config, wants_data)
     cost = cost_of(build_meta_model(config, vocab_size))
-    memory.check_training_fits(config, cost.params, vocab_size, machine)
+    memory.check_training_fits(config, cost, vocab_size, machine)
     require_compatible(config)
     steps = planned_steps(config, corpus)
     tokens = config.training.sequences_per_step * config.model.context

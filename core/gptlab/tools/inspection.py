@@ -32,6 +32,7 @@ _PARTS = {
     "ffn": "feed-forward",
     "norm": "norms",
     "block": "blocks' own",
+    "linear": "--linear",
 }
 """The key of each slot's parameters in the `parts` of `inspect --json`."""
 
@@ -63,7 +64,7 @@ def inspect_model(config: Config, wants_data: bool) -> dict[str, Any]:
     model = build_model(config, vocab_size, only=counts).eval()
     require_compatible(config.with_vocabulary(vocab_size))
     device, precision = resolve_device(config.machine)
-    needed = memory.estimate(config, cost.params, vocab_size, device, precision)
+    needed = memory.estimate(config, cost, vocab_size, device, precision)
     cache_bytes = kv_bytes_per_token(model, counts)
     return dataclasses.asdict(cost) | {
         "vocab_size": vocab_size,
@@ -106,7 +107,7 @@ def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
 
 
 def _params_by_part(model: GPT) -> dict[str, int]:
-    """Count the model's trainable parameters in each part, such as attention or the norms."""
+    """Count the model's parameters in each part, such as attention or the norms."""
     counts: Counter[str] = Counter()
     for part in (each for each in parameter_slices(model) if not each.is_frozen):
         slot = part.role.slot or "block"

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gptlab.config.choices import parse_choices
 from gptlab.config.resolve import Config
 from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.chunks import chunk_size
-from gptlab.model.cost import representative_layers
+from gptlab.model.cost import Cost, representative_layers
 from gptlab.model.fast import MAX_UNFUSED_CONTEXT, fused_chunk_size
 from gptlab.model.gpt import GPT, TensorFunction
 from gptlab.model.head import copies_of_logits, is_fused
@@ -31,19 +32,20 @@ _HEAP_SLACK = 1.12
 
 
 def estimate(
-    config: Config, params: int, vocab_size: int, device: str, precision: str
+    config: Config, cost: Cost, vocab_size: int, device: str, precision: str
 ) -> dict[str, int]:
     """Estimate training's peak memory in bytes, by purpose. It needs no GPU, whatever `device`."""
-    model = config.model
+    model, trainable = config.model, cost.trainable_params
+    modifiers = len(parse_choices(config.training.optimizer)) - 1  # each may copy the weights
     # An embedding's new gradient exists in full before it is added to an earlier one.
     is_accumulated = model.tie_embeddings or config.training.grad_accum > 1
     extra_gradient = vocab_size * model.width if is_accumulated else 0
     slack = _HEAP_SLACK if device == "cpu" else 1
     parts = {
         "runtime": _RUNTIME_BYTES if device == "cpu" else 0,  # on a GPU only tensors are counted
-        "weights": params * _bytes_per_value(precision),
-        "gradients": 4 * (params + extra_gradient),
-        "optimizer": 8 * params,
+        "weights": cost.params * _bytes_per_value(precision),
+        "gradients": 4 * (trainable + extra_gradient),
+        "optimizer": (8 + 4 * modifiers) * trainable,
         "activations": slack * _activation_bytes(config, device, precision),
         "logits": _logit_bytes(config, vocab_size, device, precision),
     }
@@ -159,7 +161,7 @@ def _saved_bytes(model: GPT, batch_size: int, length: int, half: bool) -> Tensor
     return totals
 
 
-def check_weights_fit(params: int, bytes_each: int, limit: int) -> None:
+def check_weights_fit(params: int, bytes_each: float, limit: int) -> None:
     """Raise if `params` parameters of `bytes_each` bytes exceed `limit`, or the host's memory."""
     needed = params * bytes_each
     if params * 4 - host_memory_limit() > needed - limit:  # it is built on the host, in fp32
@@ -172,11 +174,16 @@ def check_weights_fit(params: int, bytes_each: int, limit: int) -> None:
         )
 
 
-def check_training_fits(config: Config, params: int, vocab_size: int, machine: Machine) -> int:
+def check_model_fits(cost: Cost, limit: int) -> None:
+    """Raise if the weights, their gradients and AdamW's two moments alone exceed `limit`."""
+    check_weights_fit(cost.params, 4 + 12 * cost.trainable_params / max(1, cost.params), limit)
+
+
+def check_training_fits(config: Config, cost: Cost, vocab_size: int, machine: Machine) -> int:
     """Return the bytes that training is estimated to need, or raise if they will not fit."""
     limit = machine.memory_limit()
-    check_weights_fit(params, 16, limit)
-    parts = estimate(config, params, vocab_size, machine.device.type, machine.precision)
+    check_model_fits(cost, limit)
+    parts = estimate(config, cost, vocab_size, machine.device.type, machine.precision)
     needed, per_batch = sum(parts.values()), parts["activations"] + parts["logits"]
     # A GPU fails at once and cleanly, so it gets the benefit of the doubt. A CPU is killed.
     if needed > limit * (2 if machine.device.type == "cuda" else 1):

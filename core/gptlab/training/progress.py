@@ -164,6 +164,7 @@ class Summary:
     params: int
     active_params: int
     flops_per_token: int
+    trainable_params: int
     train_loss: float | None
     val_loss: float | None
     val_bpb: float | None

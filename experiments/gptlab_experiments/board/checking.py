@@ -216,7 +216,7 @@ def _time_step(trial: Trial) -> float | None:
     """Return the time of a training step, or None if that fails. Raise if it would not fit."""
     run = trial.prepared
     machine = Machine.choose(trial.config.machine)
-    check_training_fits(trial.config, run.cost.params, run.corpus.vocab_size, machine)
+    check_training_fits(trial.config, run.cost, run.corpus.vocab_size, machine)
     return step_seconds([run], rounds=1)[0]
 
 

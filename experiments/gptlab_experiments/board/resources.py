@@ -93,4 +93,4 @@ def _host_bytes(trial: Trial) -> int:
     if resolve_device(config.machine)[0] == "cuda":
         return 0
     machine = Machine.choose(config.machine)
-    return check_training_fits(config, run.cost.params, run.corpus.vocab_size, machine)
+    return check_training_fits(config, run.cost, run.corpus.vocab_size, machine)

@@ -86,11 +86,14 @@ def format_number(value: float | None, format: str = ".4f") -> str | None:
 def print_summary(summary: Mapping[str, Any]) -> None:
     """Print a run's final losses, size, time and memory, from its summary.json."""
     speed = format_count(summary["tokens_per_second"] or 0)
+    counts = f"{summary['active_params']:,} active"
+    if summary["trainable_params"] != summary["params"]:
+        counts += f", {summary['trainable_params']:,} trainable"
     pairs = {
         "validation loss": format_number(summary["val_loss"]),
         "bits per byte": format_number(summary["val_bpb"]),
         "training loss": format_number(summary["train_loss"]),
-        "parameters": f"{summary['params']:,} ({summary['active_params']:,} active)",
+        "parameters": f"{summary['params']:,} ({counts})",
         "trained on": f"{format_count(summary['tokens'])} tokens in {summary['steps']:,} steps",
         "time": f"{format_duration(summary['train_seconds'])} at {speed} tokens/s",
         "peak memory": format_bytes(summary["peak_memory_mb"] * 1e6),
@@ -133,6 +136,8 @@ def print_inspection(result: Mapping[str, Any]) -> None:
     """Print the result of `run-exp inspect` as tables."""
     total = result["params"]
     parts = [*result["parts"].items(), ("total", total), ("active", result["active_params"])]
+    if result["trainable_params"] != total:
+        parts.append(("trainable", result["trainable_params"]))
     rows = [(name, f"{value:,}", f"{value / total:.1%}") for name, value in parts]
     print_table("Parameters", ("part", "count", "fraction"), rows, right=(1, 2))
     shapes = [(row["name"], " × ".join(map(str, row["shape"]))) for row in result["shapes"]]

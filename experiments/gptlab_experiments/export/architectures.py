@@ -20,9 +20,9 @@ _TRAINING_ONLY_SLOTS = ("loss", "init")
 _GPT2_VALUES = {
     key: [option.default]
     for key, option in CORE_OPTIONS.items()
-    if option.slot in MODEL_SLOTS and option.slot not in _TRAINING_ONLY_SLOTS
+    if option.slot in MODEL_SLOTS and option.slot not in (*_TRAINING_ONLY_SLOTS, "linear")
 }
-"""The values that each slot may have, unless an architecture lists others."""
+"""The values that each slot may have, unless an architecture lists others. --linear is merged."""
 _MODERN_VALUES = {"norm": ["rmsnorm"], "pos": ["rope"], "attn": ["mha", "gqa"]}
 _MIXTRAL_VALUES: dict[str, list[Any]] = {
     "ffn": ["moe"],

@@ -8,6 +8,7 @@ from typing import Any
 from gptlab import GptlabError
 from gptlab.config import Registry
 from gptlab.data import END_OF_TEXT, Tokenizer
+from gptlab.model import merge_linear_layers
 from gptlab.storage import load_model, note_code_changes, open_source, weights_of, write_tensors
 from gptlab.support import atomic_write, to_json, write_errors
 from gptlab_experiments.export.architectures import check_no_modifiers, convert, match_architecture
@@ -32,6 +33,7 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
     tokenizer = source.tokenizer()
     architecture = match_architecture(settings)
     model = load_model(source)
+    merge_linear_layers(model)
     check_no_modifiers(model)
     config, tensors = convert(architecture, settings, weights_of(model))
     files = _json_files(config, tokenizer, settings["context"])

@@ -38,6 +38,8 @@ def ablations(baseline: Config, control: Config) -> Iterator[tuple[str, Override
         for variant in variants:
             if variant not in _variants_in(baseline, key):
                 rest = "+".join(other for other in variants if other != variant)
+                if rest and key == "optimizer" and variant == variants[0]:
+                    rest = f"{_variants_in(baseline, key)[0]}+{rest}"  # or its base would be kept
                 name = f"{key}={variant}" if variant == "none" else variant
                 yield f"without {name}", {key: rest or value}
 

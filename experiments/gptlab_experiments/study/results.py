@@ -258,6 +258,7 @@ class ArmSummary:
     peak_memory_mb: float | None
     lr: float | None = None
     """Its peak learning rate, which under --tune-lr is its best."""
+    trainable_params: int | None = None
     runs_at_other_rates: list[str] = field(default_factory=list)
     parts: list[str] = field(default_factory=list)
     """The names of the arms whose changes it combines."""

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from gptlab.api import text_size_warnings, warn_about_google_drive
+from gptlab.model import describe_size
 from gptlab.support import format_count, format_duration, note
 from gptlab_experiments.study.arms import redact_name
 from gptlab_experiments.study.launch.scheduler import Scheduler
@@ -29,7 +30,7 @@ def announce_arms(groups: TrialGroups, seeding: Seeding, store: StudyStore) -> N
     for trial in trials:
         run = trial.prepared
         note(
-            f"  {trial.label}: {format_count(run.cost.params)} parameters, "
+            f"  {trial.label}: {describe_size(run.cost)}, "
             f"{run.sampler.steps:,} steps, {format_count(run.tokens)} tokens"
         )
     for warning in text_size_warnings(max(trials, key=_epochs).prepared):

@@ -172,7 +172,7 @@ def _max_parallel(trial: Trial, cores: int) -> int:
     """Return how many runs like `trial` this machine has room for. Raise if one does not fit."""
     config, run = trial.config, trial.prepared
     machine = Machine.choose(config.machine)
-    bytes_per_run = check_training_fits(config, run.cost.params, run.corpus.vocab_size, machine)
+    bytes_per_run = check_training_fits(config, run.cost, run.corpus.vocab_size, machine)
     if machine.device.type == "cpu":
         that_fit = int(0.8 * machine.memory_limit() / bytes_per_run)
         return min(that_fit, cores // (config.machine.threads or 1))

@@ -1,0 +1,51 @@
+"""--freeze: leaving some of a model's weights as they start."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from gptlab.config.choices import Choice
+from gptlab.model.gpt import GPT
+from gptlab.model.linear import variants_of
+from gptlab.model.modifier import Modifier, modifiers_of
+from gptlab.model.roles import role_of, set_role
+from gptlab.support.errors import GptlabError
+
+
+def freeze(model: GPT, choices: Sequence[Choice]) -> None:
+    """Freeze the slots that `choices` name, and each layer that a modifier of --linear freezes."""
+    frozen: set[nn.Parameter] = set()
+    for layer, part in _parts(model):
+        named = {choice.name for choice in choices if choice.covers(layer)}
+        for module, slots in _with_slots(part, {"all"}):
+            has_adapter = any(m.freezes_layer for v in variants_of(module) for m in modifiers_of(v))
+            if named & slots or has_adapter:
+                frozen |= {p for p in module.parameters(recurse=False) if p.requires_grad}
+    if not frozen:
+        return
+    for module in model.modules():  # a tied weight belongs to several
+        own = {name: p for name, p in module.named_parameters(recurse=False) if p in frozen}
+        set_role(module, frozen_by_run=tuple(own))
+        for parameter in own.values():
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise GptlabError(
+            "--freeze leaves nothing to train. Name fewer slots, or add --linear lora."
+        )
+
+
+def _parts(model: GPT) -> Iterator[tuple[int | None, nn.Module]]:
+    """Yield each block with its layer's index, and each part outside the blocks with None."""
+    yield from enumerate(model.blocks)
+    yield from ((None, part) for part in model.children() if part is not model.blocks)
+
+
+def _with_slots(module: nn.Module, slots: set[str]) -> Iterator[tuple[nn.Module, set[str]]]:
+    """Yield `module` and everything inside it, each with the names that would freeze it."""
+    slot = role_of(module).slot
+    slots = slots | {slot} if slot else slots
+    yield module, slots
+    for child in module.children():
+        # An adapter is what is meant to train when the weights around it are frozen.
+        is_adapter = slot == "linear" and isinstance(child, Modifier)
+        yield from _with_slots(child, {"linear"} if is_adapter else slots)
