@@ -11,6 +11,7 @@ from gptlab.checks.runner import Finding, check
 from gptlab.config.formats import Format
 from gptlab.config.options import option
 from gptlab.config.registry import Variant
+from gptlab.data.sampler import Sampler, SamplerSpec
 from gptlab.ingest.decoding import DataFile
 from gptlab.model.attention import Attention
 from gptlab.model.context import Context, Position
@@ -54,6 +55,8 @@ __all__ = [
     "Position",
     "Prediction",
     "Run",
+    "Sampler",
+    "SamplerSpec",
     "ScheduleSpec",
     "Spec",
     "Stack",

@@ -38,7 +38,7 @@ RANKED = ["best", "good", "maybe", "mild", "bad", "awful", HOSTILE]
 def board():
     """A board of the IDEAS, on which `best` has been promoted."""
     board = Board(Path("runs/board"))
-    checked = Checked(ArmDefinition("a", "baseline", [], []), "", {}, [], Cost(1, 1, 1), False)
+    checked = Checked(ArmDefinition("a", "baseline", [], []), "", {}, [], Cost(1, 1, 1, 1), False)
     for number, (name, decision, delta) in enumerate(IDEAS, start=1):
         source = f"try-0001/ideas/idea-{number:04}/idea.py"
         (board.folder / source).parent.mkdir(parents=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from gptlab_experiments.study.arms import Arm, ArmResults
+from gptlab_experiments.study.arms import Arm, ArmResults, Candidate
 from gptlab_experiments.study.metrics import VAL_LOSS
 from gptlab_experiments.study.results import Comparison
 from gptlab_experiments.study.verdict.contrast import VerdictConfig, confidence_band, contrast
@@ -30,7 +30,7 @@ def arm(name, losses, tokens=400, price=1, budgets=(), **design):
         return SimpleNamespace(outcome=outcome, record=record, has_diverged=False)
 
     return ArmResults(
-        Arm(name, **design), {0.01: dict(enumerate(map(run, losses)))}, budgets=budgets
+        Arm(name, **design), {Candidate(0.01): dict(enumerate(map(run, losses)))}, budgets=budgets
     )
 
 

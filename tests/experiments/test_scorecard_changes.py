@@ -9,7 +9,7 @@ from gptlab.plugins import load_registry
 from gptlab_experiments.scorecard.changes.nesterov import nesterov_adamw
 from gptlab_experiments.scorecard.changes.soap import Soap
 from gptlab_experiments.scorecard.run import CHANGES
-from helpers.models import VOCABULARY, fresh, ids, scrambled
+from helpers.models import fresh, ids, scrambled
 
 
 @pytest.fixture(scope="module")

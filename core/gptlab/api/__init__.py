@@ -1,6 +1,7 @@
 """The operations on a config or a run: training, resuming, loading, sampling and scoring."""
 
 from gptlab.api.execute import RunOptions
+from gptlab.api.mixing import check_sampler, describe_mix, most_repeated_text
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
@@ -8,6 +9,7 @@ from gptlab.api.prepare import (
     pin_hub_datasets,
     prepare_run,
     should_compile,
+    text_fingerprints,
     text_size_warnings,
     validation_interval,
     warn_about_google_drive,

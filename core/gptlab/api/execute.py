@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from gptlab.api.prepare import warn_about_google_drive
-from gptlab.checks.automatic import find_leaks, find_state_leaks
+from gptlab.checks.automatic import find_leaks, find_state_leaks, training_leak_caveat
 from gptlab.config.resolve import Config
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.events import Ended, Event, Listener, Started
@@ -61,7 +61,7 @@ def execute(
 
     `verb` opens the line that announces the run, and `record` is its config.json.
     """
-    config, steps = prepared.config, prepared.sampler.steps
+    config, steps = prepared.config, prepared.batches.steps
     # A plugin's constructor may have turned gradients off, for the sake of its teacher.
     with machine.active(), torch.enable_grad(), explain_out_of_memory(config, machine):
         trainer = Trainer(model, config, machine, steps)
@@ -149,6 +149,9 @@ def _complete_record(
     may_leak = bool(report and not (leaks or report.is_certain))
     if may_leak:
         note("The checks cannot tell whether this run leaks. `run-exp check` says why.")
+    if report and report.in_training and not leaks:
+        note(f"Caveat: {training_leak_caveat(', '.join(report.in_training))}.")
+        record = dataclasses.replace(record, training_leaks=report.in_training)
     # A pass says nothing about other code that trained the run before it was resumed.
     stored = (plugin for plugin in record.plugins if plugin.source)
     if leaks or (report and not changed_plugins(stored, config.registry)):

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from gptlab.api.contamination import init_overlap
+from gptlab.api.mixing import most_repeated_text
 from gptlab.checks.automatic import check_variants_on_device
 from gptlab.checks.device import require_correct_device
 from gptlab.config.registry import Registry
@@ -13,6 +14,7 @@ from gptlab.config.schema import HUB, STDLIB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
 from gptlab.data.notices import MUCH_OVERLAP
+from gptlab.data.sampled_batches import is_sampled
 from gptlab.ingest.hub import pinned, unpinned
 from gptlab.ingest.hub_configs import check_one_corpus
 from gptlab.model.build import build_meta_model, kept_weights
@@ -182,19 +184,27 @@ def validation_interval(prepared: PreparedRun) -> int:
     scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
     affordable = 0.05 * EVAL_SPEEDUP * prepared.tokens / scored
     times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
-    return math.ceil(prepared.sampler.steps / times)
+    return math.ceil(prepared.batches.steps / times)
 
 
 def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str, str | None]:
     """Return fingerprints of a run's text, its code and the weights that it starts from."""
     config = prepared.config
-    inputs = {"text": fingerprint(prepared.corpus.describe()), **code_fingerprints(config)}
+    inputs = {**text_fingerprints(prepared), **code_fingerprints(config)}
     if kept := kept_weights(config, prepared.corpus.vocab_size):
         names = list_grouped(path.rstrip(".") for path, _ in kept)
         note(f"Frozen or loaded by a plugin, so not initialised: {names}.")
         inputs["kept weights"] = fingerprint([(key, each.checksum) for key, each in kept.items()])
     if init_from:
         inputs["weights"] = weights_fingerprint(init_from, config.registry)
+    return inputs
+
+
+def text_fingerprints(prepared: PreparedRun) -> dict[str, str]:
+    """Return a fingerprint of a run's text, and if a sampler can see them, of its paths' sizes."""
+    inputs = {"text": fingerprint(prepared.corpus.describe())}
+    if is_sampled(prepared.config):
+        inputs["data paths"] = fingerprint([*filter(None, prepared.corpus.tokens_by_path["train"])])
     return inputs
 
 
@@ -230,6 +240,11 @@ def text_size_warnings(run: PreparedRun) -> list[str]:
             f"Training on {format_count(run.tokens)} tokens repeats the text's "
             f"{format_count(text_tokens)} for {run.tokens / text_tokens:,.0f} epochs, so the model "
             "may memorise it. Give more --data, or fewer --tokens."
+        )
+    elif (repeated := most_repeated_text(run)).epochs > _TOO_MANY_EPOCHS:
+        warnings.append(
+            f"The mix repeats {repeated.name} for {repeated.epochs:,.0f} epochs, so the model may "
+            "memorise it. Give it a lower weight."
         )
     scored = len(run.corpus.val.tokens)
     if scored and run.tokens > _TOKENS_PER_VALIDATION_TOKEN * scored:

@@ -4,6 +4,8 @@ import math
 import time
 
 from gptlab.api.prepare import should_compile, validation_interval
+from gptlab.config.schema import CORE_OPTIONS
+from gptlab.data.sampled_batches import is_sampled
 from gptlab.model.build import build_model
 from gptlab.support.console import format_duration, note
 from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
@@ -21,6 +23,7 @@ _MIN_TRAINING_FRACTION = 0.25
 _EVAL_COST = 0.4
 """The time to score a token, as a fraction of the time to train on it."""
 _TIMING_REPEATS = 5
+_FULL_BATCHES = {"sampler": CORE_OPTIONS["sampler"].default, "mix": None}
 
 
 def minutes_to_steps(prepared: PreparedRun, machine: Machine, began: float) -> PreparedRun:
@@ -35,7 +38,7 @@ def minutes_to_steps(prepared: PreparedRun, machine: Machine, began: float) -> P
 
     def fit_steps(compile: bool) -> PreparedRun:
         """Time a step, compiled or not, and return the run with as many steps as fit."""
-        one_step = prepared.but(minutes=None, steps=1, compile=compile)
+        one_step = prepared.but(**_FULL_BATCHES, minutes=None, steps=1, compile=compile)
         step_seconds = seconds_per_step(one_step, machine, min(30, max(0.2, budget / 30)))
         spent = machine.sum([_seconds_since(began)])[0] / machine.ranks + _OVERHEAD_SECONDS
         remaining = max(budget - spent, _MIN_TRAINING_FRACTION * budget)
@@ -48,7 +51,7 @@ def minutes_to_steps(prepared: PreparedRun, machine: Machine, began: float) -> P
         plan = plan.but(compile=False)
     is_late = _seconds_since(began) + _OVERHEAD_SECONDS > (1 - _MIN_TRAINING_FRACTION) * budget
     warning = " Getting ready took most of that, so it will run over." if is_late else ""
-    note(f"{plan.sampler.steps:,} steps fit into {format_duration(budget)}.{warning}")
+    note(f"{plan.batches.steps:,} steps fit into {format_duration(budget)}.{warning}")
     return plan
 
 
@@ -68,7 +71,10 @@ def _with_steps_that_fit(prepared: PreparedRun, seconds: float, step_seconds: fl
     else:
         every = validation_interval(prepared.but(minutes=None, steps=max_steps))
         steps = max_steps - steps_per_validation * math.ceil(max_steps / every)
-    return prepared.but(minutes=None, steps=max(1, int(steps)))
+    steps = max(1, int(steps))
+    if is_sampled(prepared.config):  # whose steps may be of any size
+        return prepared.but(minutes=None, tokens=steps * training.sequences_per_step * context)
+    return prepared.but(minutes=None, steps=steps)
 
 
 def seconds_per_step(prepared: PreparedRun, machine: Machine, seconds: float) -> float:

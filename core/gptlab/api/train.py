@@ -10,6 +10,7 @@ from typing import Any
 
 from gptlab.api.contamination import init_overlap
 from gptlab.api.execute import RunOptions, execute
+from gptlab.api.mixing import check_sampler, describe_mix
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
@@ -123,6 +124,9 @@ def start_run(
         suggest_compact_vocabulary(config, corpus, prepared.cost)
         inputs = _checked_inputs(prepared, config.training.init_from, options.expected_inputs)
         prepared = resolve_auto(minutes_to_steps(prepared, machine, began), machine)
+        check_sampler(prepared)
+        if mix := describe_mix(prepared):
+            note(mix)
         for warning in text_size_warnings(prepared):
             note(f"warning: {warning}")
         model = _initial_model(prepared, machine, config.training.init_from)
@@ -170,7 +174,12 @@ def resume_run(
         prepared = resolve_auto(prepare_run(config, stored.corpus(config.data.data)), machine)
         check_training_fits(config, prepared.cost, stored.vocab_size, machine)
         init_from = None if folder.checkpoint.exists() else config.training.init_from
-        _checked_inputs(prepared, init_from, options.expected_inputs)
+        inputs = _checked_inputs(prepared, init_from, options.expected_inputs)
+        if inputs.get("data paths") != stored.record.inputs.get("data paths"):
+            raise GptlabError(
+                "This run's sampler or mix tells the --data paths apart, and they now divide the "
+                "text in another way. Give --data once for each path that the run began with."
+            )
         note_code_changes(stored)
         record = dataclasses.replace(
             stored.record,
@@ -255,8 +264,8 @@ def _make_record(
     return RunRecord(
         **vars(config.labels),
         options=config.settings | {"out": None},
-        steps=prepared.sampler.steps,
-        cost=CostRecord(**vars(prepared.cost), kv_bytes_per_token=kv_bytes_per_token(model)),
+        steps=prepared.batches.steps,
+        cost=CostRecord(**vars(prepared.mean_cost()), kv_bytes_per_token=kv_bytes_per_token(model)),
         data=prepared.corpus.describe(),
         source=f"{core_origin().source}.{MINOR_VERSION}",
         versions=library_versions(),

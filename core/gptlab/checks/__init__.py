@@ -3,9 +3,12 @@
 from gptlab.checks.automatic import (
     FAULTS,
     LEAKS,
+    LeakReport,
     check_config,
     config_warnings,
     find_leaks,
     is_leak,
+    may_be_leak,
+    training_leak_caveat,
 )
 from gptlab.checks.tiny_model import TINY_SHAPE, TINY_VOCAB_SIZE

@@ -111,6 +111,19 @@ def is_leak(finding: Finding) -> bool:
     return finding.check in LEAKS and finding.status == "failed" and not finding.raised
 
 
+def may_be_leak(finding: Finding) -> bool:
+    """Return whether a check for leaks that did not pass has left open if the model leaks."""
+    return not (is_leak(finding) or finding.only_in_training)
+
+
+def training_leak_caveat(variant: str) -> str:
+    """Return the caveat on a verdict about a variant that leaks only in training."""
+    return (
+        f"{variant} sees later tokens or other sequences in training, so only its validation loss "
+        "compares"
+    )
+
+
 def _tiny_models_for(config: Config) -> list[TinyModel]:
     """Return a small model with all of the config's variants, then deeper and longer ones.
 
@@ -226,6 +239,8 @@ class LeakReport(NamedTuple):
     """The variants that let a token see its target."""
     is_certain: bool
     """False if a check could not tell."""
+    in_training: list[str]
+    """The variants that let a token see later ones or other sequences, but only in training."""
 
 
 def find_leaks(config: Config) -> LeakReport | None:
@@ -234,7 +249,8 @@ def find_leaks(config: Config) -> LeakReport | None:
     leaks = [*dict.fromkeys(finding.variant for finding in found if is_leak(finding))]
     if not leaks and any(finding.raised for finding in found):
         return None
-    return LeakReport(leaks, is_certain=all(map(is_leak, found)))
+    in_training = [*dict.fromkeys(each.variant for each in found if each.only_in_training)]
+    return LeakReport(leaks, not any(map(may_be_leak, found)), in_training)
 
 
 def find_state_leaks(config: Config, model: GPT) -> list[str]:

@@ -46,4 +46,5 @@ def _culprits(found: Finding, tiny: TinyModel, suspects: Sequence[Variant]) -> l
 def _is_same_failure(first: Finding, second: Finding) -> bool:
     """Return whether two findings have one status, and any exception comes from one line."""
     places = [each.raised and each.message.partition(": ")[0] for each in (first, second)]
-    return first.status == second.status and places[0] == places[1]
+    kinds = [(each.status, each.only_in_training) for each in (first, second)]
+    return kinds[0] == kinds[1] and places[0] == places[1]

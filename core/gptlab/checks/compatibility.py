@@ -117,7 +117,7 @@ def check_modifiers(model: GPT) -> str | None:
 
 
 def _idle_linear_layers(model: GPT, called: Collection[Modifier]) -> list[nn.Module]:
-    """Return the layers with --linear's modifiers of which none was `called`, as in an idle expert."""
+    """Return the layers whose modifiers of --linear were not `called`, as in an idle expert."""
     layers = (each for each in model.modules() if variants_of(each) and each.weight is not None)
     return [layer for layer in layers if not set(modifiers_of(layer)) & set(called)]
 

@@ -136,7 +136,10 @@ def _compute(tiny: TinyModel, machine: Machine, trains: bool, seed: int) -> _Out
         with torch.no_grad():
             results = {"logits": _logits(model.eval(), ids, machine)}
             leaks = _sees_the_future(model, ids, machine)
-        if leaks or (trains and _sees_the_future(model.train(), ids, machine)):
+        if trains and not leaks and _sees_the_future(model.train(), ids, machine):
+            # That may be the variant's design, as in mixture-of-depths. The CPU then agrees.
+            leaks = machine.is_accelerator and not _sees_the_future(tiny.randomized(), ids, CPU)
+        if leaks:
             return _Outcome(results, "A token sees later ones, so its losses would be falsely low.")
         return (
             _with_training_step(tiny, machine, seed, results) if trains else _Outcome(results, None)

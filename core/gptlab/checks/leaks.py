@@ -25,35 +25,46 @@ from gptlab.training.step import total_loss
 
 Region = tuple[slice, slice]
 """An index into a (batch, time) tensor."""
+Cut = tuple[Region, Region]
+"""A region of the outputs, and a region of the inputs that those must not depend on."""
 _ALL = slice(None)
 
 
-def _leaking_mode(tiny: TinyModel, cuts: list[tuple[Region, Region]]) -> str | None:
-    """Return the mode, evaluation or training, in which the model leaks, or None if it does not.
+class TrainingLeakError(Exception):
+    """A model leaks in training, as under mixture-of-depths, but not in evaluation."""
 
-    Each cut is a region of the outputs, and a region of the inputs that those must not depend on.
-    """
+
+def _check_cuts(tiny: TinyModel, cuts: list[Cut], source: str, advice: str) -> str | None:
+    """Return a message if outputs depend on `source` in evaluation. Raise if only in training."""
+    if _leaks(tiny, cuts, training=False):
+        return f"In evaluation mode, an output depends on {source}. {advice}"
+    if _leaks(tiny, cuts, training=True):
+        raise TrainingLeakError(
+            f"In training mode, an output depends on {source}. In evaluation it does not, so the "
+            f"validation loss is honest, and a verdict has a caveat. If that is not meant: {advice}"
+        )
+    return None
+
+
+def _leaks(tiny: TinyModel, cuts: list[Cut], training: bool) -> bool:
+    """Return whether any cut's outputs depend on its inputs, in training or in evaluation."""
     ids, is_noisy = tiny.ids("leak"), False
-    for mode in ("evaluation", "training"):
-        training = mode == "training"
-        for seen, hidden in cuts:
-            other = ids.clone()
-            other[hidden] = (ids[hidden] + 1 + tiny.ids("other")[hidden] // 2) % tiny.vocab_size
-            # Fresh models, so that state kept by one pass cannot pass for a leak.
-            before, after = (
-                seeded_logits(tiny.randomized().train(training), x) for x in (ids, other)
-            )
-            if differ(before[seen], after[seen]):
-                # Noise from a generator of the plugin's own changes them for the same ids too.
-                if not differ(before, seeded_logits(tiny.randomized().train(training), ids)):
-                    return mode
-                is_noisy = True
-            model = tiny.randomized(dropout=0.1).train(training)
-            if _influential_inputs(model, ids, seen)[hidden].any():
-                return mode
+    for seen, hidden in cuts:
+        other = ids.clone()
+        other[hidden] = (ids[hidden] + 1 + tiny.ids("other")[hidden] // 2) % tiny.vocab_size
+        # Fresh models, so that state kept by one pass cannot pass for a leak.
+        before, after = (seeded_logits(tiny.randomized().train(training), x) for x in (ids, other))
+        if differ(before[seen], after[seen]):
+            # Noise from a generator of the plugin's own changes them for the same ids too.
+            if not differ(before, seeded_logits(tiny.randomized().train(training), ids)):
+                return True
+            is_noisy = True
+        model = tiny.randomized(dropout=0.1).train(training)
+        if _influential_inputs(model, ids, seen)[hidden].any():
+            return True
     if is_noisy:
         raise CannotTellError(OWN_NOISE)
-    return None
+    return False
 
 
 def _influential_inputs(model: GPT, ids: Tensor, outputs: Region) -> Tensor:
@@ -75,21 +86,21 @@ def check_future(tiny: TinyModel) -> str | None:
     if last < 2:
         raise CannotTellError("It needs a --context of at least 3.")
     cuts = [((_ALL, slice(cut)), (_ALL, slice(cut, None))) for cut in (1, last // 2, last)]
-    mode = _leaking_mode(tiny, cuts)
-    return mode and (
-        f"In {mode} mode, an output depends on later tokens. Look at the causal mask, and at any "
-        "mean, softmax, convolution or capacity limit that runs over time."
+    advice = (
+        "Look at the causal mask, and at any mean, softmax, convolution or capacity limit that "
+        "runs over time."
     )
+    return _check_cuts(tiny, cuts, "later tokens", advice)
 
 
 def check_other_sequences(tiny: TinyModel) -> str | None:
     """Return what is wrong if an output depends on another sequence in the batch."""
     first, rest = (slice(1), _ALL), (slice(1, None), _ALL)
-    mode = _leaking_mode(tiny, [(first, rest), (rest, first)])
-    return mode and (
-        f"In {mode} mode, an output depends on other sequences of the batch. Look for batch "
-        "statistics, a reshape that mixes sequences, or routing in which they compete."
+    advice = (
+        "Look for batch statistics, a reshape that mixes sequences, or routing in which they "
+        "compete."
     )
+    return _check_cuts(tiny, [(first, rest), (rest, first)], "other sequences of the batch", advice)
 
 
 def check_target(tiny: TinyModel) -> str | None:

@@ -12,6 +12,8 @@ import torch
 
 from gptlab.checks.compatibility import check_modifiers
 from gptlab.checks.device import disagreement, faulty_device
+from gptlab.checks.leaks import TrainingLeakError
+from gptlab.checks.sampler import SAMPLER_CHECKS
 from gptlab.checks.suite import CHECKS
 from gptlab.checks.tiny_model import (
     CPU,
@@ -45,6 +47,8 @@ class Finding:
     message: str = ""
     raised: bool = False
     """Whether the check could not finish, because the variant raised an exception."""
+    only_in_training: bool = False
+    """Whether it found a leak that evaluation does not have, so that validation is still honest."""
 
 
 @with_gradients
@@ -183,8 +187,9 @@ def run_checks(tiny: TinyModel, names: Collection[str] = CHECKS) -> list[Finding
         without.variants_in_use() or without.config().variants
     ):
         names = [name for name in names if name != "effect"]
+    checks: Mapping[str, Any] = SAMPLER_CHECKS if tiny.variant.slot == "sampler" else CHECKS
     with CPU.active(), fork_python_rng(), torch.enable_grad():
-        return [_run_check(name, CHECKS[name], tiny) for name in names]
+        return [_run_check(name, checks[name], tiny) for name in names if name in checks]
 
 
 def _run_check(
@@ -194,6 +199,8 @@ def _run_check(
     variant = tiny.variant
     try:
         message = check_function(tiny)
+    except TrainingLeakError as leak:
+        return Finding(variant.name, name, "warning", str(leak), only_in_training=True)
     except CannotTellError as reason:
         return Finding(variant.name, name, "warning", f"This check cannot tell. {reason}")
     except Exception as error:

@@ -231,6 +231,7 @@ def _grouped_flops(rows: Any, weights: Any, *_: Any, **__: Any) -> int:
 def check_flops(tiny: TinyModel) -> str | None:
     """Return what is wrong if the model's declared FLOPs differ from those that torch counts."""
     model, ids = tiny.randomized().train(), tiny.ids("flops")
+    model.requires_grad_(False)  # torch's counter fails if a module is given a view of a weight
     unknown_to_torch = {torch.ops.aten._grouped_mm: _grouped_flops}
     # The CPU's fused attention would count as nothing.
     with (

@@ -26,6 +26,7 @@ from gptlab.config.schema import (
     CORE_OPTIONS,
     GROUPS,
     MODEL_SLOTS,
+    SHAPE,
     SLOTS,
     DataConfig,
     DeviceConfig,

@@ -140,10 +140,10 @@ class Option:
         return self._parse_scalar(value, self.kind)
 
     def _parse_tuple(self, value: Any) -> tuple[Any, ...]:
-        """Convert a list, or text such as `0.9,0.95`, to this option's tuple type."""
+        """Convert a list, or text such as `0.9,0.95` or `3:1`, to this option's tuple type."""
         item_types = typing.get_args(self.kind)
         if isinstance(value, str) and item_types[0] is not str:
-            value = value.strip("[]() ").replace(",", " ").split()
+            value = value.strip("[]() ").replace(",", " ").replace(":", " ").split()
         items = value if isinstance(value, list | tuple) else [value]
         if ... not in item_types and len(items) != len(item_types):
             raise self._invalid_value_error(value, f"{len(item_types)} values separated by commas")

@@ -208,6 +208,10 @@ class TrainConfig:
     )
     optimizer: str = setting("adamw", "Choose the optimizer.", slot="optimizer")
     schedule: str = setting("cosine", "Choose the learning-rate schedule.", slot="schedule")
+    sampler: str = setting("shuffled", "Choose what each step trains on.", slot="sampler")
+    mix: tuple[float, ...] | None = setting(
+        None, "Take sequences from the --data paths in these proportions, such as 3,1.", at_least=0
+    )
     freeze: str | None = setting(
         None, "Do not train these slots' weights, as in embed+pos+block@0-5, or `all` but adapters."
     )
@@ -276,6 +280,8 @@ class TrainConfig:
             raise GptlabError(
                 f"--warmup takes steps (100) or a percentage below 100 (2%), not {self.warmup!r}."
             )
+        if self.mix is not None and not any(self.mix):
+            raise GptlabError("--mix needs a weight above 0 for at least one --data path.")
         self.checkpoint_interval()  # raises if the flag is malformed
         if self.min_lr is not None and self.min_lr > self.lr:
             raise GptlabError(f"--min-lr {self.min_lr:g} is above --lr {self.lr:g}. Lower it.")

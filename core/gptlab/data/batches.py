@@ -1,7 +1,7 @@
 """Batches: which sequences of the text each step trains on, and which ones evaluation scores."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,8 +56,8 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BatchSampler:
-    """Chooses each step's sequences from the seed and the step alone, so it has no state."""
+class FixedBatches:
+    """A run's batches when all are alike. They depend on the seed and the step alone."""
 
     count: int
     """The number of sequences in one epoch."""
@@ -70,11 +70,11 @@ class BatchSampler:
     steps: int
 
     @classmethod
-    def plan(cls, config: Config, train_tokens: int) -> "BatchSampler":
-        """Make a run's sampler, turning its budget of epochs or tokens into steps."""
+    def plan(cls, config: Config, train_tokens: int) -> "FixedBatches":
+        """Plan a run's batches, turning its budget of epochs or tokens into steps."""
         training, context = config.training, config.model.context
         stride, per_step = config.data.stride or context, training.sequences_per_step
-        count = (train_tokens - context - 1) // stride + 1
+        count = count_sequences(train_tokens, context, stride)
         if training.epochs:
             steps = training.epochs * _ceil_div(count, per_step)
         else:
@@ -92,22 +92,34 @@ class BatchSampler:
         """Return how many tokens the first `step` steps train on."""
         return self.sequences_seen(step) * self.context
 
+    def epoch(self, step: int) -> float:
+        """Return how many passes over the training sequences the first `step` steps make."""
+        return self.sequences_seen(step) / self.count
+
     def starts(self, step: int) -> list[int]:
         """Return the offset in the text of each of a step's sequences. Steps count from 1."""
-        starts = []
-        for number in range(self.sequences_seen(step - 1), self.sequences_seen(step)):
-            epoch, index = divmod(number, self.count)
-            block, offset = divmod(index, _SHUFFLE_BLOCK)
-            starts.append(_shuffled(self.count, self.seed, epoch, block)[offset] * self.stride)
-        return starts
+        numbers = range(self.sequences_seen(step - 1), self.sequences_seen(step))
+        return [shuffled_index(number, self.count, self.seed) * self.stride for number in numbers]
+
+
+def count_sequences(tokens: int, context: int, stride: int) -> int:
+    """Return how many sequences, each with one more token as its last target, a text holds."""
+    return (tokens - context - 1) // stride + 1
+
+
+def shuffled_index(number: int, count: int, seed: Hashable) -> int:
+    """Return which of `count` sequences comes in place `number`, with a new order in each epoch."""
+    epoch, index = divmod(number, count)
+    block, offset = divmod(index, _SHUFFLE_BLOCK)
+    return _shuffled(count, seed, epoch, block)[offset]
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-@functools.lru_cache(maxsize=4)
-def _shuffled(count: int, seed: int, epoch: int, block: int) -> list[int]:
+@functools.lru_cache(maxsize=64)  # a block for each text of a mix
+def _shuffled(count: int, seed: Hashable, epoch: int, block: int) -> list[int]:
     """Return one block of an epoch's random permutation of range(count), without making the rest.
 
     A Feistel network permutes all numbers of some bit width. Applying it again to those that land
@@ -140,8 +152,12 @@ def shard(starts: list[int], rank: int, ranks: int) -> list[int]:
 
 def read_batch(tokens: Tokens, starts: Sequence[int], context: int) -> Batch:
     """Read the sequences of `context` tokens that begin at `starts`, with their targets."""
-    sequences = np.stack([tokens.read(start, start + context + 1) for start in starts])
-    return Batch.from_sequences(torch.from_numpy(sequences))
+    return Batch.from_sequences(read_sequences(tokens, starts, context + 1))
+
+
+def read_sequences(tokens: Tokens, starts: Sequence[int], length: int) -> Tensor:
+    """Return the `length` tokens from each of `starts`, as (sequence, token)."""
+    return torch.from_numpy(np.stack([tokens.read(start, start + length) for start in starts]))
 
 
 def eval_batches(

@@ -1,14 +1,18 @@
 """Concatenating the documents of every file into one text."""
 
 import hashlib
+import itertools
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import IO
 
+import numpy as np
+
 from gptlab.config.formats import PLAIN_TEXT, Format
 from gptlab.config.schema import DataConfig
+from gptlab.data.corpus import Tokens
 from gptlab.data.text import SEPARATOR, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT
 from gptlab.ingest.decoding import DataFile, location_in, read_documents
@@ -63,6 +67,21 @@ class RawCorpus:
             )
         self.text = Text(output, output.tell() - len(SEPARATOR))
         self.named_splits = self._find_named_splits(sources)
+
+    def tokens_by_file(self, span: Span, tokens: Tokens, end_of_text: int) -> list[int]:
+        """Return how many of `tokens`, which are those of `span`, come from each source."""
+        edges = itertools.pairwise([0, *self.file_ends])
+        files = (Span(start, end - len(SEPARATOR)) for start, end in edges)
+        documents = np.cumsum([self.text.count_documents(span, file) for file in files])
+        # A file ends where the end-of-text token after its last document stands.
+        ends, seen, offset = np.where(documents > 0, len(tokens), 0), 0, 0
+        for chunk in tokens.chunks():
+            found = offset + np.flatnonzero(chunk == end_of_text)
+            is_here = (seen < documents) & (documents <= seen + len(found))
+            ends[is_here] = found[documents[is_here] - seen - 1]
+            seen, offset = seen + len(found), offset + len(chunk)
+        counts: list[int] = np.diff(ends, prepend=0).tolist()
+        return counts
 
     def _is_full(self, split: str | None) -> bool:
         """Return whether a split has reached --max-documents. None stands for the whole corpus."""

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +109,8 @@ class Corpus:
     """The names of the user's plugins whose formats read the files."""
     documents: int | None = None
     """The number of documents. One that is cut between two splits counts once here."""
+    tokens_by_path: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each split, how many of its tokens come from each --data path, in their order."""
 
     @property
     def train(self) -> Split:

@@ -15,7 +15,7 @@ from gptlab.data.scans import cached_scan
 from gptlab.data.text import SPLITS
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.ingest.select_files import FileSelection, split_from_path
-from gptlab.ingest.sources import Source
+from gptlab.ingest.sources import Source, sum_by_path
 from gptlab.support.console import shell_quote
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import fingerprint
@@ -57,10 +57,11 @@ def load_pretokenized(
         if tokenizer and not selection.token_dtype:
             _check_id_width(source, ids[source], tokenizer)
     hashes = {source: _content_hash(source)[:16] for source in sources}
-    splits = {}
+    splits, tokens_by_path = {}, {}
     for name in SPLITS:
         files = [source for source in sources if _split_of(source) == name]
         tokens = Tokens([ids[file] for file in files])
+        tokens_by_path[name] = sum_by_path(config, ((file, len(ids[file])) for file in files))
         text_bytes = None
         if tokenizer and name != "train":
             text_bytes = sum(_count_text_bytes(file, ids[file], tokenizer) for file in files)
@@ -74,6 +75,7 @@ def load_pretokenized(
         files={source.name: hash for source, hash in hashes.items()},
         skipped=selection.skipped,
         notes=notes,
+        tokens_by_path=tokens_by_path,
         warnings=[
             *selection.warnings,
             *(text + hint for text in _vocabulary_warnings(largest, vocab_size)),

@@ -28,6 +28,8 @@ class Span:
 
     start: int
     end: int
+    copied_from: tuple["Span", ...] = ()
+    """The spans that it is a copy of, if it lies past the end of the text."""
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -98,6 +100,16 @@ class Text:
             separators += chunk.count(SEPARATOR)
         documents = separators + 1 if span else 0
         return Statistics(digest.hexdigest()[:16], len(span) - separators, documents)
+
+    def count_documents(self, span: Span, within: Span) -> int:
+        """Return how many of a span's documents, whole or cut, come from the span `within`."""
+        count = 0
+        for part in span.copied_from or [span]:
+            start, end = max(part.start, within.start), min(part.end, within.end)
+            if start < end:
+                chunks = self.byte_chunks(Span(start, end))
+                count += 1 + sum(chunk.count(SEPARATOR) for _, chunk in chunks)
+        return count
 
     def split(
         self, fractions: Sequence[float] | None, named: Mapping[str, Span]
@@ -182,7 +194,7 @@ class Text:
             for _, chunk in self.byte_chunks(part):
                 self._file.seek(end)
                 end += self._file.write(chunk)
-        return Span(start, end)
+        return Span(start, end, tuple(parts))
 
     def _skip_separator(self, offset: int) -> int:
         """Return `offset`, or the next offset if a separator is there."""

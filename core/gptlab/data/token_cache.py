@@ -29,6 +29,7 @@ from gptlab.data.text import SPLITS, Span, Text
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
 from gptlab.ingest.detect_format import TOKENS
 from gptlab.ingest.select_files import FileSelection, check_selection, select_files
+from gptlab.ingest.sources import sum_by_path
 from gptlab.support.console import show_progress
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import (
@@ -61,6 +62,8 @@ _CANNOT_CHANGE_TOKENS = {
     "healing.py",
     "notices.py",
     "pretokenized.py",
+    "sampled_batches.py",
+    "sampler.py",
     "scans.py",
 }
 """The code of every other file in ingest/ and data/ is part of the cache's key."""
@@ -259,6 +262,7 @@ class _CacheEntry:
         text = self._text
         remove_partial_files(folder)
         splits: dict[str, dict[str, Any]] = {}
+        by_file: dict[str, list[int]] = {}
         with show_progress("Tokenizing", len(text.whole)) as advance:
             for name, span in self._spans.items():
                 is_used = np.zeros(tokenizer.size, bool)
@@ -268,19 +272,23 @@ class _CacheEntry:
                         is_used[ids] = True
                 splits[name] = dataclasses.asdict(text.statistics(span))
                 splits[name]["distinct_tokens"] = int(is_used.sum())
+                tokens = _map_tokens(folder, name, tokenizer)
+                by_file[name] = self._raw_corpus.tokens_by_file(span, tokens, tokenizer.end_of_text)
         with show_progress("Checking the text", None):
             findings = check_text(self._raw_corpus, self._spans)
         record = {"whole": text.statistics(text.whole), "splits": splits, "findings": findings}
+        record["tokens_by_file"] = by_file
         checksum = _checksum(folder, versioned_dict(record))
         write_record(folder / "corpus.json", record | {"checksum": checksum})
 
     def _open_corpus(self, folder: Path, tokenizer: Tokenizer) -> Corpus:
         """Memory-map the cached tokens in `folder`, and return them as a Corpus."""
         record = read_record(folder / "corpus.json")
-        splits = {}
+        splits, tokens_by_path = {}, {}
         for name in SPLITS:
-            tokens = Tokens([map_file(folder / f"{name}.bin", _id_dtype(tokenizer))])
-            splits[name] = Split(tokens, **record["splits"][name])
+            splits[name] = Split(_map_tokens(folder, name, tokenizer), **record["splits"][name])
+            by_file = zip(self._selection.sources, record["tokens_by_file"][name], strict=True)
+            tokens_by_path[name] = sum_by_path(self._config, by_file)
         findings = Findings(**record["findings"])
         hashes = zip(self._selection.sources, self._file_hashes, strict=True)
         origins = self._reader_origins.values()
@@ -296,6 +304,7 @@ class _CacheEntry:
             overlap=findings.overlap.get("val"),
             readers=[origin.name for origin in origins if origin.name != "gptlab"],
             documents=record["whole"]["documents"],
+            tokens_by_path=tokens_by_path,
         )
 
 
@@ -330,6 +339,11 @@ def _reader_fingerprint(origin: Origin) -> str | None:
 def _checksum(folder: Path, record: dict[str, Any]) -> str:
     """Return a hash of the token files in `folder` and their `record`, to detect damage."""
     return fingerprint(record, [file_hash(folder / f"{name}.bin") for name in SPLITS])
+
+
+def _map_tokens(folder: Path, split: str, tokenizer: Tokenizer) -> Tokens:
+    """Memory-map one split's cached tokens."""
+    return Tokens([map_file(folder / f"{split}.bin", _id_dtype(tokenizer))])
 
 
 def _id_dtype(tokenizer: Tokenizer) -> str:

@@ -7,8 +7,8 @@ import os
 import re
 import sysconfig
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Literal
 
@@ -49,6 +49,8 @@ class Source:
     format: str = ""
     split: str | None = None
     """The split that the file's name assigns it to, if any."""
+    data_index: int = 0
+    """Which of the values of --data it was found under."""
 
     @property
     def suffix(self) -> str:
@@ -77,18 +79,26 @@ def find_files(config: DataConfig, suffixes: Collection[str]) -> list[Source]:
     if not config.data:
         raise GptlabError("This experiment trains on your own text. Name it with --data PATH.")
     files: list[Source] = []
-    for name in config.data:
+    for index, name in enumerate(config.data):
         if name == STDLIB:
-            files += _find_stdlib_files()
+            found = _find_stdlib_files()
         elif name == TINY_SHAKESPEARE:
-            path = hub.download_tiny_shakespeare()
-            files.append(_local_source(path, name, "by gptlab", PLAIN_TEXT))
+            found = [_local_source(hub.download_tiny_shakespeare(), name, "by gptlab", PLAIN_TEXT)]
         elif name.startswith(HUB):
-            files += _find_hub_files(name, suffixes)
+            found = _find_hub_files(name, suffixes)
         else:
             with read_errors(Path(name)):
-                files += _find_local_files(Path(name), prefix_folder=len(config.data) > 1)
+                found = _find_local_files(Path(name), prefix_folder=len(config.data) > 1)
+        files += [replace(file, data_index=index) for file in found]
     return files
+
+
+def sum_by_path(config: DataConfig, counts: Iterable[tuple[Source, int]]) -> list[int]:
+    """Add up a count of each file into one for each value of --data."""
+    totals = [0] * len(config.data or ())
+    for source, count in counts:
+        totals[source.data_index] += count
+    return totals
 
 
 def _local_source(path: Path, name: str, found: HowFound, format: str = "") -> Source:

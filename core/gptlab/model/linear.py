@@ -67,7 +67,7 @@ def fill_linear_layers(
 
 def variants_of(layer: nn.Module) -> Sequence[nn.Module]:
     """Return a linear layer's module of the slot for each of its parts, or none if it is plain."""
-    return list(layer._modules.get("linear_variants") or ())  # type: ignore[call-overload, no-any-return]
+    return list(getattr(layer, "linear_variants", ()))
 
 
 def _fill(layer: nn.Linear, role: Role, spec: Spec) -> None:
@@ -78,7 +78,10 @@ def _fill(layer: nn.Linear, role: Role, spec: Spec) -> None:
             "forward of its own. Make it a module that holds a plain nn.Linear."
         )
     parts = layer.parts if isinstance(layer, FusedLinear) else {"": layer.out_features}
-    fields = vars(spec) | {"bias": layer.bias is not None, "inputs": layer.in_features}
+    fields: dict[str, Any] = vars(spec) | {
+        "bias": layer.bias is not None,
+        "inputs": layer.in_features,
+    }
     fields |= {"slot": role.slot, "writes_residual": role.writes_residual}
     variants = [
         LinearSpec(**fields, outputs=size, part=part).build("linear")

@@ -6,8 +6,8 @@ and --init-from go by those names. So the modifier becomes a child of the module
 `forward` is replaced by one that calls `on_input` and `on_output` around it.
 
 The other hooks are called where they apply: `on_qkv`, `on_scores` and `on_heads` in attention.py,
-`on_mask` in mask.py, `on_matrix` in linear.py, `on_prediction` in gpt.py and `on_weight` in init.py.
-A module that has no modifiers is not patched, so plain GPT-2 runs exactly as it reads.
+`on_mask` in mask.py, `on_matrix` in linear.py, `on_prediction` in gpt.py and `on_weight` in
+init.py. A module that has no modifiers is not patched, so plain GPT-2 runs exactly as it reads.
 """
 
 import dataclasses
@@ -198,7 +198,7 @@ def label_own_metrics(model: nn.Module) -> None:
 
 
 def _call_and_label(method: Method, owner: int, *args: Any, **kwargs: Any) -> Any:
-    """Call `method`, and add a labelled copy of each metric. One that starts with _ has no other."""
+    """Call `method`, and add a labelled copy of each metric. Keep one named `_...` from the log."""
     result = method(*args, **kwargs)
     if not isinstance(result, Output):
         return result

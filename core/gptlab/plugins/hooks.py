@@ -4,6 +4,7 @@ import pluggy
 
 from gptlab.config.formats import Format
 from gptlab.config.registry import Variant
+from gptlab.data.sampler import Sampler
 from gptlab.events import Listener
 from gptlab.model.attention import Attention
 from gptlab.model.context import LearnedPosition
@@ -54,4 +55,5 @@ def gptlab_variants() -> list[Variant]:
         Variant("init", "gpt2", Init),
         Variant("optimizer", "adamw", adamw),
         Variant("schedule", "cosine", cosine),
+        Variant("sampler", "shuffled", Sampler),
     ]

@@ -18,6 +18,7 @@ from gptlab.storage import migrations
 from gptlab.support.console import shell_quote
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import (
+    ABSENT_IF_NONE,
     atomic_write,
     from_json,
     read_dataclass,
@@ -55,6 +56,8 @@ class RunRecord(Labels):
     """The variants that see what they must predict. None if that is unknown."""
     may_leak: bool = False
     """Whether a check for leaks found none, but could not have seen one."""
+    training_leaks: list[str] | None = dataclasses.field(default=None, metadata=ABSENT_IF_NONE)
+    """The variants that see later tokens or other sequences in training, but not in evaluation."""
     was_checked: bool
     """Whether it was checked for leaks before training, as a study's runs are."""
     overlap: float | None = None

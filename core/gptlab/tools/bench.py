@@ -158,7 +158,7 @@ def precompile(run: PreparedRun) -> bool:
     try:
         with machine.active():
             model = build_model(config, run.corpus.vocab_size)
-            return Trainer(model, config, machine, run.sampler.steps).is_compiled
+            return Trainer(model, config, machine, run.batches.steps).is_compiled
     except Exception:  # the run itself will fail too, and report the error
         return True
     finally:

@@ -12,8 +12,9 @@ from gptlab.api.prepare import load_run_corpus, suggest_compact_vocabulary
 from gptlab.checks.automatic import require_compatible
 from gptlab.config.resolve import Config
 from gptlab.data import vocabularies
-from gptlab.data.batches import BatchSampler
+from gptlab.data.batches import FixedBatches
 from gptlab.data.corpus import Corpus
+from gptlab.data.sampled_batches import SampledBatches, is_sampled
 from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import cost_of, count_params, kv_bytes_per_token, representative_layers
 from gptlab.model.gpt import GPT, Stack
@@ -98,12 +99,15 @@ def _excerpts(corpus: Corpus) -> dict[str, list[list[str]]]:
 def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
     """Return the number of steps that a run would take, or None if that cannot be known yet.
 
-    It is unknown under --minutes, and under --epochs if the text is missing or too short.
+    It is unknown under --minutes, and under --epochs or a sampler if the text is missing or short.
     """
     tokens = len(corpus.train.tokens) if corpus else 0
-    if config.training.minutes or (config.training.epochs and tokens <= config.model.context):
-        return None
-    return BatchSampler.plan(config, tokens).steps
+    needs_text = config.training.epochs or is_sampled(config)
+    if config.training.minutes or (needs_text and tokens <= config.model.context):
+        return config.training.steps
+    if corpus and is_sampled(config):
+        return SampledBatches(config, corpus).steps
+    return FixedBatches.plan(config, tokens).steps
 
 
 def _params_by_part(model: GPT) -> dict[str, int]:

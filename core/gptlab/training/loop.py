@@ -65,7 +65,7 @@ class Loop:
         self.prepared, self.trainer, self.progress = prepared, trainer, progress
         self.checkpointer, self.listeners = checkpointer, listeners
         self.machine, self.training = trainer.machine, prepared.config.training
-        self.steps = prepared.sampler.steps
+        self.steps = prepared.batches.steps
         self.schedule = build_schedule(prepared.config, self.steps)
         self.monitor = DivergenceMonitor(prepared, trainer, progress)
         self.clock = Stopwatch(progress, self.machine)
@@ -127,7 +127,7 @@ class Loop:
                 self._save(then_stop=True)
 
         self.progress.row = row  # so that it survives if the run stops in the middle
-        context, batch_size = self.prepared.sampler.context, self.training.batch_size
+        context, batch_size = self.prepared.batches.context, self.training.batch_size
         with self.clock.paused(), self.trainer.modes.evaluating():
             model = self.trainer.model
             evaluator = Evaluator(model, self.machine, context, batch_size, stop_if_requested)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -10,9 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
 from gptlab.config.resolve import Config
-from gptlab.data.batches import Batch, BatchSampler, read_batch, shard
+from gptlab.data.batches import Batch, FixedBatches, read_batch, shard
 from gptlab.data.corpus import Corpus
-from gptlab.model.cost import Cost
+from gptlab.data.sampled_batches import SampledBatches, is_sampled
+from gptlab.model.build import build_meta_model
+from gptlab.model.cost import Cost, training_flops
 from gptlab.training.evaluate import Score
 from gptlab.training.machine import Machine
 from gptlab.training.step import StepResult
@@ -32,21 +35,47 @@ class PreparedRun:
     config: Config
     corpus: Corpus
     cost: Cost
+    """Its FLOPs are for sequences of the full context."""
 
     @functools.cached_property
-    def sampler(self) -> BatchSampler:
-        """The sampler that decides which sequences each step trains on."""
-        return BatchSampler.plan(self.config, len(self.corpus.train.tokens))
+    def batches(self) -> FixedBatches | SampledBatches:
+        """The number of steps, and the sequences that each trains on."""
+        if is_sampled(self.config):
+            return SampledBatches(self.config, self.corpus)
+        return FixedBatches.plan(self.config, len(self.corpus.train.tokens))
 
     @property
     def tokens(self) -> int:
         """The number of tokens that the whole run trains on."""
-        return self.sampler.tokens_seen(self.sampler.steps)
+        return self.batches.tokens_seen(self.batches.steps)
 
     @property
     def flops(self) -> int:
         """The FLOPs that the whole run's training takes."""
-        return self.cost.flops_per_token * self.tokens
+        return self.flops_spent(self.batches.steps)
+
+    def flops_spent(self, step: int) -> int:
+        """Return the FLOPs that the first `step` steps take."""
+        if self._flops_by_step:
+            return self._flops_by_step[step]
+        return self.cost.flops_per_token * self.batches.tokens_seen(step)
+
+    @functools.cached_property
+    def _flops_by_step(self) -> list[int]:
+        """The FLOPs up to each step, if some sequences are shorter and so cost less per token."""
+        shapes = self.batches.shapes if isinstance(self.batches, SampledBatches) else []
+        lengths = {length for _, length in shapes}
+        if lengths <= {self.batches.context}:
+            return []
+        model = build_meta_model(self.config, self.corpus.vocab_size)
+        per_token = {length: training_flops(model, length) for length in lengths}
+        return [0, *itertools.accumulate(n * length * per_token[length] for n, length in shapes)]
+
+    def mean_cost(self, step: int | None = None) -> Cost:
+        """Return the cost with the mean FLOPs per token of the first `step` steps, or of all."""
+        step = step or self.batches.steps
+        mean = round(self.flops_spent(step) / self.batches.tokens_seen(step))
+        return dataclasses.replace(self.cost, flops_per_token=mean)
 
     @property
     def validation_tokens(self) -> float:
@@ -59,10 +88,13 @@ class PreparedRun:
         A rank that gets no sequence must still join the others' backward pass. It is given one
         with a count of 0, so that it adds nothing to the gradient.
         """
-        starts, context = self.sampler.starts(step), self.sampler.context
-        own_starts = shard(starts, rank, ranks)
-        batch = read_batch(self.corpus.train.tokens, own_starts or starts[:1], context)
-        return batch, len(starts) * context if own_starts else 0
+        if isinstance(self.batches, SampledBatches):
+            batch, count = self.batches.read(step, rank, ranks)
+        else:
+            starts = self.batches.starts(step)
+            own_starts, count = shard(starts, rank, ranks) or starts[:1], len(starts)
+            batch = read_batch(self.corpus.train.tokens, own_starts, self.batches.context)
+        return batch, count * batch.targets.shape[1] if rank < count else 0
 
     def but(self, **changes: Any) -> "PreparedRun":
         """Return a copy with changed settings, which must not affect the corpus or the model."""
@@ -127,17 +159,17 @@ def training_row(
     prepared: PreparedRun, progress: Progress, result: StepResult, lr_scale: float, machine: Machine
 ) -> dict[str, float]:
     """Return the metrics to log for the latest step: loss, learning rate, speed and variants'."""
-    sampler, train = prepared.sampler, prepared.corpus.train
+    batches, train = prepared.batches, prepared.corpus.train
     loss = sum(progress.losses) / len(progress.losses)
-    tokens = sampler.tokens_seen(progress.step)
+    tokens = batches.tokens_seen(progress.step)
     new_tokens = tokens - progress.logged.get("tokens", 0)
     new_seconds = progress.seconds - progress.logged.get("seconds", 0)
     row = {
         "step": progress.step,
         "tokens": tokens,
-        "flops": float(tokens * prepared.cost.flops_per_token),
+        "flops": float(prepared.flops_spent(progress.step)),
         "seconds": progress.seconds,
-        "epoch": sampler.sequences_seen(progress.step) / sampler.count,
+        "epoch": batches.epoch(progress.step),
         **Score(loss, len(train.tokens), train.bytes).metrics("train/"),
         "train/lr": prepared.config.training.lr * lr_scale,
         "train/grad_norm": result.grad_norm.item(),
@@ -179,7 +211,7 @@ class Summary:
 
 def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: Machine) -> Summary:
     """Return the summary of a run that has ended with `status`."""
-    tokens = prepared.sampler.tokens_seen(progress.step)
+    tokens = prepared.batches.tokens_seen(progress.step)
     restores_best = progress.restores_best(prepared.config.training.keep)
     final = {}
     if status == "finished":
@@ -189,7 +221,7 @@ def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: M
         steps=progress.step,
         tokens=tokens,
         epochs=tokens / len(prepared.corpus.train.tokens),
-        **vars(prepared.cost),
+        **vars(prepared.mean_cost(progress.step)),
         train_loss=final.get("train/eval_loss"),
         val_loss=final.get("val/loss"),
         val_bpb=final.get("val/bpb"),

@@ -144,7 +144,9 @@ class Trainer:
         if step_targets is None:
             step_targets = batch.target_count
         micro_batches = []
-        for part in batch.split(self.config.training.batch_size):
+        # Short sequences go together, so that a micro-batch has about as many tokens as ever.
+        per_sequence = max(1, self.config.model.context // batch.inputs.shape[1])
+        for part in batch.split(self.config.training.batch_size * per_sequence):
             weight = part.target_count / step_targets if step_targets else 0.0
             if not weight:  # a mean over no targets is NaN, which a weight of 0 would not remove
                 part = part._replace(mask=None)
@@ -156,7 +158,7 @@ class Trainer:
         self.machine.reseed(seed_for("dropout", self.config.training.seed, step, micro_batch, rank))
 
     def _seed_ranks_alike(self, *key: object) -> None:
-        """Seed torch's generator, so that a hook that draws noise changes every rank's copy alike."""
+        """Seed torch's generator, so that a hook's noise changes every rank's weights alike."""
         self.machine.reseed(seed_for(self.config.training.seed, *key))
 
     def _no_sync(self) -> AbstractContextManager[object]:

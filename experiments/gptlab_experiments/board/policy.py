@@ -179,7 +179,7 @@ class Policy:
             runs[trial.key] = self.runs[arm][trial.key] = run
         by_lr = index_runs(runs.values(), arm)
         # With `untuned_lr` there is no caveat that asks for --tune-lr, whose work `search_lr` does.
-        return ArmResults(arm, by_lr, untuned_lr=next(iter(by_lr)))
+        return ArmResults(arm, by_lr, untuned_lr=next(iter(by_lr)).lr)
 
 
 def _at_seed(trial: Trial, seed: int) -> Trial:

@@ -62,7 +62,7 @@ class Resources:
         else:
             launcher = LocalLauncher(min(usable_cores(), _MAX_CHECKS_ON_A_LOGIN_NODE))
             machine = dataclasses.replace(machine, device="cpu", precision="fp32", threads=1)
-        step_seconds = (self.durations.seconds(self.champion) or 0) / run.sampler.steps
+        step_seconds = (self.durations.seconds(self.champion) or 0) / run.batches.steps
         settings = vars(machine) | {"out": str(folder), "wandb": "disabled"}
         limits = _STEPS_IN_A_CHECK * step_seconds, self._memory_limit(launcher.max_parallel)
         job = Job(settings, Labels(), {}, seconds=limits[0], memory_limit=limits[1])

@@ -10,10 +10,10 @@ import re
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptlab import Run
-from gptlab.config import CORE_OPTIONS, Overrides, format_value
+from gptlab.config import CORE_OPTIONS, Overrides, flag, format_value
 from gptlab.support import fingerprint
 from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric, Scorer
 from gptlab_experiments.study.regimes import Regime
@@ -43,6 +43,8 @@ class Arm:
     """The keys in which the arm departs from the study's protocol."""
     inert_variants: tuple[str, ...] = ()
     """The arm's variants that its checks found to have no effect at its depth and context."""
+    tuned: tuple[str, ...] = ()
+    """The keys of --tune that the arm has."""
 
     def regime_at(self, seed: int) -> Regime:
         """Return the regime that the arm trains in at `seed`."""
@@ -61,16 +63,26 @@ class Arm:
         return {key: value for key, value in self.vary.items() if key != "width"} or None
 
 
+class Candidate(NamedTuple):
+    """One of the settings that --tune-lr and --tune choose among. An untuned arm has just one."""
+
+    lr: float
+    """The arm's own, before any regime's factor."""
+    tuned: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The value of each key of --tune, spelt as its flag is."""
+        return {flag(key)[2:]: value for key, value in self.tuned}
+
+
 @dataclass(frozen=True, eq=False)
 class ArmResults:
     """The runs of one arm, and what else was learnt by training or scoring it."""
 
     design: Arm
-    runs_by_lr: Mapping[float, Mapping[int, Run]] = field(default_factory=dict)
-    """The runs that finished or diverged, by learning rate and then by seed.
-
-    The learning rate is the arm's own, before any regime's factor.
-    """
+    runs_by_candidate: Mapping[Candidate, Mapping[int, Run]] = field(default_factory=dict)
+    """The runs that finished or diverged, by candidate and then by seed."""
     failed_seeds: tuple[int, ...] = ()
     """The seeds whose run ended in an error, which unlike divergence says nothing of the arm."""
     caveats: tuple[str, ...] = ()
@@ -80,7 +92,7 @@ class ArmResults:
     budgets: tuple["ArmResults", ...] = ()
     """For a control under --multiplier, its results with fewer tokens and with more."""
     metric: Metric = DEFAULT_METRIC
-    """What it is judged by, which also decides its best learning rate."""
+    """What it is judged by, which also decides its best candidate."""
     scorer: Scorer = field(default_factory=Scorer)
     scoring_error: str | None = None
     """Why `run-exp eval` could not score it."""
@@ -98,17 +110,17 @@ class ArmResults:
 
     @functools.cached_property
     def runs(self) -> Mapping[int, Run]:
-        """The runs at the arm's best learning rate, by seed."""
-        return next(iter(self.split_by_lr()[0].runs_by_lr.values()), {})
+        """The runs of the arm's best candidate, by seed."""
+        return next(iter(self.split_by_candidate()[0].runs_by_candidate.values()), {})
 
     @property
     def all_runs(self) -> list[Run]:
-        """The runs at every learning rate and seed."""
-        return [run for runs in self.runs_by_lr.values() for run in runs.values()]
+        """The runs of every candidate and seed."""
+        return [run for runs in self.runs_by_candidate.values() for run in runs.values()]
 
     @property
     def first_run(self) -> Run:
-        """One run at the best learning rate, from which to read what all seeds have in common.
+        """One run of the best candidate, from which to read what all seeds have in common.
 
         With regimes, it is a run of the first.
         """
@@ -117,13 +129,23 @@ class ArmResults:
         return self.runs[seed]
 
     @property
+    def best(self) -> Candidate:
+        """The candidate with the best mean score. Some run must have ended."""
+        return next(iter(self.split_by_candidate()[0].runs_by_candidate))
+
+    @property
     def lr(self) -> float | None:
         """The best learning rate, or None if no run has ended."""
-        return next(iter(self.split_by_lr()[0].runs_by_lr)) if self.runs else None
+        return self.best.lr if self.runs else None
+
+    @property
+    def tuned_values(self) -> dict[str, Any] | None:
+        """The best value of each key of --tune, or None if the arm has none, or no run."""
+        return self.best.values if self.runs and self.design.tuned else None
 
     @property
     def diverged_seeds(self) -> list[int]:
-        """The seeds whose run diverged at the best learning rate."""
+        """The seeds whose run of the best candidate diverged."""
         return [seed for seed, run in self.runs.items() if run.has_diverged]
 
     @property
@@ -132,40 +154,49 @@ class ArmResults:
         runs = self._finished_runs()
         return _mean([run.outcome.tokens * run.record.cost.flops_per_token for run in runs])
 
+    @property
+    def score_unless_diverged(self) -> float | None:
+        """The mean score by which the best candidate is ranked, or None if a run of it diverged."""
+        return None if self.diverged_seeds else self.mean_score(self.metric)
+
     def with_caveats(self, caveats: Iterable[str]) -> "ArmResults":
         """Return a copy with `caveats` added."""
         return dataclasses.replace(self, caveats=(*self.caveats, *caveats))
 
     def at_seeds(self, seeds: Collection[int]) -> "ArmResults":
-        """Return a copy with only the runs at `seeds`. Its best learning rate may differ."""
-        runs_by_lr = {
-            lr: {seed: run for seed, run in runs.items() if seed in seeds}
-            for lr, runs in self.runs_by_lr.items()
+        """Return a copy with only the runs at `seeds`. Its best candidate may differ."""
+        runs_by_candidate = {
+            candidate: {seed: run for seed, run in runs.items() if seed in seeds}
+            for candidate, runs in self.runs_by_candidate.items()
         }
-        return dataclasses.replace(self, runs_by_lr=runs_by_lr)
+        return dataclasses.replace(self, runs_by_candidate=runs_by_candidate)
 
     def at_lr(self, lr: float) -> "ArmResults":
         """Return a copy with only the runs at the learning rate `lr`."""
-        matches = (runs for each, runs in self.runs_by_lr.items() if math.isclose(each, lr))
-        return dataclasses.replace(self, runs_by_lr={lr: next(matches, {})})
+        return self.only(each for each in self.runs_by_candidate if math.isclose(each.lr, lr))
+
+    def only(self, candidates: Iterable[Candidate]) -> "ArmResults":
+        """Return a copy with only the runs of these candidates."""
+        runs = {candidate: self.runs_by_candidate[candidate] for candidate in candidates}
+        return dataclasses.replace(self, runs_by_candidate=runs)
 
     def in_regime(self, regime: Regime) -> "ArmResults":
-        """Return a copy with only one regime's runs at the best learning rate, titled after it."""
+        """Return a copy with only one regime's runs of the best candidate, titled after it."""
         title = ", ".join(filter(None, [self.design.title, regime.name]))
         seeds = [seed for seed in self.runs if self.design.regime_at(seed) == regime]
-        best = self.split_by_lr()[0].at_seeds(seeds)
+        best = self.split_by_candidate()[0].at_seeds(seeds)
         return dataclasses.replace(best, design=dataclasses.replace(self.design, title=title))
 
-    def split_by_lr(self) -> list["ArmResults"]:
-        """Return the results at each learning rate, best first, and those that diverged last."""
-        if len(self.runs_by_lr) < 2:
+    def split_by_candidate(self) -> list["ArmResults"]:
+        """Return the results of each candidate, best first, and those that diverged last."""
+        if len(self.runs_by_candidate) < 2:
             return [self]
 
         def rank(arm: ArmResults) -> tuple[bool, float]:
             """Return a sort key that puts the best score first, and any divergence last."""
             return bool(arm.diverged_seeds), self.metric.sign * (arm.mean_score(self.metric) or 0)
 
-        return sorted(map(self.at_lr, self.runs_by_lr), key=rank)
+        return sorted((self.only([each]) for each in self.runs_by_candidate), key=rank)
 
     def scores(self, metric: Metric) -> list[float | None]:
         """Return the metric's value for each of `runs` that did not diverge."""
@@ -184,7 +215,7 @@ class ArmResults:
         return _mean([getattr(run.outcome, key) for run in self._finished_runs()])
 
     def _finished_runs(self) -> list[Run]:
-        """Return the runs at the best learning rate that did not diverge."""
+        """Return the runs of the best candidate that did not diverge."""
         return [run for run in self.runs.values() if not run.has_diverged]
 
 
@@ -197,15 +228,18 @@ def _mean(values: Sequence[Any]) -> float | None:
     return statistics.fmean(values) if values and None not in values else None
 
 
-def index_runs(runs: Iterable[Run], arm: Arm) -> dict[float, dict[int, Run]]:
-    """Return the arm's `runs` in a dict by its own learning rate, and then by seed."""
-    runs_by_lr: dict[float, dict[int, Run]] = {}
+def index_runs(runs: Iterable[Run], arm: Arm) -> dict[Candidate, dict[int, Run]]:
+    """Return the arm's `runs` in a dict by candidate, and then by seed."""
+    runs_by_candidate: dict[Candidate, dict[int, Run]] = {}
     for run in runs:
         lr, seed = run.record.options["lr"], run.record.options["seed"]
         if arm.regimes:
             lr = float(f"{lr / arm.regime_at(seed).lr:.10g}")
-        runs_by_lr.setdefault(lr, {})[seed] = run
-    return runs_by_lr
+        values = [(run.record.options | {"lr": lr})[key] for key in arm.tuned]
+        hashable = (tuple(value) if isinstance(value, list) else value for value in values)
+        candidate = Candidate(lr, tuple(zip(arm.tuned, hashable, strict=True)))
+        runs_by_candidate.setdefault(candidate, {})[seed] = run
+    return runs_by_candidate
 
 
 def split_by_regime(groups: Sequence[Group]) -> list[Group]:
@@ -235,6 +269,11 @@ def format_label(name: str, vary: Overrides | None) -> str:
 def format_settings(settings: Overrides | None, separator: str = ", ") -> str:
     """Return the settings as KEY=VALUE pairs, joined by `separator`."""
     return separator.join(f"{key}={format_value(value)}" for key, value in (settings or {}).items())
+
+
+def format_values(values: Overrides | None) -> str:
+    """Return tuned settings as text, such as "ema-decay=0.99", or "" if there are none."""
+    return format_settings({flag(key)[2:]: value for key, value in (values or {}).items()})
 
 
 def redact_name(name: str) -> str:

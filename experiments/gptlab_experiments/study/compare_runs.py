@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gptlab import GptlabError, Run
-from gptlab.checks import find_leaks
+from gptlab.checks import LeakReport, find_leaks, training_leak_caveat
 from gptlab.config import Option, Registry, describe_changes
 from gptlab.plugins import changed_plugins
 from gptlab.storage import RunSource
@@ -112,24 +112,25 @@ def _check_for_leaks(arm: ArmResults, registry: Registry) -> ArmResults:
     is_unchecked = False
     for run in arm.runs.values():
         if run.record.leaks is None:
-            run_leaks = _find_leaks(run, registry)
-            leaks += run_leaks or ()
-            is_unchecked |= run_leaks is None and not run.record.was_checked
+            if report := _find_leaks(run, registry):
+                leaks += report.variants
+                arm = arm.with_caveats(map(training_leak_caveat, report.in_training))
+            is_unchecked |= not (report or run.record.was_checked)
         is_unchecked |= run.record.may_leak and not run.record.was_checked
     if is_unchecked:
         arm = arm.with_caveats([f"{arm.name} could not be checked for leaks (run-exp check)"])
     return dataclasses.replace(arm, unrecorded_leaks=tuple(leaks))
 
 
-def _find_leaks(run: Run, registry: Registry) -> list[str] | None:
-    """Return the run's variants that leak, or None if their code is missing or has changed."""
+def _find_leaks(run: Run, registry: Registry) -> LeakReport | None:
+    """Check the run's variants for leaks. Return None if their code is missing or has changed."""
     if all(plugin.source for plugin in run.record.plugins):
         with suppress(GptlabError):
             config = RunSource(str(run.folder), registry).config
             if not changed_plugins(run.record.plugins, config.registry):
                 report = find_leaks(config)
                 if report and (report.variants or report.is_certain):
-                    return report.variants
+                    return report
     return None
 
 

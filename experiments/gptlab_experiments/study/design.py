@@ -13,6 +13,7 @@ from gptlab_experiments.study import factorial
 from gptlab_experiments.study.arms import Arm, format_settings
 from gptlab_experiments.study.parse_arms import check_may_differ
 from gptlab_experiments.study.plan import ArmDefinition, Plan
+from gptlab_experiments.study.tuned_values import central_values, parse_tune
 
 GroupConfigs = dict[Arm, Config]
 """Each arm of one group with its config, the control first."""
@@ -22,8 +23,12 @@ _MAX_GROUPS = 100
 def configure_arms(plan: Plan, registry: Registry) -> list[GroupConfigs]:
     """Return a group of arms, with their configs, for each combination of --vary's values."""
     options, varied = plan.settings, _parse_vary(plan, registry)
+    tuned = central_values(parse_tune(plan, registry))
+    changed = {key for arm in plan.arms for change in arm.changes for key in change}
+    if clashes := sorted(tuned.keys() & {*varied, *changed}):
+        raise GptlabError(f"--tune chooses {flag(clashes[0])}, so no arm or --vary may set it.")
     # A variant's option that is given to all arms reaches only those that select the variant.
-    variant_keys = registry.owners.keys() & {*varied, *itertools.chain(*plan.flags)}
+    variant_keys = registry.owners.keys() & {*varied, *tuned, *itertools.chain(*plan.flags)}
     arms = plan.arms
     if len(arms) == 1 and varied and not options.ablate:  # the first key's values are the arms
         key = next(iter(varied))
@@ -40,7 +45,7 @@ def configure_arms(plan: Plan, registry: Registry) -> list[GroupConfigs]:
     def configure_arm(arm: ArmDefinition, varied_values: Overrides) -> Config:
         """Resolve the arm's config, with the study's flags and this group's values of --vary."""
         may_be_unused = variant_keys.difference(*arm.changes)
-        overrides = [*plan.flags, *arm.changes, varied_values]
+        overrides = [*plan.flags, *arm.changes, {**varied_values, **tuned}]
         config = configure(arm.experiment, arm.own, overrides, registry, may_be_unused)
         if arm.is_placebo and config.training.init_from:
             raise GptlabError("placebo needs other initial weights, which --init-from rules out.")

@@ -28,7 +28,7 @@ PLACEBO = "placebo"
 PLAN, RESULTS, REPORT, JOB = "plan.json", "study.json", "report.html", "job.json"
 IDEAS = "ideas"
 """The folder in which a study that `run-exp try` made keeps its entries."""
-REPEATABLE = ("data", "field", "plugin", "vary")
+REPEATABLE = ("data", "field", "plugin", "vary", "tune")
 """Flags that are typed once for each value."""
 
 
@@ -72,6 +72,9 @@ class StudyOptions:
     ablate: bool = option(False, "For each of the control's changes, add an arm without it.")
     tune_lr: bool = option(
         False, "Search for each arm's best learning rate, then confirm it on fresh seeds."
+    )
+    tune: tuple[str, ...] | None = option(
+        None, "KEY=A,B,C runs each arm that has this option at every value, and judges its best."
     )
     match: Literal["tokens", "flops", "time"] | None = option(
         None, "Set each arm's steps so that this budget equals the control's."
@@ -210,7 +213,7 @@ class Plan:
         flags = [{k: v for k, v in source.items() if k not in output_keys} for source in self.flags]
         design = {key: self.options.get(key) for key in ("vary", "tune_lr", "match")}
         # These are hashed only if set, so that they leave the names of other studies unchanged.
-        for key in ("ladder", "factorial", "ablate", "folds"):
+        for key in ("ladder", "factorial", "ablate", "folds", "tune"):
             if value := getattr(self.settings, key):
                 design[key] = value
         if self.metric:

@@ -1,19 +1,32 @@
 """Making comparisons fair before they run: checking variants, and matching budgets."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.checks import FAULTS, LEAKS, check_config, config_warnings, is_leak
+from gptlab.api import check_sampler, most_repeated_text
+from gptlab.checks import (
+    FAULTS,
+    LEAKS,
+    check_config,
+    config_warnings,
+    is_leak,
+    training_leak_caveat,
+)
 from gptlab.config import with_derived
+from gptlab.data import is_sampled
 from gptlab.support import fingerprint, from_json, to_json
 from gptlab.tools import step_seconds
 from gptlab_experiments.study.design import check_arms_differ
 from gptlab_experiments.study.launch.exclusive import call_on_device
+from gptlab_experiments.study.plan import StudyOptions
 from gptlab_experiments.study.scaling import largest_config
 from gptlab_experiments.study.store import StudyStore
-from gptlab_experiments.study.trials import Trial, TrialGroups
+from gptlab_experiments.study.trials import Trial, TrialGroups, overridden_keys
+from gptlab_experiments.study.tuned_values import Grid, with_other_values
+from gptlab_experiments.study.verdict.fairness import MANY_EPOCHS
 
 
 def check_arms(groups: TrialGroups, ignore_cache: bool) -> TrialGroups:
@@ -28,6 +41,9 @@ def check_arms(groups: TrialGroups, ignore_cache: bool) -> TrialGroups:
 def _check_arm(trial: Trial, ignore_cache: bool) -> Trial:
     """Check one arm's variants, and add its caveats. Raise if its loss would be meaningless."""
     caveats, inert = list(config_warnings(trial.config)), []
+    check_sampler(trial.prepared)
+    if (epochs := most_repeated_text(trial.prepared).epochs) > MANY_EPOCHS:
+        caveats.append(f"a mix reads one --data path for {epochs:.0f} epochs")
     for checks in (LEAKS, FAULTS):
         for finding in check_config(largest_config(trial), checks, ignore_cache):
             if is_leak(finding):
@@ -35,7 +51,9 @@ def _check_arm(trial: Trial, ignore_cache: bool) -> Trial:
                     f"{finding.variant} fails the leak check {finding.check!r}, so its loss would "
                     f"mean nothing.\n{finding.message}"
                 )
-            if finding.check in LEAKS:
+            if finding.only_in_training:
+                caveats.append(training_leak_caveat(finding.variant))
+            elif finding.check in LEAKS:
                 caveats.append(f"{finding.variant} could not be checked for leaks (run-exp check)")
             elif finding.status != "failed":
                 continue
@@ -45,6 +63,27 @@ def _check_arm(trial: Trial, ignore_cache: bool) -> Trial:
                 caveats.append(f"{finding.variant} fails the check {finding.check} (run-exp check)")
                 inert += [finding.variant] if finding.check == "effect" else []
     return trial.with_caveats(dict.fromkeys(caveats)).with_design(inert_variants=tuple(inert))
+
+
+def add_alternatives(
+    group: Sequence[Trial], grid: Grid, options: StudyOptions, store: StudyStore
+) -> list[Trial]:
+    """Return the group with a trial for each value of --tune, checked and matched as an arm is."""
+    trials = []
+    for trial in (with_other_values(each, grid) for each in group):
+        others = [_check_arm(each, options.fresh) for each in trial.alternatives]
+        if options.match:
+            _, *others = with_budget([group[0], *others], options.match, store, options.tune_lr)
+        candidates, protocol = [trial, *others], group[0].config.training.protocol
+        inert = set.intersection(*({*each.arm.inert_variants} for each in candidates))
+        overridden = (key for each in candidates for key in overridden_keys(each, protocol))
+        trial = trial.with_design(
+            caveats=tuple(dict.fromkeys(text for each in candidates for text in each.arm.caveats)),
+            inert_variants=tuple(sorted(inert)),
+            overridden=tuple(dict.fromkeys(overridden)),
+        )
+        trials.append(dataclasses.replace(trial, alternatives=others))
+    return trials
 
 
 def match_budgets(
@@ -117,7 +156,7 @@ def _steps_already_trained(
 
     found: dict[int, int] = {}
     for steps in store.state.unkeyed_steps:
-        if len(steps) == len(group) and steps[0] == group[0].prepared.sampler.steps:
+        if len(steps) == len(group) and steps[0] == group[0].prepared.batches.steps:
             trials = _with_steps(group, steps)
             found |= {index: steps[index] for index, trial in enumerate(trials) if has_run(trial)}
     return found
@@ -131,7 +170,10 @@ def _matched_steps(group: Sequence[Trial], budget: str) -> list[int]:
         tokens = control.tokens * (1 if trial.arm.is_placebo else costs[0] / cost)
         if tokens == trial.prepared.tokens:
             # It keeps its own count, which allows for the short batch at the end of each epoch.
-            steps.append(trial.prepared.sampler.steps)
+            steps.append(trial.prepared.batches.steps)
+        elif is_sampled(trial.config):  # whose steps differ in size
+            budgeted = trial.but(tokens=max(1, round(tokens)), steps=None, epochs=None)
+            steps.append(budgeted.prepared.batches.steps)
         else:
             steps.append(max(1, round(tokens / _tokens_per_step(trial))))
     return steps
@@ -142,7 +184,7 @@ def _costs_per_token(group: Sequence[Trial], budget: str) -> list[float]:
     if budget == "tokens":
         return [1] * len(group)
     if budget == "flops":
-        return [trial.prepared.cost.flops_per_token for trial in group]
+        return [trial.prepared.mean_cost().flops_per_token for trial in group]
     costs = []
     runs = [trial.prepared for trial in group]
     timings = call_on_device(functools.partial(step_seconds, rounds=5), runs)
@@ -154,5 +196,4 @@ def _costs_per_token(group: Sequence[Trial], budget: str) -> list[float]:
 
 
 def _tokens_per_step(trial: Trial) -> int:
-    sampler = trial.prepared.sampler
-    return sampler.sequences_per_step * sampler.context
+    return trial.config.training.sequences_per_step * trial.config.model.context

@@ -108,8 +108,8 @@ def _rescore_group(group: Group, scorer: _EvalScorer, registry: Registry) -> Gro
 def _rescore_arm(arm: ArmResults, scorer: _EvalScorer, registry: Registry) -> ArmResults:
     """Evaluate the arm's runs, and return its results with the new scores, or with the error.
 
-    Every learning rate is evaluated, so that a tuned arm's confidence interval still allows for
-    the choice among them.
+    Every candidate is evaluated, so that a tuned arm's confidence interval still allows for the
+    choice among them.
     """
     note(f"Scoring {arm.design.label}.")
     error = None

@@ -76,10 +76,13 @@ class Limit:
     t: float
     """The critical value, after every correction for comparisons, stopping and tuning."""
     num_lrs: int
-    """The number of learning rates that were chosen among, which multiplies Bonferroni's count."""
+    """The number of candidates that were chosen among, which multiplies Bonferroni's count."""
     lr: float | None
     """For a comparison, the arm's learning rate in `mean` and `sd`."""
     control_lr: float | None
+    tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)
+    """Likewise its values of --tune."""
+    control_tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Interval:
 
     @property
     def allows_for_tuning(self) -> bool:
-        """Whether it allows for a choice among learning rates, so that each limit is apart."""
+        """Whether it allows for a choice among candidates, so that each limit is apart."""
         return max(self.low.num_lrs, self.high.num_lrs) > 1
 
 
@@ -167,6 +170,9 @@ class Comparison(Difference):
     lr: float | None = None
     """The arm's peak learning rate, which under --tune-lr is its best."""
     control_lr: float | None = None
+    tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)
+    """The arm's best value of each key of --tune that it has."""
+    control_tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)
     seeds_needed: int | None = None
     differences: dict[str, list[Any]] = field(default_factory=dict)
     """Each setting or input that differs, as [the control's value, the arm's]."""
@@ -240,6 +246,16 @@ class Trend(Estimate):
 
 
 @dataclass(frozen=True)
+class CandidateScore:
+    """An arm's mean score at one learning rate and one value of each key of --tune."""
+
+    lr: float
+    tuned_values: dict[str, Any]
+    score: float | None
+    """None if a run diverged."""
+
+
+@dataclass(frozen=True)
 class ArmSummary:
     """One arm's costs, and the means of its runs' summaries, without runs that diverged."""
 
@@ -260,6 +276,10 @@ class ArmSummary:
     """Its peak learning rate, which under --tune-lr is its best."""
     trainable_params: int | None = None
     runs_at_other_rates: list[str] = field(default_factory=list)
+    """The runs at its other learning rates, and at its other values of --tune."""
+    tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)
+    candidates: list[CandidateScore] | None = field(default=None, metadata=ABSENT_IF_NONE)
+    """Under --tune, everything that it was run at, with the best first."""
     parts: list[str] = field(default_factory=list)
     """The names of the arms whose changes it combines."""
     scores: dict[str, float | None] | None = field(default=None, metadata=ABSENT_IF_NONE)

@@ -75,7 +75,7 @@ class Rounds:
         self._stopping_groups = _stopping_groups(groups, self._budgets)
         self._seeded_trials: dict[tuple[Arm, int], list[Trial]] = {}
         self._runs: dict[Arm, dict[int, list[Run]]] = defaultdict(dict)
-        """By arm and seed, the run at each learning rate. A seed that failed has none."""
+        """By arm and seed, the run of each candidate. A seed that failed has none."""
         self._config = make_verdict_config(
             self.results(), plan.margin, seeding.sequential, plan.settings.folds
         )
@@ -158,7 +158,7 @@ class Rounds:
                 yield from self._trials_at_seed(trial, index)
 
     def _trials_at_seed(self, trial: Trial, index: int) -> list[Trial]:
-        """Return the arm's trials at the study's seed number `index`, one per learning rate."""
+        """Return the arm's trials at the study's seed number `index`, one per candidate."""
         if (trial.arm, index) not in self._seeded_trials:
             seed = self._groups[0][0].seed + index
             regime = trial.arm.regime_at(seed)
@@ -182,7 +182,7 @@ class Rounds:
             return False
         for trials in by_arm:
             runs = [run for run in map(self._scheduler.ended_run, trials) if run]
-            # A failure at one learning rate fails the seed at all of them, to keep them paired.
+            # A failure of one candidate fails the seed for all of them, to keep them paired.
             self._runs[trials[0].arm][trials[0].seed] = runs if len(runs) == len(trials) else []
         stopping.seeds += 1
         return True

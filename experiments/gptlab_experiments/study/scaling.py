@@ -23,7 +23,7 @@ def rescale(trial: Trial, regime: Regime, recounts: bool = True) -> Trial:
 
     Unless it `recounts`, no model is built, and the trial keeps the cost of its first shape.
     """
-    training, steps = trial.config.training, trial.prepared.sampler.steps
+    training, steps = trial.config.training, trial.prepared.batches.steps
     if (config := _reshape(trial.config, regime)) is not trial.config:
         run = trial.prepared
         run = (
@@ -82,7 +82,7 @@ def expand_widths(groups: TrialGroups, ladder: Sequence[int]) -> TrialGroups:
 
 def trials_at_other_budgets(control: Trial) -> list[Trial]:
     """Return the control with ¼, ½, 2 and 4 times its steps, each with a whole schedule."""
-    own_steps = control.prepared.sampler.steps
+    own_steps = control.prepared.batches.steps
     budgets = {_times(own_steps, factor) for factor in _BUDGET_FACTORS} - {own_steps}
     return [
         dataclasses.replace(
@@ -91,7 +91,12 @@ def trials_at_other_budgets(control: Trial) -> list[Trial]:
                 f"{control.arm.name} for {steps} steps",
                 control.arm.vary,
                 regimes=control.arm.regimes,
+                tuned=control.arm.tuned,
             ),
+            alternatives=[
+                each.with_steps(_times(each.prepared.batches.steps, steps / own_steps))
+                for each in control.alternatives
+            ],
             phase="budget",
         )
         for steps in sorted(budgets)

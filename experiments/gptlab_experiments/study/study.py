@@ -24,7 +24,7 @@ from gptlab_experiments.study.launch.resources import (
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, Scheduler
 from gptlab_experiments.study.migrations import assume_missing_inputs, assume_plugin_files
 from gptlab_experiments.study.plan import REPORT, Plan, Seeding, is_study
-from gptlab_experiments.study.prepare import check_arms, match_budgets
+from gptlab_experiments.study.prepare import add_alternatives, check_arms, match_budgets
 from gptlab_experiments.study.report.page import write_report
 from gptlab_experiments.study.report.wandb import publish
 from gptlab_experiments.study.results import StudyResults
@@ -32,6 +32,7 @@ from gptlab_experiments.study.rounds import Rounds
 from gptlab_experiments.study.scaling import apply_protocol, expand_widths
 from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.trials import Trial, TrialGroups, first_trials
+from gptlab_experiments.study.tuned_values import parse_tune, with_edge_caveats
 from gptlab_experiments.study.tuning import LrSearch, summarise_tuning, tune, with_tuning
 from gptlab_experiments.study.verdict.analysis import analyse, make_verdict_config
 
@@ -100,6 +101,8 @@ def _prepare_trials(
     trials = decide_compilation(trials, seeding.likely_seeds, not options.slurm, store, deadline)
     if options.match:
         trials = [match_budgets(group, options.match, store, options.tune_lr) for group in trials]
+    if grid := parse_tune(plan, trials[0][0].config.registry):
+        trials = [add_alternatives(group, grid, options, store) for group in trials]
     return trials
 
 
@@ -129,7 +132,7 @@ def _run(
         [with_tuning(arm, searches).with_caveats(caveats.get(arm.design, ())) for arm in group]
         for group in rounds.results()
     ]
-    return groups, searches
+    return [[*map(with_edge_caveats, group)] for group in groups], searches
 
 
 def _judge(

@@ -14,6 +14,7 @@ from gptlab.api import (
     load_run_corpus,
     pin_hub_datasets,
     prepare_run,
+    text_fingerprints,
     validation_interval,
 )
 from gptlab.config import (
@@ -30,7 +31,7 @@ from gptlab.plugins import library_versions
 from gptlab.storage import RunRecord
 from gptlab.support import fingerprint, from_json, to_json
 from gptlab.training import PreparedRun, is_available, resolve_device
-from gptlab_experiments.study.arms import Arm
+from gptlab_experiments.study.arms import Arm, format_values
 
 SIZE_KEYS = "layers", "width", "context", "tokenizer", "vocab_size", "init_from"
 """The settings that say how large a model is, where the others say what kind it is."""
@@ -44,11 +45,13 @@ class Trial:
     prepared: PreparedRun
     inputs: Mapping[str, str]
     """Fingerprints of what it depends on besides its settings."""
-    phase: Literal["main", "budget", "tuning", "other-rate", "screening"] = "main"
+    phase: Literal["main", "budget", "tuning", "other-rate", "other-value", "screening"] = "main"
     folds: Sequence[Corpus] = ()
     """Under --folds, the text as each of them splits it. The first is its own."""
     other_lrs: Sequence[float] = ()
     """Under --tune-lr, the other learning rates that its search could not rule out."""
+    alternatives: Sequence["Trial"] = ()
+    """Under --tune, the same arm at each of the other values."""
     plugins: Sequence[Path] = ()
     """The plugin files that its worker imports."""
 
@@ -62,10 +65,11 @@ class Trial:
 
     @property
     def label(self) -> str:
-        """The arm's label, with the learning rate if --tune-lr is only trying that one out."""
-        if self.phase in ("tuning", "other-rate"):
-            return f"{self.arm.label} lr={self.config.training.lr:g}"
-        return self.arm.label
+        """The arm's label, with any values of --tune, and a learning rate that is being tried."""
+        keys = [*self.arm.tuned, *(["lr"] if self.phase in ("tuning", "other-rate") else [])]
+        return (
+            f"{self.arm.label} {format_values({k: self.config.settings[k] for k in keys})}".strip()
+        )
 
     @property
     def regime(self) -> str | None:
@@ -93,7 +97,7 @@ class Trial:
 
     def with_steps(self, steps: int) -> "Trial":
         """Return the trial with `steps` steps: itself if it has as many, so its run is reused."""
-        is_same = steps == self.prepared.sampler.steps
+        is_same = steps == self.prepared.batches.steps
         return self if is_same else self.but(steps=steps, tokens=None, epochs=None)
 
     def with_lr(self, lr: float) -> "Trial":
@@ -102,12 +106,12 @@ class Trial:
         return self.but(lr=lr, min_lr=float(f"{(training.min_lr or 0) / training.lr * lr:.12g}"))
 
     def at_seed(self, seed: int) -> list["Trial"]:
-        """Return this trial at `seed` and that seed's fold, then a copy for each of `other_lrs`."""
-        main = self._at_fold(seed - self.seed).but(seed=seed)
-        others = [
-            dataclasses.replace(main.with_lr(lr), phase="other-rate") for lr in self.other_lrs
-        ]
-        return [main, *others]
+        """Return this trial at `seed` and that seed's fold, and then its other candidates."""
+        shared = functools.partial(dataclasses.replace, arm=self.arm, phase="other-value")
+        by_value = [self, *map(shared, self.alternatives)]
+        by_value = [each._at_fold(seed - self.seed).but(seed=seed) for each in by_value]
+        at_other_lrs = [each.with_lr(lr) for each in by_value for lr in self.other_lrs]
+        return [*by_value, *(dataclasses.replace(t, phase="other-rate") for t in at_other_lrs)]
 
     def _at_fold(self, index: int) -> "Trial":
         """Return the trial on fold `index` modulo the number of folds, or itself if it has none."""
@@ -119,7 +123,7 @@ class Trial:
 
     def on_text_of(self, prepared: PreparedRun) -> "Trial":
         """Return the trial as `prepared`, which is its own run with the text split another way."""
-        inputs = {**self.inputs, "text": fingerprint(prepared.corpus.describe())}
+        inputs = {**self.inputs, **text_fingerprints(prepared)}
         return dataclasses.replace(self, prepared=prepared, inputs=inputs)
 
     @property
@@ -127,7 +131,8 @@ class Trial:
         """Whether nothing but its final score is read: under a protocol, or not a main run."""
         training = self.config.training
         # Under --keep best the validations choose the weights, so every run needs the same ones.
-        return training.keep != "best" and (bool(training.protocol) or self.phase != "main")
+        is_main = self.phase in ("main", "other-value")
+        return training.keep != "best" and (bool(training.protocol) or not is_main)
 
     @property
     def eval_every(self) -> int:
@@ -135,7 +140,7 @@ class Trial:
         if self.config.training.eval_every:
             return self.config.training.eval_every
         if self.needs_only_final_score:
-            return self.prepared.sampler.steps
+            return self.prepared.batches.steps
         return validation_interval(self.prepared)
 
     @functools.cached_property

@@ -130,8 +130,9 @@ def _search_loss(run: Run | None, metric: Metric) -> float:
 
 def _tuned(trial: Trial, search: LrSearch) -> Trial:
     """Return the trial at the search's best learning rate, listing the others to confirm."""
-    best = trial.with_lr(search.lr(search.best_power))
-    return dataclasses.replace(best, other_lrs=search.other_lrs)
+    lr = search.lr(search.best_power)
+    best, *alternatives = (each.with_lr(lr) for each in (trial, *trial.alternatives))
+    return dataclasses.replace(best, other_lrs=search.other_lrs, alternatives=alternatives)
 
 
 def with_tuning(arm: ArmResults, searches: Mapping[Arm, LrSearch]) -> ArmResults:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from gptlab.config.resolve import resolve
 from gptlab.model import fast
 from gptlab.model.build import build_model
+from gptlab.model.cost import Cost
 from gptlab.model.fast import head_loss
 from gptlab.training import memory
 from helpers.models import ids, scrambled
@@ -152,7 +153,7 @@ def test_the_cpus_own_paths_stay_out_of_a_gpus_memory_estimate(registry):
 
     def activations(device, context):
         config = resolve([{"context": context, "batch_size": 1024 // context}], registry)
-        return memory.estimate(config, 10**6, 256, device, "bf16")["activations"]
+        return memory.estimate(config, Cost(*[10**6] * 4), 256, device, "bf16")["activations"]
 
     assert activations("cuda", 1024) == activations("cuda", 64)
     assert activations("cpu", 1024) > 1.5 * activations("cpu", 64)

@@ -14,7 +14,7 @@ from gptlab import Attention, Modifier, Variant
 from gptlab.config.resolve import resolve
 from gptlab.model import modifiers_of
 from gptlab.model.cache import Cache
-from gptlab.model.cost import cost_of
+from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins import load_registry
 from gptlab.storage import weights_of
 from gptlab.tools import inspection
@@ -465,5 +465,5 @@ def test_the_estimate_counts_the_logits_that_a_head_and_a_loss_keep(registry):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         model(ids(), ids())
     config, gradients = resolve([SHAPE | settings], registry), 2 * 4 * 48 * 1000
-    found = memory.estimate(config, 10**6, 1000, "cuda", "bf16")["logits"] - gradients
+    found = memory.estimate(config, Cost(*[10**6] * 4), 1000, "cuda", "bf16")["logits"] - gradients
     assert found == pytest.approx(sum(tensor.nbytes for tensor in kept.values()), rel=0.1)

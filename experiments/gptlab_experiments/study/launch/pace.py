@@ -55,7 +55,7 @@ class DurationEstimator:
         for trial, seconds in zip(trials, timings, strict=True):
             run = trial.prepared
             self._seconds_per_flop[_speed_key(trial)] = (
-                seconds and seconds * run.sampler.steps / run.flops
+                seconds and seconds * run.batches.steps / run.flops
             )
 
 

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from gptlab.api import text_size_warnings, warn_about_google_drive
+from gptlab.api import describe_mix, text_size_warnings, warn_about_google_drive
 from gptlab.model import describe_size
 from gptlab.support import format_count, format_duration, note
 from gptlab_experiments.study.arms import redact_name
@@ -31,8 +31,10 @@ def announce_arms(groups: TrialGroups, seeding: Seeding, store: StudyStore) -> N
         run = trial.prepared
         note(
             f"  {trial.label}: {describe_size(run.cost)}, "
-            f"{run.sampler.steps:,} steps, {format_count(run.tokens)} tokens"
+            f"{run.batches.steps:,} steps, {format_count(run.tokens)} tokens"
         )
+        if mix := describe_mix(run):
+            note(f"    {mix}")
     for warning in text_size_warnings(max(trials, key=_epochs).prepared):
         note(f"warning: {warning}")
     largest = max(trials, key=lambda trial: trial.prepared.cost.params)

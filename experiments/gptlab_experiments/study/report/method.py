@@ -70,6 +70,12 @@ def _describe_options(results: StudyResults, score: str) -> Iterator[str]:
             "compares the best of each. The confidence interval allows for not knowing which "
             "learning rates are truly the best."
         )
+    if any(arm.candidates for group in results.tables for arm in group.arms):
+        yield (
+            "Each arm that has an option of --tune ran every seed at each of its values, and Δ "
+            "compares the best. The confidence interval allows for that choice, but Δ itself tends "
+            "to flatter a tuned arm a little."
+        )
     if results.trends:
         yield (
             "A trend is the least-squares slope of Δ against the logarithm of the control's FLOPs, "
@@ -92,6 +98,7 @@ def _describe_model(run: Run) -> str:
     """Return a paragraph on the shape, size and variants of the run's model."""
     settings = run.settings
     parts = [f"{slot} {settings[slot]}" for slot in (*MODEL_SLOTS, "qk_norm") if settings.get(slot)]
+    parts = [part for part in parts if part != "linear plain"]
     start = " It starts from trained weights." if settings["init_from"] else ""
     return (
         f"The control has {settings['layers']} layers, {settings['heads']} heads, width "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from gptlab_experiments.study.arms import format_values
 from gptlab_experiments.study.results import (
     Comparison,
     Estimate,
@@ -22,10 +23,17 @@ def comparison_notes(comparison: Comparison) -> Iterator[str]:
     if comparison.multiplier:
         yield comparison.multiplier.sentence
     if comparison.interval and comparison.interval.allows_for_tuning:
-        yield (
-            f"{comparison.label} is compared at the learning rate {comparison.lr:g} against "
-            f"{comparison.control_lr:g}. {interval_sentence(comparison.interval)}"
-        )
+        pair = _describe_pair(comparison, "the learning rate")
+        yield f"{comparison.label} is compared at {pair}. {interval_sentence(comparison.interval)}"
+
+
+def _describe_pair(pair: Comparison | Limit, lr_name: str) -> str:
+    """Return an arm's learning rate and values of --tune against its control's, as text."""
+    own, other = (
+        f" with {format_values(values)}" if values else ""
+        for values in (pair.tuned_values, pair.control_tuned_values)
+    )
+    return f"{lr_name} {pair.lr:g}{own} against {pair.control_lr:g}{other}"
 
 
 def study_notes(results: Results) -> Iterator[str]:
@@ -88,7 +96,7 @@ def interval_sentence(interval: Interval) -> str:
         text = f"{limit.mean:+.4f} {sign} {format_t(limit.t)} · {format_sd(limit.sd)} {scale}"
         if not interval.allows_for_tuning:
             return text
-        return f"{text} (lr {limit.lr:g} against {limit.control_lr:g}, k = {limit.num_lrs})"
+        return f"{text} ({_describe_pair(limit, 'lr')}, k = {limit.num_lrs})"
 
     if interval.allows_for_tuning:
         return f"Interval: from {formula(interval.low, '-')} to {formula(interval.high, '+')}."
@@ -126,6 +134,9 @@ def _method_sentences(results: Results, index: int, group: GroupSummary) -> Iter
     """Yield the sentences that explain the learning rates and intervals of the group `index`."""
     if group.tuned:
         yield "Each arm's learning rate was tuned separately."
+    for arm in (each for each in group.arms if each.candidates):
+        tried = dict.fromkeys(format_values(each.tuned_values) for each in arm.candidates or ())
+        yield f"{arm.name} was tuned over these, from best to worst: {'; '.join(tried)}."
     intervals = [c.interval for c in results.comparisons if c.table == index and c.interval]
     if not intervals:
         return
@@ -149,10 +160,11 @@ def _method_sentences(results: Results, index: int, group: GroupSummary) -> Iter
     if first.sequential:
         yield "Seeds were added until a verdict, so alpha spending raises t to hold at every n."
     if any(interval.allows_for_tuning for interval in intervals):
+        chosen = "settings" if any(arm.candidates for arm in group.arms) else "learning rates"
         yield (
-            "The truly best learning rates are unknown, so each limit has the Δ and sd of its own "
+            f"The truly best {chosen} are unknown, so each limit has the Δ and sd of its own "
             "pair of them, and its correction counts k times as many comparisons, for a choice "
-            "among k learning rates."
+            f"among k {chosen}."
         )
 
 

@@ -95,6 +95,7 @@ def write_plots(
             "Learning-rate tuning",
             tuning_plot.plot(results.tuning, groups, colours),
         ),
+        "values": ("The values of --tune", tuning_plot.plot_values(groups, colours)),
         "experts": (
             "Expert load at the first seed's last step",
             run_plots.plot_expert_load(groups),

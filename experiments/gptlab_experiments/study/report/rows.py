@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gptlab.support import format_bytes, format_count
-from gptlab_experiments.study.arms import ArmResults, Group, format_settings
+from gptlab_experiments.study.arms import ArmResults, Group, format_settings, format_values
 from gptlab_experiments.study.report.notes import comparison_notes, format_sd, format_t, study_notes
 from gptlab_experiments.study.results import (
     COSTS,
@@ -56,6 +56,11 @@ class ArmRow:
         return self.comparison.lr if self.comparison else self.arm.lr
 
     @property
+    def tuned_values(self) -> str:
+        """The values of --tune that the row's numbers come from, as text."""
+        return format_values((self.comparison or self.arm).tuned_values)
+
+    @property
     def verdict(self) -> str | None:
         """The arm's verdict, or "control" for the control, or None if it is withheld."""
         return self.comparison.verdict if self.comparison else "control"
@@ -77,6 +82,8 @@ class ArmRow:
         values |= {key: getattr(self.arm, key) for key in _SIZE_KEYS}
         values["caveats"] = "; ".join(comparison.caveats) if comparison else ""
         values |= {"lr": self.lr, "tuned": self.group.tuned}
+        if self._has_tuned_values():
+            values["tuned_values"] = self.tuned_values
         values |= interval_values(comparison.interval if comparison else None)
         if self.has_forecasts:
             values |= forecast_values(comparison.forecast if comparison else None)
@@ -90,6 +97,8 @@ class ArmRow:
             cells[metric.label] = _cell(values[metric.name], "{:.4f}".format)
         if self._shows_lr():
             cells["tuned lr" if self.group.tuned else "lr"] = _cell(self.lr, "{:g}".format)
+        if self._has_tuned_values():
+            cells["best value"] = self.tuned_values
         return cells | {
             "Δ": _cell(values["delta"], "{:+.4f}".format) + self._delta_unit(),
             CI_COLUMN: self._ci_cell("{:+.4f}".format),
@@ -136,6 +145,7 @@ class ArmRow:
             # A tuned interval has one for each limit, in its note.
             "t": format_t(interval.low.t) if interval and not interval.allows_for_tuning else "",
             "Tuned lr" if self.group.tuned else "lr": lr,
+            "Best value": self.tuned_values,
             "Params": _cell(self.arm.params, format_count),
             "Token multiplier": format_ratio(multiplier.tokens) if multiplier else "",
         }
@@ -143,6 +153,10 @@ class ArmRow:
     def _shows_lr(self) -> bool:
         """Return whether the learning rates of the row's group were tuned, or differ."""
         return self.group.tuned or len({arm.lr for arm in self.group.arms if arm.lr}) > 1
+
+    def _has_tuned_values(self) -> bool:
+        """Return whether --tune chose a value for any arm of the row's group."""
+        return any(arm.tuned_values for arm in self.group.arms)
 
     def _multiplier_values(self) -> Record:
         """Return the columns of --multiplier, which are all None if the arm has no multiplier."""

@@ -1,4 +1,4 @@
-"""The plot of --tune-lr: the scores that chose each arm's learning rate."""
+"""The plots of --tune-lr and --tune: the scores that chose each arm's settings."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from gptlab.config import format_value
 from gptlab_experiments.study.arms import ArmResults, Group
 from gptlab_experiments.study.report.style import (
     Colours,
@@ -19,7 +20,7 @@ from gptlab_experiments.study.report.style import (
 from gptlab_experiments.study.results import Tuning
 
 _Scores = Mapping[Any, float | None]
-"""An arm's score by learning rate. It is None or infinite where a run diverged."""
+"""An arm's score by learning rate or value. It is None or infinite where a run diverged."""
 
 
 @with_style
@@ -32,12 +33,12 @@ def plot(searches: Sequence[Tuning], groups: Sequence[Group], colours: Colours) 
     if not searches:
         return None
     by_label = {search.arm: search for search in searches}
-    columns = 2 if any(len(arm.runs_by_lr) > 1 for arm in itertools.chain(*groups)) else 1
+    columns = 2 if any(len(_mean_scores(arm)) > 1 for arm in itertools.chain(*groups)) else 1
     figure, grid = make_panels(columns * len(groups), columns, 8 / columns, 3.4)
     lines = {}
     for panels, group in zip(grid.reshape(-1, columns), groups, strict=True):
         for arm in group:
-            colour, is_chosen_by_seeds = colours[arm.name], len(arm.runs_by_lr) > 1
+            colour, is_chosen_by_seeds = colours[arm.name], len(_mean_scores(arm)) > 1
             if is_chosen_by_seeds:
                 lines[arm.name] = _draw(panels[0], _mean_scores(arm), arm.lr, colour)
             if search := by_label.get(arm.design.label):
@@ -56,22 +57,55 @@ def plot(searches: Sequence[Tuning], groups: Sequence[Group], colours: Colours) 
     return figure
 
 
-def _mean_scores(arm: ArmResults) -> _Scores:
-    """Return the scores by which `ArmResults.split_by_lr` ranks the arm's learning rates."""
+@with_style
+def plot_values(groups: Sequence[Group], colours: Colours) -> Figure | None:
+    """Plot each arm's mean score at each value of --tune. Any other arm is a level line."""
+    panels = [
+        (group, key)
+        for group in groups
+        for key in dict.fromkeys(key for arm in group for key in arm.tuned_values or ())
+    ]
+    if not panels:
+        return None
+    figure, grid = make_panels(len(panels), 2, 8 / min(2, len(panels)), 3.4)
+    lines = {}
+    for axes, (group, key) in zip(grid, panels, strict=True):
+        by_arm = {arm: _mean_scores(arm, key) for arm in group if key in (arm.tuned_values or ())}
+        tried = [each.values[key] for arm in by_arm for each in arm.runs_by_candidate]
+        values = [*dict.fromkeys(tried)]
+        values = values if None in values else sorted(values)
+        for arm in group:
+            colour, level = colours[arm.name], arm.score_unless_diverged
+            if arm in by_arm:
+                scores = {values.index(value): score for value, score in by_arm[arm].items()}
+                lines[arm.name] = _draw(axes, scores, values.index(arm.best.values[key]), colour)
+            elif level is not None:
+                lines[arm.name] = axes.axhline(level, color=colour, linestyle="--")
+        axes.set_xticks(range(len(values)), [shorten(format_value(v), 16) for v in values])
+        axes.set(xlabel=key, ylabel=f"validation {group[0].metric.label}")
+        axes.set_title(f"{shorten(group[0].design.title)}\nMean over the study's seeds".strip())
+    figure.supxlabel("Star: the chosen value. Cross at the top: a run diverged.")
+    add_legend(figure, lines)
+    return figure
+
+
+def _mean_scores(arm: ArmResults, key: str | None = None) -> _Scores:
+    """Return the arm's best mean score at each value of a tuned `key`, or at each learning rate."""
+    worst_first = (each for each in reversed(arm.split_by_candidate()) if each.runs)
     return {
-        at_lr.lr: None if at_lr.diverged_seeds else at_lr.mean_score(arm.metric)
-        for at_lr in arm.split_by_lr()
+        each.best.values[key] if key else each.lr: each.score_unless_diverged
+        for each in worst_first
     }
 
 
 def _draw(axes: Axes, scores: _Scores, chosen: float | None, colour: Any) -> Any:
-    """Draw scores against learning rates, with a star at the `chosen` one, and return the line."""
+    """Draw scores against numbers, with a star at the `chosen` one, and return the line."""
     xs = np.array(sorted(scores), float)
     ys = np.array([scores[x] for x in xs], float)
     has_diverged = ~np.isfinite(ys)
     ys[has_diverged] = np.nan
     (line,) = axes.plot(xs, ys, ".-", color=colour)
-    if chosen:
+    if chosen is not None:
         axes.plot(xs[xs == chosen], ys[xs == chosen], "*", color=colour, markersize=12)
     for x in xs[has_diverged]:
         axes.plot(x, 0.97, "x", color=colour, transform=axes.get_xaxis_transform())

@@ -8,6 +8,7 @@ from gptlab_experiments.study.arms import Arm, ArmResults, Group, control_pairs,
 from gptlab_experiments.study.metrics import DEFAULT_METRIC
 from gptlab_experiments.study.results import (
     ArmSummary,
+    CandidateScore,
     Comparison,
     Estimate,
     GroupSummary,
@@ -20,9 +21,7 @@ from gptlab_experiments.study.verdict.interactions import estimate_interaction
 from gptlab_experiments.study.verdict.multiplier import estimate_multiplier
 from gptlab_experiments.study.verdict.trends import estimate_trend
 
-_IGNORES_TUNING = (
-    " This treats each arm's best learning rate as known, so it is slightly overconfident."
-)
+_IGNORES_TUNING = " This treats each arm's best settings as known, so it is slightly overconfident."
 
 
 def make_verdict_config(
@@ -58,7 +57,7 @@ def analyse(groups: Sequence[Group], config: VerdictConfig) -> Results:
         estimate_interaction(control, arms, [comparisons[arm.design] for arm in arms], config)
         for control, arms in _combined_pairs(groups)
     ]
-    if any(arm.untuned_lr for _, arm in control_pairs(groups)):
+    if any(arm.untuned_lr or arm.design.tuned for group in groups for arm in group):
         multipliers = [each.multiplier for each in comparisons.values() if each.multiplier]
         derived: list[Estimate | Multiplier] = [*trends, *interactions, *multipliers]
         for estimate in derived:
@@ -119,12 +118,18 @@ def _summarise_arm(arm: ArmResults) -> ArmSummary:
         values |= scores
     else:
         values["scores"] = scores
-    at_other_lrs = [run for at_lr in arm.split_by_lr()[1:] for run in at_lr.runs.values()]
+    at_other_lrs = [run for at_lr in arm.split_by_candidate()[1:] for run in at_lr.runs.values()]
     values.update(
         name=arm.name,
         lr=arm.lr,
         runs=[str(run.folder) for run in arm.runs.values()],
         runs_at_other_rates=[str(run.folder) for run in at_other_lrs],
         parts=list(arm.design.parts),
+        tuned_values=arm.tuned_values,
     )
+    if arm.tuned_values:
+        values["candidates"] = [
+            CandidateScore(each.best.lr, each.best.values, each.score_unless_diverged)
+            for each in arm.split_by_candidate()
+        ]
     return ArmSummary(**values)

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from gptlab_experiments.study.arms import ArmResults
+from gptlab_experiments.study.arms import ArmResults, format_values
 from gptlab_experiments.study.metrics import Metric, convert_margin
 from gptlab_experiments.study.plan import MAX_SEEDS
 from gptlab_experiments.study.regimes import Regime
@@ -28,6 +28,8 @@ def compare(
         control=control.name,
         lr=arm.lr,
         control_lr=control.lr,
+        tuned_values=arm.tuned_values,
+        control_tuned_values=control.tuned_values,
         metric=arm.metric.name,
         seeds=len(common_seeds([control, arm])),
         margin=config.margin,
@@ -60,7 +62,7 @@ def judge_untuned(
     if untuned_control.at_seeds(arm.runs).diverged_seeds or untuned_arm.diverged_seeds:
         return None
     metric = metric_used(comparison, arm)
-    deltas = _paired_deltas(untuned_control, untuned_arm, metric, config.folds)
+    deltas = _deltas_by_candidate(untuned_control, untuned_arm, metric, config.folds)
     return config.judge(deltas, metric, comparison.margin, config.num_comparisons)
 
 
@@ -115,19 +117,18 @@ def _fill_in(
     text = control.scorer.text(control.first_run)
     comparison.margin = convert_margin(config.margin, arm.metric, metric, text)
     comparison.deltas = _paired_deltas(control, arm, metric, config.folds)
-    control_by_lr, arm_by_lr = _usable_lrs(control), _usable_lrs(arm)
-    deltas_by_lr = [
-        [_paired_deltas(at_lr, arm_at_lr, metric, config.folds) for at_lr in control_by_lr]
-        for arm_at_lr in arm_by_lr
-    ]
-    judged = config.judge(deltas_by_lr, metric, comparison.margin, config.num_comparisons)
+    deltas = _deltas_by_candidate(control, arm, metric, config.folds)
+    judged = config.judge(deltas, metric, comparison.margin, config.num_comparisons)
     comparison.delta, comparison.ci, comparison.verdict, comparison.seeds_needed = judged
-    tried = ([at_lr.lr for at_lr in side] for side in (arm_by_lr, control_by_lr))
-    comparison.interval = config.explain(deltas_by_lr, metric, config.num_comparisons, *tried)
+    tried = ([each.best for each in _usable_candidates(side)] for side in (arm, control))
+    comparison.interval = config.explain(deltas, metric, config.num_comparisons, *tried)
     if arm.design.regimes:
         by_regime = deltas_by_regime(control, arm, metric)
         comparison.regimes = {name: fmean(deltas) for name, deltas in by_regime.items() if deltas}
     sentence = _verdict_sentence(comparison, metric.unit)
+    for side in (each for each in (arm, control) if each.tuned_values):
+        values = len({candidate.tuned for candidate in side.runs_by_candidate})
+        sentence += f" {side.name} is at {format_values(side.tuned_values)}, the best of {values}."
     if arm.untuned_lr is None:
         return sentence
     lrs = f"{arm.lr:g} against {control.lr:g}"
@@ -138,9 +139,17 @@ def _fill_in(
     return f"{sentence}."
 
 
-def _usable_lrs(arm: ArmResults) -> list[ArmResults]:
-    """Return the arm's results at each learning rate at which no run diverged."""
-    return [at_lr for at_lr in arm.split_by_lr() if not at_lr.diverged_seeds]
+def _usable_candidates(arm: ArmResults) -> list[ArmResults]:
+    """Return the arm's results for each candidate of which no run diverged."""
+    return [each for each in arm.split_by_candidate() if not each.diverged_seeds]
+
+
+def _deltas_by_candidate(
+    control: ArmResults, arm: ArmResults, metric: Metric, folds: int | None
+) -> list[list[list[float]]]:
+    """Return the paired differences as (arm's candidate, control's candidate, seed)."""
+    controls, arms = _usable_candidates(control), _usable_candidates(arm)
+    return [[_paired_deltas(other, each, metric, folds) for other in controls] for each in arms]
 
 
 def _verdict_sentence(comparison: Comparison, unit: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gptlab import Run
-from gptlab_experiments.study.arms import ArmResults
+from gptlab_experiments.study.arms import ArmResults, Candidate
 from gptlab_experiments.study.metrics import Metric
 from gptlab_experiments.study.results import Interval
 from gptlab_experiments.study.verdict.statistics import (
@@ -57,8 +57,8 @@ class VerdictConfig:
         deltas: ArrayLike,
         metric: Metric,
         num_intervals: int,
-        lrs: Sequence[float | None] = (None,),
-        control_lrs: Sequence[float | None] = (None,),
+        candidates: Sequence[Candidate] = (),
+        control_candidates: Sequence[Candidate] = (),
     ) -> Interval | None:
         """Return what `judge` computes its interval from."""
         return explain_interval(
@@ -67,8 +67,8 @@ class VerdictConfig:
             self.sequential,
             self.folds,
             metric.direction,
-            lrs,
-            control_lrs,
+            candidates,
+            control_candidates,
             self.min_std,
         )
 

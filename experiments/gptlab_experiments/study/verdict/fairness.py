@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from gptlab import Run
-from gptlab.config import diff, format_value, key_of
+from gptlab.checks import training_leak_caveat
+from gptlab.config import CORE_OPTIONS, diff, format_value, key_of
 from gptlab.data import MUCH_OVERLAP
 from gptlab.support import fingerprint, format_count
-from gptlab_experiments.study.arms import ArmResults
+from gptlab_experiments.study.arms import ArmResults, format_values
 
 FLOPS_TOLERANCE = 0.02
 MANY_EPOCHS = 4
@@ -42,7 +43,7 @@ def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
     names = [
         name
         for name in control.record.inputs
-        if name in arm.record.inputs and name not in ("core", "text")
+        if name in arm.record.inputs and name not in ("core", "text", "data paths")
     ]
     with_modules = all(p.modules is not None for run in (control, arm) for p in run.record.plugins)
     control_values, arm_values = (
@@ -104,6 +105,7 @@ def find_caveats(control: ArmResults, arm: ArmResults) -> list[str]:
             caveats.append("the tokenizers differ")
         else:
             caveats.append(f"the tokenizers differ, so only {replacement.unit} compare")
+    caveats += _training_leak_caveats(control, arm)
     caveats += _budget_caveats(control, arm)
     caveats += _text_caveats(control, arm)
     caveats += _starting_weights_caveats(control, arm)
@@ -111,7 +113,8 @@ def find_caveats(control: ArmResults, arm: ArmResults) -> list[str]:
     changed = differences(control_run, arm_run).keys()
     if "pos" in changed and not arm.design.ladder_width:
         caveats += _short_protocol_caveats(control_run)
-    if arm.untuned_lr is None and changed - {"lr", "min_lr", "init_salt"}:
+    is_lr_tuned = arm.untuned_lr is not None or "lr" in arm.design.tuned
+    if not is_lr_tuned and changed - {"lr", "min_lr", "init_salt"}:
         caveats.append("the learning rate is untuned (--tune-lr)")
     return caveats
 
@@ -120,9 +123,9 @@ def _lost_run_caveats(arm: ArmResults) -> Iterator[str]:
     """Yield caveats that name the seeds and learning rates at which the arm diverged or failed."""
     if arm.diverged_seeds:
         yield f"{arm.name} diverged at seed {format_value(arm.diverged_seeds)}"
-    for at_lr in arm.split_by_lr()[1:]:
-        if at_lr.diverged_seeds:
-            yield f"{arm.name} diverged at the learning rate {at_lr.lr:g}"
+    for other in (each for each in arm.split_by_candidate()[1:] if each.diverged_seeds):
+        values = f" with {format_values(other.tuned_values)}" if other.tuned_values else ""
+        yield f"{arm.name} diverged at the learning rate {other.lr:g}{values}"
     if arm.failed_seeds:
         yield f"{arm.name} failed at seed {format_value(arm.failed_seeds)}"
 
@@ -136,12 +139,25 @@ def _budget_caveats(control: ArmResults, arm: ArmResults) -> Iterator[str]:
     control_tokens, arm_tokens = control.mean("tokens"), arm.mean("tokens")
     if not (control_tokens and arm_tokens and control.flops and arm.flops):
         return
-    if control_tokens != arm_tokens:
+    if abs(control_tokens - arm_tokens) > _unavoidable_difference(control, arm):
         counts = f"{format_count(arm_tokens)} against {format_count(control_tokens)}"
         yield f"unequal tokens, {counts} (--match tokens)"
     excess = arm.flops / control.flops - 1
     if abs(excess) > FLOPS_TOLERANCE:
         yield f"{abs(excess):.1%} {'more' if excess > 0 else 'fewer'} FLOPs (--match flops)"
+
+
+def _unavoidable_difference(*arms: ArmResults) -> float:
+    """Return by how many tokens runs may differ because a sampler's steps are of other sizes."""
+    if all(arm.first_run.settings["sampler"] == CORE_OPTIONS["sampler"].default for arm in arms):
+        return 0
+    return 2 * max((arm.mean("tokens") or 0) / (arm.mean("steps") or 1) for arm in arms)
+
+
+def _training_leak_caveats(*arms: ArmResults) -> Iterator[str]:
+    """Yield a caveat for each variant that sees later tokens in training, but not in evaluation."""
+    for run in (run for arm in arms for run in arm.runs.values()):
+        yield from map(training_leak_caveat, run.record.training_leaks or ())
 
 
 def _short_protocol_caveats(control: Run) -> Iterator[str]:

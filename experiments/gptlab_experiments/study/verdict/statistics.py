@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gptlab_experiments.study.arms import Candidate
 from gptlab_experiments.study.metrics import SIGNS, Direction
 from gptlab_experiments.study.plan import MAX_SEEDS, MIN_AUTO_SEEDS
 from gptlab_experiments.study.results import Interval, Limit
@@ -53,7 +54,7 @@ def judge(
 ) -> Judgement:
     """Return the mean of paired differences, its 95% t confidence interval, and the verdict.
 
-    `deltas` has the shape (seed), or for tuned arms (arm's learning rate, control's learning rate,
+    `deltas` has the shape (seed), or for tuned arms (arm's candidate, control's candidate,
     seed). The interval is widened so that `num_intervals` of them hold together. `direction` says
     whether a lower or a higher difference is better. A standard deviation under `min_std` is raised
     to that.
@@ -81,13 +82,13 @@ def explain_interval(
     sequential: bool = False,
     folds: int | None = None,
     direction: Direction = "lower",
-    lrs: Sequence[float | None] = (None,),
-    control_lrs: Sequence[float | None] = (None,),
+    candidates: Sequence[Candidate] = (),
+    control_candidates: Sequence[Candidate] = (),
     min_std: float = 0,
 ) -> Interval | None:
     """Return the numbers from which a reader can compute `judge`'s interval, if it gives one.
 
-    `lrs` and `control_lrs` are the learning rates along the first two axes of `deltas`.
+    `candidates` and `control_candidates` are those along the first two axes of `deltas`.
     """
     by_lr = np.array(deltas, ndmin=3)
     n = min(by_lr.shape[-1], MAX_SEEDS)
@@ -95,17 +96,21 @@ def explain_interval(
         return None
 
     def limit(pair: tuple[int, int], num_lrs: int) -> Limit:
-        """Return the limit that a pair of learning rates sets, given by their indices."""
+        """Return the limit that a pair of candidates sets, given by their indices."""
         t = float(half_widths(num_intervals * num_lrs, sequential)[n]) * math.sqrt(n)
         mean, sd = float(by_lr[pair].mean()), max(float(by_lr[pair].std(ddof=1)), min_std)
-        return Limit(mean, sd, t, num_lrs, lrs[pair[0]], control_lrs[pair[1]])
+        if not candidates:
+            return Limit(mean, sd, t, num_lrs, None, None)
+        own, other = candidates[pair[0]], control_candidates[pair[1]]
+        values = own.values or None, other.values or None
+        return Limit(mean, sd, t, num_lrs, own.lr, other.lr, *values)
 
     loss_deltas = SIGNS[direction] * by_lr
     mean, std = loss_deltas.mean(-1), sample_std(loss_deltas, -1, folds).clip(min=min_std)
     lows, highs = _limits_by_lr(mean, std, n, num_intervals, sequential)
     arm, control = int(lows.max(1).argmin()), int(highs.min(0).argmax())
-    best_case = limit((arm, int(lows[arm].argmax())), len(control_lrs))
-    worst_case = limit((int(highs[:, control].argmin()), control), len(lrs))
+    best_case = limit((arm, int(lows[arm].argmax())), by_lr.shape[1])
+    worst_case = limit((int(highs[:, control].argmin()), control), by_lr.shape[0])
     low, high = (best_case, worst_case) if direction == "lower" else (worst_case, best_case)
     variance_factor = 1 / n + (1 / (folds - 1) if folds else 0)
     return Interval(1 - ERROR_RATE, n, num_intervals, sequential, folds, variance_factor, low, high)
@@ -127,9 +132,9 @@ def confidence_interval(
 ) -> tuple[Array, Array]:
     """Return the (low, high) limits on a difference in loss, at each count in `seeds`.
 
-    `mean` and `std` have the shape (..., arm's learning rate, control's learning rate). With one
-    learning rate each, the limits are mean ± half-width · std. With more, the truly best ones are
-    unknown. So the arm is credited only with what it gains, at some learning rate, over the control
+    `mean` and `std` have the shape (..., arm's candidate, control's candidate). With one
+    candidate each, the limits are mean ± half-width · std. With more, the truly best ones are
+    unknown. So the arm is credited only with what it gains, at some candidate, over the control
     at every one, and likewise the control. Each choice among them counts as that many intervals.
     """
     lows, highs = _limits_by_lr(mean, std, seeds, num_intervals, sequential)
@@ -139,7 +144,7 @@ def confidence_interval(
 def _limits_by_lr(
     mean: Array, std: Array, seeds: ArrayLike, num_intervals: int, sequential: bool
 ) -> tuple[Array, Array]:
-    """Return the lower and the upper limit at each pair of learning rates."""
+    """Return the lower and the upper limit at each pair of candidates."""
     arm_half_width, control_half_width = (
         half_widths(num_intervals * num_lrs, sequential)[np.asarray(seeds)][..., None, None]
         for num_lrs in mean.shape[-2:]

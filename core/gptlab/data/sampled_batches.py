@@ -1,0 +1,197 @@
+"""A run's batches under --sampler or --mix: counting them, and holding the sampler to its word."""
+
+import bisect
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from pathlib import PurePath
+
+import torch
+
+from gptlab.config.resolve import Config
+from gptlab.config.schema import CORE_OPTIONS
+from gptlab.data.batches import Batch, FixedBatches, shard
+from gptlab.data.corpus import Corpus
+from gptlab.data.sampler import Sampler, SamplerSpec
+from gptlab.support.errors import GptlabError, short_list
+
+_MAX_STEPS = 10**7
+"""Every step's shape is listed before training, which past this would take minutes."""
+
+
+def is_sampled(config: Config) -> bool:
+    """Return whether a run needs `SampledBatches`. Otherwise `FixedBatches` gives the same."""
+    training = config.training
+    return bool(training.mix) or training.sampler != CORE_OPTIONS["sampler"].default
+
+
+class SampledBatches:
+    """The batches that a run's sampler gives."""
+
+    def __init__(self, config: Config, corpus: Corpus) -> None:
+        self._config, self._corpus = config, corpus
+        self._fixed = fixed = FixedBatches.plan(config, len(corpus.train.tokens))
+        self.context, self.steps = fixed.context, fixed.steps
+        if not config.training.steps:  # a budget of tokens, whatever size the steps are
+            budget = config.training.tokens or fixed.tokens_seen(fixed.steps)
+            self.steps = _fewest_steps(self._tokens_in, budget, guess=fixed.steps)
+        self._sampler = self._build(self.steps)
+        self.shapes = _shapes_of(self._sampler)
+        """Each step's number of sequences, and their length."""
+        self._tokens_seen = [0, *itertools.accumulate(map(math.prod, self.shapes))]
+
+    def _build(self, steps: int) -> Sampler:
+        """Build the sampler for a run of `steps` steps."""
+        config, corpus, fixed = self._config, self._corpus, self._fixed
+        if steps > _MAX_STEPS:
+            raise GptlabError(
+                f"With --sampler or --mix a run has at most {_MAX_STEPS:,} steps, not {steps:,}."
+            )
+        ends = [0, *itertools.accumulate(corpus.tokens_by_path["train"])]
+        spec = SamplerSpec(
+            seed=fixed.seed,
+            steps=steps,
+            sequences=fixed.sequences_per_step,
+            context=fixed.context,
+            stride=fixed.stride,
+            texts=[range(start, end) for start, end in itertools.pairwise(ends) if end > start],
+            mix=_weights_of_texts(config, corpus),
+            end_of_text=corpus.end_of_text,
+            _tokens=corpus.train.tokens,
+        )
+        sampler = config.build("sampler", spec)
+        if not isinstance(sampler, Sampler):
+            raise GptlabError(f"--sampler {config.training.sampler} must build a Sampler.")
+        return sampler
+
+    def _tokens_in(self, steps: int) -> int:
+        """Return how many tokens a run of `steps` steps would train on."""
+        return sum(map(math.prod, _shapes_of(self._build(steps))))
+
+    def tokens_seen(self, step: int) -> int:
+        """Return how many tokens the first `step` steps train on."""
+        return self._tokens_seen[step]
+
+    def epoch(self, step: int) -> float:
+        """Return how many passes over the training sequences those tokens amount to."""
+        return self.tokens_seen(step) / (self._fixed.count * self.context)
+
+    def read(self, step: int, rank: int, ranks: int) -> tuple[Batch, int]:
+        """Return a rank's sequences for `step`, or else the step's first, and the step's count."""
+        sampler, (count, length) = self._sampler, self.shapes[step - 1]
+        own = shard(list(range(count)), rank, ranks) or [0]
+        if type(sampler).sequences is Sampler.sequences:  # so a rank need read only its own
+            starts = sampler.starts(step)
+            self._check_shape(step, (len(starts), length + 1))
+            return Batch.from_sequences(
+                sampler.spec.read([starts[i] for i in own], length + 1)
+            ), count
+        sequences = torch.as_tensor(sampler.sequences(step))
+        self._check_shape(step, tuple(sequences.shape))
+        return Batch.from_sequences(sequences[own].long()), count
+
+    def _check_shape(self, step: int, found: tuple[int, ...]) -> None:
+        """Raise unless a step's tokens are as many as were counted for it."""
+        count, length = self.shapes[step - 1]
+        if found != (count, length + 1):
+            raise GptlabError(
+                f"--sampler {self._config.training.sampler} gives tokens of shape {list(found)} at "
+                f"step {step}, where its `shape` means {[count, length + 1]}. Tokens and FLOPs are "
+                "counted from `shape`, so override that too."
+            )
+
+    def check_repeatable(self) -> None:
+        """Raise if the sampler's batches depend on anything but the seed and the step."""
+        steps = sorted({1, min(2, self.steps), (self.steps + 1) // 2, self.steps})
+        one, other = (SampledBatches(self._config, self._corpus) for _ in range(2))
+        forwards = [one.read(step, 0, 1)[0].inputs for step in steps]
+        backwards = [other.read(step, 0, 1)[0].inputs for step in reversed(steps)]
+        if one.shapes != other.shapes or not all(map(torch.equal, forwards, backwards[::-1])):
+            raise GptlabError(
+                f"--sampler {self._config.training.sampler} gives other sequences when it is asked "
+                "for the same step again, so a resumed run or a second rank would get other text. "
+                "Keep no state in it, and draw from spec.generator(step)."
+            )
+
+    def tokens_by_text(self) -> list[tuple[str, int, int]]:
+        """Return each --data path's name, its tokens, and how many the run takes from it.
+
+        The list is empty unless the sampler mixes the paths and leaves the choice to `Sampler`.
+        """
+        sampler = self._sampler
+        if type(sampler).starts is not Sampler.starts:
+            return []
+        *taken, unmixed = (sampler._windows_taken[-1] * self.context).tolist()
+        sizes = zip(_path_names(self._config), self._corpus.tokens_by_path["train"], strict=True)
+        named = [(name, size) for name, size in sizes if size]
+        whole = len(self._corpus.train.tokens)
+        return [
+            (name, size, own + unmixed * size // whole)
+            for (name, size), own in zip(named, taken, strict=True)
+            if any(taken)
+        ]
+
+    def validation_paths(self) -> list[str]:
+        """Return the names of the --data paths that the validation split comes from."""
+        sizes = zip(_path_names(self._config), self._corpus.tokens_by_path["val"], strict=True)
+        return [name for name, size in sizes if size]
+
+
+def _shapes_of(sampler: Sampler) -> list[tuple[int, int]]:
+    """Return the number of sequences and their length at each step, and raise if one is invalid."""
+    shapes = []
+    for step in range(1, sampler.spec.steps + 1):
+        shape = sampler.shape(step)
+        try:
+            count, length = map(operator.index, shape)
+        except (TypeError, ValueError):
+            count = length = 0
+        if count < 1 or not 1 <= length <= sampler.spec.context:
+            raise GptlabError(
+                f"The sampler's shape at step {step} is {shape!r}. It must be two whole numbers "
+                f"above 0: the sequences, and a length of at most --context {sampler.spec.context}."
+            )
+        shapes.append((count, length))
+    return shapes
+
+
+def _fewest_steps(tokens_in: Callable[[int], int], budget: int, guess: int) -> int:
+    """Return the fewest steps whose tokens reach `budget`. A ramp stretches with the steps."""
+    tokens_in = functools.cache(tokens_in)
+    low = high = math.ceil(guess * budget / tokens_in(guess))
+    gap = 1
+    while tokens_in(high) < budget:
+        low, high, gap = high, high + gap, 2 * gap
+    while low and tokens_in(low) >= budget:
+        low, high, gap = max(0, low - gap), low, 2 * gap
+    return bisect.bisect_left(range(high), budget, low + 1, key=tokens_in)
+
+
+def _path_names(config: Config) -> list[str]:
+    """Return the last part of each --data path."""
+    return [PurePath(path).name for path in config.data.data or ()]
+
+
+def _weights_of_texts(config: Config, corpus: Corpus) -> list[float] | None:
+    """Return the weights of --mix for the paths that have training text, or raise."""
+    mix, names, sizes = config.training.mix, _path_names(config), corpus.tokens_by_path["train"]
+    if not mix:
+        return None
+    if len(mix) == sum(map(bool, sizes)):
+        return list(mix)
+    if len(mix) != len(names):
+        raise GptlabError(
+            f"--mix has {len(mix)} weight{'s' * (len(mix) > 1)}, but --data has {len(names)} "
+            f"path{'s' * (len(names) > 1)}: {short_list(names)}. Give one weight for each. A "
+            "folder or a quoted pattern is one path."
+        )
+    for name, weight, size in zip(names, mix, sizes, strict=True):
+        if weight and not size:
+            raise GptlabError(
+                f"--mix gives {name} a weight, but none of its text is in the training split. The "
+                "validation split is the end of the last path, unless a file is named val. Put a "
+                "longer text last, or give this one the weight 0."
+            )
+    return [weight for weight, size in zip(mix, sizes, strict=True) if size]
