@@ -17,7 +17,7 @@ NOTICE = "gated.py takes the place of gptlab's own --attn gated"
 def test_only_the_first_releases_names_are_reserved(registry):
     first = """layernorm gelu learned mha prenorm adamw cosine rmsnorm swiglu relu2 moe rope alibi
         none gqa postnorm no-residual muon wsd"""
-    in_new_slots = {"plain", "sequential", "linear", "cross-entropy", "gpt2"}
+    in_new_slots = {"plain", "sequential", "linear", "cross-entropy", "gpt2", "shuffled"}
     reserved = {variant.name for variant in registry if variant not in registry.overridable}
     assert reserved == {*first.split(), *in_new_slots}
 

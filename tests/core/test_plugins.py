@@ -215,7 +215,8 @@ def test_the_public_api_is_what_was_promised():
     promised = """Attention Block Context Experiment Extras FeedForward Finding FusedLinear
         GptlabError OptimizerSpec Output Position Run ScheduleSpec Spec TrainedModel Variant check
         declare events gelu hookimpl load option resume train
-        Embedding Head Init Modifier Prediction Stack Weight DataFile Format"""
+        Embedding Head Init Modifier Prediction Stack Weight DataFile Format
+        Branch LinearSpec OptimizerModifier Sampler SamplerSpec Update WeightUpdate"""
     assert {name for name in gptlab.__all__ if hasattr(gptlab, name)} == set(promised.split())
 
 

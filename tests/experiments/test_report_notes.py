@@ -16,6 +16,7 @@ import scipy.stats
 
 import gptlab
 from gptlab_experiments import load_study, run_study
+from gptlab_experiments.study.arms import Candidate
 from gptlab_experiments.study.compare_runs import open_study
 from gptlab_experiments.study.report import style, wandb
 from gptlab_experiments.study.report.page import write_plots, write_report
@@ -124,7 +125,8 @@ def test_an_intervals_terms_give_the_judged_one_whichever_learning_rates_set_it(
     random = np.random.default_rng(0)
     for arm_lrs, control_lrs in itertools.product((1, 3), (1, 3) * 5):
         deltas = random.normal(size=(arm_lrs, 1, 5)) - random.normal(size=(control_lrs, 5))
-        lrs = {"lrs": range(arm_lrs), "control_lrs": range(control_lrs)}
+        lrs = {"candidates": [*map(Candidate, range(arm_lrs))]}
+        lrs["control_candidates"] = [*map(Candidate, range(control_lrs))]
         terms = explain_interval(deltas, 1, **how, direction=direction, **lrs)
         limits = []
         for limit, sign in ((terms.low, -1), (terms.high, 1)):

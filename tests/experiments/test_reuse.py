@@ -20,7 +20,7 @@ def stored(folder):
 
 def as_released(results):
     """Return a study's JSON without the keys that are newer than both releases."""
-    newer = {"interval", "lr", "control_lr", "tuned"}
+    newer = {"interval", "lr", "control_lr", "tuned", "trainable_params"}
 
     def without_newer(entry):
         is_result = "caveats" in entry or "runs" in entry or "title" in entry

@@ -40,16 +40,19 @@ def parse_tune(plan: Plan, registry: Registry) -> Grid:
     for text in plan.settings.tune or ():
         name, _, listed = text.partition("=")
         key = key_of(name)
-        parsed = [parse_overrides({key: v}, registry) for v in listed.strip(", ").split(",") if v]
-        values = [each.get(key) for each in parsed]
-        if len(set(values)) < max(2, len(values)):
-            raise GptlabError("--tune takes a key and two or more different values: dropout=0,0.1.")
-        option = registry.options[key]
-        if key in _NOT_TUNED or option.slot or option.is_path or option.affects != "experiment":
+        option = registry.options.get(key)
+        is_recipe = (
+            option and option.affects == "experiment" and not (option.slot or option.is_path)
+        )
+        if option and (key in _NOT_TUNED or not is_recipe):
             raise GptlabError(
                 f"--tune is for a variant's options and the training recipe, not for {flag(key)}. "
                 "Use --vary, or an arm for each value."
             )
+        parsed = [parse_overrides({key: v}, registry) for v in listed.strip(", ").split(",") if v]
+        values = [each[key] for each in parsed]
+        if len(set(values)) < max(2, len(values)):
+            raise GptlabError("--tune takes a key and two or more different values: dropout=0,0.1.")
         if key in grid or (key in ("lr", "min_lr") and plan.settings.tune_lr):
             raise GptlabError(f"{flag(key)} is tuned twice. Keep one --tune or --tune-lr for it.")
         grid[key] = values

@@ -26,8 +26,15 @@ def test_the_registry_passes(name):
 
 @pytest.mark.parametrize("file", IDEAS, ids=lambda file: file.stem)
 @pytest.mark.long
-def test_the_manuals_ideas_pass(file):
-    assert {finding.status for finding in gptlab.check(plugins=[file])} == {"passed"}
+def test_the_manuals_ideas_pass(file, tiny):
+    options = {}
+    if file.stem == "distill":
+        options = {"distill_teacher": gptlab.train(**tiny | {"context": 32}).folder}
+        options["vocab_size"] = 257
+    findings = gptlab.check(plugins=[file], **options)
+    problems = [(f.check, f.only_in_training) for f in findings if f.status != "passed"]
+    assert findings
+    assert problems == ([("future", True)] if file.stem == "mixture_of_depths" else [])
 
 
 class Unmasked(Attention):
@@ -51,6 +58,11 @@ class BatchNorm(nn.BatchNorm1d):
 
     def forward(self, x):
         return super().forward(x.mT).mT
+
+
+class BatchNormAlways(BatchNorm):
+    def forward(self, x):
+        return F.batch_norm(x.mT, None, None, self.weight, self.bias, training=True).mT
 
 
 class UpperLeftMask(Attention):
@@ -272,6 +284,7 @@ BROKEN = [
     ("future", "ffn", PeeksInTraining, "In training mode"),
     ("future", "ffn", PeeksFaintly, "In evaluation mode"),
     ("other-rows", "norm", BatchNorm, "In training mode"),
+    ("other-rows", "norm", BatchNormAlways, "In evaluation mode"),
     ("cache", "attn", UpperLeftMask, "is_causal"),
     ("gradients", "ffn", Unused, "blocks.0.ffn.forgotten"),
     ("randomness", "attn", AlwaysDrops, "self.training"),
@@ -291,7 +304,10 @@ WARNINGS = "positions", "initial-loss", "overfit"
 @pytest.mark.parametrize(("check", "slot", "build", "advice"), BROKEN)
 def test_a_broken_plugin_fires_its_check(check, slot, build, advice):
     (finding,) = (f for f in gptlab.check(Variant(slot, "broken", build)) if f.check == check)
-    assert finding.status == ("warning" if check in WARNINGS else "failed")
+    assert finding.only_in_training == (advice == "In training mode")
+    assert finding.status == (
+        "warning" if check in WARNINGS or finding.only_in_training else "failed"
+    )
     assert advice in finding.message
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import gptlab
-from helpers import IDEAS, TANGLED, InterruptAt, process, prose, rows
+from gptlab.storage.checkpoint import read_weights
+from helpers import HOOKED, IDEAS, TANGLED, InterruptAt, process, prose, rows
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -81,3 +82,18 @@ def test_shared_values_and_modules_probes_and_averaged_weights_survive_two_ranks
     expected = gptlab.train(**given, plugins=IDEAS).metrics[-1]
     for key in ("val/loss", "probe/grad_norm/layer_2"):
         assert rows("run")[-1][key] == pytest.approx(expected[key], abs=1e-4)
+
+
+@pytest.mark.parametrize("settings", HOOKED.values(), ids=HOOKED)
+@pytest.mark.long
+def test_the_hooks_for_training_and_data_give_one_ranks_result_on_two(settings, tiny):
+    """The batch ramp starts with one sequence, which leaves a rank with none."""
+    given = tiny | settings | {"batch_size": 1, "grad_accum": 2, "lr": 1e-3, "eval_tokens": 99}
+    two_ranks(*(f"--plugin={file}" for file in IDEAS), **given, out="two")
+    one = gptlab.train(**given, plugins=IDEAS, out="one")
+    for key in ("val/loss", "train/loss", "tokens", "flops"):
+        assert rows("two")[-1][key] == pytest.approx(one.metrics[-1][key], abs=1e-4)
+    expected, found = (read_weights(Path(run, "model.safetensors")) for run in ("one", "two"))
+    for name in (name for name in expected if name.endswith("ffn.bias")):  # from on_update
+        assert expected[name].any()
+        assert torch.equal(found[name], expected[name])

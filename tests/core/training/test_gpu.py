@@ -8,16 +8,18 @@ from gptlab.plugins import load_registry
 from gptlab.tools.bench import make_step
 from gptlab.training import Machine
 from gptlab_variants import moe
-from helpers import InterruptAt
+from helpers import HOOKED, IDEAS, InterruptAt
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
 VARIANTS = [{variant.slot: variant.name} for variant in load_registry()]
+VARIANTS += [each | {"plugins": IDEAS} for each in (*HOOKED.values(), {"linear": "bitnet"})]
+VARIANTS += [{"ffn": "moe", "linear": "lora"}, {"attn": "gqa+window+document", "pos": "alibi"}]
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda each: str(each | {"plugins": None}))
 @pytest.mark.parametrize(
     "mode", [{"precision": "bf16"}, {"precision": "fp16"}, {"compile": True}], ids=str
 )
@@ -31,16 +33,25 @@ def test_every_variant_tracks_the_cpu(variant, mode, tiny, capsys):
 
 @pytest.mark.parametrize(("first", "then"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_checkpoints_move_between_devices(first, then, tiny):
+    tiny |= {"optimizer": "adamw+ema"}
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**tiny | {"device": first}, out="run", plugins=[InterruptAt(2)])
     loss = gptlab.resume("run", device=then).summary["val_loss"]
     assert loss == pytest.approx(gptlab.train(**tiny).summary["val_loss"], abs=0.05)
 
 
-@pytest.mark.parametrize("settings", [{}, {"attn": "gqa", "pos": "rope", "ffn": "moe"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"attn": "gqa", "pos": "rope", "ffn": "moe"},
+        {"attn": "document", "linear": "lora", "optimizer": "muon+cautious+ema"},
+    ],
+    ids=str,
+)
 def test_a_step_never_makes_the_host_wait(settings, registry):
     config = resolve([settings, {"device": "cuda"}], registry)
-    if settings and torch.cuda.get_device_capability() < (9, 0):
+    if "ffn" in settings and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("older cards run the experts one by one")
     step = make_step(config, 512, Machine.choose(config.machine))
     step()
