@@ -141,7 +141,8 @@ def outcome(folder):
             for row in run.metrics
         ],
         "options": {k: v for k, v in run.settings.items() if k not in ("data", "init_from")},
-        "record": [record[key] for key in ("name", "variants", "changes", "cost", "data")],
+        "record": [record[key] for key in ("name", "variants", "changes", "data")],
+        "cost": run.record.cost,  # as it is read, with any keys that the other commit lacked
     }
 
 

@@ -80,14 +80,15 @@ def drawn(seed, registry):
         settings = {slot: re.sub(r"@[^+]+", "@1%2", value) for slot, value in settings.items()}
     attn = settings["attn"]
     is_mixed = "gqa" in attn and any(f"{name}@" in attn for name in ("mha", "gqa", "linear"))
+    has_bias = "window" in attn or "document" in attn or settings["pos"] == "alibi"
     if (
-        ("linear" in attn and ("window" in attn or settings["pos"] == "alibi"))  # has no scores
+        ("linear" in attn and has_bias)  # has no scores
         or ("value-residual" in attn and is_mixed)  # the layers' values differ in shape
         or ("dyt" in settings["norm"] and "no-residual" in settings["block"])  # fades to zeros
     ):
         return drawn(f"{seed}'", registry)
     extra = {"qk_norm": draw.choice([None, "rmsnorm", "dyt"]), "bias": draw.random() < 0.5}
-    extra |= {"mup_base_width": 8, "mup_rules": "adamw" if settings["optimizer"] == "sgd" else None}
+    extra |= {"mup_base_width": 8, "mup_rules": "adamw" if "sgd" in settings["optimizer"] else None}
     return settings | extra | {"tie_embeddings": draw.random() < 0.5}
 
 
