@@ -10,7 +10,7 @@ import torch
 
 import gptlab
 from gptlab_experiments import run_study
-from helpers import ROOT, InterruptAt, outcome_of, process, prose
+from helpers import IDEAS, ROOT, InterruptAt, outcome_of, process, prose
 
 PEEK = """
 import gptlab
@@ -255,3 +255,36 @@ def test_a_teacher_that_was_trained_on_the_validation_text_gets_a_caveat(tiny, c
     gptlab.train(**tiny, loss="holds", plugins=["holds.py"], out="runs/student")
     (row,) = cli("compare", "runs", json=True).json["comparisons"]
     assert "holds uses weights that were trained on 100%" in " ".join(row["caveats"])
+
+
+def test_a_leak_that_on_update_switches_on_is_found():
+    class PeeksLater(gptlab.FeedForward):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.register_buffer("ramp", torch.zeros(()))
+
+        def on_update(self, update):
+            self.ramp.fill_(update.step > update.steps / 2)
+
+        def forward(self, x):
+            return super().forward(x + self.ramp * x.roll(-1, 1))
+
+    findings = gptlab.check(gptlab.Variant("ffn", "later", PeeksLater))
+    assert (findings[0].check, findings[0].status) == ("future", "failed")
+
+
+def test_a_leak_at_certain_tokens_is_found_in_the_trained_model(tiny):
+    class KnowsItsWord(gptlab.FeedForward):
+        def forward(self, x, context):
+            is_last_word = (context.ids == ord("t")).flip(1).cumsum(1).flip(1) == 1
+            return super().forward(x) + is_last_word[..., None] * x
+
+    variant = gptlab.Variant("ffn", "word", KnowsItsWord)
+    assert gptlab.check(variant)[0].status == "passed"  # its ids end at 60
+    assert gptlab.train(**tiny, ffn="word", plugins=[variant]).record.leaks == ["word"]
+
+
+@pytest.mark.long
+def test_rounding_that_tips_a_tie_is_not_taken_for_a_leak(tiny):
+    given = tiny | {"width": 64, "context": 64, "ffn": "moe", "linear": "bitnet", "lr": 0.02}
+    assert gptlab.train(**given, plugins=IDEAS).record.leaks == []

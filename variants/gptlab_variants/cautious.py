@@ -9,8 +9,9 @@ class Cautious(OptimizerModifier):
     """W += u · m / mean(m), where m is 1 if u goes downhill. Liang et al., arXiv 2411.16085."""
 
     def on_change(self, change: Tensor, update: WeightUpdate) -> Tensor:
-        # By signs, since the product of two tiny numbers would round to zero.
-        mask = (change.sign() * update.gradient < 0).to(change.dtype)
+        # A change that was too small to move its weight is 0 here, and is not taken for uphill.
+        is_uphill = change.sign() == update.gradient.sign()
+        mask = ((update.gradient != 0) & ~is_uphill).to(change.dtype)
         return change * mask / mask.mean().clamp(min=1e-3)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from gptlab.api.prepare import warn_about_google_drive
-from gptlab.checks.automatic import find_leaks, find_state_leaks, training_leak_caveat
+from gptlab.checks.automatic import find_leaks, find_trained_leaks, training_leak_caveat
 from gptlab.config.resolve import Config
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.events import Ended, Event, Listener, Started
@@ -76,7 +76,7 @@ def execute(
         if is_main_process():
             folder.rewind(progress.logged.get("step", 0))
             warn_about_google_drive(folder.path, prepared)
-            listeners = _listeners(config, model, folder, record)
+            listeners = _listeners(prepared, model, folder, record)
             tokenizer = prepared.corpus.tokenizer
             if tokenizer and (options.show_text or config.registry.listener_hooks):
                 sample = partial(_final_sample, model, tokenizer, prepared)
@@ -110,8 +110,11 @@ def _describe(machine: Machine, config: Config) -> str:
     return text
 
 
-def _listeners(config: Config, model: GPT, folder: RunFolder, record: RunRecord) -> list[Listener]:
+def _listeners(
+    prepared: PreparedRun, model: GPT, folder: RunFolder, record: RunRecord
+) -> list[Listener]:
     """Return a run's listeners. Those that add metrics come before those that write them."""
+    config = prepared.config
     plugins = [
         PluginListener(listener) for hook in config.registry.listener_hooks for listener in hook()
     ]
@@ -122,12 +125,12 @@ def _listeners(config: Config, model: GPT, folder: RunFolder, record: RunRecord)
     listeners += [Terminal(), FolderWriter(folder)]
     if choose_mode(config.output.wandb) != "disabled":
         listeners.append(WandbListener(config, record))
-    listeners.append(partial(_complete_record, config, model, folder, record))
+    listeners.append(partial(_complete_record, prepared, model, folder, record))
     return listeners + [plugin.after_builtins for plugin in plugins]
 
 
 def _complete_record(
-    config: Config, model: GPT, folder: RunFolder, record: RunRecord, event: Event
+    prepared: PreparedRun, model: GPT, folder: RunFolder, record: RunRecord, event: Event
 ) -> None:
     """When a run ends, add any leaks and the modules that its plugins loaded to its config.json.
 
@@ -135,16 +138,21 @@ def _complete_record(
     """
     if not (isinstance(event, Ended) and event.summary["status"] in ("finished", "diverged")):
         return
+    config = prepared.config
     with_files = [plugin for plugin in plugins_needed(config) if plugin.source]
     record = dataclasses.replace(record, plugins=merge_records(record.plugins, with_files))
     if any(plugin.modules for plugin in record.plugins):
         folder.write_plugin_source(source_files(config))
     report = find_leaks(config)
-    leaks = (report and report.variants) or find_state_leaks(config, model)
+    leaks = (report and report.variants) or find_trained_leaks(
+        config, model, prepared.corpus.train.tokens
+    )
     if leaks:
+        is_small_too = report and report.variants
+        more = "`run-exp check` says more" if is_small_too else "Only the trained model shows it"
         note(
             f"{', '.join(leaks)} lets a token see what it must predict, so this run's loss "
-            "means nothing, and `compare` will give it no verdict. `run-exp check` says more."
+            f"means nothing, and `compare` will give it no verdict. {more}."
         )
     may_leak = bool(report and not (leaks or report.is_certain))
     if may_leak:

@@ -18,7 +18,7 @@ class TextUse(NamedTuple):
 def check_sampler(run: PreparedRun) -> None:
     """Raise if the run's sampler gives batches that cannot be counted or repeated."""
     if isinstance(run.batches, SampledBatches):
-        run.batches.check_repeatable()
+        run.batches.check_sampler()
 
 
 def _text_uses(run: PreparedRun) -> list[TextUse]:

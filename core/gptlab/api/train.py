@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 from gptlab.api.contamination import init_overlap
@@ -26,13 +26,14 @@ from gptlab.api.settings import configure
 from gptlab.api.timing import minutes_to_steps
 from gptlab.checks.automatic import require_compatible
 from gptlab.config.options import flag
-from gptlab.config.registry import ExperimentBase, Registry
+from gptlab.config.registry import ExperimentBase, Registry, options_for
 from gptlab.config.resolve import Config, Overrides, parse_overrides
 from gptlab.config.schema import BUDGETS
 from gptlab.listeners.wandb import choose_mode
 from gptlab.model.build import build_model
 from gptlab.model.cost import kv_bytes_per_token
 from gptlab.model.gpt import GPT
+from gptlab.model.linear import merge_linear_layers
 from gptlab.model.transfer import copy_weights
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab.plugins.numerics import MINOR_VERSION
@@ -252,8 +253,20 @@ def _initial_model(prepared: PreparedRun, machine: Machine, init_from: str | Non
     with explain_out_of_memory(config, machine):
         model = build_model(config, prepared.corpus.vocab_size)
         if init_from:
-            copy_weights(load_model(open_source(init_from, config.registry)), model)
+            source = open_source(init_from, config.registry)
+            trained = load_model(source)
+            if _linear_settings(source.config) != _linear_settings(config):
+                with suppress(GptlabError):  # `copy_weights` then names what is left behind
+                    merge_linear_layers(trained)
+            copy_weights(trained, model)
         return model.to(machine.device)
+
+
+def _linear_settings(config: Config) -> list[object]:
+    """Return the value of --linear, and those of its variants' options."""
+    variants = (variant for variant in config.variants if variant.slot == "linear")
+    keys = ["linear", *(option.key for variant in variants for option in options_for(variant))]
+    return [config.settings[key] for key in keys]
 
 
 def _make_record(

@@ -19,7 +19,7 @@ from gptlab.checks.compatibility import (
     needs_compatibility_check,
 )
 from gptlab.checks.device import require_correct_variants
-from gptlab.checks.leaks import remembers
+from gptlab.checks.leaks import reads_ahead, remembers
 from gptlab.checks.runner import ONLY_WARN, Finding, run_checks
 from gptlab.checks.suite import CHECKS
 from gptlab.checks.tiny_model import (
@@ -33,6 +33,8 @@ from gptlab.config.options import keys_of
 from gptlab.config.registry import Variant
 from gptlab.config.resolve import Config
 from gptlab.config.schema import FULL_LR_MAX_WIDTH, MODEL_SLOTS, SHAPE, ModelConfig
+from gptlab.data.batches import read_sequences
+from gptlab.data.corpus import Tokens
 from gptlab.model.build import build_meta_model
 from gptlab.model.gpt import GPT
 from gptlab.plugins.provenance import code_fingerprints, core_origin
@@ -47,6 +49,8 @@ from gptlab.training.optim import lr_multipliers
 
 LEAKS = ("future", "other-rows", "target", "state")
 FAULTS = tuple(name for name in CHECKS if name not in (*LEAKS, *ONLY_WARN))
+_TOKENS = 1024
+"""How many tokens of real text a trained model has edited, and as many left as they are."""
 
 
 @dataclass(frozen=True)
@@ -253,17 +257,23 @@ def find_leaks(config: Config) -> LeakReport | None:
     return LeakReport(leaks, not any(map(may_be_leak, found)), in_training)
 
 
-def find_state_leaks(config: Config, model: GPT) -> list[str]:
-    """Return the plugins' variants in a trained model, if evaluation changes that model.
+def find_trained_leaks(config: Config, model: GPT, text: Tokens) -> list[str]:
+    """Return the plugins' variants in a trained model, if it remembers or reads ahead in `text`.
 
-    A memory that is read only once it is full acts in no small model. Only a CPU repeats its
-    results closely enough for this test.
+    No small model shows a memory that is read only once it is full, or a leak at certain tokens.
+    Only a CPU repeats its results closely enough for this test.
     """
     if not config.has_plugins or model.device.type != "cpu":
         return []
     shape = 2, 1, min(config.model.context, 1024)
     ids, targets = torch.randint(model.spec.vocab_size, shape, generator=generator_for("state"))
     with fork_python_rng(), suppress(Exception):  # as when the run has diverged
-        if remembers(model, ids, targets):
-            return [v.name for v in config.variants if not config.registry.origin(v).is_builtin]
+        length = min(config.model.context, 256)
+        count = 2 * (_TOKENS // length)
+        starts = [index * (len(text) - length) // count for index in range(count)]
+        if remembers(model, ids, targets) or reads_ahead(
+            model, read_sequences(text, starts, length)
+        ):
+            plugins = [v for v in config.variants if not config.registry.origin(v).is_builtin]
+            return [variant.name for variant in plugins if variant.slot in MODEL_SLOTS]
     return []

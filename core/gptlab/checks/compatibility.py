@@ -25,10 +25,11 @@ from gptlab.model.modifier import Modifier, modifiers_of
 from gptlab.model.patching import wrap_method
 from gptlab.model.roles import role_of, walk_modules
 from gptlab.model.slots import Extras
-from gptlab.support.errors import GptlabError
+from gptlab.support.errors import GptlabError, did_you_mean
 from gptlab.training.optim import lr_multipliers
 from gptlab.training.step import Trainer
 
+_HOOKS = [*(name for name in vars(Modifier) if name.startswith("on_")), "on_update"]
 _HOOK_REQUIREMENTS = {
     "on_mask": "A mask needs an attention that adds context.position.bias to its scores.",
     "on_scores": "That hook needs an attention that calls Attention.attend.",
@@ -108,6 +109,11 @@ def check_modifiers(model: GPT) -> str | None:
                 for hook in modifier._hook_names
                 if not _is_applied(model, base, hook, (modifier, hook) in called)
             ]
+            if missed and missed[0] not in _HOOKS:
+                return (
+                    f"{role_of(modifier).variant} has a method {missed[0]}, which is no hook and "
+                    f"would never run.{did_you_mean(missed[0], _HOOKS)}"
+                )
             if missed:
                 return (
                     f"{role_of(modifier).variant} cannot be stacked on {role_of(base).variant}, "
@@ -154,13 +160,14 @@ def check_lr_multipliers(tiny: TinyModel) -> str | None:
     multipliers = list(lr_multipliers(tiny.initialised()).values())
     if set(multipliers) <= {1}:
         return None
+    base = tiny.registry.stack("optimizer", tiny.config().training.optimizer)[0].name
 
     def step_sizes(with_multipliers: bool) -> Tensor:
         """Train for one step, and return the norm of each weight's change."""
         model = tiny.randomized()
         before = {weight: weight.detach().clone() for weight in lr_multipliers(model)}
         with nullcontext() if with_multipliers else wrap_method(model.init, "rate", lambda *_: 1):
-            tiny.train(Trainer(model, tiny.config(weight_decay=0), CPU, steps=1))
+            tiny.train(Trainer(model, tiny.config(weight_decay=0, optimizer=base), CPU, steps=1))
         return torch.stack([(weight.detach() - was).norm() for weight, was in before.items()])
 
     expected = step_sizes(with_multipliers=False) * torch.tensor(multipliers)
@@ -169,7 +176,7 @@ def check_lr_multipliers(tiny: TinyModel) -> str | None:
             return None
     settings = tiny.config().settings
     return (
-        f"--optimizer {settings['optimizer']} does not follow the learning rates of --init "
+        f"--optimizer {base} does not follow the learning rates of --init "
         f"{settings['init']}. Its step must treat each of its param_groups by that group's own "
         "keys, since gptlab splits a group whose weights have different learning rates."
     )

@@ -176,6 +176,28 @@ def remembers(model: GPT, ids: Tensor, targets: Tensor, tolerance: float = 1e-4)
     return differ(before, seeded_logits(model, ids), tolerance=tolerance)
 
 
+@torch.no_grad()
+def reads_ahead(model: GPT, ids: Tensor) -> bool:
+    """Return whether a model's hidden states depend on later tokens, in an even batch of `ids`."""
+
+    def hidden(ids: Tensor) -> Tensor:
+        """Return the model's final hidden states, after seeding the global random generators."""
+        reseed(0)
+        return model.eval().features(ids).value
+
+    before, length = hidden(ids), ids.shape[1]
+    if differ(before, hidden(ids)):
+        return False  # noise of its own, which the checks of the tiny models report
+    edited = others = 0
+    for cut in {max(1, length * quarter // 4) for quarter in (1, 2, 3)}:
+        changed = ids.clone()
+        changed[::2, cut:] = ids[1::2, cut:]
+        has_moved = [*map(differ, before[:, :cut], hidden(changed)[:, :cut])]
+        edited, others = edited + sum(has_moved[::2]), others + sum(has_moved[1::2])
+    # Rounding can tip a near tie, such as between two experts, but as often in the other sequences.
+    return edited > 3 + 3 * others
+
+
 class _LossTrace(NamedTuple):
     """What a model did when it was given targets."""
 

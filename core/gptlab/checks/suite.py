@@ -110,8 +110,8 @@ def check_gradients(tiny: TinyModel) -> str | None:
     reached: set[str] = set()
     # One pass may leave a layer out by chance, and one router may never choose an expert.
     for attempt in range(32):
-        model = tiny.randomized(attempt, seed=attempt)
-        model.set_step(32 - attempt, 32)  # a weight may be used in only a part of the run
+        # And a weight may be used in only a part of the run.
+        model = tiny.randomized(attempt, done=1 - attempt / 32, seed=attempt)
         reseed(attempt)
         _backward(model, tiny, f"inputs {attempt}")
         weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -200,10 +200,11 @@ def check_bf16(tiny: TinyModel) -> str | None:
 def check_reload(tiny: TinyModel) -> str | None:
     """Return what is wrong if a checkpoint does not restore the model or its training exactly."""
     ids = tiny.ids("reload")
-    saved, loaded = (tiny.trainer(tiny.randomized(seed=seed), steps=2) for seed in (0, 1))
+    steps = 12 if tiny.config().has_plugins else 2  # some state is used only every few steps
+    saved, loaded = (tiny.trainer(tiny.randomized(seed=seed), steps) for seed in (0, 1))
     tiny.train(saved)
     with tempfile.TemporaryDirectory() as folder:
-        save_checkpoint(Path(folder, "checkpoint"), saved, Progress(step=2))
+        save_checkpoint(Path(folder, "checkpoint"), saved, Progress(steps))
         load_checkpoint(Path(folder, "checkpoint"), loaded)
     if differ(_evaluated_logits(saved, ids), _evaluated_logits(loaded, ids)):
         return "Saving and loading changes the outputs. Keep all state in parameters or buffers."
@@ -232,15 +233,23 @@ def check_flops(tiny: TinyModel) -> str | None:
     """Return what is wrong if the model's declared FLOPs differ from those that torch counts."""
     model, ids = tiny.randomized().train(), tiny.ids("flops")
     model.requires_grad_(False)  # torch's counter fails if a module is given a view of a weight
-    unknown_to_torch = {torch.ops.aten._grouped_mm: _grouped_flops}
-    # The CPU's fused attention would count as nothing.
-    with (
-        sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter,
-        torch.no_grad(),  # or the chunked loss would compute its gradients too
-    ):
-        model(ids, tiny.ids("targets"))
-    counted, declared = counter.get_total_flops() / ids.numel(), forward_flops(model)
+
+    def count(copies: int) -> float:
+        """Count the FLOPs of a pass over `copies` of the ids, for each token of one copy."""
+        unknown_to_torch = {torch.ops.aten._grouped_mm: _grouped_flops}
+        reseed(0)
+        # The CPU's fused attention would count as nothing.
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            FlopCounterMode(display=False, custom_mapping=unknown_to_torch) as counter,
+            torch.no_grad(),  # or the chunked loss would compute its gradients too
+        ):
+            model(ids.repeat(copies, 1), tiny.ids("targets").repeat(copies, 1))
+        return float(counter.get_total_flops() / ids.numel())
+
+    counted, declared = count(1), forward_flops(model)
+    if abs(counted - declared) > 0.01 * counted:
+        counted = count(2) - counted  # without products of weights alone, which no token pays for
     if abs(counted - declared) > 0.01 * counted:
         return (
             f"A token's forward pass is declared as {declared:,.0f} FLOPs and counted as "
@@ -284,7 +293,8 @@ def check_effect(tiny: TinyModel) -> str | None:
         return (
             "After a few steps the model is the same as without this variant. Look for a result "
             "that is never used, or an override with the wrong name. If it acts only in longer "
-            "sequences or deeper models, pass --context or --layers."
+            "sequences, deeper models or on some ids, pass --context, --layers or --vocab-size. If "
+            "it acts only past a threshold or after 6 steps, check it with those lowered."
         )
     return None
 

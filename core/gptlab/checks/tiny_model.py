@@ -15,11 +15,15 @@ from torch import Tensor
 from gptlab.config.choices import join_choices, parse_choices
 from gptlab.config.registry import Registry, Variant
 from gptlab.config.resolve import Config, resolve
+from gptlab.config.schema import CORE_OPTIONS
 from gptlab.data.batches import Batch
 from gptlab.model.build import build_model
+from gptlab.model.context import END_OF_TRAINING
 from gptlab.model.gpt import GPT
+from gptlab.model.patching import updated_modules
 from gptlab.model.roles import parameter_slices
 from gptlab.plugins.load import resolve_all
+from gptlab.support.errors import GptlabError
 from gptlab.support.seeds import generator_for
 from gptlab.training.machine import Machine
 from gptlab.training.optim import build_schedule
@@ -106,17 +110,35 @@ class TinyModel:
         """Build the model with its usual initial weights."""
         return build_model(self.config(**changes), self.vocab_size)
 
-    def randomized(self, *noise_key: object, **changes: Any) -> GPT:
-        """Build the model and add Gaussian noise to every trainable weight.
+    def randomized(self, *noise_key: object, done: float = 1, **changes: Any) -> GPT:
+        """Build the model, add Gaussian noise to its weights, and move it `done` of the way on.
 
-        Initial weights make attention uniform and keep zeroed gates shut, which hides bugs. Another
-        `noise_key` gives other noise.
+        Initial weights make attention uniform and keep zeroed gates shut, which hides bugs. So does
+        a schedule that has not begun. Another `noise_key` gives other noise.
         """
         model = self.initialised(**changes)
         for part in (each for each in parameter_slices(model) if not each.is_frozen):
             generator = generator_for("check", *part.key, *noise_key)
             part.values.add_(torch.randn(part.values.shape, generator=generator), alpha=self.noise)
+        step, steps = round(done * END_OF_TRAINING.steps), END_OF_TRAINING.steps
+        model.set_step(step, steps)
+        if updated_modules(model):
+            self._run_updates(model, step, steps)
         return model
+
+    def _run_updates(self, model: GPT, step: int, steps: int) -> None:
+        """Take step number `step` without moving the weights, so that every `on_update` runs."""
+        config = self.config(optimizer=CORE_OPTIONS["optimizer"].default)
+        try:
+            with CPU.active(), torch.enable_grad():
+                trainer = Trainer(model, config, CPU, steps)
+                batches = trainer.micro_batches(Batch.from_sequences(self.ids("update")))
+                trainer.step(step, batches, lr_scale=0)
+        except GptlabError:
+            raise
+        except Exception as error:  # which `overfit` raises again, with its line
+            raise CannotTellError(f"A step raised {type(error).__name__}: {error}") from error
+        model.zero_grad()
 
     def trainer(self, model: GPT, steps: int) -> Trainer:
         """Return a Trainer for a run of `steps` steps of `model` on the CPU."""
@@ -126,8 +148,11 @@ class TinyModel:
         """Train on one fixed batch for all the trainer's steps, and return the last loss."""
         steps, schedule = trainer.steps, build_schedule(self.config(), trainer.steps)
         batches = trainer.micro_batches(Batch.from_sequences(self.ids("train")))
-        results = [trainer.step(step, batches, schedule(step)) for step in range(1, steps + 1)]
-        return float(results[-1].loss)
+        for step in range(1, steps + 1):
+            result = trainer.step(step, batches, schedule(step))
+            with trainer.modes.evaluating():  # as a validation may, after any step
+                pass
+        return float(result.loss)
 
 
 @contextmanager

@@ -291,7 +291,8 @@ class Registry:
     def get(self, slot: str, name: str) -> Variant:
         """Return the variant `name` of `slot`, or raise an error that lists the known ones."""
         if (slot, name) not in self:
-            remedy = ["A variant of your own needs --plugin FILE.py.", *self.failures]
+            remedy = [f"There is {as_flag(each)}." for each in self if each.name == name]
+            remedy += ["A variant of your own needs --plugin FILE.py.", *self.failures]
             raise unknown_name_error(flag(slot), name, self.names(slot), "\n".join(remedy))
         return self._entries[slot, name][0]
 

@@ -294,7 +294,8 @@ class TrainConfig:
         names = [*(slot.replace("_", "-") for slot in MODEL_SLOTS if slot != "init"), "all"]
         for choice in choices:
             if choice.name.replace("_", "-") not in names:
-                raise unknown_name_error("slot for --freeze", choice.name, names)
+                remedy = "Each takes its own layers, as in block@0-2 or block@0+block@3."
+                raise unknown_name_error("slot for --freeze", choice.name, names, remedy)
         return [Choice(key_of(choice.name), choice.layers) for choice in choices]
 
     @property

@@ -58,6 +58,7 @@ class SampledBatches:
             stride=fixed.stride,
             texts=[range(start, end) for start, end in itertools.pairwise(ends) if end > start],
             mix=_weights_of_texts(config, corpus),
+            vocab_size=corpus.vocab_size,
             end_of_text=corpus.end_of_text,
             _tokens=corpus.train.tokens,
         )
@@ -90,6 +91,12 @@ class SampledBatches:
             ), count
         sequences = torch.as_tensor(sampler.sequences(step))
         self._check_shape(step, tuple(sequences.shape))
+        if not 0 <= sequences.min() <= sequences.max() < self._corpus.vocab_size:
+            raise GptlabError(
+                f"--sampler {self._config.training.sampler} gives ids from {int(sequences.min())} "
+                f"to {int(sequences.max())} at step {step}, and spec.vocab_size is "
+                f"{self._corpus.vocab_size}."
+            )
         return Batch.from_sequences(sequences[own].long()), count
 
     def _check_shape(self, step: int, found: tuple[int, ...]) -> None:
@@ -102,17 +109,33 @@ class SampledBatches:
                 "counted from `shape`, so override that too."
             )
 
-    def check_repeatable(self) -> None:
-        """Raise if the sampler's batches depend on anything but the seed and the step."""
+    def check_sampler(self) -> None:
+        """Raise if the batches depend on more than the seed and the step, or ignore --mix."""
+        name, mix = self._config.training.sampler, self._sampler.spec.mix or ()
         steps = sorted({1, min(2, self.steps), (self.steps + 1) // 2, self.steps})
-        one, other = (SampledBatches(self._config, self._corpus) for _ in range(2))
-        forwards = [one.read(step, 0, 1)[0].inputs for step in steps]
-        backwards = [other.read(step, 0, 1)[0].inputs for step in reversed(steps)]
-        if one.shapes != other.shapes or not all(map(torch.equal, forwards, backwards[::-1])):
+
+        def outcome(config: Config, steps: list[int]) -> object:
+            """Build the sampler anew, ask for `steps` in that order, and return what it gives."""
+            batches = SampledBatches(config, self._corpus)
+            return batches.shapes, {s: batches.read(s, 0, 1)[0].inputs.tolist() for s in steps}
+
+        expected = outcome(self._config, steps)
+        if outcome(self._config, steps[::-1]) != expected:
             raise GptlabError(
-                f"--sampler {self._config.training.sampler} gives other sequences when it is asked "
-                "for the same step again, so a resumed run or a second rank would get other text. "
-                "Keep no state in it, and draw from spec.generator(step)."
+                f"--sampler {name} gives other sequences when it is asked for the same step again, "
+                "so a resumed run or a second rank would get other text. Keep no state in it, and "
+                "draw from spec.generator(step)."
+            )
+        if len(mix) < 2 or type(self._sampler) is Sampler:
+            return
+        only_rarest = [float(index == mix.index(min(mix))) for index in range(len(mix))]
+        try:
+            is_ignored = outcome(self._config.but(mix=only_rarest), steps) == expected
+        except GptlabError:  # that path is too short to train on, so the mix was heeded
+            return
+        if is_ignored:
+            raise GptlabError(
+                f"--sampler {name} ignores --mix. Drop that, or have it read spec.mix."
             )
 
     def tokens_by_text(self) -> list[tuple[str, int, int]]:

@@ -32,6 +32,7 @@ class SamplerSpec:
     """For each --data path that has training text, the offsets of its tokens in the split."""
     mix: Sequence[float] | None
     """The weight that --mix gives each of `texts`."""
+    vocab_size: int
     end_of_text: int | None
     _tokens: Tokens = field(repr=False)
 

@@ -15,7 +15,7 @@ from gptlab.config.registry import Variant, as_flag, is_modifier, options_for
 from gptlab.config.resolve import Config
 from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS
 from gptlab.model.context import Position
-from gptlab.model.freeze import freeze
+from gptlab.model.freeze import check_frozen_slots, freeze
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.init import Init, initialise
 from gptlab.model.kept import Kept, find_kept, other_random_numbers
@@ -130,14 +130,7 @@ def build_uninitialised(
 def check_choices_built(config: Config, model: GPT) -> None:
     """Raise if a modifier or a per-layer choice in the config did not take effect in `model`."""
     blocks = list(model.blocks)
-    for choice in (each for each in config.training.frozen_slots() if each.layers is not None):
-        if choice.name != "all" and not CORE_OPTIONS[choice.name].by_layer:
-            raise GptlabError(f"--freeze {choice}: it is in no layer, so drop @{choice.layers}.")
-        if not any(map(choice.covers, range(len(blocks)))):
-            raise GptlabError(
-                f"--freeze {choice} names no layer: with --layers {len(blocks)} they are 0 to "
-                f"{len(blocks) - 1}."
-            )
+    check_frozen_slots(config)
     for slot in MODEL_SLOTS:
         for choice in parse_choices(config.settings[slot]):
             for layer, block in enumerate(blocks):

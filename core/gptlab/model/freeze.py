@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from gptlab.config.choices import Choice
+from gptlab.config.resolve import Config
+from gptlab.config.schema import CORE_OPTIONS
 from gptlab.model.gpt import GPT
 from gptlab.model.linear import variants_of
 from gptlab.model.modifier import Modifier, modifiers_of
@@ -30,8 +32,27 @@ def freeze(model: GPT, choices: Sequence[Choice]) -> None:
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise GptlabError(
-            "--freeze leaves nothing to train. Name fewer slots, or add --linear lora."
+            "--freeze leaves nothing to train. Name fewer slots, or train only adapters with "
+            "--linear lora --freeze all."
         )
+
+
+def check_frozen_slots(config: Config) -> None:
+    """Raise if a part of --freeze could match nothing in any model of this shape."""
+    layers = config.model.layers
+    for choice in config.training.frozen_slots():
+        if choice.name == "linear" and config.model.linear == CORE_OPTIONS["linear"].default:
+            raise GptlabError(
+                "--freeze linear is for the weights that a variant of --linear adds, and there is "
+                "none. For the layers' own weights, freeze attn+ffn."
+            )
+        if choice.layers and choice.name != "all" and not CORE_OPTIONS[choice.name].by_layer:
+            raise GptlabError(f"--freeze {choice}: it is in no layer, so drop @{choice.layers}.")
+        if not any(map(choice.covers, range(layers))):
+            raise GptlabError(
+                f"--freeze {choice} names no layer: with --layers {layers} they are 0 to "
+                f"{layers - 1}."
+            )
 
 
 def _parts(model: GPT) -> Iterator[tuple[int | None, nn.Module]]:

@@ -132,19 +132,25 @@ def merge_linear_layers(model: nn.Module) -> None:
 
     The matrix is read off from the layer's outputs, so no variant needs code for this.
     """
-    for layer in [each for each in model.eval().modules() if variants_of(each)]:
-        assert isinstance(layer, nn.Linear)
-        bias = layer(torch.zeros(1, layer.in_features))[0]
-        weight = (layer(torch.eye(layer.in_features)) - bias).T.contiguous()
-        x = torch.randn(8, layer.in_features, generator=torch.Generator().manual_seed(0))
-        expected = layer(x)
-        if (F.linear(x, weight, bias) - expected).norm() > 1e-4 * expected.norm():
-            raise GptlabError(
-                "This run's --linear is not a linear function of its input, as when it rounds that "
-                "input, so it cannot be merged into one matrix."
-            )
+    layers: list[Any] = [each for each in model.eval().modules() if variants_of(each)]
+    for layer, (weight, bias) in zip(layers, [*map(_as_matrix, layers)], strict=True):
         del layer.linear_variants
         for name in ("forward", "forward_parts", "is_plain"):
             vars(layer).pop(name, None)
         layer.weight = nn.Parameter(weight)
-        layer.register_parameter("bias", nn.Parameter(bias) if bias.any() else None)
+        has_bias = layer.bias is not None or bias.any()
+        layer.register_parameter("bias", nn.Parameter(bias) if has_bias else None)
+
+
+def _as_matrix(layer: nn.Linear) -> tuple[Tensor, Tensor]:
+    """Return the matrix and the bias that give a layer's outputs, and raise if none do."""
+    bias = layer(torch.zeros(1, layer.in_features))[0]
+    weight = (layer(torch.eye(layer.in_features)) - bias).T.contiguous()
+    x = torch.randn(8, layer.in_features, generator=torch.Generator().manual_seed(0))
+    expected = layer(x)
+    if not (F.linear(x, weight, bias) - expected).norm() <= 1e-4 * expected.norm():  # or NaN
+        raise GptlabError(
+            "This run's --linear is not a linear function of its input, as when it rounds that "
+            "input, so it cannot be merged into one matrix."
+        )
+    return weight, bias

@@ -28,6 +28,7 @@ class Modifier(nn.Module, ModifierBase):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
+        self.spec = spec
         self._hook_names = self._overridden_hooks(Modifier)
         self._mask_takes_context = "context" in inspect.signature(self.on_mask).parameters
 

@@ -96,7 +96,7 @@ class Extras:
             self._losses.setdefault(name, []).append(loss)
         for name, metric in result.metrics.items():
             self._metrics.setdefault(name + suffix, []).append(metric.detach())
-        value: T = result.value
+        value: T = self.take(result.value, suffix)  # Output(super().forward(x), ...) nests two
         return value
 
     def attach(self, value: T | Output[T]) -> Output[T]:

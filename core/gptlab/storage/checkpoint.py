@@ -141,6 +141,8 @@ def save_checkpoint(path: Path, trainer: Trainer, progress: Progress) -> None:
             raise GptlabError(
                 f"An optimizer's state holds {value!r}; it may hold tensors and JSON."
             )
+        if value.numel() and value.untyped_storage().data_ptr() in weight_pointers:
+            raise GptlabError("An optimizer's state holds a weight itself. Store its clone().")
         name = f"{_OPTIMIZER}{len(tensors)}"
         tensors[name] = value.detach()
         return {"tensor": name}

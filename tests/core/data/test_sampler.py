@@ -187,6 +187,11 @@ class PastTheEnd(Sampler):
         return [self.spec.texts[-1].stop - self.spec.context] * self.spec.sequences
 
 
+class NewToken(Sampler):
+    def sequences(self, step):
+        return super().sequences(step).fill_(self.spec.vocab_size)
+
+
 class Negative(Sampler):
     def mix(self, step):
         return [-1] * len(self.spec.texts)
@@ -201,6 +206,7 @@ class Negative(Sampler):
         (TooLong, "at most --context"),
         (Fractional, "two whole numbers"),
         (PastTheEnd, "the training split has"),
+        (NewToken, "spec.vocab_size is"),
         (Negative, "none negative"),
         (lambda spec: None, "must build a Sampler"),
     ],
@@ -211,6 +217,17 @@ def test_a_careless_sampler_is_refused_before_a_folder_is_made(sampler, message,
         gptlab.train(**tiny, sampler="careless", plugins=[variant], out="run")
     assert not Path("run").exists()
     assert message in gptlab.check(variant)[0].message
+
+
+def test_a_mix_that_the_sampler_ignores_is_refused(texts):
+    class Ordered(Sampler):
+        def starts(self, step):
+            return [step] * self.spec.sequences
+
+    with pytest.raises(GptlabError, match="ignores --mix"):
+        gptlab.train(
+            **texts, mix="1,2,3", sampler="own", plugins=[Variant("sampler", "own", Ordered)]
+        )
 
 
 def test_a_sampler_with_a_misspelt_method_fails_the_effect_check():

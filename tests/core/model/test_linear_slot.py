@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gptlab
 from gptlab import FeedForward, GptlabError, Modifier, Output, Variant
 from gptlab.model.cost import cost_of
-from gptlab.model.linear import variants_of
+from gptlab.model.linear import merge_linear_layers, variants_of
 from gptlab.plugins import load_registry
 from gptlab.storage.checkpoint import read_weights
 from helpers import EXAMPLES, IDEAS
@@ -107,6 +107,7 @@ class WithPenalty(Modifier):
         ({"linear": "penalty"}, "cannot return losses or metrics"),
         ({"freeze": "all"}, "nothing to train"),
         ({"freeze": "embedding"}, "Did you mean embed"),
+        ({"freeze": "linear"}, "freeze attn\\+ffn"),
         ({"freeze": "embed@0"}, "drop @0"),
         ({"freeze": "block@7"}, "names no layer"),
         ({"freeze": "block@x"}, "does not name layers"),
@@ -200,3 +201,25 @@ def test_a_fine_tune_with_lora_starts_from_its_source_and_can_be_continued(tiny,
     assert "trainable)" in capsys.readouterr().err
     again = gptlab.train(**given, init_from="tuned", lr=1e-12)
     assert again.summary["val_loss"] == pytest.approx(tuned.summary["val_loss"], abs=1e-6)
+    for change in ({"linear": "plain"}, {"lora_rank": 2}):  # the adapters are merged first
+        merged = gptlab.train(**given, **change, init_from="tuned", lr=1e-12)
+        assert merged.summary["val_loss"] == pytest.approx(tuned.summary["val_loss"], abs=1e-5)
+
+
+def test_a_layer_that_gives_nan_for_zeros_is_not_merged():
+    class Normalises(Modifier):
+        def on_input(self, x, context):
+            return x / x.norm(dim=-1, keepdim=True)
+
+    model = fresh(load_registry([Variant("linear", "unit", Normalises)]), linear="unit")
+    with pytest.raises(GptlabError, match="not a linear function"):
+        merge_linear_layers(model)
+
+
+def test_a_product_of_weights_alone_is_not_counted_for_each_token():
+    class Squares(Modifier):
+        def on_matrix(self, weight):
+            return weight + 0.1 * weight @ weight.T @ weight
+
+    findings = gptlab.check(Variant("linear", "squares", Squares))
+    assert [f.status for f in findings if f.check == "flops"] == ["passed"]

@@ -129,3 +129,14 @@ def test_a_modifier_of_the_wrong_kind_or_with_a_wrong_hook_is_refused(tiny):
     for slot, kind in (("optimizer", Modifier), ("ffn", Misspelt), ("sampler", Modifier)):
         with pytest.raises(GptlabError, match=f"cannot be stacked on --{slot}"):
             Variant(slot, "odd", kind)
+
+
+def test_check_finds_state_that_a_modifier_keeps_on_itself_and_uses_seldom():
+    class Lookahead(OptimizerModifier):
+        def on_update(self, update):
+            slow = vars(self).setdefault(id(update.weight), update.weight.clone())
+            if update.step % 5 == 0:
+                update.weight.copy_(slow.lerp_(update.weight, 0.5))
+
+    findings = gptlab.check(Variant("optimizer", "lookahead", Lookahead))
+    assert [finding.check for finding in findings if finding.status == "failed"] == ["reload"]
