@@ -273,6 +273,19 @@ def test_a_leak_that_on_update_switches_on_is_found():
     assert (findings[0].check, findings[0].status) == ("future", "failed")
 
 
+@pytest.mark.parametrize(
+    "is_on", [lambda c: c.step < 1000, lambda c: (c.step / c.steps - 0.5).abs() < 0.3]
+)
+def test_a_leak_that_is_over_before_the_end_of_a_long_run_is_found(is_on):
+    class PeeksEarly(gptlab.FeedForward):
+        def forward(self, x, context):
+            return super().forward(x + is_on(context) * x.roll(-1, 1))
+
+    finding = gptlab.check(gptlab.Variant("ffn", "early", PeeksEarly))[0]
+    assert finding.status == "failed"
+    assert "before the end of a run" in finding.message
+
+
 def test_a_leak_at_certain_tokens_is_found_in_the_trained_model(tiny):
     class KnowsItsWord(gptlab.FeedForward):
         def forward(self, x, context):

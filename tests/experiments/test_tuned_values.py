@@ -12,6 +12,8 @@ from gptlab_experiments import load_study, run_study
 from helpers import IDEAS, prose
 from helpers.protocols import write_protocol
 
+RAMP = next(file for file in IDEAS if file.stem == "batch_ramp")
+
 
 @pytest.fixture
 def small(tiny, trained):
@@ -86,6 +88,7 @@ def test_each_value_gets_its_own_cost_and_steps_in_every_regime(small, corpus):
     tune = ["lora-rank=1,16", "lr=0.01,0.02"]
     answer = run_study("baseline", "linear=lora", **given, tune=tune, match="flops")
     control, arm = answer["tables"][0]["arms"]
+    assert "lr=0.01,0.02" in answer["protocol_changes"]
     assert (len(control["candidates"]), len(arm["candidates"])) == (2, 4)
     assert not any("untuned" in caveat for caveat in answer["comparisons"][0]["caveats"])
     runs = [*map(gptlab.Run, arm["runs"] + arm["runs_at_other_rates"] + control["runs"])]
@@ -135,6 +138,8 @@ def gptlab_variants():
         ("rope --tune ffn=moe,swiglu", "Use --vary"),
         ("dropout=0.2 --tune dropout=0,0.1", "no arm or --vary may set it"),
         ("rope --tune lr=0.1,0.2 --tune-lr", "tuned twice"),
+        ("rope --tune batch-size=2,8", "largest batch would win"),
+        (f"sampler=batch-ramp --match time --plugin {RAMP}", "changes the batch's shape"),
         ("moe --tune moe-top-k=2,9", "cannot have moe-top-k=9"),
         ("rope --tune init-std=0.1,0.2 --protocol lab.py", "regime deep scales --init-std"),
     ],

@@ -36,6 +36,7 @@ from gptlab.config.schema import FULL_LR_MAX_WIDTH, MODEL_SLOTS, SHAPE, ModelCon
 from gptlab.data.batches import read_sequences
 from gptlab.data.corpus import Tokens
 from gptlab.model.build import build_meta_model
+from gptlab.model.freeze import weights_named
 from gptlab.model.gpt import GPT
 from gptlab.plugins.provenance import code_fingerprints, core_origin
 from gptlab.plugins.records import plugins_needed
@@ -230,6 +231,8 @@ def config_warnings(config: Config, meta_model: GPT | None = None) -> list[str]:
             f"--init {config.model.init} sets its own learning rates, on top of a default --lr "
             "that falls with the width (pass --lr)"
         )
+    unmatched = (c for c in config.training.frozen_slots() if not weights_named(meta_model, c))
+    found += [f"--freeze {choice} matches no weight of this model" for choice in unmatched]
     init_from = config.training.init_from
     if init_from and code_changes(open_source(init_from, config.registry)):
         found.append("the weights of --init-from were trained by other code than is loaded now")

@@ -40,9 +40,10 @@ _HOOK_REQUIREMENTS = {
 
 
 def _has_modifiers(model: GPT) -> bool:
-    """Return whether the model has a modifier, or a module that is patched in another way."""
+    """Return whether the model has a modifier, or another hook that a part may not allow for."""
+    marks = "_takes_context", "linear_variants", "expand_stream", "reduce_stream"
     return any(
-        isinstance(each, Modifier) or hasattr(each, "_takes_context") or variants_of(each)
+        isinstance(each, Modifier) or any(hasattr(each, mark) for mark in marks)
         for each in model.modules()
     )
 

@@ -36,9 +36,12 @@ class TrainingLeakError(Exception):
 
 def _check_cuts(tiny: TinyModel, cuts: list[Cut], source: str, advice: str) -> str | None:
     """Return a message if outputs depend on `source` in evaluation. Raise if only in training."""
-    if _leaks(tiny, cuts, training=False):
-        return f"In evaluation mode, an output depends on {source}. {advice}"
-    if _leaks(tiny, cuts, training=True):
+    stages = _distinct_stages(tiny)
+    for done in stages:
+        if _leaks(tiny, cuts, done, training=False):
+            when = "" if done == 1 else " before the end of a run"
+            return f"In evaluation mode{when}, an output depends on {source}. {advice}"
+    if any(_leaks(tiny, cuts, done, training=True) for done in stages):
         raise TrainingLeakError(
             f"In training mode, an output depends on {source}. In evaluation it does not, so the "
             f"validation loss is honest, and a verdict has a caveat. If that is not meant: {advice}"
@@ -46,21 +49,37 @@ def _check_cuts(tiny: TinyModel, cuts: list[Cut], source: str, advice: str) -> s
     return None
 
 
-def _leaks(tiny: TinyModel, cuts: list[Cut], training: bool) -> bool:
-    """Return whether any cut's outputs depend on its inputs, in training or in evaluation."""
+def _distinct_stages(tiny: TinyModel) -> list[float]:
+    """Return the fractions of a run to check: its end, and more if the model changes with them."""
+    stages, ids = [1, 0.5, 0], tiny.ids("leak")
+    if not tiny.config().has_plugins:
+        return stages[:1]
+    models = [tiny.randomized(done=done) for done in stages]
+    end, *earlier = (
+        torch.cat([seeded_logits(model.train(mode), ids) for mode in (False, True)])
+        for model in models
+    )
+    return stages[:1] if all(torch.equal(end, each) for each in earlier) else stages
+
+
+def _leaks(tiny: TinyModel, cuts: list[Cut], done: float, training: bool) -> bool:
+    """Return whether any cut's outputs depend on its inputs, when `done` of a run is over."""
+
+    def fresh(**changes: float) -> GPT:
+        """Build a new model, so that state kept by one pass cannot pass for a leak."""
+        return tiny.randomized(done=done, **changes).train(training)
+
     ids, is_noisy = tiny.ids("leak"), False
     for seen, hidden in cuts:
         other = ids.clone()
         other[hidden] = (ids[hidden] + 1 + tiny.ids("other")[hidden] // 2) % tiny.vocab_size
-        # Fresh models, so that state kept by one pass cannot pass for a leak.
-        before, after = (seeded_logits(tiny.randomized().train(training), x) for x in (ids, other))
+        before, after = (seeded_logits(fresh(), x) for x in (ids, other))
         if differ(before[seen], after[seen]):
             # Noise from a generator of the plugin's own changes them for the same ids too.
-            if not differ(before, seeded_logits(tiny.randomized().train(training), ids)):
+            if not differ(before, seeded_logits(fresh(), ids)):
                 return True
             is_noisy = True
-        model = tiny.randomized(dropout=0.1).train(training)
-        if _influential_inputs(model, ids, seen)[hidden].any():
+        if _influential_inputs(fresh(dropout=0.1), ids, seen)[hidden].any():
             return True
     if is_noisy:
         raise CannotTellError(OWN_NOISE)

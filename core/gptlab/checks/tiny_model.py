@@ -120,7 +120,7 @@ class TinyModel:
         for part in (each for each in parameter_slices(model) if not each.is_frozen):
             generator = generator_for("check", *part.key, *noise_key)
             part.values.add_(torch.randn(part.values.shape, generator=generator), alpha=self.noise)
-        step, steps = round(done * END_OF_TRAINING.steps), END_OF_TRAINING.steps
+        step, steps = max(1, round(done * END_OF_TRAINING.steps)), END_OF_TRAINING.steps
         model.set_step(step, steps)
         if updated_modules(model):
             self._run_updates(model, step, steps)

@@ -204,11 +204,12 @@ class WandbRun:
         note(f"W&B logged offline.\n  view:   {view}\n  upload: wandb sync {logs}")
 
 
-def may_share_text(config: Config) -> bool:
+def may_share_text(config: Config, record: RunRecord) -> bool:
     """Return whether samples and file paths may be sent to W&B."""
-    # A fine-tuned model can recite what it first learnt, which may have been private.
+    # A model can recite what it first learnt, or what its teacher did, which may have been private.
     public = set(config.data.data or ()) <= {STDLIB, TINY_SHAKESPEARE}
-    return config.output.wandb_text or (public and not config.training.init_from)
+    has_other_weights = config.training.init_from or "kept weights" in record.inputs
+    return config.output.wandb_text or (public and not has_other_weights)
 
 
 class WandbListener:
@@ -237,7 +238,7 @@ class WandbListener:
         match event:
             case Logged(metrics):
                 self._client.log_row(metrics)
-            case Sampled(step, text) if may_share_text(self._config):
+            case Sampled(step, text) if may_share_text(self._config, self._record):
                 import wandb
 
                 page = wandb.Html(f"<pre>{html.escape(text)}</pre>", data_is_not_path=True)
@@ -275,7 +276,7 @@ class WandbListener:
         """Return the run's settings and sizes for W&B's config, without the private ones."""
         record = self._record
         private = [key for key, option in CORE_OPTIONS.items() if option.private]
-        hidden = ["out"] if may_share_text(self._config) else private
+        hidden = ["out"] if may_share_text(self._config, self._record) else private
         return {
             **{key: value for key, value in record.options.items() if key not in hidden},
             **{key: getattr(record, key) for key in _LABEL_COLUMNS},

@@ -105,7 +105,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) ->
     # Of CUDA's fused kernels, only flash attention can read shared key/value heads.
     if group > 1 and (is_unfused or (q.is_cuda and not _has_flash(v, mask))):
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    causal = mask is None and q.shape[-2] > 1
+    # A branch, since under torch.compile a length may be symbolic, and the kernel needs a bool.
+    causal = True if mask is None and q.shape[-2] > 1 else False  # noqa: SIM210
     if is_unfused and causal:
         return _unfused_causal_attention(q, k, v, p)
     if is_unfused:

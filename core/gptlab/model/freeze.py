@@ -16,13 +16,11 @@ from gptlab.support.errors import GptlabError
 
 def freeze(model: GPT, choices: Sequence[Choice]) -> None:
     """Freeze the slots that `choices` name, and each layer that a modifier of --linear freezes."""
-    frozen: set[nn.Parameter] = set()
-    for layer, part in _parts(model):
-        named = {choice.name for choice in choices if choice.covers(layer)}
-        for module, slots in _with_slots(part, {"all"}):
-            has_adapter = any(m.freezes_layer for v in variants_of(module) for m in modifiers_of(v))
-            if named & slots or has_adapter:
-                frozen |= {p for p in module.parameters(recurse=False) if p.requires_grad}
+    frozen = {weight for choice in choices for weight in weights_named(model, choice)}
+    for layer in model.modules():
+        if any(m.freezes_layer for variant in variants_of(layer) for m in modifiers_of(variant)):
+            frozen.update(layer.parameters(recurse=False))
+    frozen = {weight for weight in frozen if weight.requires_grad}
     if not frozen:
         return
     for module in model.modules():  # a tied weight belongs to several
@@ -35,6 +33,15 @@ def freeze(model: GPT, choices: Sequence[Choice]) -> None:
             "--freeze leaves nothing to train. Name fewer slots, or train only adapters with "
             "--linear lora --freeze all."
         )
+
+
+def weights_named(model: GPT, choice: Choice) -> list[nn.Parameter]:
+    """Return the weights that one part of --freeze, such as attn@0-2, stands for."""
+    parts = (part for layer, part in _parts(model) if choice.covers(layer))
+    modules = (
+        m for part in parts for m, slots in _with_slots(part, {"all"}) if choice.name in slots
+    )
+    return [weight for module in modules for weight in module.parameters(recurse=False)]
 
 
 def check_frozen_slots(config: Config) -> None:

@@ -78,6 +78,12 @@ class PreparedRun:
         return dataclasses.replace(self.cost, flops_per_token=mean)
 
     @property
+    def has_full_batches(self) -> bool:
+        """Whether no sampler changes the number of sequences in a step, or their length."""
+        full = self.config.training.sequences_per_step, self.batches.context
+        return not isinstance(self.batches, SampledBatches) or {*self.batches.shapes} == {full}
+
+    @property
     def validation_tokens(self) -> float:
         """The number of tokens that one validation scores."""
         return min(len(self.corpus.val.tokens), self.config.training.eval_tokens or math.inf)

@@ -23,7 +23,7 @@ def _options(registry: Registry) -> Iterator[Option]:
         elif key == "device":
             compares = "Also compare a step there with the CPU's: auto, mps, cuda or cuda:N."
             yield dataclasses.replace(option, default=None, help=compares)
-        elif option.slot or key in registry.owners or key in ("bias", "precision"):
+        elif option.slot or key in registry.owners or key in ("bias", "mix", "precision"):
             yield option
 
 

@@ -70,7 +70,7 @@ def add_alternatives(
 ) -> list[Trial]:
     """Return the group with a trial for each value of --tune, checked and matched as an arm is."""
     trials = []
-    for trial in (with_other_values(each, grid) for each in group):
+    for trial in (with_other_values(each, grid, bool(options.match)) for each in group):
         others = [_check_arm(each, options.fresh) for each in trial.alternatives]
         if options.match:
             _, *others = with_budget([group[0], *others], options.match, store, options.tune_lr)
@@ -185,6 +185,11 @@ def _costs_per_token(group: Sequence[Trial], budget: str) -> list[float]:
         return [1] * len(group)
     if budget == "flops":
         return [trial.prepared.mean_cost().flops_per_token for trial in group]
+    for trial in (each for each in group if not each.prepared.has_full_batches):
+        raise GptlabError(
+            f"--match time measures a full batch, but the sampler of {trial.label} changes the "
+            "batch's shape. Use --match flops."
+        )
     costs = []
     runs = [trial.prepared for trial in group]
     timings = call_on_device(functools.partial(step_seconds, rounds=5), runs)

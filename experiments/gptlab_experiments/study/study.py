@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from gptlab.config import Config, Registry, flag, key_of, protocol_diff
+from gptlab.config import Config, Registry, flag, format_value, key_of, protocol_diff
 from gptlab.listeners import choose_mode
 from gptlab.support import fingerprint
 from gptlab.training import with_gradients
@@ -155,8 +155,19 @@ def _judge(
         failed_runs=sum(len(arm.failed_seeds) for arm in arms),
         report=str(folder / REPORT),
         protocol=control.training.protocol,
-        protocol_changes=protocol_diff(control.but(fold=None) if options.folds else control),
+        protocol_changes=_protocol_changes(plan, control),
         sequential=seeding.sequential,
         folds=options.folds,
         varied=[flag(key_of(text.partition("=")[0]))[2:] for text in options.vary or ()],
     )
+
+
+def _protocol_changes(plan: Plan, control: Config) -> list[str]:
+    """Return the control's settings that differ from its protocol's, with all of a tuned one's."""
+    changes = protocol_diff(control.but(fold=None) if plan.settings.folds else control)
+    if not control.training.protocol:
+        return changes
+    grid = parse_tune(plan, control.registry)
+    tuned = {flag(key)[2:]: values for key, values in grid.items() if key in control.settings}
+    kept = [change for change in changes if change.partition("=")[0] not in tuned]
+    return kept + [f"{name}={format_value(values)}" for name, values in tuned.items()]

@@ -69,7 +69,7 @@ def central_values(grid: Grid) -> dict[str, Any]:
     return {key: values[(len(values) - 1) // 2] for key, values in grid.items()}
 
 
-def with_other_values(trial: Trial, grid: Grid) -> Trial:
+def with_other_values(trial: Trial, grid: Grid, is_matched: bool) -> Trial:
     """Return the trial with an alternative for each other combination of the keys that it has."""
     own = {key: values for key, values in grid.items() if key in trial.config.settings}
     combinations = [dict(zip(own, each, strict=True)) for each in itertools.product(*own.values())]
@@ -80,6 +80,11 @@ def with_other_values(trial: Trial, grid: Grid) -> Trial:
                 f"The protocol's regime {regime.name} scales {flag(key)}, so --tune cannot choose "
                 "it. Use --vary."
             )
+    if own.keys() & {"batch_size", "grad_accum"} and trial.config.training.steps and not is_matched:
+        raise GptlabError(
+            "At a fixed number of steps, the largest batch would win by training on the most "
+            "tokens. Give --tokens, or add --match tokens."
+        )
     if "lr" in own and trial.arm.ladder_width:
         raise GptlabError("--ladder scales the learning rate, so use --tune-lr with it.")
     return dataclasses.replace(trial, alternatives=others).with_design(tuned=tuple(own))

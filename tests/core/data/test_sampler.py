@@ -230,6 +230,13 @@ def test_a_mix_that_the_sampler_ignores_is_refused(texts):
         )
 
 
+def test_check_takes_a_mix_for_a_sampler_of_three_texts(cli):
+    source = next(file for file in IDEAS if file.stem == "anneal").read_text(encoding="utf-8")
+    Path("three.py").write_text(source.replace("(len(self.spec.texts) - 1)", "2"), encoding="utf-8")
+    assert cli("check", "three.py").code == 1
+    assert "2 of 2" in cli("check", "three.py", mix="1,1,1").ok().out
+
+
 def test_a_sampler_with_a_misspelt_method_fails_the_effect_check():
     misspelt = type("Misspelt", (Sampler,), {"shapes": lambda self, step: (1, 1)})
     findings = gptlab.check(Variant("sampler", "misspelt", misspelt))

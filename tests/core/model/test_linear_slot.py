@@ -105,6 +105,7 @@ class WithPenalty(Modifier):
         ({"ffn": "doubled", "linear": "lora"}, "cannot reach the Doubled of --ffn doubled"),
         ({"linear": "low-rank+bitnet"}, "leaves out its on_matrix"),
         ({"linear": "penalty"}, "cannot return losses or metrics"),
+        ({"block": "hyper@0"}, "--block hyper cannot run"),
         ({"freeze": "all"}, "nothing to train"),
         ({"freeze": "embedding"}, "Did you mean embed"),
         ({"freeze": "linear"}, "freeze attn\\+ffn"),
@@ -147,6 +148,12 @@ def test_only_the_weights_that_are_not_frozen_change(settings, trains, tiny, unc
     assert changed == set(filter(trains, start))
     assert run.summary["trainable_params"] == sum(start[name].numel() for name in changed)
     assert run.summary["params"] == sum(weight.numel() for weight in start.values())
+
+
+def test_a_slot_with_nothing_to_freeze_is_named(tiny, cli, unchecked):
+    err = cli(**tiny, pos="rope", freeze="embed+pos").ok().err
+    assert "--freeze pos matches no weight" in err
+    assert "--freeze embed" not in err
 
 
 def test_a_plugins_weights_get_the_same_init_frozen_or_not(ideas):

@@ -68,6 +68,8 @@ def test_a_compiled_run_stops_compiling(settings, tiny, unchecked, monkeypatch):
     # Shapes that vary are compiled once more, as dynamic ones.
     has_fixed_shapes = settings is HOOKED["curriculum"]
     assert graphs[0 if has_fixed_shapes else 15] == graphs[-1]
+    if settings is HOOKED["ramped"]:
+        assert graphs[-1] <= 3 * graphs[0]  # one for each length, with no new break in the graph
     assert_same_training(compiled, gptlab.train(**given, plugins=IDEAS), atol=1e-4)
 
 

@@ -29,10 +29,9 @@ def comparison_notes(comparison: Comparison) -> Iterator[str]:
 
 def _describe_pair(pair: Comparison | Limit, lr_name: str) -> str:
     """Return an arm's learning rate and values of --tune against its control's, as text."""
-    own, other = (
-        f" with {format_values(values)}" if values else ""
-        for values in (pair.tuned_values, pair.control_tuned_values)
-    )
+    sides = pair.tuned_values, pair.control_tuned_values
+    but_lr = ({key: value for key, value in (each or {}).items() if key != "lr"} for each in sides)
+    own, other = (f" with {format_values(values)}" if values else "" for values in but_lr)
     return f"{lr_name} {pair.lr:g}{own} against {pair.control_lr:g}{other}"
 
 

@@ -118,12 +118,12 @@ def _summarise_arm(arm: ArmResults) -> ArmSummary:
         values |= scores
     else:
         values["scores"] = scores
-    at_other_lrs = [run for at_lr in arm.split_by_candidate()[1:] for run in at_lr.runs.values()]
+    other_runs = [run for each in arm.split_by_candidate()[1:] for run in each.runs.values()]
     values.update(
         name=arm.name,
         lr=arm.lr,
         runs=[str(run.folder) for run in arm.runs.values()],
-        runs_at_other_rates=[str(run.folder) for run in at_other_lrs],
+        runs_at_other_rates=[str(run.folder) for run in other_runs],
         parts=list(arm.design.parts),
         tuned_values=arm.tuned_values,
     )

@@ -90,27 +90,27 @@ def explain_interval(
 
     `candidates` and `control_candidates` are those along the first two axes of `deltas`.
     """
-    by_lr = np.array(deltas, ndmin=3)
-    n = min(by_lr.shape[-1], MAX_SEEDS)
+    by_pair = np.array(deltas, ndmin=3)
+    n = min(by_pair.shape[-1], MAX_SEEDS)
     if np.isnan(half_widths(num_intervals, sequential)[n]):
         return None
 
-    def limit(pair: tuple[int, int], num_lrs: int) -> Limit:
+    def limit(pair: tuple[int, int], choices: int) -> Limit:
         """Return the limit that a pair of candidates sets, given by their indices."""
-        t = float(half_widths(num_intervals * num_lrs, sequential)[n]) * math.sqrt(n)
-        mean, sd = float(by_lr[pair].mean()), max(float(by_lr[pair].std(ddof=1)), min_std)
+        t = float(half_widths(num_intervals * choices, sequential)[n]) * math.sqrt(n)
+        mean, sd = float(by_pair[pair].mean()), max(float(by_pair[pair].std(ddof=1)), min_std)
         if not candidates:
-            return Limit(mean, sd, t, num_lrs, None, None)
+            return Limit(mean, sd, t, choices, None, None)
         own, other = candidates[pair[0]], control_candidates[pair[1]]
         values = own.values or None, other.values or None
-        return Limit(mean, sd, t, num_lrs, own.lr, other.lr, *values)
+        return Limit(mean, sd, t, choices, own.lr, other.lr, *values)
 
-    loss_deltas = SIGNS[direction] * by_lr
+    loss_deltas = SIGNS[direction] * by_pair
     mean, std = loss_deltas.mean(-1), sample_std(loss_deltas, -1, folds).clip(min=min_std)
-    lows, highs = _limits_by_lr(mean, std, n, num_intervals, sequential)
+    lows, highs = _limits_by_pair(mean, std, n, num_intervals, sequential)
     arm, control = int(lows.max(1).argmin()), int(highs.min(0).argmax())
-    best_case = limit((arm, int(lows[arm].argmax())), by_lr.shape[1])
-    worst_case = limit((int(highs[:, control].argmin()), control), by_lr.shape[0])
+    best_case = limit((arm, int(lows[arm].argmax())), by_pair.shape[1])
+    worst_case = limit((int(highs[:, control].argmin()), control), by_pair.shape[0])
     low, high = (best_case, worst_case) if direction == "lower" else (worst_case, best_case)
     variance_factor = 1 / n + (1 / (folds - 1) if folds else 0)
     return Interval(1 - ERROR_RATE, n, num_intervals, sequential, folds, variance_factor, low, high)
@@ -137,17 +137,17 @@ def confidence_interval(
     unknown. So the arm is credited only with what it gains, at some candidate, over the control
     at every one, and likewise the control. Each choice among them counts as that many intervals.
     """
-    lows, highs = _limits_by_lr(mean, std, seeds, num_intervals, sequential)
+    lows, highs = _limits_by_pair(mean, std, seeds, num_intervals, sequential)
     return lows.max(-1).min(-1), highs.min(-2).max(-1)
 
 
-def _limits_by_lr(
+def _limits_by_pair(
     mean: Array, std: Array, seeds: ArrayLike, num_intervals: int, sequential: bool
 ) -> tuple[Array, Array]:
     """Return the lower and the upper limit at each pair of candidates."""
     arm_half_width, control_half_width = (
-        half_widths(num_intervals * num_lrs, sequential)[np.asarray(seeds)][..., None, None]
-        for num_lrs in mean.shape[-2:]
+        half_widths(num_intervals * choices, sequential)[np.asarray(seeds)][..., None, None]
+        for choices in mean.shape[-2:]
     )
     return mean - control_half_width * std, mean + arm_half_width * std
 
