@@ -14,7 +14,7 @@ import pytest
 import gptlab
 from gptlab.listeners import wandb as listener
 from gptlab.support import shell_quote
-from helpers import EXAMPLES, RUN_EXP, InterruptAt, finish, process, rows, wait_for, words_of
+from helpers import EXAMPLES, IDEAS, RUN_EXP, InterruptAt, finish, process, rows, wait_for, words_of
 from helpers.servers import Wandb
 
 MARKER = "zebrafinch"
@@ -176,6 +176,21 @@ def test_private_text_reaches_wandb_only_on_request(shared, tiny, tmp_path, monk
     assert (MARKER.encode() in sent) == shared
     # The client's local debug logs name its own folder, and so the working directory.
     assert (MARKER.encode() in written.replace(bytes(home), b"")) == shared
+
+
+@pytest.mark.parametrize("learns_from", [None, "init_from", "distill_teacher"])
+@pytest.mark.long
+def test_samples_of_public_text_are_withheld_if_another_model_taught_them(
+    learns_from, tiny, server
+):
+    tiny |= {"data": listener.STDLIB, "max_documents": 5}
+    if learns_from:
+        tiny[learns_from] = gptlab.train(**tiny, wandb="disabled").folder
+    if learns_from == "distill_teacher":
+        tiny |= {"loss": "distill", "plugins": IDEAS}
+    gptlab.train(**tiny)
+    (history,) = server.history.values()
+    assert any("samples" in row for row in history) == (learns_from is None)
 
 
 @pytest.mark.parametrize("fault", [401, pytest.param(503, marks=slow), "silent"])
