@@ -16,6 +16,8 @@ from gptlab_experiments.study.verdict.fairness import FLOPS_TOLERANCE, MANY_EPOC
 
 _CONFLICT = 0.05
 """Regimes conflict if one has a gain and another a loss, each of more than this."""
+_TEXT_KEYS = {"data", "mix", "sampler"}
+_LOADED_WEIGHTS_KEYS = {"init_from", "kept weights"}
 _AT_SCALE = "100M parameters and more"
 _ENDINGS = {"helps": "it helps", "hurts": "it hurts", "too-small": "too small to call"}
 
@@ -68,6 +70,7 @@ def why_not_covered(
     deltas = deltas_by_regime(control, arm, DEFAULT_METRIC)
     reasons = (
         *_other_settings(control.design, arm.design),
+        *_other_kind_of_change(comparison, control, arm),
         *_other_measure(comparison, control, arm),
         *_uninformative_runs(comparison, control, arm, deltas, seeds),
     )
@@ -99,6 +102,19 @@ def _other_settings(control: Arm, arm: Arm) -> Iterator[str]:
             f"the arm changes {', '.join(map(flag, resized))}, and the calibration is for changes "
             "at one size. Run a --ladder, or see what the gain is worth with --multiplier."
         )
+
+
+def _other_kind_of_change(
+    comparison: Comparison, control: ArmResults, arm: ArmResults
+) -> Iterator[str]:
+    """Yield a reason if the change is of a kind that the scorecard has no row of."""
+    advice = "unlike any in the calibration. Run a --ladder to see the trend."
+    if comparison.differences.keys() & _TEXT_KEYS:
+        yield f"the change chooses what text is trained on, {advice}"
+    costs = [side.first_run.record.cost for side in (control, arm)]
+    is_frozen = any(cost.trainable_params < cost.params for cost in costs)
+    if is_frozen or comparison.differences.keys() & _LOADED_WEIGHTS_KEYS:
+        yield f"the comparison has frozen or loaded weights, {advice}"
 
 
 def _other_measure(comparison: Comparison, control: ArmResults, arm: ArmResults) -> Iterator[str]:
