@@ -9,7 +9,7 @@ from gptlab import GptlabError, Modifier, Variant, hookimpl, load, option
 
 @dataclass(frozen=True)
 class Options:
-    teacher: str | None = option(None, "The teacher's run.")
+    teacher: str | None = option(None, "The teacher's run, whose context is at least as long.")
     weight: float = option(1.0, "Weight of the divergence from the teacher.", at_least=0)
 
 

@@ -21,8 +21,10 @@ from gptlab_experiments.study.forecast.errors import KNEE, ErrorModel, fit
 from gptlab_experiments.study.regimes import regimes_of
 from gptlab_experiments.study.report.wandb import _build_tables
 from gptlab_variants import rope
+from helpers import ROOT, prose
 from helpers.protocols import write_protocol
 
+IDEAS = ROOT / "docs" / "ideas"
 MODEL = ErrorModel(slope=0.5, half_width=0.4)
 
 
@@ -158,6 +160,8 @@ def test_a_stored_forecast_is_kept_and_another_control_gets_its_own(study, cli):
         (["baseline", "grad-clip=1e9"], {"grad_clip": 1e8}, ["no effect"]),
         (["baseline", "betas=0.5,0.9"], {}, ["reverse the published effect of --betas"]),
         (["baseline", "lr=1e30"], {}, ["diverged", "--tune-lr"]),
+        (["baseline", "sampler=batch-ramp"], {"plugin": IDEAS / "batch_ramp.py"}, ["what text"]),
+        (["baseline", "linear=lora"], {}, ["frozen", "--ladder"]),
     ],
 )
 @pytest.mark.long
@@ -165,6 +169,18 @@ def test_what_the_calibration_says_nothing_of_is_not_covered(study, arms, flags,
     made = study(*arms, **flags).json["comparisons"][0]["forecast"]
     assert (made["call"], made["delta"], made["ci"]) == ("not-covered", None, None)
     assert [phrase for phrase in phrases if phrase not in made["sentence"]] == []
+
+
+@pytest.mark.long
+def test_a_mixture_or_a_teacher_is_not_covered(study, cli, corpus):
+    Path("more.txt").write_text(prose(3000, seed=1), encoding="utf-8")
+    cli(protocol="lab.py", data=corpus, context=32, out="teacher").ok()
+    arms = "baseline", "mix=1,3", "loss=distill,distill-teacher=teacher"
+    found = study(*arms, "--data=more.txt", plugin=IDEAS / "distill.py").ok().json
+    mixed, taught = (row["forecast"] for row in found["comparisons"])
+    assert (mixed["ci"], taught["ci"]) == (None, None)
+    assert "what text" in mixed["sentence"]
+    assert "loaded weights" in taught["sentence"]
 
 
 @pytest.mark.long

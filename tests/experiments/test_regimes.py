@@ -25,6 +25,21 @@ def listen(event):
 def gptlab_listeners():
     return [listen]
 """
+FROZEN = """
+import torch, gptlab
+
+class Mixed(gptlab.Modifier):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.mix = torch.nn.Linear(spec.width, spec.width).requires_grad_(False)
+
+    def on_input(self, x, context):
+        return self.mix(x)
+
+@gptlab.hookimpl
+def gptlab_variants():
+    return [gptlab.Variant("ffn", "mixed", Mixed)]
+"""
 
 
 @pytest.fixture
@@ -118,6 +133,18 @@ def test_ladders_multipliers_and_eval_take_regimes(study, cli):
     scored = cli("eval", "s", plugin="lab.py", json=True).ok().json
     assert [len(each["loss"]) for each in scored["positions"]] == [8] * 4
     assert [row["seeds"] for row in scored["comparisons"]] == [3, 3]
+
+
+@pytest.mark.long
+def test_frozen_weights_take_each_regimes_and_each_widths_shape(study, cli, corpus, trained):
+    Path("mixed.py").write_text(FROZEN, encoding="utf-8")
+    flags = {"plugin": "mixed.py", "ladder": "16,32"}
+    assert study("baseline", "ffn=mixed", seeds=1, **flags).ok().json["failed_runs"] == 0
+    more = study("baseline", "ffn=mixed", seeds=2, **flags).ok()
+    assert "Trained 12 runs and reused 12" in more.err
+    assert "Changed since" not in more.err
+    tried = cli("try", "mixed.py", protocol="lab.py", data=corpus, json=True).ok().json
+    assert tried["ideas"][0]["decision"] != "invalid"
 
 
 def test_a_study_is_not_resumed_under_edited_regimes(study, cli):

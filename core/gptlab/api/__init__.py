@@ -5,6 +5,7 @@ from gptlab.api.mixing import check_sampler, describe_mix, most_repeated_text
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
+    kept_weights_fingerprint,
     load_run_corpus,
     pin_hub_datasets,
     prepare_run,

@@ -23,7 +23,7 @@ from gptlab.plugins.provenance import code_fingerprints
 from gptlab.storage.migrations import load_as_before
 from gptlab.storage.sources import RunSource, note_code_changes, open_source
 from gptlab.support.console import format_bytes, format_count, note, truncate
-from gptlab.support.errors import GptlabError, list_grouped, short_list
+from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
 from gptlab.training.evaluate import EVAL_SPEEDUP, TRAIN_SAMPLE_TOKENS
@@ -191,13 +191,21 @@ def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str
     """Return fingerprints of a run's text, its code and the weights that it starts from."""
     config = prepared.config
     inputs = {**text_fingerprints(prepared), **code_fingerprints(config)}
-    if kept := kept_weights(config, prepared.corpus.vocab_size):
-        names = list_grouped(path.rstrip(".") for path, _ in kept)
-        note(f"Frozen or loaded by a plugin, so not initialised: {names}.")
-        inputs["kept weights"] = fingerprint([(key, each.checksum) for key, each in kept.items()])
+    inputs |= kept_weights_fingerprint(prepared)
     if init_from:
         inputs["weights"] = weights_fingerprint(init_from, config.registry)
     return inputs
+
+
+def kept_weights_fingerprint(prepared: PreparedRun, quietly: bool = False) -> dict[str, str]:
+    """Return a fingerprint of the weights that a run's plugins freeze or load, if there are any."""
+    kept = kept_weights(prepared.config, prepared.corpus.vocab_size)
+    if not kept:
+        return {}
+    if not quietly:
+        names = short_list(path.rstrip(".") for path, _ in kept)
+        note(f"Frozen or loaded by a plugin, so not initialised: {names}.")
+    return {"kept weights": fingerprint([(key, each.checksum) for key, each in kept.items()])}
 
 
 def text_fingerprints(prepared: PreparedRun) -> dict[str, str]:

@@ -183,5 +183,5 @@ class Policy:
 
 
 def _at_seed(trial: Trial, seed: int) -> Trial:
-    """Return the trial at `seed` and in that seed's regime, without running the idea's code."""
+    """Return the trial at `seed` and in that seed's regime, without counting its cost again."""
     return rescale(trial.but(seed=seed), trial.arm.regime_at(seed), recounts=False)

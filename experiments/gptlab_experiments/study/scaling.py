@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.api import prepare_run
+from gptlab.api import kept_weights_fingerprint, prepare_run
 from gptlab.config import Config, options_for
 from gptlab.model import build_meta_model, count_params
 from gptlab.support import format_count, note
@@ -21,7 +21,7 @@ _BUDGET_FACTORS = 0.25, 0.5, 2, 4
 def rescale(trial: Trial, regime: Regime, recounts: bool = True) -> Trial:
     """Return the trial with the regime's factors applied. Factors of 1 leave its key the same.
 
-    Unless it `recounts`, no model is built, and the trial keeps the cost of its first shape.
+    Unless it `recounts`, the trial keeps the cost of its first shape.
     """
     training, steps = trial.config.training, trial.prepared.batches.steps
     if (config := _reshape(trial.config, regime)) is not trial.config:
@@ -29,7 +29,10 @@ def rescale(trial: Trial, regime: Regime, recounts: bool = True) -> Trial:
         run = (
             prepare_run(config, run.corpus) if recounts else dataclasses.replace(run, config=config)
         )
-        trial = dataclasses.replace(trial, prepared=run)
+        inputs = dict(trial.inputs)
+        if inputs.pop("kept weights", None):  # which a model of another shape has more or fewer of
+            inputs |= kept_weights_fingerprint(run, quietly=True)
+        trial = dataclasses.replace(trial, prepared=run, inputs=inputs)
     if regime.lr != 1:
         trial = trial.with_lr(float(f"{training.lr * regime.lr:.12g}"))
     return trial.with_steps(_times(steps, regime.tokens))

@@ -93,8 +93,10 @@ def announce_reuse(scheduler: Scheduler) -> None:
 
 def _announce_changed_inputs(trials: Sequence[Trial], store: StudyStore) -> None:
     """Print, for each arm among `trials`, the code or data that has changed since its last run."""
-    last_inputs = {run.record.arm: run.record.inputs for run in store.runs()}
-    for arm, inputs in {trial.arm: trial.inputs for trial in trials}.items():
-        before = last_inputs.get(redact_name(arm.label), {})
-        if changed := [name for name, now in inputs.items() if before.get(name, now) != now]:
+    # Frozen weights differ from one regime's shape to another's.
+    records = [run.record for run in store.runs()]
+    last_inputs = {(record.arm, record.study_regime): record.inputs for record in records}
+    for arm, trial in {trial.arm: trial for trial in trials}.items():
+        before = last_inputs.get((redact_name(arm.label), trial.regime), {})
+        if changed := [name for name, now in trial.inputs.items() if before.get(name, now) != now]:
             note(f"Changed since {arm.label} was last trained: {', '.join(changed)}.")
