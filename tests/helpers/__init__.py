@@ -144,7 +144,7 @@ TANGLED = {
 """With IDEAS: every way in which parts pass values, read ids, share modules and keep state."""
 
 HOOKED = {
-    "curriculum": {"attn": "span-ramp+document", "optimizer": "ademamix+cautious+ema"},
+    "curriculum": {"attn": "span-ramp+document", "optimizer": "ademamix+ema"},
     "balanced": {"ffn": "loss-free", "linear": "lora", "freeze": "embed+pos", "block": "hyper"},
     "ramped": {"sampler": "length-ramp", "attn": "delta-net@1", "linear": "low-rank@0"},
     "routed": {"sampler": "batch-ramp", "ffn": "depths", "optimizer": "muon+ema"},

@@ -89,6 +89,8 @@ def test_shared_values_and_modules_probes_and_averaged_weights_survive_two_ranks
 def test_the_hooks_for_training_and_data_give_one_ranks_result_on_two(settings, tiny):
     """The batch ramp starts with one sequence, which leaves a rank with none."""
     given = tiny | settings | {"batch_size": 1, "grad_accum": 2, "lr": 1e-3, "eval_tokens": 99}
+    if settings is HOOKED["curriculum"]:
+        given["optimizer"] += "+cautious"
     two_ranks(*(f"--plugin={file}" for file in IDEAS), **given, out="two")
     one = gptlab.train(**given, plugins=IDEAS, out="one")
     for key in ("val/loss", "train/loss", "tokens", "flops"):

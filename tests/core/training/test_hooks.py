@@ -20,11 +20,7 @@ def assert_same_training(run, expected, atol):
     found, wanted = (read_weights(each.folder / "model.safetensors") for each in (run, expected))
     # Adam takes whole steps for gradients that are only rounding, as a key's bias has.
     for name in (name for name in wanted if "qkv" not in name or "bias" not in name):
-        # Rounding can also flip the mask of `cautious`, for a weight or two.
-        is_off = (found[name] - wanted[name]).abs() > atol
-        assert is_off.sum() <= 0.002 * is_off.numel() * ("cautious" in run.settings["optimizer"]), (
-            name
-        )
+        torch.testing.assert_close(found[name], wanted[name], atol=atol, rtol=0, msg=name)
     assert run.summary["val_loss"] == pytest.approx(expected.summary["val_loss"], abs=atol)
 
 
@@ -38,6 +34,8 @@ def test_accumulating_and_recomputing_change_only_the_rounding(settings, tiny, u
 @each_hook
 def test_a_resumed_run_has_the_same_bits(settings, tiny, unchecked):
     given = tiny | settings | {"dropout": 0.1, "grad_accum": 2}
+    # Only here, where the bits are equal: rounding can flip its mask.
+    given["optimizer"] = settings.get("optimizer", "adamw") + "+cautious"
     gptlab.train(**given, plugins=IDEAS, out="whole")
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**given, plugins=[*IDEAS, InterruptAt(2)], out="resumed")
