@@ -6,7 +6,8 @@ import torch
 
 from gptlab import Variant, hookimpl
 
-ALPHA, SLOW = 5, 0.999
+ALPHA = 5
+EXTRA_HALF_LIFE = 0.03  # of the run. A memory as long as the run makes it unstable.
 
 
 class AdEMAMix(torch.optim.Optimizer):
@@ -25,10 +26,9 @@ class AdEMAMix(torch.optim.Optimizer):
                 if not (state := self.state[weight]):
                     state.update(step=0, **{key: torch.zeros_like(weight) for key in "msv"})
                 state["step"] = step = state["step"] + 1  # Adam's own, for its bias correction
-                done = min(1, step / self.steps)
-                slow = 2 ** (1 / ((1 - done) / log2(fast) + done / log2(SLOW)))
+                slow = 0.5 ** (1 / (EXTRA_HALF_LIFE * step - 1 / log2(fast)))
                 m = state["m"].lerp_(weight.grad, 1 - fast) / (1 - fast**step)
-                m += ALPHA * done * state["s"].lerp_(weight.grad, 1 - slow)
+                m += ALPHA * step / self.steps * state["s"].lerp_(weight.grad, 1 - slow)
                 v = state["v"].lerp_(weight.grad.square(), 1 - second) / (1 - second**step)
                 weight -= group["lr"] * (m / (v.sqrt() + 1e-8) + group["weight_decay"] * weight)
 

@@ -1,5 +1,7 @@
 """`ema` and `cautious` against references, and what any optimizer modifier is given."""
 
+from math import exp, log
+
 import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -51,8 +53,11 @@ def test_a_run_is_scored_and_saved_with_its_average(tiny, unchecked):
     assert averaged.load().evaluate()["loss"] == pytest.approx(averaged.summary["val_loss"])
 
 
-def test_cautious_adamw_is_the_papers_algorithm(registry):
-    trainer = trainer_for(registry, optimizer="adamw+cautious", betas=(0.9, 0.99))
+@pytest.mark.parametrize(
+    "split", [{}, {"batch_size": 1, "grad_accum": 3, "activation_checkpointing": True}], ids=str
+)
+def test_cautious_adamw_is_the_papers_algorithm(split, registry):
+    trainer = trainer_for(registry, optimizer="adamw+cautious", betas=(0.9, 0.99), **split)
     parameters, gradients = [*trainer.model.parameters()], []
     moments = [[torch.zeros_like(each).double() for _ in "mv"] for each in parameters]
     masked = []
@@ -70,6 +75,22 @@ def test_cautious_adamw_is_the_papers_algorithm(registry):
             tolerance = 1e-3 if old.shape == (3 * 48,) else 1e-5
             torch.testing.assert_close(new.double(), expected, atol=tolerance, rtol=0)
     assert max(masked) > 0.2
+
+
+@pytest.mark.parametrize("steps", [300, 30_000])
+def test_the_ademamix_example_follows_the_papers_schedules_over_any_run(steps, ideas):
+    trainer = trainer_for(ideas, steps, optimizer="ademamix", betas=(0.9, 0.99))
+    weight, gradients = trainer.model.blocks[0].attn.qkv.weight, []
+    first, last = log(0.9), log(0.5) / (log(0.5, 0.9) + 0.03 * steps)  # logarithms of beta 3
+    m, slow, v = (torch.zeros_like(weight).double() for _ in range(3))
+    for step in range(1, 9):
+        old, done = weight.detach().double(), step / steps
+        take_step(trainer, step, before_clipping=lambda _: gradients.append(weight.grad.double()))
+        g, beta3 = gradients[-1], exp(first * last / ((1 - done) * last + done * first))
+        m.lerp_(g, 0.1), slow.lerp_(g, 1 - beta3), v.lerp_(g * g, 0.01)
+        update = (m / (1 - 0.9**step) + 5 * done * slow) / ((v / (1 - 0.99**step)).sqrt() + 1e-8)
+        expected = old - 0.01 / step * (update + 0.1 * old)
+        torch.testing.assert_close(weight.double(), expected, atol=2e-7, rtol=0)
 
 
 def test_every_hook_sees_the_step_and_a_returned_state_is_not_overwritten():
