@@ -212,6 +212,8 @@ def test_against_starts_a_line_that_later_commands_continue(attempt):
     assert (back["champion"], back["runs_trained"]) == (promoted, 0)
     leaks = activation("leaks", "hidden = hidden.flip(-2)")
     attempt("placebo", against=leaks).refused("cannot be the champion", "later tokens")
+    in_training = activation("peeks", "hidden = hidden.flip(-2) if self.training else hidden")
+    assert champion("placebo", against=in_training).endswith("peeks.py")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from gptlab.checks.automatic import (
     config_warnings,
     find_leaks,
     is_leak,
-    may_be_leak,
     training_leak_caveat,
 )
 from gptlab.checks.tiny_model import TINY_SHAPE, TINY_VOCAB_SIZE

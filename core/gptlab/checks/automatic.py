@@ -116,11 +116,6 @@ def is_leak(finding: Finding) -> bool:
     return finding.check in LEAKS and finding.status == "failed" and not finding.raised
 
 
-def may_be_leak(finding: Finding) -> bool:
-    """Return whether a check for leaks that did not pass has left open if the model leaks."""
-    return not (is_leak(finding) or finding.only_in_training)
-
-
 def training_leak_caveat(variant: str) -> str:
     """Return the caveat on a verdict about a variant that leaks only in training."""
     return (
@@ -257,7 +252,8 @@ def find_leaks(config: Config) -> LeakReport | None:
     if not leaks and any(finding.raised for finding in found):
         return None
     in_training = [*dict.fromkeys(each.variant for each in found if each.only_in_training)]
-    return LeakReport(leaks, not any(map(may_be_leak, found)), in_training)
+    is_certain = all(is_leak(each) or each.only_in_training for each in found)
+    return LeakReport(leaks, is_certain, in_training)
 
 
 def find_trained_leaks(config: Config, model: GPT, text: Tokens) -> list[str]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptlab import Finding, GptlabError
-from gptlab.checks import LEAKS, check_config, is_leak, may_be_leak
+from gptlab.checks import LEAKS, check_config, is_leak
 from gptlab.model import Cost
 from gptlab.plugins import load_registry, resolve_all, track_file_reads
 from gptlab.storage import open_source
@@ -194,7 +194,7 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
         trial.prepared.mean_cost(),
         any(origin.has_side_effects for origin in origins),
         leak,
-        may_leak=any(map(may_be_leak, findings)),
+        may_leak=not all(each.only_in_training for each in findings),
         caveats=(*caveats, *trial.arm.caveats),
         inert_variants=trial.arm.inert_variants,
         step_seconds=seconds,
