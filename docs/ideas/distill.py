@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 
 from gptlab import GptlabError, Modifier, Variant, hookimpl, load, option
@@ -9,7 +10,7 @@ from gptlab import GptlabError, Modifier, Variant, hookimpl, load, option
 
 @dataclass(frozen=True)
 class Options:
-    teacher: str | None = option(None, "The teacher's run, whose context is at least as long.")
+    teacher: str | None = option(None, "The teacher's run. It reads longer sequences in pieces.")
     weight: float = option(1.0, "Weight of the divergence from the teacher.", at_least=0)
 
 
@@ -26,7 +27,8 @@ class Distill(Modifier):
         self.weight = options.weight
 
     def on_prediction(self, prediction):
-        theirs = self.teacher.eval().logits(prediction.context.ids).float().log_softmax(-1)
+        pieces = prediction.context.ids.split(self.teacher.spec.context, dim=1)
+        theirs = torch.cat([*map(self.teacher.eval().logits, pieces)], 1).float().log_softmax(-1)
         ours = prediction.logits(prediction.hidden).float().log_softmax(-1)
         divergence = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
         return {"distill/kl": self.weight * divergence.mean()}

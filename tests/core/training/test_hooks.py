@@ -190,6 +190,12 @@ def test_a_recurrence_gets_its_input_after_the_modifiers(ideas):
     assert seen[0] is seen[1]
 
 
+def test_a_teacher_may_have_a_shorter_context_than_its_student(tiny, unchecked):
+    teacher = gptlab.train(**tiny | {"context": 6}).folder
+    student = gptlab.train(**tiny, loss="distill", distill_teacher=teacher, plugins=IDEAS)
+    assert student.metrics[0]["distill/kl"] > 0
+
+
 @pytest.mark.parametrize("file", IDEAS, ids=lambda file: file.stem)
 def test_an_example_is_short_and_uses_no_private_name(file):
     source = file.read_text(encoding="utf-8")
