@@ -110,7 +110,7 @@ class Corpus:
     documents: int | None = None
     """The number of documents. One that is cut between two splits counts once here."""
     tokens_by_path: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """For each split, how many of its tokens come from each --data path, in their order."""
+    """The number of tokens from each --data path, in their order, by split."""
 
     @property
     def train(self) -> Split:

@@ -29,7 +29,7 @@ class SamplerSpec:
     context: int
     stride: int
     texts: Sequence[range]
-    """For each --data path that has training text, the offsets of its tokens in the split."""
+    """The offsets in the training split of each --data path that has text there."""
     mix: Sequence[float] | None
     """The weight that --mix gives each of `texts`."""
     vocab_size: int

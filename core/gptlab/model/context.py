@@ -73,7 +73,7 @@ class Clock(NamedTuple):
 
 
 END_OF_TRAINING = Clock(torch.tensor(10**6), 10**6)
-"""For a model that belongs to no run, such as one that is being checked."""
+"""The clock of a model that belongs to no run, such as one that is being checked."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Cost:
     params: int
     """The parameters, apart from those that a variant itself has frozen, such as its teacher's."""
     active_params: int
-    """Those that one token uses, which in an MoE is not all of them."""
+    """The parameters that one token uses, which in an MoE is not all of them."""
     flops_per_token: int
     """FLOPs in matrix products, in the forward and the backward pass."""
     trainable_params: int

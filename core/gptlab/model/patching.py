@@ -61,7 +61,7 @@ def pass_input_to_recurrences(attention: nn.Module) -> None:
     """Put an attention's input in `context.layer_input`, if it has a recurrence to read that."""
     inner = (each for each in attention.modules() if isinstance(each, Attention))
     if any(_overrides(each, "remember_and_attend") for each in inner):
-        vars(attention)["forward"] = partial(_call_with_layer_input, attention.forward)
+        replace_method(attention, "forward", partial(_call_with_layer_input, attention.forward))
 
 
 def _call_with_layer_input(forward: Method, x: Tensor, context: Context) -> Any:
@@ -194,7 +194,7 @@ def label_own_metrics(model: nn.Module) -> None:
     for owner, module in enumerate(updated_modules(model)):
         methods = ["embed", "transform", "bias"] if isinstance(module, Position) else ["forward"]
         for name in (*methods, *getattr(module, "_hook_names", ())):
-            vars(module)[name] = partial(_call_and_label, getattr(module, name), owner)
+            replace_method(module, name, partial(_call_and_label, getattr(module, name), owner))
 
 
 def _call_and_label(method: Method, owner: int, *args: Any, **kwargs: Any) -> Any:

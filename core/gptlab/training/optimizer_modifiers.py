@@ -65,7 +65,7 @@ class ModifiedOptimizer:
     def __init__(self, base: Any, modifiers: Mapping[str, OptimizerModifier]) -> None:
         self._base, self._modifiers = base, modifiers
         self._states: dict[Tensor, dict[str, dict[str, Any]]] = {}
-        """By weight and then by modifier. A weight that was never updated has no entry."""
+        """The modifiers' states, by weight and then by name. A weight never updated has none."""
         self._by_hook: dict[str, list[str]] = {
             hook: [] for hook in vars(OptimizerModifier) if hook.startswith("on_")
         }

@@ -35,7 +35,7 @@ class PreparedRun:
     config: Config
     corpus: Corpus
     cost: Cost
-    """Its FLOPs are for sequences of the full context."""
+    """The model's size, and its FLOPs per token in sequences of the full context."""
 
     @functools.cached_property
     def batches(self) -> FixedBatches | SampledBatches:

@@ -177,9 +177,9 @@ class Policy:
             if run is None:
                 raise RunFailedError(trial, self._scheduler)
             runs[trial.key] = self.runs[arm][trial.key] = run
-        by_lr = index_runs(runs.values(), arm)
+        by_candidate = index_runs(runs.values(), arm)
         # With `untuned_lr` there is no caveat that asks for --tune-lr, whose work `search_lr` does.
-        return ArmResults(arm, by_lr, untuned_lr=next(iter(by_lr)).lr)
+        return ArmResults(arm, by_candidate, untuned_lr=next(iter(by_candidate)).lr)
 
 
 def _at_seed(trial: Trial, seed: int) -> Trial:

@@ -81,7 +81,7 @@ class Limit:
     """For a comparison, the arm's learning rate in `mean` and `sd`."""
     control_lr: float | None
     tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)
-    """Likewise its values of --tune."""
+    """For a comparison, the arm's values of --tune in `mean` and `sd`."""
     control_tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)
 
 

@@ -75,7 +75,7 @@ class Rounds:
         self._stopping_groups = _stopping_groups(groups, self._budgets)
         self._seeded_trials: dict[tuple[Arm, int], list[Trial]] = {}
         self._runs: dict[Arm, dict[int, list[Run]]] = defaultdict(dict)
-        """By arm and seed, the run of each candidate. A seed that failed has none."""
+        """The run of each candidate, by arm and seed. A seed that failed has none."""
         self._config = make_verdict_config(
             self.results(), plan.margin, seeding.sequential, plan.settings.folds
         )
