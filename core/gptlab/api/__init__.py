@@ -1,7 +1,7 @@
 """The operations on a config or a run: training, resuming, loading, sampling and scoring."""
 
 from gptlab.api.execute import RunOptions
-from gptlab.api.mixing import check_sampler, describe_mix, most_repeated_text
+from gptlab.api.mixing import describe_mix, most_repeated_text
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,

@@ -1,8 +1,8 @@
-"""What a run checks and says about its --sampler and its --mix before it trains."""
+"""What a run says about its --mix before it trains."""
 
 from typing import NamedTuple
 
-from gptlab.data.sampled_batches import SampledBatches
+from gptlab.data.sampled_batches import path_names
 from gptlab.support.errors import short_list
 from gptlab.training.progress import PreparedRun
 
@@ -15,15 +15,9 @@ class TextUse(NamedTuple):
     epochs: float
 
 
-def check_sampler(run: PreparedRun) -> None:
-    """Raise if the run's sampler gives batches that cannot be counted or repeated."""
-    if isinstance(run.batches, SampledBatches):
-        run.batches.check_sampler()
-
-
 def _text_uses(run: PreparedRun) -> list[TextUse]:
     """Return how much the run takes from each --data path, or nothing if it does not mix them."""
-    texts = run.batches.tokens_by_text() if isinstance(run.batches, SampledBatches) else []
+    texts = run.batches.tokens_by_text()
     total = sum(taken for *_, taken in texts)
     return [TextUse(name, taken / total, taken / size) for name, size, taken in texts]
 
@@ -36,8 +30,9 @@ def most_repeated_text(run: PreparedRun) -> TextUse:
 def describe_mix(run: PreparedRun) -> str | None:
     """Return each path's share of the run, and where it is validated, if the run mixes them."""
     uses = [f"{use.name} {use.share:.0%} ({use.epochs:.2g} epochs)" for use in _text_uses(run)]
-    if not (uses and isinstance(run.batches, SampledBatches)):
+    if not uses:
         return None
-    paths = short_list(run.batches.validation_paths())
+    sizes = zip(path_names(run.config), run.corpus.tokens_by_path["val"], strict=True)
+    paths = short_list(name for name, size in sizes if size)
     validation = f" Whatever the mix, the validation text is from {paths}." if paths else ""
     return f"Mix: {short_list(uses, 8)}.{validation}"

@@ -90,7 +90,7 @@ def seconds_per_step(prepared: PreparedRun, machine: Machine, seconds: float) ->
         start = time.perf_counter()
         for _ in range(count):
             step += 1
-            batch, step_targets = prepared.get_batch(step, machine.rank, machine.ranks)
+            batch, step_targets = prepared.batches.read(step, machine.rank, machine.ranks)
             trainer.step(step, trainer.micro_batches(batch, step_targets), lr_scale=0.1)
         machine.synchronize()
         return machine.sum([time.perf_counter() - start])[0] / machine.ranks / count

@@ -10,7 +10,7 @@ from typing import Any
 
 from gptlab.api.contamination import init_overlap
 from gptlab.api.execute import RunOptions, execute
-from gptlab.api.mixing import check_sampler, describe_mix
+from gptlab.api.mixing import describe_mix
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
@@ -125,7 +125,7 @@ def start_run(
         suggest_compact_vocabulary(config, corpus, prepared.cost)
         inputs = _checked_inputs(prepared, config.training.init_from, options.expected_inputs)
         prepared = resolve_auto(minutes_to_steps(prepared, machine, began), machine)
-        check_sampler(prepared)
+        prepared.batches.check()
         if mix := describe_mix(prepared):
             note(mix)
         for warning in text_size_warnings(prepared):

@@ -29,7 +29,7 @@ def _batches(tiny: TinyModel) -> SampledBatches:
 def check_repeats(tiny: TinyModel) -> str | None:
     """Return what is wrong if a step's sequences cannot be counted, or differ when asked again."""
     try:
-        _batches(tiny).check_sampler()
+        _batches(tiny).check()
     except GptlabError as error:
         return str(error)
     return None

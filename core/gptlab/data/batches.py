@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gptlab.config.resolve import Config
-from gptlab.data.corpus import Tokens
+from gptlab.data.corpus import Corpus, Tokens
 from gptlab.support.seeds import seed_for
 
 _SHUFFLE_BLOCK = 4096
@@ -55,9 +55,47 @@ class Batch(NamedTuple):
         return [Batch(*parts) for parts in zip(inputs, targets, masks, strict=True)]
 
 
+class Batches:
+    """A run's batches: its text, shuffled. A sampler's and a task's are subclasses."""
+
+    shapes: Sequence[tuple[int, int]] = ()
+    """Each step's number of sequences and their length, if a sampler chooses those."""
+
+    def __init__(self, config: Config, corpus: Corpus) -> None:
+        self._config, self._corpus = config, corpus
+        self._order = BatchOrder.plan(config, len(corpus.train.tokens))
+        self.context, self.steps = self._order.context, self._order.steps
+
+    def tokens_seen(self, step: int) -> int:
+        """Return how many tokens the first `step` steps train on."""
+        return self._order.sequences_seen(step) * self.context
+
+    def epoch(self, step: int) -> float:
+        """Return how many passes over the training sequences those tokens amount to."""
+        return self.tokens_seen(step) / (self._order.count * self.context)
+
+    def read(self, step: int, rank: int, ranks: int) -> tuple[Batch, int]:
+        """Return a rank's batch for `step`, and the number of targets in the step over all ranks.
+
+        A rank that gets no sequence must still join the others' backward pass. It is given the
+        first with a count of 0, so that it adds nothing to the gradient.
+        """
+        starts = self._order.starts(step)
+        own = shard(starts, rank, ranks) or starts[:1]
+        batch = read_batch(self._corpus.train.tokens, own, self.context)
+        return batch, len(starts) * self.context if rank < len(starts) else 0
+
+    def check(self) -> None:
+        """Raise if a plugin gives batches that cannot be counted or repeated."""
+
+    def tokens_by_text(self) -> list[tuple[str, int, int]]:
+        """Return each --data path's name, its tokens, and how many a mix takes from it."""
+        return []
+
+
 @dataclass(frozen=True)
-class FixedBatches:
-    """A run's batches when all are alike. They depend on the seed and the step alone."""
+class BatchOrder:
+    """Which sequences of a text each step takes. That depends on the seed and the step alone."""
 
     count: int
     """The number of sequences in one epoch."""
@@ -70,7 +108,7 @@ class FixedBatches:
     steps: int
 
     @classmethod
-    def plan(cls, config: Config, train_tokens: int) -> "FixedBatches":
+    def plan(cls, config: Config, train_tokens: int) -> "BatchOrder":
         """Plan a run's batches, turning its budget of epochs or tokens into steps."""
         training, context = config.training, config.model.context
         stride, per_step = config.data.stride or context, training.sequences_per_step
@@ -87,14 +125,6 @@ class FixedBatches:
             return step * self.sequences_per_step
         epochs, steps = divmod(step, _ceil_div(self.count, self.sequences_per_step))
         return epochs * self.count + steps * self.sequences_per_step
-
-    def tokens_seen(self, step: int) -> int:
-        """Return how many tokens the first `step` steps train on."""
-        return self.sequences_seen(step) * self.context
-
-    def epoch(self, step: int) -> float:
-        """Return how many passes over the training sequences the first `step` steps make."""
-        return self.sequences_seen(step) / self.count
 
     def starts(self, step: int) -> list[int]:
         """Return the offset in the text of each of a step's sequences. Steps count from 1."""

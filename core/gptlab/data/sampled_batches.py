@@ -12,7 +12,7 @@ import torch
 
 from gptlab.config.resolve import Config
 from gptlab.config.schema import CORE_OPTIONS
-from gptlab.data.batches import Batch, FixedBatches, shard
+from gptlab.data.batches import Batch, Batches, shard
 from gptlab.data.corpus import Corpus
 from gptlab.data.sampler import Sampler, SamplerSpec
 from gptlab.support.errors import GptlabError, short_list
@@ -22,40 +22,37 @@ _MAX_STEPS = 10**7
 
 
 def is_sampled(config: Config) -> bool:
-    """Return whether a run needs `SampledBatches`. Otherwise `FixedBatches` gives the same."""
+    """Return whether a run needs `SampledBatches`. Otherwise `Batches` gives the same."""
     training = config.training
     return bool(training.mix) or training.sampler != CORE_OPTIONS["sampler"].default
 
 
-class SampledBatches:
+class SampledBatches(Batches):
     """The batches that a run's sampler gives."""
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
-        self._config, self._corpus = config, corpus
-        self._fixed = fixed = FixedBatches.plan(config, len(corpus.train.tokens))
-        self.context, self.steps = fixed.context, fixed.steps
+        super().__init__(config, corpus)
         if not config.training.steps:  # a budget of tokens, whatever size the steps are
-            budget = config.training.tokens or fixed.tokens_seen(fixed.steps)
-            self.steps = _fewest_steps(self._tokens_in, budget, guess=fixed.steps)
+            budget = config.training.tokens or super().tokens_seen(self.steps)
+            self.steps = _fewest_steps(self._tokens_in, budget, guess=self.steps)
         self._sampler = self._build(self.steps)
         self.shapes = _shapes_of(self._sampler)
-        """Each step's number of sequences, and their length."""
         self._tokens_seen = [0, *itertools.accumulate(map(math.prod, self.shapes))]
 
     def _build(self, steps: int) -> Sampler:
         """Build the sampler for a run of `steps` steps."""
-        config, corpus, fixed = self._config, self._corpus, self._fixed
+        config, corpus, order = self._config, self._corpus, self._order
         if steps > _MAX_STEPS:
             raise GptlabError(
                 f"With --sampler or --mix a run has at most {_MAX_STEPS:,} steps, not {steps:,}."
             )
         ends = [0, *itertools.accumulate(corpus.tokens_by_path["train"])]
         spec = SamplerSpec(
-            seed=fixed.seed,
+            seed=order.seed,
             steps=steps,
-            sequences=fixed.sequences_per_step,
-            context=fixed.context,
-            stride=fixed.stride,
+            sequences=order.sequences_per_step,
+            context=order.context,
+            stride=order.stride,
             texts=[range(start, end) for start, end in itertools.pairwise(ends) if end > start],
             mix=_weights_of_texts(config, corpus),
             vocab_size=corpus.vocab_size,
@@ -72,23 +69,20 @@ class SampledBatches:
         return sum(map(math.prod, _shapes_of(self._build(steps))))
 
     def tokens_seen(self, step: int) -> int:
-        """Return how many tokens the first `step` steps train on."""
         return self._tokens_seen[step]
 
-    def epoch(self, step: int) -> float:
-        """Return how many passes over the training sequences those tokens amount to."""
-        return self.tokens_seen(step) / (self._fixed.count * self.context)
-
     def read(self, step: int, rank: int, ranks: int) -> tuple[Batch, int]:
-        """Return a rank's sequences for `step`, or else the step's first, and the step's count."""
-        sampler, (count, length) = self._sampler, self.shapes[step - 1]
-        own = shard(list(range(count)), rank, ranks) or [0]
+        count, length = self.shapes[step - 1]
+        sequences = self._sequences(step, shard(list(range(count)), rank, ranks) or [0])
+        return Batch.from_sequences(sequences), count * length if rank < count else 0
+
+    def _sequences(self, step: int, own: list[int]) -> torch.Tensor:
+        """Return those of a step's sequences that have the indices `own`."""
+        sampler, (_, length) = self._sampler, self.shapes[step - 1]
         if type(sampler).sequences is Sampler.sequences:  # so a rank need read only its own
             starts = sampler.starts(step)
             self._check_shape(step, (len(starts), length + 1))
-            return Batch.from_sequences(
-                sampler.spec.read([starts[i] for i in own], length + 1)
-            ), count
+            return sampler.spec.read([starts[index] for index in own], length + 1)
         sequences = torch.as_tensor(sampler.sequences(step))
         self._check_shape(step, tuple(sequences.shape))
         if not 0 <= sequences.min() <= sequences.max() < self._corpus.vocab_size:
@@ -97,7 +91,7 @@ class SampledBatches:
                 f"to {int(sequences.max())} at step {step}, and spec.vocab_size is "
                 f"{self._corpus.vocab_size}."
             )
-        return Batch.from_sequences(sequences[own].long()), count
+        return sequences[own].long()
 
     def _check_shape(self, step: int, found: tuple[int, ...]) -> None:
         """Raise unless a step's tokens are as many as were counted for it."""
@@ -109,7 +103,7 @@ class SampledBatches:
                 "counted from `shape`, so override that too."
             )
 
-    def check_sampler(self) -> None:
+    def check(self) -> None:
         """Raise if the batches depend on more than the seed and the step, or ignore --mix."""
         name, mix = self._config.training.sampler, self._sampler.spec.mix or ()
         steps = sorted({1, min(2, self.steps), (self.steps + 1) // 2, self.steps})
@@ -139,15 +133,11 @@ class SampledBatches:
             )
 
     def tokens_by_text(self) -> list[tuple[str, int, int]]:
-        """Return each --data path's name, its tokens, and how many the run takes from it.
-
-        The list is empty unless the sampler mixes the paths and leaves the choice to `Sampler`.
-        """
         sampler = self._sampler
-        if type(sampler).starts is not Sampler.starts:
+        if type(sampler).starts is not Sampler.starts:  # whose mix cannot be known
             return []
         *taken, unmixed = (sampler._windows_taken[-1] * self.context).tolist()
-        sizes = zip(_path_names(self._config), self._corpus.tokens_by_path["train"], strict=True)
+        sizes = zip(path_names(self._config), self._corpus.tokens_by_path["train"], strict=True)
         named = [(name, size) for name, size in sizes if size]
         whole = len(self._corpus.train.tokens)
         return [
@@ -155,11 +145,6 @@ class SampledBatches:
             for (name, size), own in zip(named, taken, strict=True)
             if any(taken)
         ]
-
-    def validation_paths(self) -> list[str]:
-        """Return the names of the --data paths that the validation split comes from."""
-        sizes = zip(_path_names(self._config), self._corpus.tokens_by_path["val"], strict=True)
-        return [name for name, size in sizes if size]
 
 
 def _shapes_of(sampler: Sampler) -> list[tuple[int, int]]:
@@ -192,14 +177,14 @@ def _fewest_steps(tokens_in: Callable[[int], int], budget: int, guess: int) -> i
     return bisect.bisect_left(range(high), budget, low + 1, key=tokens_in)
 
 
-def _path_names(config: Config) -> list[str]:
+def path_names(config: Config) -> list[str]:
     """Return the last part of each --data path."""
     return [PurePath(path).name for path in config.data.data or ()]
 
 
 def _weights_of_texts(config: Config, corpus: Corpus) -> list[float] | None:
     """Return the weights of --mix for the paths that have training text, or raise."""
-    mix, names, sizes = config.training.mix, _path_names(config), corpus.tokens_by_path["train"]
+    mix, names, sizes = config.training.mix, path_names(config), corpus.tokens_by_path["train"]
     if not mix:
         return None
     if len(mix) == sum(map(bool, sizes)):

@@ -12,7 +12,7 @@ from gptlab.api.prepare import load_run_corpus, suggest_compact_vocabulary
 from gptlab.checks.automatic import require_compatible
 from gptlab.config.resolve import Config
 from gptlab.data import vocabularies
-from gptlab.data.batches import FixedBatches
+from gptlab.data.batches import BatchOrder
 from gptlab.data.corpus import Corpus
 from gptlab.data.sampled_batches import SampledBatches, is_sampled
 from gptlab.model.build import build_meta_model, build_model
@@ -107,7 +107,7 @@ def planned_steps(config: Config, corpus: Corpus | None) -> int | None:
         return config.training.steps
     if corpus and is_sampled(config):
         return SampledBatches(config, corpus).steps
-    return FixedBatches.plan(config, tokens).steps
+    return BatchOrder.plan(config, tokens).steps
 
 
 def _params_by_part(model: GPT) -> dict[str, int]:

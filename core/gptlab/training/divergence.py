@@ -247,7 +247,7 @@ class DivergenceMonitor:
         trainer, model = self._trainer, self._trainer.model.train()
         model.recompute_activations = False
         for rank in range(trainer.machine.ranks):
-            rank_batch, _ = self._prepared.get_batch(step, rank, trainer.machine.ranks)
+            rank_batch, _ = self._prepared.batches.read(step, rank, trainer.machine.ranks)
             for index, (batch, _) in enumerate(trainer.micro_batches(rank_batch)):
                 trainer.seed_dropout(step, index, rank)
                 with tracer.tracing(), trainer.machine.autocast():

@@ -92,7 +92,9 @@ class Loop:
 
     def _step(self, step: int, logs: bool) -> Row:
         """Take one training step. Return its metrics if it `logs`, and otherwise an empty row."""
-        batch, step_targets = self.prepared.get_batch(step, self.machine.rank, self.machine.ranks)
+        batch, step_targets = self.prepared.batches.read(
+            step, self.machine.rank, self.machine.ranks
+        )
         micro_batches = self.trainer.micro_batches(batch, step_targets)
         lr_scale = self.schedule(step)
         event = Backpropagated(step, micro_batches[0].batch.inputs, {}) if logs else None

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
 from gptlab.config.resolve import Config
-from gptlab.data.batches import Batch, FixedBatches, read_batch, shard
+from gptlab.data.batches import Batches
 from gptlab.data.corpus import Corpus
 from gptlab.data.sampled_batches import SampledBatches, is_sampled
 from gptlab.model.build import build_meta_model
@@ -38,11 +38,9 @@ class PreparedRun:
     """The model's size, and its FLOPs per token in sequences of the full context."""
 
     @functools.cached_property
-    def batches(self) -> FixedBatches | SampledBatches:
+    def batches(self) -> Batches:
         """The number of steps, and the sequences that each trains on."""
-        if is_sampled(self.config):
-            return SampledBatches(self.config, self.corpus)
-        return FixedBatches.plan(self.config, len(self.corpus.train.tokens))
+        return (SampledBatches if is_sampled(self.config) else Batches)(self.config, self.corpus)
 
     @property
     def tokens(self) -> int:
@@ -63,7 +61,7 @@ class PreparedRun:
     @functools.cached_property
     def _flops_by_step(self) -> list[int]:
         """The FLOPs up to each step, if some sequences are shorter and so cost less per token."""
-        shapes = self.batches.shapes if isinstance(self.batches, SampledBatches) else []
+        shapes = self.batches.shapes
         lengths = {length for _, length in shapes}
         if lengths <= {self.batches.context}:
             return []
@@ -81,26 +79,12 @@ class PreparedRun:
     def has_full_batches(self) -> bool:
         """Whether no sampler changes the number of sequences in a step, or their length."""
         full = self.config.training.sequences_per_step, self.batches.context
-        return not isinstance(self.batches, SampledBatches) or {*self.batches.shapes} == {full}
+        return {*self.batches.shapes} <= {full}
 
     @property
     def validation_tokens(self) -> float:
         """The number of tokens that one validation scores."""
         return min(len(self.corpus.val.tokens), self.config.training.eval_tokens or math.inf)
-
-    def get_batch(self, step: int, rank: int, ranks: int) -> tuple[Batch, int]:
-        """Return a rank's batch for `step`, and the number of targets in the step over all ranks.
-
-        A rank that gets no sequence must still join the others' backward pass. It is given one
-        with a count of 0, so that it adds nothing to the gradient.
-        """
-        if isinstance(self.batches, SampledBatches):
-            batch, count = self.batches.read(step, rank, ranks)
-        else:
-            starts = self.batches.starts(step)
-            own_starts, count = shard(starts, rank, ranks) or starts[:1], len(starts)
-            batch = read_batch(self.corpus.train.tokens, own_starts, self.batches.context)
-        return batch, count * batch.targets.shape[1] if rank < count else 0
 
     def but(self, **changes: Any) -> "PreparedRun":
         """Return a copy with changed settings, which must not affect the corpus or the model."""

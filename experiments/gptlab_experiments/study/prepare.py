@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.api import check_sampler, most_repeated_text
+from gptlab.api import most_repeated_text
 from gptlab.checks import (
     FAULTS,
     LEAKS,
@@ -41,7 +41,7 @@ def check_arms(groups: TrialGroups, ignore_cache: bool) -> TrialGroups:
 def _check_arm(trial: Trial, ignore_cache: bool) -> Trial:
     """Check one arm's variants, and add its caveats. Raise if its loss would be meaningless."""
     caveats, inert = list(config_warnings(trial.config)), []
-    check_sampler(trial.prepared)
+    trial.prepared.batches.check()
     if (epochs := most_repeated_text(trial.prepared).epochs) > MANY_EPOCHS:
         caveats.append(f"a mix reads one --data path for {epochs:.0f} epochs")
     for checks in (LEAKS, FAULTS):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptlab.config.resolve import resolve
-from gptlab.data.batches import Batch, FixedBatches, eval_batches, read_batch, shard
+from gptlab.data.batches import Batch, BatchOrder, eval_batches, read_batch, shard
 from gptlab.data.corpus import Tokens
 from gptlab.plugins import load_registry
 
@@ -17,7 +17,7 @@ small = st.integers(1, 9)
 
 
 def plan(tokens, /, **settings):
-    return FixedBatches.plan(resolve([settings], REGISTRY), tokens)
+    return BatchOrder.plan(resolve([settings], REGISTRY), tokens)
 
 
 @seeded

@@ -46,7 +46,7 @@ def kinds(tokens):
 
 
 def sources(run, step):
-    rows = [kinds(row) for row in run.get_batch(step, 0, 1)[0].inputs.tolist()]
+    rows = [kinds(row) for row in run.batches.read(step, 0, 1)[0].inputs.tolist()]
     return Counter(name for (name,) in rows)
 
 
@@ -96,9 +96,9 @@ def test_short_sequences_are_cut_from_the_baselines_own(tiny, ideas):
     given = tiny | {"steps": 10}
     ramp, plain = prepared(ideas, **given, sampler="length-ramp"), prepared(ideas, **given)
     for step, length in ((1, 4), (3, 8), (9, 16)):
-        batch = ramp.get_batch(step, 0, 1)[0]
+        batch = ramp.batches.read(step, 0, 1)[0]
         assert batch.targets.shape[1] == length
-        assert torch.equal(batch.targets.view(4, 16), plain.get_batch(step, 0, 1)[0].targets)
+        assert torch.equal(batch.targets.view(4, 16), plain.batches.read(step, 0, 1)[0].targets)
 
 
 def test_annealing_ends_on_the_last_path(texts, ideas):
@@ -135,8 +135,8 @@ def test_tokens_and_flops_are_those_that_the_model_was_given(sampler, tiny, unch
 def test_ranks_share_out_the_same_sequences(texts, ideas):
     run = prepared(ideas, **texts, sampler="batch-ramp", mix="1,1,1")
     for step in (1, 6):
-        whole, count = run.get_batch(step, 0, 1)
-        parts = [run.get_batch(step, rank, 3) for rank in range(3)]
+        whole, count = run.batches.read(step, 0, 1)
+        parts = [run.batches.read(step, rank, 3) for rank in range(3)]
         rows = [row for batch, targets in parts if targets for row in batch.inputs.tolist()]
         assert sorted(rows) == sorted(whole.inputs.tolist())
         assert {targets for _, targets in parts} - {0} == {count}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gptlab
 from gptlab.config.resolve import resolve
-from gptlab.data.batches import FixedBatches
+from gptlab.data.batches import BatchOrder
 from gptlab.plugins import load_registry
 from gptlab.training.optim import build_schedule
 from helpers import outcome_of, process, prose, rows, strict_json
@@ -36,7 +36,7 @@ def test_the_loop_equals_a_plain_one_with_a_short_last_update(tiny, registry):
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     rates = [0.005, 0.01, *(0.001 + 0.0045 * (1 + math.cos(math.pi * i / 4)) for i in range(1, 5))]
-    order = FixedBatches.plan(resolve([given], registry), len(ids))
+    order = BatchOrder.plan(resolve([given], registry), len(ids))
     for step, (rate, row) in enumerate(zip(rates, run.metrics, strict=True), start=1):
         windows = torch.stack([ids[start : start + 17] for start in order.starts(step)])
         assert len(windows) == (5 if step % 3 == 0 else 8)
