@@ -12,6 +12,7 @@ from gptlab.config.formats import Format
 from gptlab.config.options import option
 from gptlab.config.registry import Variant
 from gptlab.data.sampler import Sampler, SamplerSpec
+from gptlab.data.task import Task, TaskSpec
 from gptlab.ingest.decoding import DataFile
 from gptlab.model.attention import Attention
 from gptlab.model.context import Context, Position
@@ -60,6 +61,8 @@ __all__ = [
     "ScheduleSpec",
     "Spec",
     "Stack",
+    "Task",
+    "TaskSpec",
     "TrainedModel",
     "Update",
     "Variant",

@@ -38,7 +38,8 @@ def init_overlap(config: Config, corpus: Corpus) -> float | None:
     teachers = [str(file.parent) for file in read if file == RunFolder(file.parent).vocabulary]
     names = [*filter(None, [config.training.init_from]), *dict.fromkeys(teachers)]
     overlaps = []
-    for name in names if corpus.val.tokens else ():  # the list grows as earlier runs are found
+    has_text = corpus.val.tokens and not config.data.task
+    for name in names if has_text else ():  # the list grows as earlier runs are found
         with suppress(GptlabError):  # a run or its text is gone
             source = open_source(name, config.registry)
             if isinstance(source, RunSource):

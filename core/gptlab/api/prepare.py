@@ -15,6 +15,7 @@ from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
 from gptlab.data.notices import MUCH_OVERLAP
 from gptlab.data.sampled_batches import is_sampled
+from gptlab.data.task_batches import TaskData
 from gptlab.ingest.hub import pinned, unpinned
 from gptlab.ingest.hub_configs import check_one_corpus
 from gptlab.model.build import build_meta_model, kept_weights
@@ -26,7 +27,7 @@ from gptlab.support.console import format_bytes, format_count, note, truncate
 from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
-from gptlab.training.evaluate import EVAL_SPEEDUP, TRAIN_SAMPLE_TOKENS
+from gptlab.training.evaluate import EVAL_SPEEDUP
 from gptlab.training.machine import DTYPES, Machine, emulates_bf16, resolve_device
 from gptlab.training.progress import PreparedRun
 
@@ -40,6 +41,8 @@ _DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
 _SMALL_CHECKPOINT = 20e6
 """Bytes. Twelve hours of such checkpoints, at six an hour, fill a tenth of a free Drive."""
 _TOO_MANY_EPOCHS = 20
+_TASK_VALIDATIONS = 20
+"""Enough to see at which step a task is learnt."""
 _TOKENS_PER_VALIDATION_TOKEN = 10_000
 """A run with more training tokens than this for each one that it scores is judged too coarsely."""
 
@@ -69,6 +72,8 @@ def load_run_corpus(
     Print a summary unless `quietly`. With `show_text`, the summary quotes the text's first line.
     `earlier_texts` are the fingerprints of the text that a study's other runs were trained on.
     """
+    if config.data.task:
+        return TaskData(config).corpus()
     init_from = config.training.init_from
     source = open_source(init_from, config.registry) if init_from else None
     tokenizer = source.tokenizer() if source else None
@@ -117,6 +122,8 @@ def choose_machine(config: Config) -> Machine:
 
 def prepare_run(config: Config, corpus: Corpus) -> PreparedRun:
     """Bundle a config with its corpus and its model's cost, and raise if the text is too short."""
+    if config.data.task:  # whose sequences depend on the context
+        corpus = TaskData(config).corpus()
     _check_enough_text(config, corpus)
     config = config.with_vocabulary(corpus.vocab_size, corpus.end_of_text)
     return PreparedRun(config, corpus, cost_of(build_meta_model(config, corpus.vocab_size)))
@@ -181,8 +188,9 @@ def validation_interval(prepared: PreparedRun) -> int:
 
     A run validates ten times, or as few as four if that would take over 5% of its time.
     """
-    scored = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
-    affordable = 0.05 * EVAL_SPEEDUP * prepared.tokens / scored
+    if prepared.task:
+        return math.ceil(prepared.batches.steps / _TASK_VALIDATIONS)
+    affordable = 0.05 * EVAL_SPEEDUP * prepared.tokens / prepared.validation_tokens
     times = 10 if affordable >= 10 else 5 if affordable >= 5 else 4
     return math.ceil(prepared.batches.steps / times)
 
@@ -242,6 +250,8 @@ def print_corpus_summary(config: Config, corpus: Corpus, show_text: bool) -> Non
 
 def text_size_warnings(run: PreparedRun) -> list[str]:
     """Return warnings if the training or the validation text is far too short for the run."""
+    if run.task:
+        return []
     warnings, text_tokens = [], len(run.corpus.train.tokens)
     if run.tokens > _TOO_MANY_EPOCHS * text_tokens:
         warnings.append(

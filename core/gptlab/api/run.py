@@ -14,23 +14,23 @@ from gptlab.config.registry import Registry
 from gptlab.config.resolve import parse_overrides
 from gptlab.config.schema import DataConfig, MachineConfig, ReadingConfig
 from gptlab.data.corpus import Corpus, Split, longest_copy
+from gptlab.data.task_batches import MEAN_LOSS, TaskData
 from gptlab.data.token_cache import load_corpus
 from gptlab.data.tokenizer import Tokenizer
-from gptlab.model.build import build_meta_model
+from gptlab.model.build import with_longer_context
 from gptlab.model.generate import Sampling, stream_text
-from gptlab.model.gpt import GPT
 from gptlab.model.roles import mark_borrowed
 from gptlab.plugins.load import Plugin, load_registry
-from gptlab.storage.checkpoint import mismatches, weights_of
 from gptlab.storage.folder import RunFolder
 from gptlab.storage.sources import RunSource, load_model, note_code_changes, open_source
 from gptlab.support.console import note, show_progress
 from gptlab.support.errors import GptlabError, unknown_name_error
 from gptlab.support.files import read_record
 from gptlab.training import memory
-from gptlab.training.evaluate import Evaluator
+from gptlab.training.evaluate import Evaluator, Score
 from gptlab.training.machine import Machine
 from gptlab.training.progress import Summary
+from gptlab.training.task_scores import by_name, score_task
 
 
 class Run:
@@ -187,9 +187,15 @@ class TrainedModel:
         assert context is not None
         if isinstance(self._source, RunSource) and (leaks := self._source.record.leaks):
             note(f"Warning: {leaks[0]} lets a token see its target, so this loss means nothing.")
-        model = self._model
-        if context > config.model.context:
-            model = self._with_longer_context(context)
+        model = with_longer_context(self._model, config, context)
+        if model is None:
+            raise GptlabError(
+                f"With --pos {config.model.pos}, this model has weights for only "
+                f"{config.model.context} positions. Use a --context up to that."
+            )
+        if config.data.task:
+            for_text = given | {"on": on == "test", "by_position": by_position}
+            return self._evaluate_task(context, filter(for_text.get, for_text))
         if on is None and given.get("data"):
             split = self._read_as_one_split(given)
             max_tokens = None
@@ -208,33 +214,29 @@ class TrainedModel:
         ):
             evaluator = Evaluator(model, self._machine, context, batch_size, after_batch=advance)
             score = evaluator.score(split, self._tokenizer, max_tokens, by_position)
-        return score.metrics("") | {
-            "bpb": score.bpb,
-            "tokens": score.tokens,
-            "bytes": score.bytes,
-            "context": context,
-            **({"by_position": score.by_position} if by_position else {}),
-        }
+        return _describe_score(score, context)
 
     def _require_tokenizer(self) -> Tokenizer:
         """Return the model's tokenizer, and raise if it has none."""
         if self._tokenizer is None:
+            why = "Training on .bin files keeps one only if --tokenizer names it."
             raise GptlabError(
                 f"{self._source.name} has no tokenizer, so it cannot read or write text. "
-                "Training on .bin files keeps one only if --tokenizer names it."
+                + ("It trained on a task." if self._source.config.data.task else why)
             )
         return self._tokenizer
 
-    def _with_longer_context(self, context: int) -> GPT:
-        """Load the model again for a longer context, and raise if its weights do not allow that."""
-        config = self._source.config.but(context=context)
-        shapes = build_meta_model(config, self._source.vocab_size)
-        if mismatches(shapes, weights_of(self._model)):
-            raise GptlabError(
-                f"With --pos {config.model.pos}, this model has weights for only "
-                f"{self._source.config.model.context} positions. Use a --context up to that."
-            )
-        return load_model(self._source, config).to(self._machine.device)
+    def _evaluate_task(self, context: int, unused: Iterable[str]) -> dict[str, Any]:
+        """Score the run's task, with sequences of `context` tokens. `unused` flags are refused."""
+        config = self._source.config
+        for key in unused:
+            raise GptlabError(f"{flag(key)} applies to text, and this run trained on a task.")
+        data = TaskData(config.but(context=context))
+        with self._machine.active():
+            metrics = score_task(self._model, config, data, self._machine)
+        scores = {name: each for name, each in by_name(data, metrics).items() if name != MEAN_LOSS}
+        score = Score(metrics["val/loss"], data.validation[""].target_count, None)
+        return _describe_score(score, context) | {"task_scores": scores}
 
     def _training_corpus(self, moved_to: Sequence[str] | None) -> Corpus:
         """Load the corpus that the model was trained on, from `moved_to` if it has moved."""
@@ -268,3 +270,10 @@ class TrainedModel:
         if len(non_empty) != 1:
             raise GptlabError("Name the token files of one split, such as --data val.bin.")
         return non_empty[0]
+
+
+def _describe_score(score: Score, context: int) -> dict[str, Any]:
+    """Return a score as `evaluate` gives it."""
+    sizes = {"bpb": score.bpb, "tokens": score.tokens, "bytes": score.bytes, "context": context}
+    by_position = {} if score.by_position is None else {"by_position": score.by_position}
+    return score.metrics("") | sizes | by_position

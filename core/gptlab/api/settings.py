@@ -7,10 +7,18 @@ from gptlab.config.changes import labels_for
 from gptlab.config.options import flag, format_value, keys_of, with_derived
 from gptlab.config.registry import Registry, options_for
 from gptlab.config.resolve import Config, Overrides, merge, parse_overrides
-from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, MachineConfig, OutputConfig
+from gptlab.config.schema import CORE_OPTIONS, MODEL_SLOTS, DataConfig, MachineConfig, OutputConfig
+from gptlab.data.task_batches import task_settings
 from gptlab.plugins.load import resolve_all
 from gptlab.storage.sources import ModelSource, RunSource, open_source
 from gptlab.support.errors import GptlabError
+
+_TASK_SIZE_KEYS = "context", "vocab_size", "eval_tokens"
+_TEXT_KEYS = [
+    key
+    for key in (*keys_of(DataConfig), "sampler", "mix", "epochs")
+    if key not in ("task", *_TASK_SIZE_KEYS)
+]
 
 
 def configure(
@@ -30,6 +38,7 @@ def configure(
     )
     if protocol := given.get("protocol"):
         experiment_overrides = [*registry.protocol(protocol).overrides, *experiment_overrides]
+    experiment_overrides = _with_task(experiment_overrides, user_overrides, registry)
     overrides, run_registry = _with_inherited([*experiment_overrides, *user_overrides], registry)
     config = resolve_all(overrides, run_registry, may_be_unused)
     config.labels = labels_for(config, experiment, experiment_overrides)
@@ -39,6 +48,30 @@ def configure(
         if isinstance(source, RunSource) and source.record.experiment != experiment:
             config.labels = labels_for(config, source.record.experiment, [source.config.settings])
     return config
+
+
+def _with_task(
+    experiment: Sequence[Overrides], user: Sequence[Overrides], registry: Registry
+) -> Sequence[Overrides]:
+    """Return the settings of a protocol and an experiment, on top of those of --task, if any.
+
+    The ones that describe text are left out.
+    """
+    own = [parse_overrides(each, registry) for each in experiment]
+    typed = merge(parse_overrides(each, registry) for each in user)
+    given = merge([*own, typed])
+    if not (task := given.get("task")):
+        return experiment
+    for key in (key for key in _TEXT_KEYS if typed.get(key) not in (None, False)):
+        raise GptlabError(f"--task {task} takes the place of text, so drop {flag(key)}.")
+    settings = task_settings(registry.stack("task", task)[0])
+    if given.get("init_from"):  # the rest suits a new model
+        settings = {key: settings[key] for key in settings.keys() & {"context", "data"}}
+    for index, each in enumerate(own):
+        left_out = _TEXT_KEYS if "task" in each else {*_TEXT_KEYS, *_TASK_SIZE_KEYS}
+        if "task" in typed or "task" in merge(own[index:]):
+            own[index] = {key: value for key, value in each.items() if key not in left_out}
+    return [settings, *own]
 
 
 def _with_inherited(
@@ -53,7 +86,8 @@ def _with_inherited(
     if index is None or not parsed[index]["init_from"]:
         return overrides, registry
     source = open_source(parsed[index]["init_from"], registry)
-    has_tokenizer = source.tokenizer() is not None
+    task = merge(parsed).get("task")
+    has_tokenizer = source.tokenizer() is not None and not task
 
     fixed = _inherited(source, "fixed")
     if has_tokenizer:
@@ -68,8 +102,10 @@ def _with_inherited(
     shape = fixed | _inherited(source, "shape")
     if not has_tokenizer:
         shape["vocab_size"] = source.vocab_size
+    if task:  # whose difficulty this sets
+        del shape["context"]
 
-    if isinstance(source, RunSource) and not merge(parsed).get("data"):
+    if isinstance(source, RunSource) and not (merge(parsed).get("data") or task):
         defaults = _settings_to_train_longer(source)
         # An experiment for the user's own text sets `data` to None, which would hide the run's.
         overrides = [{key: each[key] for key in each if key != "data"} for each in parsed]

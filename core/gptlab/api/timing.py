@@ -8,7 +8,6 @@ from gptlab.config.schema import CORE_OPTIONS
 from gptlab.data.sampled_batches import is_sampled
 from gptlab.model.build import build_model
 from gptlab.support.console import format_duration, note
-from gptlab.training.evaluate import TRAIN_SAMPLE_TOKENS
 from gptlab.training.machine import Machine
 from gptlab.training.memory import explain_out_of_memory
 from gptlab.training.progress import PreparedRun
@@ -63,7 +62,7 @@ def _seconds_since(began: float) -> float:
 def _with_steps_that_fit(prepared: PreparedRun, seconds: float, step_seconds: float) -> PreparedRun:
     """Return the run with as many steps as fit into `seconds`, allowing for its validations."""
     training, context = prepared.config.training, prepared.config.model.context
-    scored_tokens = prepared.validation_tokens + TRAIN_SAMPLE_TOKENS
+    scored_tokens = prepared.validation_tokens
     steps_per_validation = _EVAL_COST * scored_tokens / (training.sequences_per_step * context)
     max_steps = max(1, int(seconds * (1 - _SAFETY_MARGIN) / step_seconds))
     if every := training.eval_every:

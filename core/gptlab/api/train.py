@@ -287,5 +287,6 @@ def _make_record(
         was_checked=options.was_checked,
         overlap=prepared.corpus.overlap,
         init_overlap=init_overlap(config, prepared.corpus),
+        task_metric=prepared.task.metric if prepared.task else None,
         precision_asked=precision,
     )

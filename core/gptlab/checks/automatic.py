@@ -76,7 +76,11 @@ def check_config(
         with suppress(GptlabError):  # absent, or damaged since
             path = _cache_file(config, checks, tiny_models)
             return read_dataclass(_CachedFindings, path).findings
-    suspects = [v for v in config.variants if config.registry.origin(v) != core_origin()]
+    suspects = [
+        v
+        for v in config.variants
+        if config.registry.origin(v) != core_origin() and v.slot != "task"
+    ]
     names = ", ".join(variant.name for variant in suspects) or "the model"
     note(f"Checking {names} for {'leaks' if checks == LEAKS else 'other faults'}.")
     found = [

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import torch
 
+from gptlab.checks.batches import DATA_CHECKS
 from gptlab.checks.compatibility import check_modifiers
 from gptlab.checks.device import disagreement, faulty_device
 from gptlab.checks.leaks import TrainingLeakError
-from gptlab.checks.sampler import SAMPLER_CHECKS
 from gptlab.checks.suite import CHECKS
 from gptlab.checks.tiny_model import (
     CPU,
@@ -120,7 +120,7 @@ def _min_layers(settings: Mapping[str, Any]) -> int:
     The number is even, for stacks that pair their layers.
     """
     choices = [
-        choice for slot in SLOTS if slot in settings for choice in parse_choices(settings[slot])
+        choice for slot in SLOTS if settings.get(slot) for choice in parse_choices(settings[slot])
     ]
     depths = range(TINY_SHAPE["layers"], 65, 2)
     fitting = (n for n in depths if all(any(map(each.covers, range(n))) for each in choices))
@@ -161,7 +161,7 @@ def _default_tiny_models(registry: Registry, options: Mapping[str, Any]) -> list
     stacked = [
         registry.get(slot, choice.name)
         for slot in SLOTS
-        if _stack_setting(slot, options.get(slot, ""))
+        if _stack_setting(slot, options.get(slot) or "")
         for choice in parse_choices(options[slot])
     ]
     outside = [variant for variant in registry if registry.origin(variant).name != "gptlab"]
@@ -187,7 +187,7 @@ def run_checks(tiny: TinyModel, names: Collection[str] = CHECKS) -> list[Finding
         without.variants_in_use() or without.config().variants
     ):
         names = [name for name in names if name != "effect"]
-    checks: Mapping[str, Any] = SAMPLER_CHECKS if tiny.variant.slot == "sampler" else CHECKS
+    checks: Mapping[str, Any] = DATA_CHECKS.get(tiny.variant.slot, CHECKS)
     with CPU.active(), fork_python_rng(), torch.enable_grad():
         return [_run_check(name, checks[name], tiny) for name in names if name in checks]
 

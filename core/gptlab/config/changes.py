@@ -64,7 +64,7 @@ def _other_changes(before: Overrides, after: Overrides, options: Mapping[str, Op
 def _variant_changes(before: Overrides, after: Overrides) -> tuple[str, ...]:
     """Return the names of the variants that `after` selects in place of those in `before`."""
     changes = diff(before, after)
-    slots = [slot for slot in SLOTS if slot in changes]
+    slots = [slot for slot in SLOTS if slot in changes and after[slot]]
     names = [f"no-{slot}" if after[slot] == "none" else after[slot] for slot in slots]
     if "qk_norm" in changes and after["qk_norm"]:
         names.append(f"qk-{after['qk_norm']}")

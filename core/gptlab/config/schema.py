@@ -134,6 +134,7 @@ class ReadingConfig:
 class DataConfig(ReadingConfig):
     """How the text is read, split and tokenized."""
 
+    task: str | None = setting(None, "Train on this synthetic task in place of text.", slot="task")
     split: str | None = setting(
         None,
         "Split the text by TRAIN/VAL/TEST percentages. By default the last 10%, up to 128 KiB, is "
@@ -253,7 +254,7 @@ class TrainConfig:
         1.0, "Clip gradients to this norm. 0 turns clipping off.", at_least=0
     )
     eval_every: int | None = setting(None, "Validate every N steps.", above=0, affects="run")
-    eval_tokens: int | None = setting(None, "Validate on only the first N tokens.", above=1)
+    eval_tokens: int | None = setting(None, "Score at most N tokens of each split.", above=1)
     keep: Literal["last", "best"] = setting(
         "last", "End the run with the last weights, or those with the lowest validation loss."
     )

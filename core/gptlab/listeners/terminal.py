@@ -50,11 +50,13 @@ class Terminal:
         )
         self._bar.update(self._task, detail=detail)
         is_overdue = self._bar.disable and time.monotonic() - self._last_line > _PLAIN_LINE_EVERY
-        if "train/eval_loss" not in row and not is_overdue:
+        if not (row.keys() & {"train/eval_loss", "val/loss"} or is_overdue):
             return
         line = f"step {step:>{len(str(self._steps))}}/{self._steps}  {detail}"
         if "val/loss" in row:
             line += f"  val {row['val/loss']:.4f}"
+        if "val/accuracy" in row:
+            line += f"  accuracy {row['val/accuracy']:.3f}"
         if step < self._steps:
             line += f"  {format_duration(row['seconds'] / step * (self._steps - step))} left"
         note(line)

@@ -127,6 +127,24 @@ def build_uninitialised(
     return model
 
 
+def with_longer_context(model: GPT, config: Config, context: int) -> GPT | None:
+    """Return the model of `config`, or if `context` is longer than its own, a copy for that.
+
+    Return None if its weights do not allow the length, as learned positions do not.
+    """
+    if context <= config.model.context:
+        return model
+    longer = config.but(**config.settings | {"context": context})
+    weights, vocab_size = model.state_dict(), model.spec.vocab_size
+    wanted = build_meta_model(longer, vocab_size).state_dict()
+    if {k: v.shape for k, v in wanted.items()} != {k: v.shape for k, v in weights.items()}:
+        return None
+    copy = build_uninitialised(longer, vocab_size).to(model.device)
+    copy.load_state_dict(weights)
+    copy.clock = model.clock
+    return copy
+
+
 def check_choices_built(config: Config, model: GPT) -> None:
     """Raise if a modifier or a per-layer choice in the config did not take effect in `model`."""
     blocks = list(model.blocks)

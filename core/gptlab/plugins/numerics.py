@@ -20,7 +20,7 @@ CORE_FOLDER = Path(__file__).parents[1]
 _AFFECTS_NUMBERS = (
     *("model", "training", "support/seeds.py", "plugins/hooks.py"),
     *("data/batches.py", "data/corpus.py", "data/tokenizer.py"),
-    *("data/sampler.py", "data/sampled_batches.py"),
+    *("data/sampler.py", "data/sampled_batches.py", "data/task.py", "data/task_batches.py"),
     *("storage/checkpoint.py", "storage/checkpointer.py", "storage/huggingface.py"),
 )
 """The rest of the core only produces settings and text, which a run records for themselves."""

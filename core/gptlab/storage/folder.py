@@ -12,6 +12,7 @@ from gptlab.config.options import Option, flag, format_value, keys_of
 from gptlab.config.resolve import Labels, Overrides
 from gptlab.config.schema import CORE_OPTIONS, SHAPE, MachineConfig
 from gptlab.data.corpus import CorpusRecord
+from gptlab.data.task_batches import TaskMetric
 from gptlab.model.cost import Cost
 from gptlab.plugins.records import PluginRecord
 from gptlab.storage import migrations
@@ -64,6 +65,7 @@ class RunRecord(Labels):
     """The fraction of the validation split that is a copy of training text, if that is known."""
     init_overlap: float | None = None
     """The fraction of it that --init-from's model or a teacher was trained on, if known."""
+    task_metric: TaskMetric | None = dataclasses.field(default=None, metadata=ABSENT_IF_NONE)
     precision_asked: str
     """The value of --precision before `auto` or `fastest` was resolved for a device."""
 

@@ -13,6 +13,7 @@ from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config, Overrides
 from gptlab.config.schema import HUB
 from gptlab.data.corpus import Corpus
+from gptlab.data.task_batches import TaskData
 from gptlab.data.token_cache import load_corpus
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.build import build_meta_model, build_uninitialised
@@ -119,6 +120,10 @@ class RunSource:
 
         Raise if the text differs by even a byte from what the run read.
         """
+        if self.config.data.task:
+            if moved_to:
+                raise GptlabError(f"{self.name} trained on a task, and has no text. Drop --data.")
+            return TaskData(self.config).corpus()
         config = dataclasses.replace(
             self.config.data, data=tuple(moved_to or self.config.data.data or ())
         )

@@ -15,6 +15,7 @@ from gptlab.data import vocabularies
 from gptlab.data.batches import BatchOrder
 from gptlab.data.corpus import Corpus
 from gptlab.data.sampled_batches import SampledBatches, is_sampled
+from gptlab.data.task_batches import TaskData
 from gptlab.model.build import build_meta_model, build_model
 from gptlab.model.cost import cost_of, count_params, kv_bytes_per_token, representative_layers
 from gptlab.model.gpt import GPT, Stack
@@ -42,6 +43,8 @@ def vocabulary_and_corpus(config: Config, wants_data: bool) -> tuple[int, Corpus
     """Return the vocabulary's size, and the corpus if it had to be read or `wants_data` is set."""
     data = config.data
     build_meta_model(config)
+    if data.task:
+        TaskData(config)  # for its errors
     if data.vocab_size and not wants_data:
         return data.vocab_size, None
     name = vocabularies.tokenizer_name(dataclasses.replace(data, vocab_size=None))

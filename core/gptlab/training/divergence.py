@@ -202,7 +202,8 @@ class DivergenceMonitor:
 
     def check_last_loss(self) -> None:
         """Raise DivergedError if the run ended clearly worse than an untrained model."""
-        last, first = self._progress.logged["train/eval_loss"], self._progress.first_loss
+        logged, first = self._progress.logged, self._progress.first_loss
+        last = logged["val/loss" if self._prepared.task else "train/eval_loss"]
         if has_exploded(last, first, self._prepared.corpus.vocab_size):
             raise DivergedError
 

@@ -9,16 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptlab.data.batches import Batch, eval_batches, read_batch
-from gptlab.data.corpus import Corpus, Split
+from gptlab.data.batches import Batch, eval_batches
+from gptlab.data.corpus import Split
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.gpt import GPT
 from gptlab.model.head import compute_logits
 from gptlab.support.seeds import generator_for
 from gptlab.training.machine import Machine
 
-TRAIN_SAMPLE_TOKENS = 8192
-"""How much of the training split is scored, with dropout off, at each validation."""
 EVAL_SPEEDUP = 3
 """How many times faster a token is scored than trained on."""
 _PROBE_TOKENS = 512
@@ -62,22 +60,6 @@ class Evaluator:
     batch_size: int
     after_batch: Callable[[int], None] = lambda tokens: None
     """Called with the number of tokens in each batch, once it is scored."""
-
-    def validate(self, corpus: Corpus, limit: int | None) -> dict[str, float]:
-        """Return the metrics on a sample of the training split and on the validation split.
-
-        `limit` caps the number of validation tokens.
-        """
-        # The same evenly spaced sequences every time, so that successive values are comparable.
-        available = (len(corpus.train.tokens) - 1) // self.context
-        count = min(available, math.ceil(TRAIN_SAMPLE_TOKENS / self.context))
-        starts = [index * available // count * self.context for index in range(count)]
-        sample = read_batch(corpus.train.tokens, starts, self.context).split(self.batch_size)
-        metrics = {"train/eval_loss": self.mean_loss(sample)[0]}
-        # Without a tokenizer there is no end-of-text token to predict the first token from.
-        if len(corpus.val.tokens) >= (1 if corpus.tokenizer else 2):
-            metrics |= self.score(corpus.val, corpus.tokenizer, limit).metrics("val/")
-        return metrics
 
     def score(
         self,

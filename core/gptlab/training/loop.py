@@ -25,11 +25,11 @@ from gptlab.events import (
 )
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.training.divergence import DivergedError, DivergenceMonitor
-from gptlab.training.evaluate import Evaluator
 from gptlab.training.optim import build_schedule
 from gptlab.training.progress import PreparedRun, Progress, Row, Stopwatch, summarise, training_row
 from gptlab.training.signals import RankVote, stop_requests
 from gptlab.training.step import Trainer
+from gptlab.training.validation import mean_loss_so_far, validate
 
 _OVERFITTING_RISE = 0.02
 """Nats above the best validation loss that are more than noise. At the last step, a quarter is."""
@@ -129,12 +129,11 @@ class Loop:
                 self._save(then_stop=True)
 
         self.progress.row = row  # so that it survives if the run stops in the middle
-        context, batch_size = self.prepared.batches.context, self.training.batch_size
         with self.clock.paused(), self.trainer.modes.evaluating():
-            model = self.trainer.model
-            evaluator = Evaluator(model, self.machine, context, batch_size, stop_if_requested)
-            metrics = evaluator.validate(self.prepared.corpus, self.training.eval_tokens)
-            loss = metrics["train/eval_loss"] + metrics.get("val/loss", 0)
+            metrics = validate(self.trainer.model, self.prepared, self.machine, stop_if_requested)
+            if self.prepared.task:
+                metrics |= mean_loss_so_far(self.progress, metrics, self.training.eval_every or 1)
+            loss = metrics.get("train/eval_loss", 0) + metrics.get("val/loss", 0)
             if not math.isfinite(loss):
                 self.monitor.check_finite(loss)
             if "val/loss" in metrics:

@@ -14,16 +14,19 @@ from gptlab.config.resolve import Config
 from gptlab.data.batches import Batches
 from gptlab.data.corpus import Corpus
 from gptlab.data.sampled_batches import SampledBatches, is_sampled
+from gptlab.data.task_batches import TaskBatches, TaskData
 from gptlab.model.build import build_meta_model
 from gptlab.model.cost import Cost, training_flops
 from gptlab.training.evaluate import Score
 from gptlab.training.machine import Machine
 from gptlab.training.step import StepResult
+from gptlab.training.task_scores import TaskScores, by_name
 
 AXES = ("step", "tokens", "flops", "seconds", "epoch")
 """The keys that every logged row has."""
 Row = dict[str, float]
 """One line of metrics.jsonl."""
+_TRAIN_SAMPLE_TOKENS = 8192
 _CLEARLY_WORSE = 0.5
 """How many nats above an untrained model's loss count as having exploded."""
 
@@ -40,7 +43,20 @@ class PreparedRun:
     @functools.cached_property
     def batches(self) -> Batches:
         """The number of steps, and the sequences that each trains on."""
+        if self.config.data.task:
+            return TaskBatches(self.config, self.corpus)
         return (SampledBatches if is_sampled(self.config) else Batches)(self.config, self.corpus)
+
+    @property
+    def task(self) -> TaskData | None:
+        """The run's task and its validation sets, if it has one in place of text."""
+        return self.batches.data if isinstance(self.batches, TaskBatches) else None
+
+    def epochs(self, step: int | None = None) -> float:
+        """Return how often the first `step` steps, or all, read the text. A task never repeats."""
+        step = self.batches.steps if step is None else step
+        text_tokens = self.tokens if self.task else len(self.corpus.train.tokens)
+        return self.batches.tokens_seen(step) / text_tokens
 
     @property
     def tokens(self) -> int:
@@ -83,8 +99,14 @@ class PreparedRun:
 
     @property
     def validation_tokens(self) -> float:
-        """The number of tokens that one validation scores."""
-        return min(len(self.corpus.val.tokens), self.config.training.eval_tokens or math.inf)
+        """The number of tokens that one validation scores, in both splits together."""
+        limit = self.config.training.eval_tokens or math.inf
+        return min(len(self.corpus.val.tokens), limit) + self.train_sample_tokens
+
+    @property
+    def train_sample_tokens(self) -> int:
+        """How much of the training split is scored, with dropout off, at each validation."""
+        return min(_TRAIN_SAMPLE_TOKENS, self.config.training.eval_tokens or _TRAIN_SAMPLE_TOKENS)
 
     def but(self, **changes: Any) -> "PreparedRun":
         """Return a copy with changed settings, which must not affect the corpus or the model."""
@@ -197,6 +219,7 @@ class Summary:
     peak_memory_mb: float
     diverged_step: int | None = None
     diverged_module: str | None = None
+    task_scores: TaskScores | None = None
 
 
 def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: Machine) -> Summary:
@@ -210,7 +233,7 @@ def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: M
         status=cast(Any, status),
         steps=progress.step,
         tokens=tokens,
-        epochs=tokens / len(prepared.corpus.train.tokens),
+        epochs=prepared.epochs(progress.step),
         **vars(prepared.mean_cost(progress.step)),
         train_loss=final.get("train/eval_loss"),
         val_loss=final.get("val/loss"),
@@ -220,4 +243,5 @@ def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: M
         train_seconds=progress.seconds,
         tokens_per_second=tokens / progress.seconds if progress.seconds else None,
         peak_memory_mb=machine.peak_memory() / 1e6,
+        task_scores=by_name(prepared.task, final) if prepared.task and final else None,
     )

@@ -161,6 +161,8 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
     idea, setup = Idea.read(request.spec, request.setup.plugins), request.setup
     arm, caveats = join(idea, request.champion, request.slots, setup)
     trial = plan_trial(arm, setup)
+    if trial.config.data.task:
+        raise GptlabError("`try` judges ideas on text. For a task, use `run-exp study`.")
     with track_file_reads():  # so that a file which it reads only as it runs is copied too
         findings = check_config(largest_config(trial), LEAKS, request.ignore_cache)
         leak = next((_describe_leak(each, trial) for each in findings if is_leak(each)), None)

@@ -31,7 +31,7 @@ from gptlab_experiments.study.resume import format_shell_command
         "ARM", "The control, then experiments, KEY=VALUE changes to it, or placebo.", "*", True
     ),
     options=lambda registry: [*registry.options.values(), *options_of(StudyOptions)],
-    first=("protocol", "data", "plugin", "seeds", "minutes", "ladder", "out"),
+    first=("protocol", "data", "task", "plugin", "seeds", "minutes", "ladder", "out"),
     examples=("study baseline rope norm=rmsnorm idea.py --protocol quick",),
 )
 def study(call: Call) -> int:

@@ -144,20 +144,20 @@ def _evaluate_study(
 ) -> None:
     """Score every run of the study in `folder` as `settings` say, and print the new verdicts."""
     loading = _pop_settings(settings, _LoadOptions) | _pop_settings(settings, DeviceConfig)
-    scoring = parse_into(
-        _EvalOptions, _pop_settings(settings, _EvalOptions) | {"by_position": True}
-    )
+    scoring = parse_into(_EvalOptions, _pop_settings(settings, _EvalOptions))
 
     def score(run: Run) -> dict[str, Any]:
         """Load a run's weights and evaluate them."""
         model = Run(run.folder, _registry=call.registry).load(**loading)
-        return model.evaluate(**vars(scoring), **settings)
+        own = scoring if run.settings["task"] else dataclasses.replace(scoring, by_position=True)
+        return model.evaluate(**vars(own), **settings)
 
     split = scoring.on or (None if settings.get("data") else "val")
     plot = plot_path(options.out or folder, "positions.png")
     results = rescore(folder, score, split, options.control, plot, call.registry)
     call.show(results, printing.print_eval_results)
-    note(f"Loss by position: {plot}")
+    if results.plot:
+        note(f"Loss by position: {plot}")
 
 
 @command(

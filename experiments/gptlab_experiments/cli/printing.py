@@ -83,6 +83,12 @@ def format_number(value: float | None, format: str = ".4f") -> str | None:
     return None if value is None else f"{value:{format}}"
 
 
+def _task_pairs(result: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return the scores of a run's task as text, apart from the loss, which is shown anyway."""
+    scores = (result.get("task_scores") or {}).items()
+    return {k: v if isinstance(v, str) else format_number(v) for k, v in scores if k != "loss"}
+
+
 def print_summary(summary: Mapping[str, Any]) -> None:
     """Print a run's final losses, size, time and memory, from its summary.json."""
     speed = format_count(summary["tokens_per_second"] or 0)
@@ -93,6 +99,7 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         "validation loss": format_number(summary["val_loss"]),
         "bits per byte": format_number(summary["val_bpb"]),
         "training loss": format_number(summary["train_loss"]),
+        **_task_pairs(summary),
         "parameters": f"{summary['params']:,} ({counts})",
         "trained on": f"{format_count(summary['tokens'])} tokens in {summary['steps']:,} steps",
         "time": f"{format_duration(summary['train_seconds'])} at {speed} tokens/s",
@@ -105,7 +112,8 @@ def print_score(score: Mapping[str, Any]) -> None:
     """Print the result of `run-exp eval` for one model."""
     names = {"loss": "loss", "perplexity": "perplexity", "bpb": "bits per byte"}
     title = f"{score['tokens']:,} tokens at context {score['context']}"
-    print_pairs(title, {name: format_number(score[key]) for key, name in names.items()})
+    pairs = {name: format_number(score[key]) for key, name in names.items()}
+    print_pairs(title, pairs | _task_pairs(score))
     if "by_position" in score:
         _print_by_position("", {"loss": score["by_position"]})
 

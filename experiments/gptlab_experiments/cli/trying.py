@@ -51,7 +51,7 @@ def _try_options(registry: Registry) -> Iterator[Option]:
     """Yield a run's flags, some of a study's, and those of `try` alone."""
     study = {each.key: each for each in options_of(StudyOptions)}
     options = registry.options | {key: study[key] for key in _STUDY_FLAGS}
-    del options["val_half"]
+    del options["val_half"], options["task"]
     yield from options.values()
     yield from options_of(_TryOptions)
     helps = {

@@ -9,7 +9,6 @@ from gptlab.config import BUDGETS, Overrides, Registry, flag, key_of, keys_of, p
 from gptlab.plugins import registry_for
 from gptlab.storage import RunFolder
 from gptlab.support import shell_quote
-from gptlab_experiments.study.metrics import Metric
 from gptlab_experiments.study.parse_arms import ArmSpec, parse_arms
 from gptlab_experiments.study.plan import Plan, StudyOptions, is_study, refuse_board
 from gptlab_experiments.study.results import StudyResults
@@ -23,12 +22,10 @@ def start_study(
     overrides: Sequence[Overrides],
     registry: Registry,
     command: str,
-    metric: Metric | None = None,
 ) -> StudyResults:
     """Run a study of the arms in `specs`, or with no arms, update and continue the one in --out.
 
-    `overrides` hold the flags, weakest source first. `command` is shown in the report. A new study
-    is judged by `metric`, or by the validation loss if that is None.
+    `overrides` hold the flags, weakest source first. `command` is shown in the report.
     """
     flags, options, folder = split_flags(overrides, registry)
     if folder:
@@ -37,7 +34,7 @@ def start_study(
         registry = registry_for(folder, StudyStore(folder).state.plugins, registry)
         plan = update_plan(folder, flags, options, registry)
     else:
-        plan = Plan(parse_arms(specs, registry), list(flags), options, command, metric)
+        plan = Plan(parse_arms(specs, registry), list(flags), options, command)
     folder = folder or Path("runs", plan.name())
     if not is_study(folder) and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise GptlabError(f"{folder} is neither empty nor a study's folder. Choose another --out.")

@@ -210,6 +210,11 @@ class ArmResults:
         """Return the metric's mean over the runs that did not diverge, or None if one lacks it."""
         return _mean(self.scores(metric))
 
+    def other_scores(self) -> dict[str, float | None]:
+        """Return the mean of each score that its runs have besides the one that is judged."""
+        by_run = [self.scorer.other_scores(run) for run in self._finished_runs()]
+        return {name: _mean([each[name] for each in by_run]) for name in next(iter(by_run), ())}
+
     def mean(self, key: str) -> float | None:
         """Return the mean of a key of summary.json over the runs that did not diverge."""
         return _mean([getattr(run.outcome, key) for run in self._finished_runs()])

@@ -16,7 +16,7 @@ from gptlab.support import note, read_dataclass, read_errors, short_list, unknow
 from gptlab_experiments.study.arms import Arm, ArmResults, Group, control_pairs, index_runs
 from gptlab_experiments.study.forecast.calibration import load_calibration
 from gptlab_experiments.study.forecast.calls import add_forecasts
-from gptlab_experiments.study.metrics import DEFAULT_METRIC
+from gptlab_experiments.study.metrics import metric_for
 from gptlab_experiments.study.plan import PLAN, RESULTS, is_board, is_study
 from gptlab_experiments.study.results import Results, StudyResults
 from gptlab_experiments.study.store import ended_runs, read_study
@@ -42,8 +42,9 @@ def compare_runs(
     single_runs = ended_runs(folder for folder in folders if not is_study(folder))
     # Each is the stored results of a study, or None for the single runs, with their groups.
     sources: list[tuple[StudyResults | None, list[Group]]] = []
-    if groups := _group_runs(single_runs, registry.options):
-        sources.append((None, groups))
+    groups = _group_runs(single_runs, registry.options)
+    for metric in dict.fromkeys(group[0].metric for group in groups):  # each has its own margin
+        sources.append((None, [group for group in groups if group[0].metric == metric]))
     sources += _read_studies(folder for folder in folders if is_study(folder))
     if not sources:
         raise GptlabError(
@@ -174,7 +175,7 @@ def _judge_runs(groups: Sequence[Group], margin: float | None, folders: Sequence
     """Judge groups that were made from single runs. `folders` are all that were named."""
     # The runs of a sequential study need its wider confidence intervals, even if named one by one.
     sequential = any(_is_sequential_study(folder.resolve().parent.parent) for folder in folders)
-    margin = DEFAULT_METRIC.margin if margin is None else margin
+    margin = groups[0][0].metric.margin if margin is None else margin
     return analyse(groups, make_verdict_config(groups, margin, sequential))
 
 
@@ -270,8 +271,9 @@ def _add_to_arm(run: Run, arms: list[dict[int, Run]]) -> None:
 def _make_group(arms: Sequence[Mapping[int, Run]], options: Mapping[str, Option]) -> Group:
     """Name arms, given as their runs by seed, and put the one nearest to the baseline first."""
     first_runs = [next(iter(runs.values())) for runs in arms]
-    sources = short_list((Path(path).name for path in first_runs[0].settings["data"]), 2)
-    title = f"{sources} ({first_runs[0].record.data.fingerprint})"
+    record = first_runs[0].record
+    sources = short_list((Path(path).name for path in record.options["data"] or ()), 2)
+    title = record.options["task"] or f"{sources} ({record.data.fingerprint})"
     names: list[str] = []
     group = []
     for runs, run in zip(arms, first_runs, strict=True):
@@ -283,11 +285,17 @@ def _make_group(arms: Sequence[Mapping[int, Run]], options: Mapping[str, Option]
         names.append(name)
         unique_name = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
         arm = Arm(unique_name, title=title)
-        group.append(ArmResults(arm, index_runs(runs.values(), arm)))
+        group.append(
+            ArmResults(arm, index_runs(runs.values(), arm), metric=metric_for(record.task_metric))
+        )
     control = min(group, key=lambda arm: _distance_from_baseline(arm.first_run))
     return [control, *(arm for arm in group if arm is not control)]
 
 
 def _distance_from_baseline(run: Run) -> tuple[int, ...]:
     """Return a sort key that puts the run with the fewest changes from the baseline first."""
-    return run.record.name != "baseline", len(run.record.variants), len(run.record.changes)
+    return (
+        run.record.name not in ("baseline", run.settings["task"]),
+        len(run.record.variants),
+        len(run.record.changes),
+    )

@@ -1,11 +1,13 @@
-"""What arms are judged by: metrics, the two that gptlab defines, and reading them from runs."""
+"""What arms are judged by: the loss or a task's metric, and reading those from runs."""
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab import Run
+from gptlab.data import TaskMetric
 
 Direction = Literal["lower", "higher"]
 SIGNS: dict[Direction, int] = {"lower": 1, "higher": -1}
@@ -20,13 +22,13 @@ class Metric:
     """
 
     name: str
-    """Its name in JSON. If a run's summary.json has this key, that is the run's score."""
+    """Its name in JSON. It is a key of a run's summary.json, or of its `task_scores`."""
     direction: Direction
     """Whether a lower or a higher score is better."""
     margin: float
     """The default for the largest difference that counts as equivalent, in `unit`."""
     unit: str
-    """What follows a difference in a sentence, such as "nats per token"."""
+    """Such as "nats per token". A metric without a unit has its `label` here."""
     label: str
     """Its short name in tables and plots."""
     val_key: str
@@ -38,6 +40,11 @@ class Metric:
     def sign(self) -> int:
         """+1 if lower is better, and −1 if higher is, so that `sign * score` is a loss."""
         return SIGNS[self.direction]
+
+    @property
+    def in_unit(self) -> str:
+        """What follows a number in a sentence: the unit, or "in accuracy" if there is none."""
+        return f"in {self.label}" if self.unit == self.label else self.unit
 
     @property
     def across_tokenizers(self) -> "Metric":
@@ -54,6 +61,15 @@ VAL_LOSS = Metric("val_loss", "lower", 0.02, "nats per token", "loss", "val/loss
 # Its margin is about that of VAL_LOSS, at four bytes to a token.
 VAL_BPB = Metric("val_bpb", "lower", 0.007, "bits per byte", "bits/byte", "val/bpb", "train/bpb")
 DEFAULT_METRIC = VAL_LOSS
+
+
+def metric_for(task: TaskMetric | None) -> Metric:
+    """Return what runs are judged by: the metric of their --task, or else the validation loss."""
+    if task is None:
+        return DEFAULT_METRIC
+    name, unit = task.name, "nats per answer" if "loss" in task.name.split("_") else task.name
+    direction: Direction = "higher" if task.higher_is_better else "lower"
+    return Metric(name, direction, task.margin, unit, name, f"val/{name}")
 
 
 @dataclass(frozen=True)
@@ -75,15 +91,13 @@ class Scorer:
 
     def score(self, run: Run, metric: Metric) -> float | None:
         """Return the metric's value for the weights that the run kept, or None if it has none."""
-        if hasattr(run.outcome, metric.name):
-            value: float | None = getattr(run.outcome, metric.name)
-            return value
-        rows = [row for row in logged_rows(run) if row.get(metric.val_key) is not None]
-        if run.settings["keep"] == "best":
-            rows = [row for row in rows if row["step"] == run.outcome.best_step]
-        if run.has_diverged or not rows:
-            return None
-        return float(rows[-1][metric.val_key])
+        value = (run.outcome.task_scores or vars(run.outcome)).get(metric.name)
+        return None if isinstance(value, str) else value
+
+    def other_scores(self, run: Run) -> dict[str, float | None]:
+        """Return the scores to show beside the one that is judged: those of the run's task."""
+        scores = run.outcome.task_scores or {}
+        return {name: None if isinstance(each, str) else each for name, each in scores.items()}
 
     def text(self, run: Run) -> ScoredText:
         """Describe the text on which the run's scores were measured."""
@@ -94,6 +108,11 @@ class Scorer:
             identity += (limit, data.tokenizer_fingerprint)
         overlaps = run.record.overlap, run.record.init_overlap
         return ScoredText(identity, data.val.tokens, data.val.bytes, *overlaps)
+
+
+def validations_decide_score(settings: Mapping[str, Any]) -> bool:
+    """Return whether a run's score depends on when it validates: its best, or a mean over them."""
+    return settings["keep"] == "best" or bool(settings["task"])
 
 
 def convert_margin(margin: float, source: Metric, target: Metric, text: ScoredText) -> float:

@@ -81,7 +81,8 @@ class StudyOptions:
     )
     margin: float = option(
         DEFAULT_METRIC.margin,
-        f"The largest difference that counts as equivalent, in {DEFAULT_METRIC.unit}.",
+        f"The largest difference that counts as equivalent, in {DEFAULT_METRIC.unit} or a task's "
+        "own unit.",
         at_least=0,
     )
     fresh: bool = option(False, "Train every run again, rather than reuse the finished ones.")
@@ -187,7 +188,7 @@ class Plan:
     """The `StudyOptions` that were given."""
     command: str
     metric: Metric | None = field(default=None, metadata=ABSENT_IF_NONE)
-    """What the arms are judged by, unless that is the default metric."""
+    """The metric of the arms' --task, once the trials are planned."""
 
     @property
     def settings(self) -> StudyOptions:
@@ -216,8 +217,6 @@ class Plan:
         for key in ("ladder", "factorial", "ablate", "folds", "tune"):
             if value := getattr(self.settings, key):
                 design[key] = value
-        if self.metric:
-            design["metric"] = self.metric.name
         left_out = "file", "typed", "plugins"
         arms = [{k: v for k, v in vars(arm).items() if k not in left_out} for arm in self.arms]
         names = safe_file_name("-vs-".join(format_arm(arm.name) for arm in self.arms[:2]))

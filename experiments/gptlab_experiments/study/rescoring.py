@@ -85,11 +85,11 @@ def rescore(
     margin = DEFAULT_METRIC.margin if stored.tables[0].metric else stored.margin
     results = analyse(groups, make_verdict_config(groups, margin, stored.sequential, stored.folds))
     positions = list(_position_losses(results, groups, scorer, stored.folds))
-    rescored = EvalResults(
-        **vars(results), folder=str(folder), positions=positions, plot=str(plot_path)
-    )
-    names = [arm.name for group in stored.tables for arm in group.arms]
-    write_position_plot(plot_path, rescored, names)
+    plot = str(plot_path) if positions else None
+    rescored = EvalResults(**vars(results), folder=str(folder), positions=positions, plot=plot)
+    if plot:
+        names = [arm.name for group in stored.tables for arm in group.arms]
+        write_position_plot(plot_path, rescored, names)
     return rescored
 
 
@@ -168,6 +168,8 @@ def _position_losses(
         control = group[0]
         for arm in group:
             if not arm.runs or arm.scoring_error or arm.diverged_seeds:
+                continue
+            if "by_position" not in scorer.scores[arm.first_run.folder]:
                 continue
             losses = contrast({arm: 1}, by_position).mean(0).tolist()
             is_paired = (index, arm.name) in pairable and common_seeds([control, arm])

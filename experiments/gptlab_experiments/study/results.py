@@ -283,7 +283,7 @@ class ArmSummary:
     parts: list[str] = field(default_factory=list)
     """The names of the arms whose changes it combines."""
     scores: dict[str, float | None] | None = field(default=None, metadata=ABSENT_IF_NONE)
-    """By name, the mean of each reported metric that has no field above."""
+    """By name, the mean of each of a task's scores."""
 
     def mean_score(self, metric: Metric) -> float | None:
         """Return the arm's mean value of `metric`, or None if it has none."""
@@ -378,4 +378,4 @@ class EvalResults(Results):
 
     folder: str
     positions: list[PositionLosses]
-    plot: str
+    plot: str | None

@@ -202,7 +202,7 @@ class Rounds:
 def _print_interim(estimate: Estimate) -> None:
     """Print one line of progress for an estimate that has a confidence interval or diverged."""
     state = "undecided" if estimate.is_undecided else estimate.conclusion
-    if estimate.ci or state == "diverged":
+    if estimate.ci or state in ("diverged", "cannot"):
         name = f"the trend of {estimate.label}" if isinstance(estimate, Trend) else estimate.label
         value = "" if estimate.value is None else f" {format_delta(estimate.value, estimate.ci)}"
         note(f"  {name} at {estimate.seeds} seeds:{value} {state}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptlab import GptlabError
-from gptlab.api import kept_weights_fingerprint, prepare_run
+from gptlab.api import kept_weights_fingerprint, prepare_run, text_fingerprints
 from gptlab.config import Config, options_for
 from gptlab.model import build_meta_model, count_params
 from gptlab.support import format_count, note
@@ -29,7 +29,7 @@ def rescale(trial: Trial, regime: Regime, recounts: bool = True) -> Trial:
         run = (
             prepare_run(config, run.corpus) if recounts else dataclasses.replace(run, config=config)
         )
-        inputs = dict(trial.inputs)
+        inputs = {**trial.inputs, **text_fingerprints(run)}  # a task's depend on the context
         if inputs.pop("kept weights", None):  # which a model of another shape has more or fewer of
             inputs |= kept_weights_fingerprint(run, quietly=True)
         trial = dataclasses.replace(trial, prepared=run, inputs=inputs)
@@ -212,7 +212,7 @@ def _at_width(trial: Trial, width: int, growth: float) -> Trial:
 def _warn_if_text_repeats(control: Trial) -> Trial:
     """Warn if the control trains for over one epoch, and return it with that as a caveat."""
     needed, available = control.prepared.tokens, len(control.prepared.corpus.train.tokens)
-    if needed <= available:
+    if control.prepared.epochs() <= 1:
         return control
     caveat = (
         f"the text is too short for {control.arm.title}, which reads it "

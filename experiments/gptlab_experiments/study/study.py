@@ -1,10 +1,12 @@
 """A study from start to end: plan, check, run, judge, report."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from gptlab import GptlabError
 from gptlab.config import Config, Registry, flag, format_value, key_of, protocol_diff
 from gptlab.listeners import choose_mode
 from gptlab.support import fingerprint
@@ -22,6 +24,7 @@ from gptlab_experiments.study.launch.resources import (
     prefer_cpu_on_a_mac,
 )
 from gptlab_experiments.study.launch.scheduler import Launcher, LocalLauncher, Scheduler
+from gptlab_experiments.study.metrics import Metric, metric_for
 from gptlab_experiments.study.migrations import assume_missing_inputs, assume_plugin_files
 from gptlab_experiments.study.plan import REPORT, Plan, Seeding, is_study
 from gptlab_experiments.study.prepare import add_alternatives, check_arms, match_budgets
@@ -52,6 +55,7 @@ def run_plan(
     options = plan.settings
     store, deadline = StudyStore(folder), options.deadline()
     control, trials = _plan_trials(plan, registry, store)
+    plan = dataclasses.replace(plan, metric=_task_metric(trials))
     regimes = len(set(trials[0][0].arm.regimes)) or 1
     seeding = options.seeding(bool(control.training.protocol), regimes)
     calibration = load_calibration(control.training.protocol, registry)
@@ -89,6 +93,14 @@ def _plan_trials(plan: Plan, registry: Registry, store: StudyStore) -> tuple[Con
         trials = expand_widths(trials, options.ladder)
     trials = apply_protocol(trials, options.folds)
     return control, trials if options.slurm else prefer_cpu_on_a_mac(trials, store)
+
+
+def _task_metric(trials: TrialGroups) -> Metric | None:
+    """Return the metric of the arms' --task, or None for text. Raise unless all have one task."""
+    runs = [trial.prepared for trial in itertools.chain(*trials)]
+    if len({run.config.data.task for run in runs}) > 1:
+        raise GptlabError("Scores on different tasks do not compare. Run a study for each --task.")
+    return metric_for(runs[0].task.metric) if runs[0].task else None
 
 
 def _prepare_trials(

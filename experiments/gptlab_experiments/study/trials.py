@@ -32,6 +32,7 @@ from gptlab.storage import RunRecord
 from gptlab.support import fingerprint, from_json, to_json
 from gptlab.training import PreparedRun, is_available, resolve_device
 from gptlab_experiments.study.arms import Arm, format_values
+from gptlab_experiments.study.metrics import validations_decide_score
 
 SIZE_KEYS = "layers", "width", "context", "tokenizer", "vocab_size", "init_from"
 """The settings that say how large a model is, where the others say what kind it is."""
@@ -129,10 +130,9 @@ class Trial:
     @property
     def needs_only_final_score(self) -> bool:
         """Whether nothing but its final score is read: under a protocol, or not a main run."""
-        training = self.config.training
-        # Under --keep best the validations choose the weights, so every run needs the same ones.
-        is_main = self.phase in ("main", "other-value")
-        return training.keep != "best" and (bool(training.protocol) or not is_main)
+        if validations_decide_score(self.config.settings):
+            return False
+        return bool(self.config.training.protocol) or self.phase not in ("main", "other-value")
 
     @property
     def eval_every(self) -> int:
@@ -151,7 +151,7 @@ class Trial:
         del settings["tokenizer"]  # the inputs have the vocabulary itself
         settings["precision"] = resolve_device(config.machine)[1]
         settings["compile"] = bool(config.machine.compile)
-        if training.keep == "best":
+        if validations_decide_score(config.settings):
             settings["eval_every"] = self.eval_every
         elif training.eval_every is None:
             del settings["eval_every"]  # any interval will do, since it changes no weight
@@ -224,6 +224,8 @@ def first_trials(
                 f"{arm.label} trains for a set time, so its steps would differ from run to run. "
                 "Give it --steps or --tokens. A study's own --minutes limits the whole study."
             )
+        if folds and config.data.task:
+            raise GptlabError("--folds splits a text, and a task has none. Use more --seeds.")
         if folds and config.data.fold:
             raise GptlabError("--folds takes every fold, and --fold one. Keep one.")
         configs = [config.but(fold=f"{i + 1}/{folds}") for i in range(folds)] if folds else [config]

@@ -44,7 +44,8 @@ def parse_tune(plan: Plan, registry: Registry) -> Grid:
         is_recipe = (
             option and option.affects == "experiment" and not (option.slot or option.is_path)
         )
-        if option and (key in _NOT_TUNED or not is_recipe):
+        sets_difficulty = key in registry.owners and registry.owners[key].slot == "task"
+        if option and (key in _NOT_TUNED or sets_difficulty or not is_recipe):
             raise GptlabError(
                 f"--tune is for a variant's options and the training recipe, not for {flag(key)}. "
                 "Use --vary, or an arm for each value."

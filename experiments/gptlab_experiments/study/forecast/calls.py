@@ -19,6 +19,7 @@ _CONFLICT = 0.05
 _TEXT_KEYS = {"data", "mix", "sampler"}
 _LOADED_WEIGHTS_KEYS = {"init_from", "kept weights"}
 _AT_SCALE = "100M parameters and more"
+_TASKS = "For what needs a long context, run the study with --task mqar or --task copy."
 _ENDINGS = {"helps": "it helps", "hurts": "it hurts", "too-small": "too small to call"}
 
 
@@ -62,6 +63,8 @@ def why_not_covered(
 
     The protocol was calibrated at this many `seeds` in each regime.
     """
+    if arm.metric != DEFAULT_METRIC:
+        return "the calibration is for text, and not for a task. Use --ladder to see the trend."
     if comparison.verdict == "diverged":
         return "a run diverged. Pass --tune-lr."
     if not comparison.deltas:
@@ -96,11 +99,15 @@ def _other_settings(control: Arm, arm: Arm) -> Iterator[str]:
         yield (
             f"the control overrides the protocol's {', '.join(map(flag, control.overridden))}. "
             "Keep its settings, or calibrate a protocol of your own with `run-exp scorecard`."
+            + f" {_TASKS}"
+            * ("context" in control.overridden)
         )
     if resized := [key for key in arm.overridden if key in SIZE_KEYS]:
         yield (
             f"the arm changes {', '.join(map(flag, resized))}, and the calibration is for changes "
             "at one size. Run a --ladder, or see what the gain is worth with --multiplier."
+            + f" {_TASKS}"
+            * ("context" in resized)
         )
 
 
@@ -147,7 +154,8 @@ def _uninformative_runs(
     if is_inert or not all(map(any, deltas.values())):
         yield (
             "the change has no effect in a model of this depth and context. If it needs more, run "
-            "--protocol standard, or raise --layers or --context, and go by that verdict."
+            "--protocol standard, or raise --layers or --context, and go by that verdict. "
+            f"{_TASKS}"
         )
     means = {name: fmean(each) for name, each in deltas.items()}
     best, worst = min(means, key=means.__getitem__), max(means, key=means.__getitem__)

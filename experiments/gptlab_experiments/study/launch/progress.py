@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gptlab.api import describe_mix, text_size_warnings, warn_about_google_drive
 from gptlab.model import describe_size
 from gptlab.support import format_count, format_duration, note
+from gptlab.training import PreparedRun
 from gptlab_experiments.study.arms import redact_name
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
@@ -35,15 +36,10 @@ def announce_arms(groups: TrialGroups, seeding: Seeding, store: StudyStore) -> N
         )
         if mix := describe_mix(run):
             note(f"    {mix}")
-    for warning in text_size_warnings(max(trials, key=_epochs).prepared):
+    for warning in text_size_warnings(max((t.prepared for t in trials), key=PreparedRun.epochs)):
         note(f"warning: {warning}")
     largest = max(trials, key=lambda trial: trial.prepared.cost.params)
     warn_about_google_drive(store.folder, largest.prepared)
-
-
-def _epochs(trial: Trial) -> float:
-    """Return how many times the trial reads its training text."""
-    return trial.prepared.tokens / len(trial.prepared.corpus.train.tokens)
 
 
 def announce_runs(trials: Sequence[Trial], scheduler: Scheduler, purpose: str | None) -> None:

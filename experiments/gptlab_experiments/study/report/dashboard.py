@@ -23,6 +23,7 @@ SECTIONS = {
         (metric, "step")
         for metric in ("train/loss", "train/eval_loss", "train/grad_norm", "train/lr")
     ],
+    "Task": [(f"val/{name}", "step") for name in ("accuracy", "mean_loss", "accuracy_2x")],
     "Cost": [("perf/tokens_per_second", "step"), ("perf/peak_memory_mb", "step")],
     "Experts": [("moe/balance_loss", "step"), ("moe/z_loss", "step")],
 }

@@ -77,7 +77,7 @@ def plot_over_training(curves: Sequence[DeltaCurve], colours: Colours) -> Figure
         use_si_prefixes(axes)
     figure.supxlabel(
         f"{_delta_label(curve.metric for curve in curves)}. Band: 95% confidence at each point.\n"
-        "Diamond: the verdict's Δ, on validation text. Pale strip: the margin."
+        "Diamond: the verdict's Δ, on validation data. Pale strip: the margin."
     )
     return figure
 

@@ -111,8 +111,9 @@ def _paper_table(results: Results, groups: Sequence[Group]) -> PaperTable:
 def _notes(results: Results) -> Iterator[str]:
     """Yield the notes under a paper's table: units, the study's, each row's, and the caveats."""
     metric = results.tables[0].judged_by
+    kind = "a mean" if metric.unit == metric.label else f"in {metric.unit}"
     yield (
-        f"{metric.label.capitalize()} is in {metric.unit}, with its standard deviation (sd) over "
+        f"{metric.label.capitalize()} is {kind}, with its standard deviation (sd) over "
         f"seeds. A difference within {results.margin} of zero counts as equivalent."
     )
     yield from study_notes(results)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 
 from gptlab import Run
-from gptlab.config import MODEL_SLOTS, format_value
+from gptlab.config import MODEL_SLOTS, flag, format_value, key_of
 from gptlab.support import format_count, short_list
-from gptlab_experiments.study.arms import Group, split_by_regime
+from gptlab_experiments.study.arms import Group, format_settings, split_by_regime
 from gptlab_experiments.study.results import StudyResults
 
 
@@ -24,12 +24,12 @@ def method_paragraphs(results: StudyResults, groups: Sequence[Group]) -> Iterato
     seed_range = f"Seeds run from {seeds[0]} to at most {seeds[-1]}. " if seeds else ""
     metric = results.tables[0].judged_by
     yield (
-        f"{seed_range}Both runs of a pair are scored on the same validation text. Δ is the arm's "
+        f"{seed_range}Both runs of a pair are scored on the same validation data. Δ is the arm's "
         f"{metric.label} minus the control's at the same seed. The confidence intervals are paired "
         "t-intervals, with a Bonferroni correction so that all the comparisons together have 95% "
         "confidence. An arm is equivalent if its confidence interval lies within "
-        f"{results.margin} {metric.unit} of zero. Otherwise it is better or worse if that interval "
-        "excludes zero."
+        f"{results.margin} {metric.in_unit} of zero. Otherwise it is better or worse if that "
+        "interval excludes zero."
     )
     yield from _describe_options(results, metric.label)
 
@@ -109,8 +109,17 @@ def _describe_model(run: Run) -> str:
 
 
 def _describe_text(run: Run) -> str:
-    """Return a paragraph on the run's corpus and vocabulary."""
+    """Return a paragraph on the run's corpus or task, and its vocabulary."""
     settings, data = run.settings, run.record.data
+    if task := settings["task"]:
+        own = {flag(k)[2:]: v for k, v in settings.items() if k.startswith(f"{key_of(task)}_")}
+        options = f" ({format_settings(own)})" if own else ""
+        return (
+            f"The task is {task}{options}, in a vocabulary of {data.vocab_size:,}, with new "
+            f"sequences at every step. Only its answers count in the loss. It is validated every "
+            f"{settings['eval_every']:,} steps, on {format_count(data.val.tokens)} fixed tokens, "
+            "and mean_loss is the mean of those losses."
+        )
     # A report gets passed on, so it names the files without their folders.
     names = short_list((PureWindowsPath(path).name for path in settings["data"]), 3)
     val_tokens = min(data.val.tokens, settings["eval_tokens"] or data.val.tokens)
@@ -126,9 +135,10 @@ def _describe_training(run: Run) -> str:
     """Return a paragraph on the run's budget, optimizer, schedule and machine."""
     settings, outcome, versions = run.settings, run.outcome, run.record.versions
     sequences = settings["batch_size"] * settings["grad_accum"]
+    epochs = "" if settings["task"] else f", {outcome.epochs:.2g} epochs"
     return (
         f"The control trains for {run.record.steps:,} steps of {sequences} sequences "
-        f"({format_count(outcome.tokens)} tokens, {outcome.epochs:.2g} epochs) with "
+        f"({format_count(outcome.tokens)} tokens{epochs}) with "
         f"{settings['optimizer']}, at a peak learning rate of {format_value(settings['lr'])} under "
         f"the {settings['schedule']} schedule, with a warm-up of {settings['warmup']}, weight "
         f"decay {format_value(settings['weight_decay'])} and dropout "

@@ -16,7 +16,7 @@ from gptlab_experiments.study.results import (
 
 def comparison_notes(comparison: Comparison) -> Iterator[str]:
     """Yield what a comparison's row needs besides its caveats, for a format without sentences."""
-    if comparison.verdict in (None, "diverged"):
+    if comparison.verdict in (None, "diverged", "cannot"):
         yield comparison.sentence
     if comparison.forecast:
         yield f"For {comparison.label}: {comparison.forecast.sentence}"

@@ -72,6 +72,7 @@ class ArmRow:
         for metric in self.group.judged_by.reported:
             values[metric.name] = self.arm.mean_score(metric)
             values[f"{metric.name}_sd"] = self.score_stds.get(metric.name)
+        values |= {name: (self.arm.scores or {}).get(name) for name in self._task_scores()}
         values["metric"] = comparison.metric if comparison else None
         values["delta"] = comparison.delta if comparison else None
         values["delta_sd"] = _std(comparison.deltas) if comparison else None
@@ -95,6 +96,9 @@ class ArmRow:
         cells = {"arm": self.arm.name}
         for metric in self.group.judged_by.reported:
             cells[metric.label] = _cell(values[metric.name], "{:.4f}".format)
+        for name in self._task_scores():
+            is_lacking = values[name] is None and self.arm.val_loss is not None
+            cells[name] = "cannot" if is_lacking else _cell(values[name], "{:.4f}".format)
         if self._shows_lr():
             cells["tuned lr" if self.group.tuned else "lr"] = _cell(self.lr, "{:g}".format)
         if self._has_tuned_values():
@@ -149,6 +153,10 @@ class ArmRow:
             "Params": _cell(self.arm.params, format_count),
             "Token multiplier": format_ratio(multiplier.tokens) if multiplier else "",
         }
+
+    def _task_scores(self) -> list[str]:
+        """Return the names of all the scores of the group's task, if it has one."""
+        return [*dict.fromkeys(name for arm in self.group.arms for name in arm.scores or ())]
 
     def _shows_lr(self) -> bool:
         """Return whether the learning rates of the row's group were tuned, or differ."""

@@ -80,7 +80,9 @@ def plot_curves(groups: Sequence[Group]) -> Figure:
             if x_key != "seconds":
                 use_si_prefixes(axes)
         split = "validation" if y_key == metric.val_key else "training"
-        panels[0].set_ylabel(f"{split} {control.metric.label}, {metric.unit}")
+        panels[0].set_ylabel(
+            ", ".join([f"{split} {control.metric.label}", *{metric.unit} - {metric.label}])
+        )
         panels[0].set_title(shorten(control.design.title))
     add_legend(figure, lines, lr_suffixes(groups))
     return figure
@@ -152,7 +154,8 @@ def _other_metrics(group: Group) -> dict[str, dict[str, str]]:
     metrics: dict[str, dict[str, str]] = {}
     for key in dict.fromkeys(itertools.chain(*rows)):
         match = re.match(_NAME_AND_PART, key)
-        if match and not re.fullmatch(_SHOWN_ELSEWHERE, key) and key != group[0].metric.val_key:
+        is_shown = re.fullmatch(_SHOWN_ELSEWHERE, key) and key != "val/loss"
+        if match and not is_shown and key != group[0].metric.val_key:
             metrics.setdefault(match[1], {})[key] = match[2]
     return metrics
 

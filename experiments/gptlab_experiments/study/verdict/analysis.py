@@ -117,7 +117,7 @@ def _summarise_arm(arm: ArmResults) -> ArmSummary:
     if scores.keys() <= values.keys():
         values |= scores
     else:
-        values["scores"] = scores
+        values["scores"] = scores | arm.other_scores()
     other_runs = [run for each in arm.split_by_candidate()[1:] for run in each.runs.values()]
     values.update(
         name=arm.name,

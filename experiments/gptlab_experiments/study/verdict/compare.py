@@ -108,6 +108,14 @@ def _fill_in(
             count = f"{len(side.diverged_seeds)} of {len(side.runs)}"
             return f"{side.name} diverged in {count} runs; try a lower --lr."
     control_mean, arm_mean = control.mean_score(metric), arm.mean_score(metric)
+    for side in (arm, control):
+        if (side.first_run.outcome.task_scores or {}).get(metric.name) == "cannot":
+            comparison.verdict = "cannot"
+            remedy = " Choose another control." if side is control else ""
+            return (
+                f"{side.name} cannot be scored on {metric.name}, since it has weights for only "
+                f"{side.first_run.settings['context']} positions.{remedy}"
+            )
     if control_mean is None or arm_mean is None:
         return f"{no_verdict}: there is no validation score that both arms have."
     if not comparison.seeds:
@@ -125,7 +133,7 @@ def _fill_in(
     if arm.design.regimes:
         by_regime = deltas_by_regime(control, arm, metric)
         comparison.regimes = {name: fmean(deltas) for name, deltas in by_regime.items() if deltas}
-    sentence = _verdict_sentence(comparison, metric.unit)
+    sentence = _verdict_sentence(comparison, metric.in_unit)
     for side in (each for each in (arm, control) if each.tuned_values):
         values = len({candidate.tuned for candidate in side.runs_by_candidate})
         sentence += f" {side.name} is at {format_values(side.tuned_values)}, the best of {values}."

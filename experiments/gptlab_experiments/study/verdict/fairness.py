@@ -9,6 +9,7 @@ from gptlab.config import CORE_OPTIONS, diff, format_value, key_of
 from gptlab.data import MUCH_OVERLAP
 from gptlab.support import fingerprint, format_count
 from gptlab_experiments.study.arms import ArmResults, format_values
+from gptlab_experiments.study.metrics import validations_decide_score
 
 FLOPS_TOLERANCE = 0.02
 MANY_EPOCHS = 4
@@ -20,7 +21,7 @@ def _comparable_settings(run: Run, with_modules: bool) -> dict[str, Any]:
     """Return the run's settings and plugins' hashes, with the text's hash in place of its path."""
     record, settings = run.record, run.settings
     del settings["data"]
-    if settings["keep"] == "best":  # the validations then choose the weights
+    if validations_decide_score(settings):
         settings["steps between validations"] = settings["eval_every"]
     settings["kept weights"] = record.inputs.get("kept weights")
     return settings | _plugin_code(run, with_modules) | {"data": record.data.fingerprint}
@@ -81,7 +82,8 @@ def why_incomparable(control: ArmResults, arm: ArmResults) -> str | None:
         if len(modules) > len({(source, path) for source, path, _ in modules}):
             return f"a module that it loads changed between the runs of {side.name}"
     if control.scorer.text(control.first_run).identity != arm.scorer.text(arm.first_run).identity:
-        return f"it was scored on other validation text than {control.name}"
+        kind = "sequences" if arm.first_run.settings["task"] else "text"
+        return f"it was scored on other validation {kind} than {control.name}"
     return None
 
 
@@ -164,7 +166,7 @@ def _short_protocol_caveats(control: Run) -> Iterator[str]:
     """Yield a caveat on comparing position encodings, if the run's protocol trains only briefly."""
     # A protocol stands in for a larger model, which a study without one does not claim to do.
     protocol = control.settings.get("protocol")
-    if protocol and control.outcome.tokens < _SHORT_RUN_TOKENS:
+    if protocol and not control.settings["task"] and control.outcome.tokens < _SHORT_RUN_TOKENS:
         yield f"{protocol}'s short runs exaggerate the effect of position encodings (--ladder)"
 
 

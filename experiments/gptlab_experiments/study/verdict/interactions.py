@@ -49,6 +49,6 @@ def estimate_interaction(
     judged = config.judge(interaction.deltas, metric, combined.margin, config.num_interactions)
     interaction.delta, interaction.ci, interaction.verdict, _ = judged
     interaction.interval = config.explain(interaction.deltas, metric, config.num_interactions)
-    amount = f"{format_delta(judged.delta, judged.ci)} {metric.unit}"
+    amount = f"{format_delta(judged.delta, judged.ci)} {metric.in_unit}"
     interaction.sentence = f"{names} {_PHRASES[judged.verdict]}: the interaction is {amount}."
     return interaction

@@ -73,7 +73,7 @@ def estimate_trend(
         trend.trend = "steady"
     trend.sentence = (
         f"{subject}{_describe_possible_flip(trend)}: {_PHRASES[trend.trend]}. Δ moves by "
-        f"{format_delta(judged.delta, judged.ci)} {metric.unit} for each doubling of "
+        f"{format_delta(judged.delta, judged.ci)} {metric.in_unit} for each doubling of "
         f"compute, over the {2**span:.3g}× from width {points[0].width} to {points[-1].width}."
     )
     line = np.mean(deltas) + judged.delta * centred

@@ -1,4 +1,4 @@
-"""The checks of a --sampler, which changes no model, and so gets these in place of the others."""
+"""The checks of a --sampler and a --task, which change no model, and so get only these."""
 
 import dataclasses
 
@@ -8,6 +8,7 @@ import torch
 from gptlab.checks.tiny_model import TinyModel
 from gptlab.data.corpus import Corpus, Split, Tokens
 from gptlab.data.sampled_batches import SampledBatches
+from gptlab.data.task_batches import TaskBatches, TaskData, task_settings
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.support.errors import GptlabError
 
@@ -44,4 +45,17 @@ def check_sampler_effect(tiny: TinyModel) -> str | None:
     return None
 
 
-SAMPLER_CHECKS = {"reload": check_repeats, "effect": check_sampler_effect}
+def check_task(tiny: TinyModel) -> str | None:
+    """Return what is wrong with a task's sequences or metrics, at its own settings."""
+    config = tiny.config(**task_settings(tiny.variant) | {**tiny.choices})
+    try:
+        TaskBatches(config, TaskData(config).corpus()).check()
+    except GptlabError as error:
+        return str(error)
+    return None
+
+
+DATA_CHECKS = {
+    "sampler": {"reload": check_repeats, "effect": check_sampler_effect},
+    "task": {"reload": check_task},
+}
