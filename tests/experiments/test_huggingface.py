@@ -24,10 +24,11 @@ UNSEEN = "It's 1234567 o'clock…  \n\n\t猫が犬と🐈 नमस्ते caf
     [
         ({"tokenizer": "bpe"}, "GPT2"),
         ({"bias": False, "tie_embeddings": False, "tokenizer": "char"}, "GPT2"),
-        ({"qkv_bias": False, "vocab_size": 300}, "GPT2"),
+        ({"qkv_bias": False, "vocab_size": 300, "ffn_width": 40, "norm_eps": 0.01}, "GPT2"),
         ({"loss": "zloss+mtp", "init": "zero-out"}, "GPT2"),
         (LLAMA | {"attn": "gqa", "rope_theta": 77, "qkv_bias": False, "tokenizer": "bpe"}, "Llama"),
-        (LLAMA | {"bias": False, "tie_embeddings": False}, "Llama"),
+        (LLAMA | {"bias": False, "tie_embeddings": False, "norm_eps": 0.01}, "Llama"),
+        (LLAMA | {"bias": False, "qkv_bias": True, "ffn_width": 50}, "Llama"),
         (MIXTRAL | {"attn": "gqa", "moe_experts": 4, "tokenizer": "bpe"}, "Mixtral"),
         (MIXTRAL | {"moe_top_k": 3}, "Mixtral"),
     ],
@@ -47,12 +48,9 @@ def test_an_export_gives_our_logits_and_ids(settings, architecture, tiny, cli, u
         model(torch.tensor([ids])).logits[0], ours.logits(ids), atol=1e-4, rtol=0
     )
     cli("export", "run", "out").refused("not empty")
-    if architecture == "GPT2":
-        back = gptlab.load("out")
-        assert back.encode(UNSEEN) == ours.encode(UNSEEN)
-        torch.testing.assert_close(back.logits(ids), ours.logits(ids))
-    else:
-        cli("sample", "out").refused("model_type")
+    back = gptlab.load("out")
+    assert back.encode(UNSEEN) == ours.encode(UNSEEN)
+    torch.testing.assert_close(back.logits(ids), ours.logits(ids))
 
 
 @pytest.mark.long

@@ -46,7 +46,7 @@ class MixtureOfExperts(nn.Module):
         self.options = options
         gated = options.ffn == "swiglu"
         # The k experts that a token visits cost together what one dense network would.
-        dense = swiglu.hidden_width(spec.width) if gated else 4 * spec.width
+        dense = swiglu.hidden_width(spec) if gated else spec.ffn_width or 4 * spec.width
         hidden = max(1, round(dense / options.top_k))
         self.router = nn.Linear(spec.width, options.experts, bias=False)
         self.gate = ExpertLinear(spec.width, hidden, spec, options) if gated else None

@@ -12,10 +12,11 @@ class RMSNorm(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(spec.width))
+        self.eps = spec.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
         exact = x.float()  # half precision cannot hold a sum of squares
-        scale = torch.rsqrt((exact * exact).mean(-1, keepdim=True) + 1e-5)
+        scale = torch.rsqrt((exact * exact).mean(-1, keepdim=True) + self.eps)
         return (exact * scale * self.weight).to(x.dtype)
 
 

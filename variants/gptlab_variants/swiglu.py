@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from gptlab import Spec, Variant, declare, hookimpl
 
 
-def hidden_width(width: int) -> int:
-    """Return about 8/3 of the width, at which three matrices cost as much as GELU's two."""
-    return 8 * max(1, round(width / 3))
+def hidden_width(spec: Spec) -> int:
+    """Return --ffn-width, or about 8/3 of the width, where three matrices cost GELU's two."""
+    return spec.ffn_width or 8 * max(1, round(spec.width / 3))
 
 
 class SwiGLU(nn.Module):
@@ -16,7 +16,7 @@ class SwiGLU(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        hidden = hidden_width(spec.width)
+        hidden = hidden_width(spec)
         self.gate = nn.Linear(spec.width, hidden, bias=spec.bias)
         self.up = nn.Linear(spec.width, hidden, bias=spec.bias)
         self.down = declare(nn.Linear(hidden, spec.width, bias=spec.bias), writes_residual=True)

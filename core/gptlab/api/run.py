@@ -97,7 +97,7 @@ def load(
     plugins: Iterable[Plugin] = (),
     **machine: Any,
 ) -> "TrainedModel":
-    """Load a trained model from a run's folder, a GPT-2 folder or hf:OWNER/NAME.
+    """Load a trained model from a run's folder, a Hugging Face folder or hf:OWNER/NAME.
 
     `weights` is `last` or `best`. `machine` takes `device`, `precision` and `threads`.
     """

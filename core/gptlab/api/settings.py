@@ -100,6 +100,7 @@ def _with_inherited(
                     f"decides it ({format_value(value)}). Drop {flag(key)}."
                 )
     shape = fixed | _inherited(source, "shape")
+    shape |= {key: value for key, value in source.defaults.items() if key in shape}
     if not has_tokenizer:
         shape["vocab_size"] = source.vocab_size
     if task:  # whose difficulty this sets

@@ -134,7 +134,7 @@ def _tiny_models_for(config: Config) -> list[TinyModel]:
     A leak may need one particular option, or two variants together.
     """
     settings, registry = config.settings, config.registry
-    model_keys = set(keys_of(ModelConfig)) - {*SHAPE, "dropout"}
+    model_keys = set(keys_of(ModelConfig)) - {*SHAPE, "ffn_width", "dropout"}
     choices = {
         key: value
         for key, value in settings.items()

@@ -1,5 +1,6 @@
 """Settings: their definitions, the variants that they name, and how they resolve to a Config."""
 
+from gptlab.config.architecture import Architecture
 from gptlab.config.changes import describe_changes, diff, protocol_diff, protocol_settings
 from gptlab.config.choices import Choice, join_choices, parse_choices
 from gptlab.config.options import (
@@ -25,6 +26,7 @@ from gptlab.config.schema import (
     BUDGETS,
     CORE_OPTIONS,
     GROUPS,
+    HUB,
     MODEL_SLOTS,
     SHAPE,
     SLOTS,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, cast
 
+from gptlab.config.architecture import Architecture
 from gptlab.config.choices import Choice, join_choices, parse_choices
 from gptlab.config.formats import Format
 from gptlab.config.options import Option, flag, key_of, options_of
@@ -159,6 +160,8 @@ class Registry:
         self.listener_hooks: list[Callable[[], list[Listener]]] = []
         self.formats: dict[str, tuple[Format, Origin]] = {}
         self.format_by_suffix: dict[str, str] = {}
+        self.architectures: dict[str, Architecture] = {}
+        """The models of transformers that can be imported and exported, by their model_type."""
         self.is_in_memory = False
         """Whether a listener or a format has no source file, so no other process can load it."""
         self.file_origins: dict[Path, Origin] = {}

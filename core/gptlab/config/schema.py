@@ -71,12 +71,20 @@ class ModelConfig:
     width: int = setting(
         128, "Set the width of the residual stream.", above=0, at_most=2**20, inherit="fixed"
     )
+    ffn_width: int | None = setting(
+        None,
+        "Set the feed-forward network's hidden width. The default is 4 × --width, or 8/3 if gated.",
+        above=0,
+        at_most=2**24,
+        inherit="shape",
+    )
     context: int = setting(
         64, "Set the sequence length, in tokens.", above=0, at_most=2**24, inherit="shape"
     )
     dropout: float = setting(
         0.0, "Set the dropout on embeddings, attention and residual branches.", at_least=0, below=1
     )
+    norm_eps: float = setting(1e-5, "Set the ε of the norms.", above=0, at_most=1, inherit="shape")
     bias: bool = setting(True, "Use biases in linear layers and norms.", inherit="shape")
     qkv_bias: bool | None = setting(
         None,
@@ -273,7 +281,10 @@ class TrainConfig:
     )
     init_salt: int = setting(0, "Change the initial weights, but keep the batches.", at_least=0)
     init_from: str | None = setting(
-        None, f"Fine-tune a run, a GPT-2 folder or {HUB}OWNER/NAME.", is_path=True, private=True
+        None,
+        f"Fine-tune a run, a Hugging Face folder or {HUB}OWNER/NAME.",
+        is_path=True,
+        private=True,
     )
 
     def __post_init__(self) -> None:

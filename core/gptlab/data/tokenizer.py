@@ -1,11 +1,11 @@
-"""One tokenizer class for every vocabulary: byte-level BPE, run by tiktoken."""
+"""One tokenizer class for every vocabulary: byte-level BPE, run by tiktoken where it can be."""
 
 import base64
 import codecs
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +35,7 @@ def find_safe_cut(text: str) -> int:
 class Tokenizer:
     """A byte-level BPE tokenizer.
 
-    Every vocabulary holds the 256 bytes, so it loses only white space that an added token strips.
+    It loses only white space that an added token strips, and bytes that a `pipeline` lacks.
     """
 
     pattern: str
@@ -46,7 +46,9 @@ class Tokenizer:
     size: int
     """The number of ids, some of which may have no text: padding, or unused special tokens."""
     added: Sequence[AddedToken] = ()
-    """The tokens, apart from end-of-text, that are found in the text before it is split."""
+    """The tokens, apart from <|endoftext|>, that are found in the text before it is split."""
+    pipeline: str | None = None
+    """A Hugging Face tokenizer.json that tiktoken cannot follow, and that replaces `pattern`."""
 
     @classmethod
     def from_tokens(cls, pattern: str, tokens: Iterable[bytes]) -> "Tokenizer":
@@ -63,6 +65,16 @@ class Tokenizer:
             mergeable_ranks=dict(self.ranks),
             special_tokens={END_OF_TEXT: self.end_of_text},
         )
+
+    @functools.cached_property
+    def _encode_ordinary(self) -> Callable[[str], list[int]]:
+        """The function that encodes text with no regard to added tokens or end-of-text."""
+        if self.pipeline is None:
+            return self._encoding.encode_ordinary
+        import tokenizers
+
+        encode = tokenizers.Tokenizer.from_str(self.pipeline).encode_batch_fast  # frees the GIL
+        return lambda text: list(encode([text.encode(errors="replace").decode()])[0].ids)
 
     @functools.cached_property
     def _finder(self) -> AddedTokenFinder:
@@ -83,13 +95,21 @@ class Tokenizer:
         by_id = list(self.bpe_tokens)
         for token in self.added:
             by_id[token.id] = token.content.encode()
+        by_id[self.end_of_text] = b""
         return by_id
+
+    @property
+    def end_of_text_name(self) -> str:
+        """How the model's own files spell end-of-text. <|endoftext|> stands for it in any case."""
+        return next((t.content for t in self.added if t.id == self.end_of_text), END_OF_TEXT)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the vocabulary and the pattern, which identifies the tokenizer."""
         tokens = [token.hex() for token in self.bpe_tokens]
-        return fingerprint(self.pattern, self.end_of_text, tokens, *self.added)
+        return fingerprint(
+            self.pattern, self.end_of_text, tokens, *self.added, *filter(None, [self.pipeline])
+        )
 
     @functools.cached_property
     def textless_ids(self) -> list[int]:
@@ -109,7 +129,7 @@ class Tokenizer:
 
     def encode_chunk(self, text: str) -> NDArray[np.uint32]:
         """Return the token ids of a text of at most MAX_CHUNK_LENGTH characters, as an array."""
-        if self.added:
+        if self.added or self.pipeline:
             return np.array(self.encode(text), np.uint32)
         return self._encoding.encode_to_numpy(text, allowed_special="all", disallowed_special=())
 
@@ -132,7 +152,7 @@ class Tokenizer:
             chunk = text[start : start + MAX_CHUNK_LENGTH]
             if start + MAX_CHUNK_LENGTH < len(text):
                 chunk = chunk[: find_safe_cut(chunk)]
-            ids += self._encoding.encode_ordinary(chunk)
+            ids += self._encode_ordinary(chunk)
             start += len(chunk)
         return ids
 
@@ -159,7 +179,8 @@ class Tokenizer:
         """Write the tokenizer to a JSON file."""
         tokens = [base64.b64encode(token).decode() for token in self.bpe_tokens]
         record = {"pattern": self.pattern, "end_of_text": self.end_of_text, "tokens": tokens}
-        write_record(path, record | ({"added_tokens": self.added} if self.added else {}))
+        optional = {"added_tokens": self.added, "pipeline": self.pipeline}
+        write_record(path, record | {key: value for key, value in optional.items() if value})
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
@@ -168,9 +189,17 @@ class Tokenizer:
         with read_errors(path):
             tokens = [base64.b64decode(token) for token in record["tokens"]]
             ranks = {token: rank for rank, token in enumerate(tokens) if token}
-            if any(byte not in ranks for byte in BYTES) or tokens[record["end_of_text"]]:
+            end_of_text, pipeline = record["end_of_text"], record.get("pipeline")
+            if not (pipeline or ranks.keys() >= set(BYTES)) or tokens[end_of_text]:
                 raise ValueError("the bytes or end-of-text are missing")
             added = [AddedToken(**token) for token in record.get("added_tokens", [])]
-            tokenizer = cls(record["pattern"], ranks, record["end_of_text"], len(tokens), added)
-            tokenizer.encode_chunk("")  # compiles the pattern, which may be damaged too
+            tokenizer = cls(record["pattern"], ranks, end_of_text, len(tokens), added, pipeline)
+            tokenizer.compile()
         return tokenizer
+
+    def compile(self) -> None:
+        """Build the encoder now, and raise ValueError if the pattern or the pipeline is damaged."""
+        try:
+            self._encode_ordinary("")
+        except Exception as error:  # tokenizers has no class for its errors
+            raise ValueError(error) from error

@@ -111,6 +111,8 @@ def build_uninitialised(
         qkv_bias=bool(shape.qkv_bias),
         qk_norm=shape.qk_norm,
         layer=shape.layers,
+        ffn_width=shape.ffn_width,
+        norm_eps=shape.norm_eps,
         tie_embeddings=shape.tie_embeddings,
         init_std=shape.init_std,
         end_of_text=config.end_of_text and config.end_of_text % vocab_size,

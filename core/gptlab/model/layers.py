@@ -37,7 +37,7 @@ class Head(nn.Linear):
 
 def layer_norm(spec: Spec) -> nn.Module:
     """y = gain · (x − mean) / √(variance + ε) + bias. Ba et al., arXiv 1607.06450."""
-    return nn.LayerNorm(spec.width, eps=1e-5, bias=spec.bias)
+    return nn.LayerNorm(spec.width, eps=spec.norm_eps, bias=spec.bias)
 
 
 class FeedForward(nn.Module):
@@ -45,7 +45,7 @@ class FeedForward(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        hidden = 4 * spec.width
+        hidden = spec.ffn_width or 4 * spec.width
         self.up = nn.Linear(spec.width, hidden, bias=spec.bias)
         self.down = declare(nn.Linear(hidden, spec.width, bias=spec.bias), writes_residual=True)
 

@@ -26,6 +26,9 @@ class Spec:
     qk_norm: str | None
     layer: int
     """The block's index. It equals `layers` for the parts outside the blocks."""
+    ffn_width: int | None = None
+    """The feed-forward network's hidden width, or None to leave it to the variant."""
+    norm_eps: float = 1e-5
     tie_embeddings: bool = True
     init_std: float = 0.02
     """The standard deviation that an init gives an ordinary weight."""

@@ -2,6 +2,7 @@
 
 import pluggy
 
+from gptlab.config.architecture import Architecture
 from gptlab.config.formats import Format
 from gptlab.config.registry import Variant
 from gptlab.data.sampler import Sampler
@@ -13,6 +14,7 @@ from gptlab.model.head import CrossEntropy
 from gptlab.model.init import Init
 from gptlab.model.layers import Embedding, FeedForward, Head, layer_norm
 from gptlab.model.linear import PlainLinear
+from gptlab.plugins.gpt2 import Gpt2
 from gptlab.training.optim import adamw, cosine
 
 hookspec = pluggy.HookspecMarker("gptlab")
@@ -36,6 +38,16 @@ class Hooks:
     def gptlab_formats(self) -> list[Format]:
         """Return the file formats that this plugin reads."""
         raise NotImplementedError
+
+    @hookspec
+    def gptlab_architectures(self) -> list[Architecture]:
+        """Return the models of transformers that this plugin's variants make. It is private."""
+        raise NotImplementedError
+
+
+@hookimpl
+def gptlab_architectures() -> list[Architecture]:
+    return [Gpt2()]
 
 
 @hookimpl

@@ -177,6 +177,7 @@ def _register_hooks(registry: Registry, plugin: object, origin: Origin) -> bool:
         manager.register(plugin, str(origin))
         manager.check_pending()
         variants = [variant for result in manager.hook.gptlab_variants() for variant in result]
+        architectures = [each for result in manager.hook.gptlab_architectures() for each in result]
         formats = [format for result in manager.hook.gptlab_formats() for format in result]
     except Exception as error:
         raise GptlabError(f"Plugin {origin} failed: {type(error).__name__}: {error}") from error
@@ -190,6 +191,7 @@ def _register_hooks(registry: Registry, plugin: object, origin: Origin) -> bool:
         if not isinstance(format, Format):
             raise GptlabError(f"Plugin {origin} must return a list of gptlab.Format records.")
         registry.add_format(format, origin)
+    registry.architectures |= {each.model_type: each for each in architectures}
     listeners: list[Any] = manager.hook.gptlab_listeners.get_hookimpls()
     registry.listener_hooks += [hook.function for hook in listeners]
     if listeners and origin.path:

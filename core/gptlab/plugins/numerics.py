@@ -18,7 +18,7 @@ MINOR_VERSION = 1
 CORE_FOLDER = Path(__file__).parents[1]
 
 _AFFECTS_NUMBERS = (
-    *("model", "training", "support/seeds.py", "plugins/hooks.py"),
+    *("model", "training", "support/seeds.py", "plugins/hooks.py", "plugins/gpt2.py"),
     *("data/batches.py", "data/corpus.py", "data/tokenizer.py"),
     *("data/sampler.py", "data/sampled_batches.py", "data/task.py", "data/task_batches.py"),
     *("storage/checkpoint.py", "storage/checkpointer.py", "storage/huggingface.py"),

@@ -16,6 +16,8 @@ FindFile = Callable[[str], Path | None]
 """Returns the local path of one of a model's files, or None if the model has no such file."""
 
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+_NOT_IN_PIPELINE: dict[str, Any] = dict.fromkeys(["truncation", "padding", "post_processor"])
+_NOT_IN_PIPELINE |= {"added_tokens": []}
 
 
 def byte_alphabet() -> list[str]:
@@ -25,38 +27,92 @@ def byte_alphabet() -> list[str]:
     return [chr(value if value in visible else 256 + hidden.index(value)) for value in range(256)]
 
 
-def read_tokenizer(name: str, find: FindFile, vocab_size: int) -> Tokenizer | None:
-    """Read the tokenizer of the model `name`, or return None if it has no tokenizer's files."""
-    from tiktoken_ext.openai_public import r50k_pat_str
-
-    path = find("tokenizer.json") or find("vocab.json")
+def read_tokenizer(name: str, find: FindFile, model: Mapping[str, Any]) -> Tokenizer | None:
+    """Read the tokenizer of `name`, whose config.json is `model`. None if it has no such files."""
+    path, vocab_size = find("tokenizer.json") or find("vocab.json"), model["vocab_size"]
     if path is None:
         return None
     with read_errors(path):
         stored = json.loads(path.read_bytes())
         if path.name == "vocab.json":
-            ids, merged, stored = stored, stored, {}
+            ids, merged, stored = stored, list(stored), {}
         else:
+            _check_is_byte_level(name, stored)
             ids, merges = stored["model"]["vocab"], stored["model"]["merges"]
             merged = ["".join(m.split(" ") if isinstance(m, str) else m) for m in merges]
-            # tiktoken merges in the order of ids, so the file's merges must be in that order too.
-            if merged != sorted(merged, key=lambda token: ids[token]):
-                raise _not_byte_level_error(name)
-        added = _read_added_tokens(name, find, stored, ids)
+        config, added = _read_added_tokens(find, stored, ids)
+        end_of_text = _find_end_of_text(name, added, config, model)
         ranks = _read_ranks(ids, added.keys() - set(merged))
-        if END_OF_TEXT not in added or not ranks.keys() >= set(BYTES):
-            raise _not_byte_level_error(name)
         _check_added_tokens(name, added.values(), ranks)
-        end_of_text = added.pop(END_OF_TEXT).id
+        added.pop(END_OF_TEXT, None)
         if max(end_of_text, *ranks.values()) >= vocab_size:
             raise GptlabError(f"The tokenizer of {name} is larger than its model's vocabulary.")
-        steps = (stored.get("pre_tokenizer") or {}).get("pretokenizers", [])
-        patterns = [step["pattern"]["Regex"] for step in steps if step["type"] == "Split"]
-    # A padding token is often added to the tokenizer alone, and the model works without it.
-    if unusable := [repr(text) for text, token in added.items() if token.id >= vocab_size]:
-        _warn_of_missing_embeddings(name, short_list(unusable))
-    usable = sorted((t for t in added.values() if t.id < vocab_size), key=lambda token: token.id)
-    return Tokenizer(next(iter(patterns), r50k_pat_str), ranks, end_of_text, vocab_size, usable)
+        pattern = _tiktoken_pattern(stored, merged, ranks)
+        if not (pattern or stored):
+            raise GptlabError(f"The vocab.json of {name} lacks some bytes. Add its tokenizer.json.")
+        if added or not pattern:
+            _check_text_is_unchanged(name, stored, config)
+        pipeline = None if pattern else json.dumps(stored | _NOT_IN_PIPELINE)
+        # A padding token is often added to the tokenizer alone, and the model works without it.
+        if unusable := [repr(text) for text, token in added.items() if token.id >= vocab_size]:
+            _warn_of_missing_embeddings(name, short_list(unusable))
+        usable = sorted((t for t in added.values() if t.id < vocab_size), key=lambda t: t.id)
+        tokenizer = Tokenizer(pattern or "", ranks, end_of_text, vocab_size, usable, pipeline)
+        if pipeline:
+            tokenizer.compile()
+    return tokenizer
+
+
+def _steps(tokenizer_json: Mapping[str, Any], stage: str) -> list[dict[str, Any]]:
+    """Return the steps of a tokenizer's `pre_tokenizer` or its `normalizer`."""
+    own = tokenizer_json.get(stage)
+    return list(own.get(f"{stage.replace('_', '')}s", [own])) if own else []
+
+
+def _check_is_byte_level(name: str, tokenizer_json: Mapping[str, Any]) -> None:
+    """Raise unless a tokenizer.json describes BPE over bytes."""
+    kind = tokenizer_json["model"].get("type", "BPE")
+    steps = [step["type"] for step in _steps(tokenizer_json, "pre_tokenizer")]
+    if kind != "BPE" or "ByteLevel" not in steps:
+        own = "SentencePiece-style BPE" if kind == "BPE" else kind
+        raise GptlabError(f"{name} has a {own} tokenizer, and gptlab reads only byte-level BPE.")
+
+
+def _tiktoken_pattern(
+    tokenizer_json: Mapping[str, Any], merged: list[str], ranks: Mapping[bytes, int]
+) -> str | None:
+    """Return the pattern with which tiktoken, which is faster, gives the same ids, if any does."""
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    if not ranks.keys() >= set(BYTES) or _steps(tokenizer_json, "normalizer"):
+        return None
+    if not tokenizer_json:
+        return str(r50k_pat_str)
+    model = tokenizer_json["model"]
+    if merged != sorted(merged, key=model["vocab"].__getitem__):  # tiktoken merges in id order
+        return None
+    match _steps(tokenizer_json, "pre_tokenizer"):
+        case [step] if step.get("use_regex", True):
+            return str(r50k_pat_str)
+        case [{"pattern": {"Regex": regex}, "behavior": "Isolated"}, {"use_regex": False}]:
+            return str(regex) if model.get("ignore_merges") else None
+    return None
+
+
+def _find_end_of_text(
+    name: str, added: Mapping[str, AddedToken], config: Mapping[str, Any], model: Mapping[str, Any]
+) -> int:
+    """Return the id of the token between documents: <|endoftext|>, or else the model's own."""
+    own = [
+        token["content"] for token in _named_special_tokens({"eos_token": config.get("eos_token")})
+    ]
+    listed = model.get("eos_token_id")
+    first = listed[0] if isinstance(listed, list) else listed
+    by_id = [text for text, token in added.items() if token.id == first]
+    for text in (END_OF_TEXT, *own, *by_id):
+        if text in added:
+            return added[text].id
+    raise GptlabError(f"{name} has no token that ends a text. Name an eos_token in its tokenizer.")
 
 
 @functools.cache  # one command reads the tokenizer several times
@@ -66,11 +122,6 @@ def _warn_of_missing_embeddings(name: str, tokens: str) -> None:
         f"warning: {name} has no embedding for these added tokens, so they are read as ordinary "
         f"text: {tokens}. To use them, call resize_token_embeddings and save the model again."
     )
-
-
-def _not_byte_level_error(name: str) -> GptlabError:
-    """Return the error for a model whose kind of tokenizer gptlab cannot run."""
-    return GptlabError(f"{name} does not have a byte-level BPE like GPT-2's.")
 
 
 def _read_ranks(ids: Mapping[str, int], only_added: Collection[str]) -> dict[bytes, int]:
@@ -88,9 +139,9 @@ def _read_ranks(ids: Mapping[str, int], only_added: Collection[str]) -> dict[byt
 
 
 def _read_added_tokens(
-    name: str, find: FindFile, tokenizer_json: Mapping[str, Any], ids: Mapping[str, int]
-) -> dict[str, AddedToken]:
-    """Return a model's added tokens and end-of-text by their content, from all of their files."""
+    find: FindFile, tokenizer_json: Mapping[str, Any], ids: Mapping[str, int]
+) -> tuple[dict[str, Any], dict[str, AddedToken]]:
+    """Return a tokenizer's config, and the added tokens from all of its files, by their content."""
 
     def read(file: str) -> dict[str, Any]:
         """Return the content of a JSON file that the model need not have."""
@@ -126,9 +177,7 @@ def _read_added_tokens(
         if text not in tokens:
             tokens[text] = token | {"id": ids.get(text, next_id), "special": True}
             next_id += text not in ids
-    if tokens.keys() - {END_OF_TEXT}:
-        _check_text_is_unchanged(name, tokenizer_json, config)
-    return {text: _to_added_token(token) for text, token in tokens.items()}
+    return config, {text: _to_added_token(token) for text, token in tokens.items()}
 
 
 def _named_special_tokens(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -152,19 +201,18 @@ def _to_added_token(stored: Mapping[str, Any]) -> AddedToken:
 def _check_text_is_unchanged(
     name: str, tokenizer_json: Mapping[str, Any], config: Mapping[str, Any]
 ) -> None:
-    """Raise if a tokenizer rewrites the text between its added tokens."""
-    splitter = tokenizer_json.get("pre_tokenizer") or {}
-    steps = [config, splitter, *splitter.get("pretokenizers", [])]
+    """Raise if a tokenizer rewrites text in a way that depends on where the text is cut."""
+    steps = [config, *_steps(tokenizer_json, "pre_tokenizer")]
     settings = {
         "add_prefix_space": any(step.get("add_prefix_space") for step in steps),
         "split_special_tokens": config.get("split_special_tokens"),
-        "normalizer": tokenizer_json.get("normalizer"),
+        "normalizer": any(step["type"] != "NFC" for step in _steps(tokenizer_json, "normalizer")),
     }
     for key, value in settings.items():
         if value:
             raise GptlabError(
-                f"The tokenizer of {name} has added tokens and sets {key}, which gptlab cannot "
-                "reproduce. If the model was not trained with it, save the tokenizer without it."
+                f"The tokenizer of {name} sets {key}, which gptlab cannot reproduce. "
+                "If the model was not trained with it, save the tokenizer without it."
             )
 
 

@@ -1,10 +1,12 @@
-"""Opening a trained model on disk: a gptlab run, or a GPT-2 in Hugging Face's format."""
+"""Opening a trained model on disk: a gptlab run, or a model in Hugging Face's format."""
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,7 +26,7 @@ from gptlab.plugins.provenance import code_fingerprints
 from gptlab.plugins.records import changed_plugins, registry_for
 from gptlab.storage.checkpoint import load_weights, read_step, read_weights
 from gptlab.storage.folder import RunFolder
-from gptlab.storage.huggingface import Gpt2Folder
+from gptlab.storage.huggingface import HuggingFaceSource
 from gptlab.storage.migrations import load_as_each_release
 from gptlab.support.console import note
 from gptlab.support.errors import GptlabError, short_list
@@ -33,6 +35,10 @@ from gptlab.training.machine import host_memory_limit
 from gptlab.training.memory import check_weights_fit
 
 _IDENTITY = ("fingerprint", "train", "val", "test")
+_HUB_NAME = r"(?!runs/)[\w-][\w.-]*(/[\w.-]+)?"
+_WELL_KNOWN = {"distilgpt2": "distilbert/distilgpt2"} | {
+    f"gpt2{size}": f"openai-community/gpt2{size}" for size in ("", "-medium", "-large", "-xl")
+}
 
 
 class ModelSource(Protocol):
@@ -41,7 +47,7 @@ class ModelSource(Protocol):
     name: str
     config: Config
     vocab_size: int
-    defaults: ClassVar[Overrides]
+    defaults: Overrides
     """Default settings for fine-tuning it."""
 
     def tokenizer(self) -> Tokenizer | None:
@@ -60,10 +66,9 @@ class ModelSource(Protocol):
 class RunSource:
     """The `ModelSource` for a gptlab run's folder, with its `last` or `best` weights."""
 
-    defaults: ClassVar[Overrides] = {}
-
     def __init__(self, name: str, registry: Registry, weights: str = "last") -> None:
         self.name, self.folder, self._weights = name, RunFolder(name), weights
+        self.defaults: Overrides = {}
         self.record = self.folder.read_record()
         self.vocab_size = self.record.data.vocab_size
         providers = [plugin for plugin in self.record.plugins if plugin.variants]
@@ -168,15 +173,30 @@ def _describe_changed_files(before: Mapping[str, str], now: Mapping[str, str]) -
 
 
 def open_source(name: str, registry: Registry, weights: str = "last") -> ModelSource:
-    """Open a run's folder, a GPT-2 folder or hf:OWNER/NAME, without reading its weights yet."""
+    """Open a run's folder, a Hugging Face folder or hf:OWNER/NAME, but not yet its weights."""
     path = RunFolder(name).config
+    if not name.startswith(HUB) and (on_hub := _name_on_hub(path.parent)):
+        raise GptlabError(
+            f"{name} is not a run folder: there is no {path}. For a model on Hugging Face's hub, "
+            f"write {HUB}{on_hub}."
+        )
     with read_errors(path):
         is_ours = not (path.is_file() and "model_type" in json.loads(path.read_bytes()))
     if is_ours and not name.startswith(HUB):
         return RunSource(name, registry, weights)
     if weights != "last":
         raise GptlabError(f"{name} has one set of weights. Drop --weights.")
-    return Gpt2Folder(name if name.startswith(HUB) else str(path.parent), registry)
+    return HuggingFaceSource(name if name.startswith(HUB) else str(path.parent), registry)
+
+
+def _name_on_hub(folder: Path) -> str | None:
+    """Return OWNER/NAME if `folder` is missing, and was typed as a model on the hub might be."""
+    with suppress(ValueError, OSError, IndexError):
+        typed = folder.absolute().relative_to(Path.cwd())
+        if not Path(typed.parts[0]).exists() and re.fullmatch(_HUB_NAME, typed.as_posix()):
+            name = typed.as_posix()
+            return name if "/" in name else _WELL_KNOWN.get(name, f"OWNER/{name}")
+    return None
 
 
 def code_changes(source: ModelSource) -> list[str]:

@@ -21,6 +21,8 @@ from gptlab.model.cost import cost_of, count_params, kv_bytes_per_token, represe
 from gptlab.model.gpt import GPT, Stack
 from gptlab.model.roles import parameter_slices
 from gptlab.model.slots import Extras
+from gptlab.storage.huggingface import HuggingFaceSource
+from gptlab.storage.sources import open_source
 from gptlab.support.console import truncate
 from gptlab.training import memory
 from gptlab.training.evaluate import initial_loss
@@ -47,6 +49,10 @@ def vocabulary_and_corpus(config: Config, wants_data: bool) -> tuple[int, Corpus
         TaskData(config)  # for its errors
     if data.vocab_size and not wants_data:
         return data.vocab_size, None
+    if config.training.init_from and not wants_data:
+        source = open_source(config.training.init_from, config.registry)
+        if isinstance(source, HuggingFaceSource):
+            return source.vocab_size, None
     name = vocabularies.tokenizer_name(dataclasses.replace(data, vocab_size=None))
     if not data.data and name not in vocabularies.LEARNT and not data.compact_vocab:
         return vocabularies.fixed(name).size, None

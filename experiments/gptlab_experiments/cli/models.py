@@ -28,7 +28,7 @@ from gptlab_experiments.export.folder import export_run
 from gptlab_experiments.study.plan import is_study
 from gptlab_experiments.study.rescoring import rescore
 
-_SOURCE = Argument("RUN", "A run folder, a GPT-2 folder or hf:OWNER/NAME.")
+_SOURCE = Argument("RUN", "A run's folder, a Hugging Face folder or hf:OWNER/NAME.")
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def sample(call: Call) -> None:
 
 
 @command(
-    Argument("RUN", "A run, a study, a GPT-2 folder or hf:OWNER/NAME."),
+    Argument("RUN", "A run, a study, a Hugging Face folder or hf:OWNER/NAME."),
     options=_options(_EvalOptions, ReadingConfig, _StudyEvalOptions),
     first=("data", "on"),
 )

@@ -7,6 +7,7 @@ from gptlab import Experiment, GptlabError, Run
 from gptlab.api import configure, resume_run, start_run
 from gptlab.config import (
     BUDGETS,
+    HUB,
     Config,
     Option,
     Registry,
@@ -97,9 +98,16 @@ def _report_run(run: Run, call: Call) -> int:
     return 0 if run.outcome.status == "finished" else 1
 
 
-@command(_EXPERIMENT, options=lambda registry: registry.options.values(), first=_SIZE_FLAGS)
+@command(
+    dataclasses.replace(_EXPERIMENT, help=f"{_EXPERIMENT.help} Or a model, as for --init-from."),
+    options=lambda registry: registry.options.values(),
+    first=_SIZE_FLAGS,
+)
 def inspect(call: Call) -> None:
     """Show a model's parameters, shapes, costs and memory, without training it."""
+    for name in (name for name in call.arguments if name not in built_in()):
+        if name.startswith(HUB) or RunFolder(name).config.is_file():
+            call = dataclasses.replace(call, arguments=[], typed={"init_from": name} | call.typed)
     call.show(
         inspect_model(_completed_config(call), "data" in call.settings()),
         printing.print_inspection,

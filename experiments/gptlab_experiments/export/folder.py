@@ -7,9 +7,9 @@ from typing import Any
 
 from gptlab import GptlabError
 from gptlab.config import Registry
-from gptlab.data import END_OF_TEXT, Tokenizer
+from gptlab.data import Tokenizer
 from gptlab.model import merge_linear_layers
-from gptlab.storage import load_model, note_code_changes, open_source, weights_of, write_tensors
+from gptlab.storage import load_model, note_code_changes, open_source, write_tensors
 from gptlab.support import atomic_write, to_json, write_errors
 from gptlab_experiments.export.architectures import check_no_modifiers, convert, match_architecture
 from gptlab_experiments.export.tokenizer import tokenizer_json
@@ -31,11 +31,11 @@ def export_run(run: str, folder: Path, registry: Registry, weights: str) -> dict
     note_code_changes(source)
     settings = source.config.settings
     tokenizer = source.tokenizer()
-    architecture = match_architecture(settings)
+    architecture = match_architecture(source.config)
     model = load_model(source)
     merge_linear_layers(model)
     check_no_modifiers(model)
-    config, tensors = convert(architecture, settings, weights_of(model))
+    config, tensors = convert(architecture, settings, model)
     files = _json_files(config, tokenizer, settings["context"])
     with write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,8 +64,8 @@ def _json_files(
         files["tokenizer.json"] = tokenizer_json(tokenizer)
         files["tokenizer_config.json"] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": END_OF_TEXT,
-            "eos_token": END_OF_TEXT,
+            "bos_token": tokenizer.end_of_text_name,
+            "eos_token": tokenizer.end_of_text_name,
             "model_max_length": context,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,

@@ -1,5 +1,6 @@
 """Converting a gptlab tokenizer to Hugging Face's tokenizer.json."""
 
+import json
 import re
 from typing import Any
 
@@ -17,12 +18,17 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
         "use_regex": False,
     }
     special = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [*map(vars, tokenizer.added)]
+    if tokenizer.end_of_text_name == END_OF_TEXT:
+        added.append(
+            {"id": tokenizer.end_of_text, "content": END_OF_TEXT, "special": True} | special
+        )
+    added.sort(key=lambda token: token["id"])
+    if tokenizer.pipeline:
+        return {**json.loads(tokenizer.pipeline), "added_tokens": added}
     return {
         "version": "1.0",
-        "added_tokens": [
-            {"id": tokenizer.end_of_text, "content": END_OF_TEXT, "special": True} | special,
-            *map(vars, tokenizer.added),
-        ],
+        "added_tokens": added,
         "normalizer": None,
         "pre_tokenizer": {
             "type": "Sequence",

@@ -141,6 +141,8 @@ def _reshape(config: Config, regime: Regime) -> Config:
             changes |= {each.key: config.settings[each.key] for each in options_for(init)}
         heads = _times(model.heads, regime.heads)
         changes |= {"heads": heads, "width": heads * _times(model.width, regime.width / heads)}
+        if model.ffn_width:
+            changes["ffn_width"] = _times(model.ffn_width, regime.width)
     if regime.context != 1:
         changes["context"] = _times(model.context, regime.context)
         changes["batch_size"] = _times(config.training.batch_size, 1 / regime.context)

@@ -34,7 +34,7 @@ from gptlab.training import PreparedRun, is_available, resolve_device
 from gptlab_experiments.study.arms import Arm, format_values
 from gptlab_experiments.study.metrics import validations_decide_score
 
-SIZE_KEYS = "layers", "width", "context", "tokenizer", "vocab_size", "init_from"
+SIZE_KEYS = "layers", "width", "ffn_width", "context", "tokenizer", "vocab_size", "init_from"
 """The settings that say how large a model is, where the others say what kind it is."""
 
 

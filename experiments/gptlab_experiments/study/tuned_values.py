@@ -30,7 +30,7 @@ Grid = Mapping[str, list[Any]]
 """Each key of --tune, with its values."""
 _MAX_COMBINATIONS = 64
 _NOT_TUNED = {*BUDGETS, *SHAPE, *keys_of(DataConfig), *keys_of(DeviceConfig)}
-_NOT_TUNED |= {"size", "eval_tokens", "init_salt"}
+_NOT_TUNED |= {"size", "ffn_width", "eval_tokens", "init_salt"}
 """The best of these would be the largest, the easiest or the luckiest."""
 
 
