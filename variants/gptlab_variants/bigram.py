@@ -35,6 +35,9 @@ class Bigram(Modifier):
         rows: Tensor = self.table(hashed % self.table.num_embeddings)
         return y + rows
 
+    def start_as_identity(self, module: nn.Module) -> None:
+        self.table.weight.zero_()
+
 
 @hookimpl(trylast=True)
 def gptlab_variants() -> list[Variant]:

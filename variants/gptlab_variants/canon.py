@@ -33,6 +33,9 @@ class Canon(Modifier):
         mixed: Tensor = self.conv(F.pad(recent.mT, (missing, 0))).mT
         return x + mixed
 
+    def start_as_identity(self, module: nn.Module) -> None:
+        self.conv.weight.zero_()
+
 
 @hookimpl(trylast=True)
 def gptlab_variants() -> list[Variant]:

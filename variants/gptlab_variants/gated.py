@@ -3,7 +3,7 @@
 from einops import rearrange
 from torch import Tensor, nn
 
-from gptlab import Context, Modifier, Spec, Variant, hookimpl
+from gptlab import Attention, Context, Modifier, Spec, Variant, hookimpl
 
 
 class Gated(Modifier):
@@ -17,6 +17,14 @@ class Gated(Modifier):
     def on_heads(self, y: Tensor, x: Tensor, context: Context) -> Tensor:
         gates: Tensor = self.gate(x).sigmoid()
         return y * rearrange(gates, "batch time head -> batch head time 1")
+
+    def start_as_identity(self, module: nn.Module) -> None:
+        """Open every gate halfway, and double the output projection to make up for that."""
+        layers = [each.out for each in module.modules() if isinstance(each, Attention)]
+        if layers and all(layer.weight is not None for layer in layers):
+            self.gate.weight.zero_()
+            for layer in layers:
+                layer.weight.mul_(2)
 
 
 @hookimpl(trylast=True)

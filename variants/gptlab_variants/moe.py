@@ -1,7 +1,7 @@
 """A sparse mixture of experts: each token visits a few of many small feed-forward networks."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,11 @@ from gptlab_variants import swiglu
 class Options:
     experts: int = option(8, "Experts in each layer.", above=0, at_most=1024)
     top_k: int = option(2, "Experts that each token visits.", above=0)
-    ffn: Literal["gelu", "swiglu"] = option("gelu", "The kind of expert.")
+    ffn: Literal["gelu", "swiglu"] = option(
+        "gelu",
+        "The kind of expert. Under --init-from, that of the dense network.",
+        from_source=lambda source: source.ffn if source.ffn == "swiglu" else None,
+    )
     balance_weight: float = option(0.01, "Weight of the load-balancing loss.", at_least=0)
     z_weight: float = option(0.001, "Weight of the router's z-loss.", at_least=0)
 
@@ -87,6 +91,45 @@ class MixtureOfExperts(nn.Module):
         up = self.up.grouped(rows, groups)
         hidden = F.silu(self.gate.grouped(rows, groups)) * up if self.gate else gelu(up)
         return self.down.grouped(hidden, groups)
+
+    def start_from(self, replaced: nn.Module) -> None:
+        """Upcycle a dense network, so that the output is unchanged. He et al., arXiv 2410.07524.
+
+        An expert is narrower than that network, so it gets one shard of its hidden units. The
+        experts of one whole copy share a row of the router, and so a token chooses them together.
+        """
+        names = ["up", "down", *(["gate"] if self.gate else [])]
+        dense: dict[str, Any] = {name: getattr(replaced, name, None) for name in names}
+        is_dense = all(type(layer) is nn.Linear for layer in dense.values())
+        if not is_dense or hasattr(replaced, "gate") != bool(self.gate):
+            return
+        if any(layer.weight is None for layer in (self.up, *dense.values())):  # under --linear
+            return
+        experts, k, hidden = self.options.experts, self.options.top_k, self.down.in_features
+        shards = max(1, round(dense["up"].out_features / hidden))
+        index = torch.arange(experts)
+
+        def by_expert(units: Tensor) -> Tensor:
+            """Cut (hidden unit, ...) into shards, and return (expert, hidden unit, ...)."""
+            padded = units.new_zeros(shards * hidden, *units.shape[1:])
+            padded[: len(units)] = units[: len(padded)]
+            return padded.view(shards, hidden, *units.shape[1:])[index % shards]
+
+        down = dense.pop("down")
+        for name, layer in dense.items():
+            getattr(self, name).weight.copy_(by_expert(layer.weight).flatten(0, 1))
+            if layer.bias is not None and self.up.bias is not None:
+                getattr(self, name).bias.copy_(by_expert(layer.bias).flatten())
+        # The chosen gates sum to 1, but a lone gate is a probability, which starts at 1 / experts.
+        gain = 1 if k > 1 else experts
+        self.down.weight.copy_(gain * shards * by_expert(down.weight.T).mT.flatten(0, 1))
+        if down.bias is not None and self.down.bias is not None:
+            self.down.bias.copy_(gain * down.bias.repeat(experts))
+        router, whole = self.router.weight, experts // shards * shards
+        router.copy_(router[index // shards] * (1 if k > 1 else 1e-3))
+        router[whole:] = router[: whole or None].mean(
+            0
+        )  # so that an incomplete copy is never the best
 
 
 class ExpertLinear(FusedLinear):

@@ -20,41 +20,48 @@ class Options:
 
 
 class AssociativeRecall(Task):
-    """k₁ v₁ k₂ v₂ … k₂ k₁ → v₂ v₁: multi-query associative recall. Arora et al., arXiv 2312.04927.
+    """k₁ v₁ k₂ v₂ … k₂ → v₂: multi-query associative recall. Arora et al., arXiv 2312.04927.
 
-    The lower half of the vocabulary are keys, and the upper half values. A query's value is only a
-    target, so no earlier answer helps with a later one.
+    Any token may be a key in one sequence and a value in the next. If each has one role, as in the
+    paper, a short run learns only to guess among the values that it has seen.
     """
 
     settings: ClassVar[dict[str, Any]] = {
         "layers": 2,
         "heads": 4,
         "width": 64,
-        "context": 64,
-        "vocab_size": 128,
+        "context": 32,
+        "vocab_size": 64,
+        "init_std": 0.1,
         "batch_size": 32,
-        "steps": 600,
-        "lr": 0.003,
+        "steps": 1000,
+        "optimizer": "muon",
+        "muon_momentum": 0.85,
+        "schedule": "wsd",
+        "lr": 0.01,
+        "min_lr": 0,
+        "warmup": "5%",
     }
 
     def __init__(self, spec: TaskSpec, options: Options) -> None:
         super().__init__(spec)
-        self.pairs, self.keys = options.pairs or 1, spec.vocab_size // 2
-        if 3 * self.pairs > spec.context or self.pairs > self.keys:
+        self.pairs = options.pairs or 1
+        if 4 * self.pairs > spec.context or 2 * self.pairs > spec.vocab_size:
             raise GptlabError(
-                f"--mqar-pairs {self.pairs} needs a --context of at least {3 * self.pairs}, and a "
+                f"--mqar-pairs {self.pairs} needs a --context of at least {4 * self.pairs}, and a "
                 f"--vocab-size of at least {2 * self.pairs}."
             )
 
     def batch(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        pairs, queries = self.pairs, self.spec.context - 2 * self.pairs
-        keys = torch.rand(count, self.keys, generator=generator).argsort()[:, :pairs]  # distinct
-        values = torch.randint(self.keys, self.spec.vocab_size, keys.shape, generator=generator)
-        asked = torch.rand(count, queries, generator=generator).argsort() % pairs
-        listed = torch.stack([keys, values], dim=-1).flatten(1)
-        inputs = torch.cat([listed, keys.gather(1, asked)], dim=1)
-        targets = torch.cat([listed, values.gather(1, asked)], dim=1)
-        return inputs, targets, (torch.arange(self.spec.context) >= 2 * pairs).expand(count, -1)
+        context, pairs = self.spec.context, self.pairs
+        distinct = torch.rand(count, self.spec.vocab_size, generator=generator).argsort()
+        listed = distinct[:, : 2 * pairs].view(count, pairs, 2)
+        # With replacement, or the last answers could be found by elimination.
+        asked = torch.randint(pairs, (count, context // 2 + 1 - pairs, 1), generator=generator)
+        ids = torch.cat([listed, listed.take_along_dim(asked, dim=1)], dim=1).flatten(1)
+        positions = torch.arange(context).expand(count, -1)
+        is_query = (positions >= 2 * pairs) & (positions % 2 == 0)
+        return ids[:, :context], ids[:, 1 : context + 1], is_query
 
 
 @hookimpl(trylast=True)

@@ -38,6 +38,11 @@ class Recall(Modifier):
         gates: Tensor = (self.gate(y) + self.offset) * (positions > 0) / LONGEST
         return y + (gates[..., None, :] @ rows).squeeze(-2)
 
+    def start_as_identity(self, module: nn.Module) -> None:
+        """Close the gates. What is left, a rescaling, is undone by the final norm."""
+        self.gate.weight.zero_()
+        self.offset.zero_()
+
 
 def followers(ids: Tensor, vocab_size: int) -> Tensor:
     """Return the positions of the tokens that followed earlier copies of each token's n-grams.

@@ -31,6 +31,10 @@ class UNet(Stack):
             x = layer(x)
         return x
 
+    def start_from(self, replaced: nn.Module) -> None:
+        """Start a trained model with its skips closed."""
+        self.weights.zero_()
+
 
 @hookimpl(trylast=True)
 def gptlab_variants() -> list[Variant]:

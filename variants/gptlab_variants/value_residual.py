@@ -24,6 +24,10 @@ class ValueResidual(Modifier):
             )
         return q, k, v if self.share is None else v + self.share * (first - v)
 
+    def start_as_identity(self, module: nn.Module) -> None:
+        if self.share is not None:
+            self.share.zero_()
+
 
 @hookimpl(trylast=True)
 def gptlab_variants() -> list[Variant]:

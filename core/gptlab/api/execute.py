@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from gptlab.api.fine_tuning import source_loss
 from gptlab.api.prepare import warn_about_google_drive
 from gptlab.checks.automatic import find_leaks, find_trained_leaks, training_leak_caveat
 from gptlab.config.resolve import Config
@@ -71,10 +72,12 @@ def execute(
         progress = Progress()
         if folder.checkpoint.exists():
             progress = load_checkpoint(folder.checkpoint, trainer)
+        elif config.training.init_from:
+            progress.source_val_loss = source_loss(prepared, machine)
 
         listeners, sample = [], None
         if is_main_process():
-            folder.rewind(progress.logged.get("step", 0))
+            folder.rewind(progress.logged.get("step", -1))
             warn_about_google_drive(folder.path, prepared)
             listeners = _listeners(prepared, model, folder, record)
             tokenizer = prepared.corpus.tokenizer

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from gptlab.api.contamination import init_overlap
+from gptlab.api.fine_tuning import conversion_fingerprint
 from gptlab.api.mixing import most_repeated_text
 from gptlab.checks.automatic import check_variants_on_device
 from gptlab.checks.device import require_correct_device
@@ -202,6 +203,7 @@ def input_fingerprints(prepared: PreparedRun, init_from: str | None) -> dict[str
     inputs |= kept_weights_fingerprint(prepared)
     if init_from:
         inputs["weights"] = weights_fingerprint(init_from, config.registry)
+        inputs |= conversion_fingerprint(prepared, init_from)
     return inputs
 
 

@@ -1,6 +1,7 @@
 """Building a run's config from its protocol, its experiment, --init-from and the user's flags."""
 
 from collections.abc import Collection, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from gptlab.config.changes import labels_for
@@ -41,6 +42,8 @@ def configure(
     experiment_overrides = _with_task(experiment_overrides, user_overrides, registry)
     overrides, run_registry = _with_inherited([*experiment_overrides, *user_overrides], registry)
     config = resolve_all(overrides, run_registry, may_be_unused)
+    if config.training.init_from and (suited := _suited_to_source(config)):
+        config = resolve_all([suited, *overrides], run_registry, may_be_unused)
     config.labels = labels_for(config, experiment, experiment_overrides)
     if experiment == "baseline" and config.training.init_from and not given.get("data"):
         # Training a run for longer keeps the name of its experiment.
@@ -114,6 +117,16 @@ def _with_inherited(
         defaults = _variant_settings(source) | dict(source.defaults)
     # An experiment may swap a variant or set the learning rate, but the weights decide the shape.
     return [defaults, *overrides[:index], shape, *overrides[index:]], source.config.registry
+
+
+def _suited_to_source(config: Config) -> dict[str, Any]:
+    """Return the defaults that the config's variants take from the model of --init-from."""
+    assert config.training.init_from
+    source = open_source(config.training.init_from, config.registry)
+    settings = SimpleNamespace(**source.config.settings)
+    options = (option for variant in config.variants for option in options_for(variant))
+    values = {each.key: each.from_source(settings) for each in options if each.from_source}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _inherited(source: ModelSource, kind: str) -> dict[str, Any]:

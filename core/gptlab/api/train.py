@@ -5,11 +5,12 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from gptlab.api.contamination import init_overlap
 from gptlab.api.execute import RunOptions, execute
+from gptlab.api.fine_tuning import initial_model
 from gptlab.api.mixing import describe_mix
 from gptlab.api.prepare import (
     choose_machine,
@@ -26,26 +27,23 @@ from gptlab.api.settings import configure
 from gptlab.api.timing import minutes_to_steps
 from gptlab.checks.automatic import require_compatible
 from gptlab.config.options import flag
-from gptlab.config.registry import ExperimentBase, Registry, options_for
+from gptlab.config.registry import ExperimentBase, Registry
 from gptlab.config.resolve import Config, Overrides, parse_overrides
 from gptlab.config.schema import BUDGETS
 from gptlab.listeners.wandb import choose_mode
-from gptlab.model.build import build_model
 from gptlab.model.cost import kv_bytes_per_token
 from gptlab.model.gpt import GPT
-from gptlab.model.linear import merge_linear_layers
-from gptlab.model.transfer import copy_weights
 from gptlab.plugins.load import Plugin, as_plugins, load_registry
 from gptlab.plugins.numerics import MINOR_VERSION
 from gptlab.plugins.provenance import PLUGIN_INPUT, core_origin, library_versions
 from gptlab.plugins.records import merge_records, plugins_needed, source_files
 from gptlab.storage.folder import CostRecord, RunFolder, RunRecord
-from gptlab.storage.sources import RunSource, load_model, note_code_changes, open_source
+from gptlab.storage.sources import RunSource, note_code_changes
 from gptlab.support.console import is_main_process, note
 from gptlab.support.errors import GptlabError
 from gptlab.support.files import lock_folder, safe_file_name, versioned_dict, write_record
 from gptlab.training.machine import Machine, is_available, resolve_device
-from gptlab.training.memory import check_training_fits, explain_out_of_memory
+from gptlab.training.memory import check_training_fits
 from gptlab.training.progress import PreparedRun
 from gptlab.training.step import with_gradients
 
@@ -130,7 +128,7 @@ def start_run(
             note(mix)
         for warning in text_size_warnings(prepared):
             note(f"warning: {warning}")
-        model = _initial_model(prepared, machine, config.training.init_from)
+        model = initial_model(prepared, machine, config.training.init_from)
         record = _make_record(prepared, model, inputs, config.machine.precision, options)
         if is_main_process():
             folder = folder if config.output.out else RunFolder.fresh(safe_file_name(record.name))
@@ -192,7 +190,7 @@ def resume_run(
             write_record(folder.config, record)  # so that the next resume keeps the changes
         if is_main_process():
             folder.write_plugin_source(source_files(config))
-        model = _initial_model(prepared, machine, init_from)
+        model = initial_model(prepared, machine, init_from)
         with machine.distributed() as machine:
             execute("Resuming", prepared, machine, model, folder, record, options)
     return Run(folder.path, _registry=registry)
@@ -245,28 +243,6 @@ def _checked_inputs(
             )
     # Only a study knows that a file with a listener is part of one arm's idea.
     return {k: v for k, v in expected.items() if k.startswith(PLUGIN_INPUT)} | inputs
-
-
-def _initial_model(prepared: PreparedRun, machine: Machine, init_from: str | None) -> GPT:
-    """Build a run's model on its device, with random weights or those of `init_from`."""
-    config = prepared.config
-    with explain_out_of_memory(config, machine):
-        model = build_model(config, prepared.corpus.vocab_size)
-        if init_from:
-            source = open_source(init_from, config.registry)
-            trained = load_model(source)
-            if _linear_settings(source.config) != _linear_settings(config):
-                with suppress(GptlabError):  # `copy_weights` then names what is left behind
-                    merge_linear_layers(trained)
-            copy_weights(trained, model)
-        return model.to(machine.device)
-
-
-def _linear_settings(config: Config) -> list[object]:
-    """Return the value of --linear, and those of its variants' options."""
-    variants = (variant for variant in config.variants if variant.slot == "linear")
-    keys = ["linear", *(option.key for variant in variants for option in options_for(variant))]
-    return [config.settings[key] for key in keys]
 
 
 def _make_record(

@@ -43,14 +43,16 @@ def option(
     at_most: float | None = None,
     slot: str | None = None,
     derive: Callable[[Any], Any] | None = None,
+    from_source: Callable[[Any], Any] | None = None,
 ) -> T:
     """Return a field for a variant's options dataclass, with its help and its valid range.
 
     `slot` means that the value names a variant of that slot, whose options then apply too. `derive`
-    computes the value from the model's shape when the option is left at None.
+    computes the value from the model's shape when the option is left at None. `from_source` gets
+    the settings of the model of --init-from, and returns a default that suits that, or None.
     """
     bounds = {"above": above, "at_least": at_least, "below": below, "at_most": at_most}
-    return setting(default, help, **bounds, slot=slot, derive=derive)
+    return setting(default, help, **bounds, slot=slot, derive=derive, from_source=from_source)
 
 
 def setting(default: T, help: str, **traits: Any) -> T:
@@ -102,6 +104,8 @@ class Option:
     """Whether its variants can be limited to some layers with @."""
     derive: Callable[[Any], Any] | None = None
     """A function that computes the value if it is None. It gets earlier settings as attributes."""
+    from_source: Callable[[Any], Any] | None = None
+    """A function from the settings of --init-from's model to another default, or to None."""
     affects: Literal["experiment", "run", "nothing"] = "experiment"
     """What a different value gives: another experiment, another run of it, or the same run.
 

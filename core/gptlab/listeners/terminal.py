@@ -42,9 +42,21 @@ class Terminal:
         if self._bar.live.is_started:
             self._bar.stop()
 
+    def _show_start(self, row: Mapping[str, float]) -> None:
+        """Print a fine-tune's validation loss at step 0, beside that of its source."""
+        if "val/loss" not in row:
+            return
+        line = f"step {0:>{len(str(self._steps))}}/{self._steps}  val {row['val/loss']:.4f}"
+        if "val/source_loss" in row:
+            line += f", against {row['val/source_loss']:.4f} for the model of --init-from"
+        note(line)
+
     def _show(self, row: Mapping[str, float]) -> None:
         """Update the bar with a row of metrics, and print a line if it validated or one is due."""
         step = int(row["step"])
+        if not step:
+            self._show_start(row)
+            return
         detail = (
             f"loss {row['train/loss']:.3f}  {format_count(row['perf/tokens_per_second'])} tokens/s"
         )

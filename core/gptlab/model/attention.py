@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from gptlab.model import fast
 from gptlab.model.context import Context
 from gptlab.model.mask import attention_bias, keys_per_query
-from gptlab.model.roles import FusedLinear, declare
+from gptlab.model.roles import FusedLinear, declare, split_fused
 from gptlab.model.slots import Extras, Output, Spec
 
 
@@ -75,6 +75,24 @@ class Attention(nn.Module):
         """Concatenate the heads' outputs and apply the output projection."""
         merged: Tensor = self.out(rearrange(y, "batch head time size -> batch time (head size)"))
         return merged
+
+    def start_from(self, replaced: nn.Module) -> None:
+        """Start each K/V head as the mean of those that its queries read in `replaced`.
+
+        Ainslie et al., arXiv 2305.13245. With more K/V heads than before, nothing is lost.
+        """
+        old, new = getattr(replaced, "qkv", None), getattr(self, "qkv", None)
+        if not (isinstance(old, FusedLinear) and isinstance(new, FusedLinear)):
+            return
+        if old.parts == new.parts or not [*old.parts] == [*new.parts] == ["q", "k", "v"]:
+            return
+        heads, size = self.spec.heads, self.spec.head_size
+        for trained, own in ((old.weight, new.weight), (old.bias, new.bias)):
+            for part in "kv" if trained is not None and own is not None else ():
+                by_head = split_fused(old, trained)[part].unflatten(0, (-1, size))
+                by_query = by_head.repeat_interleave(heads // len(by_head), dim=0)
+                by_group = by_query.unflatten(0, (new.parts[part] // size, -1))
+                split_fused(new, own)[part].copy_(by_group.mean(1).flatten(0, 1))
 
     def own_flops(self, context: int) -> float:
         """Return one token's forward FLOPs in q kᵀ and weights · v, at this context length."""

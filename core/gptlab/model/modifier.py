@@ -88,6 +88,12 @@ class Modifier(nn.Module, ModifierBase):
     def on_weight(self, weight: Weight) -> None:
         """Change a weight matrix in place, after the init has filled it."""
 
+    def start_as_identity(self, module: nn.Module) -> None:
+        """Set the weights so that the trained `module`, which it is added to, computes as before.
+
+        It is called under --init-from, if that model lacks this modifier.
+        """
+
 
 def modifiers_of(module: nn.Module) -> list[Modifier]:
     """Return the modifiers attached to `module` and its submodules, but not to a teacher's."""

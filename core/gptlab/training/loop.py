@@ -26,10 +26,18 @@ from gptlab.events import (
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.training.divergence import DivergedError, DivergenceMonitor
 from gptlab.training.optim import build_schedule
-from gptlab.training.progress import PreparedRun, Progress, Row, Stopwatch, summarise, training_row
+from gptlab.training.progress import (
+    AXES,
+    PreparedRun,
+    Progress,
+    Row,
+    Stopwatch,
+    summarise,
+    training_row,
+)
 from gptlab.training.signals import RankVote, stop_requests
 from gptlab.training.step import Trainer
-from gptlab.training.validation import mean_loss_so_far, validate
+from gptlab.training.validation import mean_loss_so_far, starting_metrics, validate
 
 _OVERFITTING_RISE = 0.02
 """Nats above the best validation loss that are more than noise. At the last step, a quarter is."""
@@ -78,6 +86,8 @@ class Loop:
         self.clock.start()
         if self.progress.row:  # the run was interrupted while it validated
             self._log(self._validate(self.progress.row))
+        elif self.training.init_from and not self.progress.logged:
+            self._log(self._validate(dict.fromkeys(AXES, 0)))
         for step in range(self.progress.step + 1, self.steps + 1):
             validates = self._is_due(step, self.training.eval_every or 1)
             logs = validates or step == 1 or self._is_due(step, self.training.log_every)
@@ -131,12 +141,15 @@ class Loop:
         self.progress.row = row  # so that it survives if the run stops in the middle
         with self.clock.paused(), self.trainer.modes.evaluating():
             metrics = validate(self.trainer.model, self.prepared, self.machine, stop_if_requested)
-            if self.prepared.task:
+            if not self.progress.step:
+                metrics |= starting_metrics(self.prepared, self.progress, metrics, self.machine)
+                self.progress.initial_val_loss = metrics.get("val/loss")
+            elif self.prepared.task:
                 metrics |= mean_loss_so_far(self.progress, metrics, self.training.eval_every or 1)
             loss = metrics.get("train/eval_loss", 0) + metrics.get("val/loss", 0)
             if not math.isfinite(loss):
                 self.monitor.check_finite(loss)
-            if "val/loss" in metrics:
+            if "val/loss" in metrics and self.progress.step:
                 self._track_best(metrics)
         self.progress.row = None
         return row | metrics

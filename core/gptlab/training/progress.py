@@ -129,6 +129,10 @@ class Progress:
     best_val_loss: float | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
     first_loss: float | None = None
+    initial_val_loss: float | None = None
+    """A fine-tune's validation loss at step 0."""
+    source_val_loss: float | None = None
+    """That of the model of --init-from itself, before any part of it was swapped."""
     skipped_steps: int = 0
     """In fp16, how many steps made no update because their gradients overflowed."""
 
@@ -220,6 +224,8 @@ class Summary:
     diverged_step: int | None = None
     diverged_module: str | None = None
     task_scores: TaskScores | None = None
+    initial_val_loss: float | None = None
+    source_val_loss: float | None = None
 
 
 def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: Machine) -> Summary:
@@ -243,5 +249,7 @@ def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: M
         train_seconds=progress.seconds,
         tokens_per_second=tokens / progress.seconds if progress.seconds else None,
         peak_memory_mb=machine.peak_memory() / 1e6,
+        initial_val_loss=progress.initial_val_loss,
+        source_val_loss=progress.source_val_loss,
         task_scores=by_name(prepared.task, final) if prepared.task and final else None,
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gptlab.data.batches import read_batch
 from gptlab.data.task_batches import MEAN_LOSS
 from gptlab.model.gpt import GPT
-from gptlab.training.evaluate import Evaluator
+from gptlab.training.evaluate import Evaluator, Score
 from gptlab.training.machine import Machine
 from gptlab.training.progress import PreparedRun, Progress, Row
 from gptlab.training.task_scores import score_task
@@ -27,11 +27,25 @@ def validate(
     starts = [index * available // count * length for index in range(count)]
     sample = read_batch(corpus.train.tokens, starts, length).split(training.batch_size)
     metrics = {"train/eval_loss": evaluator.mean_loss(sample)[0]}
+    return metrics | _score_val_split(evaluator, run)
+
+
+def validation_loss(model: GPT, run: PreparedRun, machine: Machine) -> float | None:
+    """Return any model's loss on the run's validation data alone, or None if there is none."""
+    evaluator = Evaluator(model, machine, run.batches.context, run.config.training.batch_size)
+    if run.task:
+        return evaluator.mean_loss(run.task.validation[""].split(evaluator.batch_size))[0]
+    return _score_val_split(evaluator, run).get("val/loss")
+
+
+def _score_val_split(evaluator: Evaluator, run: PreparedRun) -> Row:
+    """Return the metrics on the run's validation split, or none if that is too short."""
+    corpus = run.corpus
     # Without a tokenizer there is no end-of-text token to predict the first token from.
-    if len(corpus.val.tokens) >= (1 if corpus.tokenizer else 2):
-        score = evaluator.score(corpus.val, corpus.tokenizer, training.eval_tokens)
-        metrics |= score.metrics("val/")
-    return metrics
+    if len(corpus.val.tokens) < (1 if corpus.tokenizer else 2):
+        return {}
+    limit = run.config.training.eval_tokens
+    return evaluator.score(corpus.val, corpus.tokenizer, limit).metrics("val/")
 
 
 def mean_loss_so_far(progress: Progress, metrics: Row, every: int) -> Row:
@@ -44,3 +58,16 @@ def mean_loss_so_far(progress: Progress, metrics: Row, every: int) -> Row:
     before = (step - 1) // every * every
     area = progress.logged.get(key, 0) * before + metrics["val/loss"] * (step - before)
     return {key: area / step}
+
+
+def starting_metrics(run: PreparedRun, progress: Progress, metrics: Row, machine: Machine) -> Row:
+    """Return what a fine-tune's row at step 0 needs besides its validation's `metrics`.
+
+    It has every key of a later row, on which a listener may rely, and the source's loss.
+    """
+    train, loss = run.corpus.train, metrics.get("train/eval_loss") or metrics.get("val/loss", 0)
+    row = Score(loss, len(train.tokens), train.bytes).metrics("train/")
+    row |= dict.fromkeys(["train/lr", "train/grad_norm", "perf/tokens_per_second"], 0.0)
+    row["perf/peak_memory_mb"] = machine.peak_memory() / 1e6
+    source = progress.source_val_loss
+    return row if source is None else row | {"val/source_loss": source}

@@ -97,6 +97,8 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         counts += f", {summary['trainable_params']:,} trainable"
     pairs = {
         "validation loss": format_number(summary["val_loss"]),
+        "  at step 0": format_number(summary.get("initial_val_loss")),
+        "  of --init-from": format_number(summary.get("source_val_loss")),
         "bits per byte": format_number(summary["val_bpb"]),
         "training loss": format_number(summary["train_loss"]),
         **_task_pairs(summary),

@@ -275,6 +275,8 @@ class ArmSummary:
     lr: float | None = None
     """Its peak learning rate, which under --tune-lr is its best."""
     trainable_params: int | None = None
+    initial_val_loss: float | None = field(default=None, metadata=ABSENT_IF_NONE)
+    source_val_loss: float | None = field(default=None, metadata=ABSENT_IF_NONE)
     runs_at_other_rates: list[str] = field(default_factory=list)
     """The runs at its other learning rates, and at its other values of --tune."""
     tuned_values: dict[str, Any] | None = field(default=None, metadata=ABSENT_IF_NONE)

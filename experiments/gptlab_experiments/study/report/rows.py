@@ -28,6 +28,7 @@ Record = dict[str, Any]
 """One row of a data frame, by column name."""
 CI_COLUMN = "95% confidence interval"
 _SIZE_KEYS = "params", "active_params", "flops_per_token", "tokens", "train_seconds"
+_STARTS = {"at step 0": "initial_val_loss", "source": "source_val_loss"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,9 @@ class ArmRow:
         for name in self._task_scores():
             is_lacking = values[name] is None and self.arm.val_loss is not None
             cells[name] = "cannot" if is_lacking else _cell(values[name], "{:.4f}".format)
+        for name, key in _STARTS.items():
+            if any(getattr(arm, key) is not None for arm in self.group.arms):
+                cells[name] = _cell(getattr(self.arm, key), "{:.4f}".format)
         if self._shows_lr():
             cells["tuned lr" if self.group.tuned else "lr"] = _cell(self.lr, "{:g}".format)
         if self._has_tuned_values():

@@ -33,7 +33,7 @@ from gptlab_experiments.study.verdict.statistics import Array
 _X_LABELS = COSTS | {"seconds": "training seconds"}
 _MAX_PANELS = 36
 _SHOWN_ELSEWHERE = (
-    r"(train|val)/(loss|eval_loss|perplexity|bpb|lr)|perf/(tokens_per_second|peak_memory_mb)"
+    r"(train|val)/(loss|eval_loss|source_loss|perplexity|bpb|lr)|perf/(tokens_per_second|peak_memory_mb)"
     r"|.*/load/layer_\d+/\d+|step|tokens|flops|seconds|epoch"
 )
 _NAME_AND_PART = r"(probe/\w+|.*?(?=/layer_\d|/\d+$)|.*)/?(.*)"

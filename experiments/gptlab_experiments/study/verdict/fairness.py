@@ -44,7 +44,7 @@ def differences(control: Run, arm: Run) -> dict[str, list[Any]]:
     names = [
         name
         for name in control.record.inputs
-        if name in arm.record.inputs and name not in ("core", "text", "data paths")
+        if name in arm.record.inputs and name not in ("core", "text", "data paths", "conversions")
     ]
     with_modules = all(p.modules is not None for run in (control, arm) for p in run.record.plugins)
     control_values, arm_values = (
