@@ -5,8 +5,9 @@ The names in `__all__` are the public API. Every module beneath this one is priv
 """
 
 from gptlab import events
-from gptlab.api.run import Run, TrainedModel, load
+from gptlab.api.run import Run
 from gptlab.api.train import Experiment, resume, train
+from gptlab.api.trained_model import TrainedModel, load
 from gptlab.checks.runner import Finding, check
 from gptlab.config.formats import Format
 from gptlab.config.options import option

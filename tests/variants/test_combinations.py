@@ -9,10 +9,11 @@ from gptlab.checks.runner import run_checks
 from gptlab.checks.tiny_model import TinyModel
 from gptlab.config import CORE_OPTIONS
 from gptlab.config.registry import is_modifier
-from gptlab.config.schema import SLOTS
+from gptlab.config.schema import SLOTS as ALL_SLOTS
 from gptlab.model.cache import Cache
 from helpers.models import VOCABULARY, ids, scrambled
 
+SLOTS = [slot for slot in ALL_SLOTS if slot != "task"]  # which changes no model
 NAMES = {
     "norm": ["layernorm", "rmsnorm"],
     "ffn": ["gelu", "moe", "relu2", "swiglu"],
@@ -98,7 +99,7 @@ QUICK_DRAWS = range(24)
 def test_the_quick_draws_hold_every_variant(registry):
     values = [(slot, drawn(seed, registry)[slot]) for seed in QUICK_DRAWS for slot in SLOTS]
     seen = {(slot, part.partition("@")[0]) for slot, value in values for part in value.split("+")}
-    assert seen == {(variant.slot, variant.name) for variant in registry}
+    assert seen == {(variant.slot, variant.name) for variant in registry if variant.slot in SLOTS}
 
 
 @pytest.mark.parametrize(

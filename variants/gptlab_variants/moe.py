@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from gptlab import FusedLinear, GptlabError, Output, Spec, Variant, declare, gelu, hookimpl, option
 from gptlab_variants import swiglu
 
+UPCYCLED_ROUTER_GAIN = 30
+"""It sets the copies far apart, or the first updates would send tokens to halves of two of them."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -126,10 +129,9 @@ class MixtureOfExperts(nn.Module):
         if down.bias is not None and self.down.bias is not None:
             self.down.bias.copy_(gain * down.bias.repeat(experts))
         router, whole = self.router.weight, experts // shards * shards
-        router.copy_(router[index // shards] * (1 if k > 1 else 1e-3))
-        router[whole:] = router[: whole or None].mean(
-            0
-        )  # so that an incomplete copy is never the best
+        router.copy_(router[index // shards] * (UPCYCLED_ROUTER_GAIN if k > 1 else 1e-3))
+        # The mean is never the best row, so an incomplete copy is not chosen.
+        router[whole:] = router[: whole or None].mean(0)
 
 
 class ExpertLinear(FusedLinear):

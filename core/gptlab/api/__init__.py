@@ -19,3 +19,4 @@ from gptlab.api.prepare import (
 from gptlab.api.settings import configure
 from gptlab.api.timing import seconds_per_step
 from gptlab.api.train import check_same_global_batch, resume_run, start_run
+from gptlab.api.trained_model import TokenModel

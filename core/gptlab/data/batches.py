@@ -208,3 +208,21 @@ def eval_batches(
             yield Batch.from_sequences(ids.unfold(0, context + 1, context))
         if tail:
             yield Batch.from_sequences(ids[None, -tail - 1 :])
+
+
+def overlapping_batches(
+    tokens: Tokens, length: int, context: int, batch_size: int, end_of_text: int | None, stride: int
+) -> Iterator[Batch]:
+    """Like `eval_batches`, but a sequence starts every `stride` tokens.
+
+    Its mask leaves out the targets that the sequence before it has scored.
+    """
+    prefix = [] if end_of_text is None else [end_of_text]
+    ids = Tokens([np.array(prefix, np.int64), *tokens.slice(0, length).shards])
+    starts = range(0, max(1, len(ids) - 1 - context + stride), stride)
+    whole = starts if starts[-1] + context < len(ids) else starts[:-1]
+    groups = [whole[first : first + batch_size] for first in range(0, len(whole), batch_size)]
+    for group in filter(None, [*groups, starts[len(whole) :]]):
+        batch = read_batch(ids, group, context)
+        seen = torch.tensor([context - stride if start else 0 for start in group])
+        yield batch._replace(mask=torch.arange(batch.targets.shape[1]) >= seen[:, None])

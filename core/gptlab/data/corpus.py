@@ -20,7 +20,7 @@ class Tokens:
 
     def __init__(self, shards: Sequence[NDArray[Any]] = ()) -> None:
         """Treat the arrays in `shards` as one, in order, without copying them."""
-        self._shards = shards
+        self.shards = shards
         self._starts = [0, *itertools.accumulate(map(len, shards))]
 
     def __len__(self) -> int:
@@ -30,15 +30,15 @@ class Tokens:
         """Return a copy of the ids from index `start` up to `end`, or up to the last id."""
         parts = [np.empty(0, np.int64)]
         index = bisect.bisect_right(self._starts, start) - 1
-        while index < len(self._shards) and self._starts[index] < end:
+        while index < len(self.shards) and self._starts[index] < end:
             offset = self._starts[index]
-            parts.append(self._shards[index][max(0, start - offset) : end - offset])
+            parts.append(self.shards[index][max(0, start - offset) : end - offset])
             index += 1
         return np.concatenate(parts, dtype=np.int64)
 
     def slice(self, start: int, end: int) -> "Tokens":
         """Return the ids from index `start` up to `end`, without copying them."""
-        placed = zip(self._shards, self._starts, strict=False)
+        placed = zip(self.shards, self._starts, strict=False)
         return Tokens([shard[max(0, start - at) : max(0, end - at)] for shard, at in placed])
 
     def chunks(self, length: int = 2**20) -> Iterator[NDArray[np.int64]]:

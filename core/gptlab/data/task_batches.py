@@ -17,6 +17,7 @@ from gptlab.support.files import fingerprint
 from gptlab.support.seeds import generator_for
 
 _VALIDATION_TOKENS = 4096
+_SAMPLE_SEQUENCES = 16
 MEAN_LOSS = "mean_loss"
 
 
@@ -109,7 +110,10 @@ class TaskData:
             ids = [tensor.tolist() for batch in batches for tensor in batch.args]
             return Split(Tokens([batches[0].inputs.flatten().numpy()]), fingerprint(ids))
 
-        splits = {"train": split(self.draw(16, "sample")), "val": split(*self.validation.values())}
+        splits = {
+            "train": split(self.draw(_SAMPLE_SEQUENCES, "sample")),
+            "val": split(*self.validation.values()),
+        }
         splits["test"] = Split(Tokens(), fingerprint())
         return Corpus(splits, None, self._spec.vocab_size, fingerprint(self.name), {}, [])
 
@@ -131,14 +135,14 @@ class TaskBatches(Batches):
         return batch.map(lambda tensor: tensor[own or [0]]), batch.target_count if own else 0
 
     def check(self) -> None:
-        first, second, again = (self.read(step, 0, 1)[0].args for step in (1, 2, 1))
+        first, second, again = (self.data.draw(_SAMPLE_SEQUENCES, key).args for key in (1, 2, 1))
         if not all(map(torch.equal, first, again)):
             raise GptlabError(
                 f"--task {self.data.name} gives other sequences when it is asked for the same step "
                 "again, so two arms would get other ones. Keep no state in it, and pass "
                 "`generator` to each random draw."
             )
-        if first[0].numel() > 64 and all(map(torch.equal, first, second)):
+        if all(map(torch.equal, first, second)):
             raise GptlabError(
                 f"--task {self.data.name} gives the same sequences at every step, so a model could "
                 "learn them by heart. Draw them from `generator`."

@@ -22,7 +22,7 @@ from gptlab.listeners.wandb_logs import (
 from gptlab.storage.folder import RunFolder, RunRecord
 from gptlab.support.console import note, note_once, shell_quote
 from gptlab.support.errors import GptlabError
-from gptlab.support.files import write_record
+from gptlab.support.files import write_errors, write_record
 from gptlab.training.progress import AXES
 
 INIT_SECONDS = 8.0
@@ -91,6 +91,8 @@ class WandbRun:
         tags: Sequence[str],
         config: Mapping[str, Any],
     ) -> None:
+        with write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self.online = choose_mode(output.wandb) == "online"
         journal, project = Journal.read(folder), project_name(output)
@@ -256,6 +258,7 @@ class WandbListener:
         regime = f", {record.study_regime}" if record.study_regime else ""
         curve = f"{arm}{regime} ({(record.study or record.data.fingerprint)[-6:]})"
         seed = self._config.training.seed
+        columns = run_columns(record, may_share_text(self._config, record))
         client = WandbRun(
             event.folder,
             self._config.output,
@@ -263,7 +266,7 @@ class WandbListener:
             group=record.study or arm,
             job_type=arm if record.study else "train",
             tags=[record.name, *record.variants, *record.changes],
-            config=self._columns() | {"arm": arm, "curve": curve},
+            config=columns | {"arm": arm, "curve": curve},
         )
         for axis in AXES:
             client.run.define_metric(axis, hidden=True)
@@ -272,18 +275,18 @@ class WandbListener:
             client.log_row(row)
         return client
 
-    def _columns(self) -> dict[str, Any]:
-        """Return the run's settings and sizes for W&B's config, without the private ones."""
-        record = self._record
-        private = [key for key, option in CORE_OPTIONS.items() if option.private]
-        hidden = ["out"] if may_share_text(self._config, self._record) else private
-        return {
-            **{key: value for key, value in record.options.items() if key not in hidden},
-            **{key: getattr(record, key) for key in _LABEL_COLUMNS},
-            **vars(record.cost),
-            "variant": record.name,
-            "model_vocab_size": record.data.vocab_size,
-            "data_fingerprint": record.data.fingerprint,
-            "val_fingerprint": record.data.val.fingerprint,
-            "versions": record.versions,
-        }
+
+def run_columns(record: RunRecord, shares_paths: bool = False) -> dict[str, Any]:
+    """Return a run's settings and sizes for W&B's config, by default without the private ones."""
+    private = [key for key, option in CORE_OPTIONS.items() if option.private]
+    hidden = ["out"] if shares_paths else private
+    return {
+        **{key: value for key, value in record.options.items() if key not in hidden},
+        **{key: getattr(record, key) for key in _LABEL_COLUMNS},
+        **vars(record.cost),
+        "variant": record.name,
+        "model_vocab_size": record.data.vocab_size,
+        "data_fingerprint": record.data.fingerprint,
+        "val_fingerprint": record.data.val.fingerprint,
+        "versions": record.versions,
+    }

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptlab.data.batches import Batch, eval_batches
+from gptlab.data.batches import Batch, eval_batches, overlapping_batches
 from gptlab.data.corpus import Split
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.gpt import GPT
@@ -67,14 +67,19 @@ class Evaluator:
         tokenizer: Tokenizer | None,
         limit: int | None = None,
         by_position: bool = False,
+        stride: int | None = None,
     ) -> Score:
-        """Score the whole split, or its first `limit` tokens, optionally at each position too."""
+        """Score the whole split, or its first `limit` tokens, optionally at each position too.
+
+        With a `stride`, the sequences overlap, so that each token has more before it.
+        """
         length, text_bytes = len(split.tokens), split.bytes
         if limit is not None and limit < length:
             length, ids = limit, split.tokens.read(0, limit).tolist()
             text_bytes = sum(len(tokenizer.tokens[id]) for id in ids) if tokenizer else None
         end_of_text = tokenizer.end_of_text if tokenizer else None
-        batches = eval_batches(split.tokens, length, self.context, self.batch_size, end_of_text)
+        text = split.tokens, length, self.context, self.batch_size, end_of_text
+        batches = overlapping_batches(*text, stride) if stride else eval_batches(*text)
         if not by_position:
             return Score(*self.mean_loss(batches), text_bytes)
         nats, counts = self._nats_by_position(batches)
@@ -82,24 +87,36 @@ class Evaluator:
         means = (nats / counts)[counts > 0].tolist()
         return Score(nats.sum().item() / tokens, tokens, text_bytes, means)
 
-    @torch.no_grad()
     def _nats_by_position(self, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
         """Return the summed loss at each position in a sequence, and how many tokens are there."""
-        model = self.model.eval()
-        size = max(1, _MAX_LOGITS // model.spec.vocab_size)
         nats, counts = torch.zeros(2, self.context, dtype=torch.float64)
         for batch in batches:
-            inputs, targets, _ = batch.map(self.machine.to_device)
-            with self.machine.autocast():
-                hidden = model.features(inputs).value.flatten(0, 1)
-                losses = [
-                    F.cross_entropy(compute_logits(model.head, x).float(), y, reduction="none")
-                    for x, y in zip(hidden.split(size), targets.flatten().split(size), strict=True)
-                ]
-            nats[: targets.shape[1]] += torch.cat(losses).view_as(targets).sum(0).cpu()
-            counts[: targets.shape[1]] += len(targets)
-            self.after_batch(targets.numel())
+            mask = torch.ones_like(batch.targets).bool() if batch.mask is None else batch.mask
+            losses, _ = self.token_losses(batch.inputs, mask.nonzero(), batch.targets[mask])
+            positions = mask.nonzero()[:, 1]
+            nats.index_add_(0, positions, losses.double())
+            counts += positions.bincount(minlength=self.context)
+            self.after_batch(len(losses))
         return nats, counts
+
+    @torch.no_grad()
+    def token_losses(
+        self, inputs: Tensor, places: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the loss of each of `targets`, and whether it is the likeliest token.
+
+        `places` has, for each, the sequence and the position in `inputs` that predicts it.
+        """
+        model, to_device = self.model.eval(), self.machine.to_device
+        size = max(1, _MAX_LOGITS // model.spec.vocab_size)
+        losses, is_likeliest = [], []
+        with self.machine.autocast():
+            hidden = model.features(to_device(inputs)).value[to_device(places).unbind(1)]
+            for x, y in zip(hidden.split(size), to_device(targets).split(size), strict=True):
+                logits = compute_logits(model.head, x).float()
+                losses.append(F.cross_entropy(logits, y, reduction="none"))
+                is_likeliest.append(logits.argmax(-1) == y)
+        return torch.cat(losses).cpu(), torch.cat(is_likeliest).cpu()
 
     @torch.no_grad()
     def mean_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:

@@ -8,12 +8,20 @@ from gptlab.config import flag, format_value, merge, overrides_of
 from gptlab.plugins import library_versions
 from gptlab.support import note
 from gptlab_experiments.catalog import built_in, find_experiment, is_file
-from gptlab_experiments.cli import checking, comparing, models, scoring, training, trying
+from gptlab_experiments.cli import (
+    checking,
+    comparing,
+    evaluating,
+    models,
+    scoring,
+    training,
+    trying,
+)
 
 COMMANDS = {
     "resume": training.resume,
     "sample": models.sample,
-    "eval": models.evaluate,
+    "eval": evaluating.evaluate,
     "inspect": training.inspect,
     "bench": training.bench,
     "list": training.list_all,

@@ -19,6 +19,7 @@ from gptlab.support import (
     strip_control_characters,
     to_json,
 )
+from gptlab_experiments.downstream.scores import TaskResult
 from gptlab_experiments.study.report.notes import method_notes, protocol_sentence, trend_sentences
 from gptlab_experiments.study.report.tables import FORECAST_TITLE, forecast_cells, text_tables
 from gptlab_experiments.study.results import EvalResults, Results
@@ -114,10 +115,26 @@ def print_score(score: Mapping[str, Any]) -> None:
     """Print the result of `run-exp eval` for one model."""
     names = {"loss": "loss", "perplexity": "perplexity", "bpb": "bits per byte"}
     title = f"{score['tokens']:,} tokens at context {score['context']}"
+    title += f" and stride {score['stride']}" if "stride" in score else ""
     pairs = {name: format_number(score[key]) for key, name in names.items()}
     print_pairs(title, pairs | _task_pairs(score))
     if "by_position" in score:
         _print_by_position("", {"loss": score["by_position"]})
+
+
+def print_tasks(results: Mapping[str, TaskResult]) -> None:
+    """Print one model's scores on downstream tasks, and say where its accuracy is at chance."""
+    rows = [
+        [name, f"{each.items:,}", metric, f"{value:.4f}", format_number(each.stderrs[metric]) or ""]
+        for name, each in results.items()
+        for metric, value in each.metrics.items()
+    ]
+    print_table("", ("task", "items", "metric", "value", "standard error"), rows, right=(1, 3, 4))
+    for name, result in results.items():
+        if result.at_chance:
+            print_text(
+                f"On {name}, the accuracy is at chance, {result.chance:.0%}. Go by log_likelihood."
+            )
 
 
 def _print_by_position(title: str, losses: Mapping[str, Sequence[float]]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -98,6 +98,10 @@ class Scorer:
         """Return the scores to show beside the one that is judged: those of the run's task."""
         scores = run.outcome.task_scores or {}
         return {name: None if isinstance(each, str) else each for name, each in scores.items()}
+
+    def by_item(self, run: Run) -> Sequence[float] | None:
+        """Return the run's score on each item, if its score is a mean over a task's items."""
+        return None
 
     def text(self, run: Run) -> ScoredText:
         """Describe the text on which the run's scores were measured."""

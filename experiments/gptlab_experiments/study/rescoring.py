@@ -14,7 +14,7 @@ from gptlab_experiments.study.arms import ArmResults, Group, split_by_regime
 from gptlab_experiments.study.compare_runs import check_control_exists, prepare_groups
 from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric, ScoredText, Scorer
 from gptlab_experiments.study.report.page import write_position_plot
-from gptlab_experiments.study.results import EvalResults, PositionLosses, Results
+from gptlab_experiments.study.results import EvalResults, PositionLosses, Results, StudyResults
 from gptlab_experiments.study.store import read_study
 from gptlab_experiments.study.verdict.analysis import analyse, make_verdict_config
 from gptlab_experiments.study.verdict.contrast import common_seeds, confidence_band, contrast
@@ -25,7 +25,7 @@ _ROUNDING_NATS = 0.005
 """How far a loss may be from the one that another device or precision computed."""
 
 
-class _EvalScorer(Scorer):
+class EvalScorer(Scorer):
     """Scores runs by evaluating their weights, instead of reading what they stored.
 
     `split` names the split of each run's own corpus that `evaluate` scores, or is None if it scores
@@ -45,6 +45,9 @@ class _EvalScorer(Scorer):
     def score(self, run: Run, metric: Metric) -> float | None:
         """Return the metric's value from evaluating the run, or None if it was not evaluated."""
         return self.scores.get(run.folder, {}).get(metric.val_key.removeprefix("val/"))
+
+    def other_scores(self, run: Run) -> dict[str, float | None]:
+        return {}
 
     def text(self, run: Run) -> ScoredText:
         """Describe the text on which the run was evaluated."""
@@ -70,17 +73,8 @@ def rescore(
     `split` is the split of the runs' own corpus that `evaluate` scores, or None for other text.
     `control` names another control. The loss at each position is plotted in `plot_path`.
     """
-    stored, stored_groups = read_study(folder)
-    if control:
-        check_control_exists(control, stored_groups)
-    scorer = _EvalScorer(evaluate, split)
-    groups = [
-        _rescore_group(group, scorer, registry)
-        for group in prepare_groups(stored_groups, control, registry)
-    ]
-    if not scorer.scores:
-        errors = [arm.scoring_error for group in groups for arm in group if arm.scoring_error]
-        raise GptlabError(f"{errors[0]}." if errors else f"No run of {folder} has finished.")
+    scorer = EvalScorer(evaluate, split)
+    stored, groups = score_runs(folder, scorer, control, registry)
     # The margin of a study that was judged by another metric is in another unit.
     margin = DEFAULT_METRIC.margin if stored.tables[0].metric else stored.margin
     results = analyse(groups, make_verdict_config(groups, margin, stored.sequential, stored.folds))
@@ -93,7 +87,24 @@ def rescore(
     return rescored
 
 
-def _rescore_group(group: Group, scorer: _EvalScorer, registry: Registry) -> Group:
+def score_runs(
+    folder: Path, scorer: EvalScorer, control: str | None, registry: Registry
+) -> tuple[StudyResults, list[Group]]:
+    """Evaluate each run of a study, and return its stored results and its groups with `scorer`."""
+    stored, stored_groups = read_study(folder)
+    if control:
+        check_control_exists(control, stored_groups)
+    groups = [
+        _rescore_group(group, scorer, registry)
+        for group in prepare_groups(stored_groups, control, registry)
+    ]
+    if not scorer.scores:
+        errors = [arm.scoring_error for group in groups for arm in group if arm.scoring_error]
+        raise GptlabError(f"{errors[0]}." if errors else f"No run of {folder} has finished.")
+    return stored, groups
+
+
+def _rescore_group(group: Group, scorer: EvalScorer, registry: Registry) -> Group:
     """Evaluate every arm of a group, and the control's runs for --multiplier. Return a copy."""
     control, *others = (_rescore_arm(arm, scorer, registry) for arm in group)
     budgets = tuple(_rescore_arm(arm, scorer, registry) for arm in control.budgets)
@@ -105,7 +116,7 @@ def _rescore_group(group: Group, scorer: _EvalScorer, registry: Registry) -> Gro
     return [control, *others]
 
 
-def _rescore_arm(arm: ArmResults, scorer: _EvalScorer, registry: Registry) -> ArmResults:
+def _rescore_arm(arm: ArmResults, scorer: EvalScorer, registry: Registry) -> ArmResults:
     """Evaluate the arm's runs, and return its results with the new scores, or with the error.
 
     Every candidate is evaluated, so that a tuned arm's confidence interval still allows for the
@@ -149,7 +160,7 @@ def _require_unaffected(run: Run, source: RunSource) -> None:
 
 
 def _position_losses(
-    results: Results, groups: Sequence[Group], scorer: _EvalScorer, folds: int | None
+    results: Results, groups: Sequence[Group], scorer: EvalScorer, folds: int | None
 ) -> Iterator[PositionLosses]:
     """Yield each scored arm's mean loss at each position, with its paired Δ where it has one."""
 

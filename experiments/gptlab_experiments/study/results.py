@@ -178,6 +178,8 @@ class Comparison(Difference):
     """Each setting or input that differs, as [the control's value, the arm's]."""
     multiplier: Multiplier | None = field(default=None, metadata=ABSENT_IF_NONE)
     folds: int | None = field(default=None, metadata=ABSENT_IF_NONE)
+    items: int | None = field(default=None, metadata=ABSENT_IF_NONE)
+    """The number of a downstream task's items that each run was scored on."""
     regimes: dict[str, float] | None = field(default=None, metadata=ABSENT_IF_NONE)
     """The mean Δ in each of the protocol's regimes, by name."""
     forecast: Forecast | None = field(default=None, metadata=ABSENT_IF_NONE)
@@ -381,3 +383,5 @@ class EvalResults(Results):
     folder: str
     positions: list[PositionLosses]
     plot: str | None
+    tasks: dict[str, dict[str, Any]] | None = field(default=None, metadata=ABSENT_IF_NONE)
+    """Under --tasks, each run's scores, by task and then by the run's folder."""

@@ -49,7 +49,7 @@ def build_workspace(entity: str, project: str) -> Any:
         # An arm's seeds are averaged. Learning-rate searches and other budgets are left out.
         runset_settings=ws.RunsetSettings(
             groupby=[ws.Config("curve")],
-            filters=[ws.Config("study_phase").isin(["main", "summary"])],
+            filters=[ws.Config("study_phase").isin(["main", "summary", "eval"])],
         ),
     )
 

@@ -144,6 +144,8 @@ def _method_sentences(results: Results, index: int, group: GroupSummary) -> Iter
         f"An interval is Δ ± t · sd {_scale('n', first.folds)}, where sd is the standard deviation "
         f"of Δ over n {'folds' if first.folds else 'seeds'}."
     )
+    if any(each.items for each in results.comparisons if each.table == index):
+        yield "Every seed meets the same items, so sd is raised to allow for the choice of those."
     if any(each.regimes for each in results.comparisons if each.table == index):
         yield "The seeds take the regimes in turn, so sd includes the differences between those."
     if first.folds:

@@ -99,7 +99,8 @@ class ArmRow:
             cells[metric.label] = _cell(values[metric.name], "{:.4f}".format)
         for name in self._task_scores():
             is_lacking = values[name] is None and self.arm.val_loss is not None
-            cells[name] = "cannot" if is_lacking else _cell(values[name], "{:.4f}".format)
+            label = self.group.judged_by.label if name == self.group.judged_by.name else name
+            cells[label] = "cannot" if is_lacking else _cell(values[name], "{:.4f}".format)
         for name, key in _STARTS.items():
             if any(getattr(arm, key) is not None for arm in self.group.arms):
                 cells[name] = _cell(getattr(self.arm, key), "{:.4f}".format)

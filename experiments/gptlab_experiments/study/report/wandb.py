@@ -15,7 +15,7 @@ from gptlab.support import fingerprint, note
 from gptlab_experiments.study.arms import Group, format_settings, redact_name
 from gptlab_experiments.study.report.notes import estimate_sentence
 from gptlab_experiments.study.report.rows import build_rows, forecast_values, interval_values
-from gptlab_experiments.study.results import StudyResults
+from gptlab_experiments.study.results import Results, StudyResults
 from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.verdict.curves import delta_curves
 from gptlab_experiments.study.verdict.multiplier import format_ratio
@@ -69,13 +69,30 @@ def publish(
         "protocol": results.protocol,
         "curve": f"verdicts ({name[-6:]})",
     }
-    tables = {
-        key: table if output.wandb_text else _redact(table, groups)
-        for key, table in _build_tables(results, groups).items()
-        if table[1]
-    }
+    tables = _shareable(_build_tables(results, groups), groups, output)
     if log_tables(tables, store.folder, output, "verdicts", config, members="runs/*"):
         store.state.published = verdicts
+
+
+def publish_on_tasks(
+    results: Results, groups: Sequence[Group], study: Path, logs: Path, output: OutputConfig
+) -> None:
+    """Log the verdicts of `eval --tasks` on the study in `study`, with the logs in `logs`."""
+    if choose_mode(output.wandb) != "disabled":
+        config = {"study": StudyStore(study).state.name, "study_phase": "summary"}
+        tables = _shareable({"task_verdicts": _verdicts_table(results)}, groups, output)
+        log_tables(tables, logs, output, "verdicts on tasks", config, members=None)
+
+
+def _shareable(
+    tables: Mapping[str, _Table], groups: Sequence[Group], output: OutputConfig
+) -> dict[str, _Table]:
+    """Return the tables that have rows, without private values unless --wandb-text allows them."""
+    return {
+        key: table if output.wandb_text else _redact(table, groups)
+        for key, table in tables.items()
+        if table[1]
+    }
 
 
 def log_tables(
@@ -84,7 +101,7 @@ def log_tables(
     output: OutputConfig,
     name: str,
     config: Mapping[str, Any],
-    members: str,
+    members: str | None,
 ) -> bool:
     """Log `tables` to the summary run `name`, whose logs are in `folder`. Return False on an error.
 
@@ -205,7 +222,7 @@ def _build_tables(results: StudyResults, groups: Sequence[Group]) -> dict[str, _
     }
 
 
-def _verdicts_table(results: StudyResults) -> _Table:
+def _verdicts_table(results: Results) -> _Table:
     """Return the terminal's table, with the CSV's columns for the interval, caveats and notes."""
     records = []
     for row in itertools.chain(*build_rows(results)):

@@ -63,6 +63,9 @@ def judge_untuned(
         return None
     metric = metric_used(comparison, arm)
     deltas = _deltas_by_candidate(untuned_control, untuned_arm, metric, config.folds)
+    config = config.allowing_for_items(
+        {untuned_arm: 1, untuned_control: -1}, config.num_comparisons
+    )
     return config.judge(deltas, metric, comparison.margin, config.num_comparisons)
 
 
@@ -126,10 +129,13 @@ def _fill_in(
     comparison.margin = convert_margin(config.margin, arm.metric, metric, text)
     comparison.deltas = _paired_deltas(control, arm, metric, config.folds)
     deltas = _deltas_by_candidate(control, arm, metric, config.folds)
-    judged = config.judge(deltas, metric, comparison.margin, config.num_comparisons)
+    paired = config.allowing_for_items({arm: 1, control: -1}, config.num_comparisons)
+    judged = paired.judge(deltas, metric, comparison.margin, config.num_comparisons)
     comparison.delta, comparison.ci, comparison.verdict, comparison.seeds_needed = judged
+    if items := arm.scorer.by_item(arm.first_run):
+        comparison.items, comparison.seeds_needed = len(items), None
     tried = ([each.best for each in _usable_candidates(side)] for side in (arm, control))
-    comparison.interval = config.explain(deltas, metric, config.num_comparisons, *tried)
+    comparison.interval = paired.explain(deltas, metric, config.num_comparisons, *tried)
     if arm.design.regimes:
         by_regime = deltas_by_regime(control, arm, metric)
         comparison.regimes = {name: fmean(deltas) for name, deltas in by_regime.items() if deltas}
@@ -172,6 +178,10 @@ def _verdict_sentence(comparison: Comparison, unit: str) -> str:
             return f"{arm} is {verdict} than {control}, by {least} to {far:.3f} {unit}."
         case Comparison(verdict="equivalent"):
             return f"{arm} is equivalent to {control}, to within {comparison.margin:.3g} {unit}."
+        case Comparison(verdict="inconclusive", items=int(items), seeds=seeds):
+            return (
+                f"{arm} cannot be distinguished from {control} on {items} items at {seeds} seeds."
+            )
         case Comparison(verdict="inconclusive", folds=int(folds)):
             return f"{arm} cannot be distinguished from {control} over {folds} folds of this text."
         case Comparison(verdict="inconclusive", regimes=dict(), delta=float(delta)):
@@ -182,9 +192,9 @@ def _verdict_sentence(comparison: Comparison, unit: str) -> str:
                 f"{arm} cannot be distinguished from {control} yet; {count} seeds might decide it, "
                 f"a rough guess from the {comparison.seeds} so far."
             )
-    seeds = "one seed" if comparison.seeds == 1 else f"{comparison.seeds} seeds"
+    counted = "one seed" if comparison.seeds == 1 else f"{comparison.seeds} seeds"
     return (
-        f"{arm} differs from {control} by {comparison.delta:+.3f} {unit} at {seeds}, "
+        f"{arm} differs from {control} by {comparison.delta:+.3f} {unit} at {counted}, "
         "too few for a verdict."
     )
 

@@ -4,8 +4,9 @@
 or another score, and `judge` gives any of them a confidence interval.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from gptlab_experiments.study.results import Interval
 from gptlab_experiments.study.verdict.statistics import (
     Array,
     Judgement,
+    critical_value,
     explain_interval,
     half_widths,
     judge,
@@ -36,7 +38,31 @@ class VerdictConfig:
     num_interactions: int = 1
     folds: int | None = None
     min_std: float = 0
-    """A floor on the standard deviation of the differences, from other runs of the same arms."""
+    """A floor on the standard deviation of the differences, from other runs or from items."""
+
+    def allowing_for_items(
+        self, weights: Mapping[ArmResults, float], num_intervals: int
+    ) -> "VerdictConfig":
+        """Return the config for a contrast, with a `min_std` that counts its items' variance too.
+
+        Every seed is scored on the same items, so more seeds do not average their luck away. A
+        two-way analysis of variance gives that part. The half-widths for seeds and for items, each
+        with its own degrees of freedom, are added in quadrature. Banerjee, Sankhyā 23, 1961.
+        """
+        arm = next(iter(weights))
+        if arm.scorer.by_item(arm.first_run) is None:
+            return self
+        deltas = contrast(weights, lambda run: arm.scorer.by_item(run) or (), self.folds)
+        seeds, items = deltas.shape
+        per_std = half_widths(num_intervals, self.sequential)[seeds]
+        if np.isnan(per_std):
+            return self
+        residuals = deltas - deltas.mean(0) - deltas.mean(1, keepdims=True) + deltas.mean()
+        noise = np.square(residuals).sum() / ((seeds - 1) * (items - 1))
+        item_variance = max(0, deltas.mean(0).var(ddof=1) - noise / seeds)
+        for_items = critical_value(num_intervals, items) * math.sqrt(item_variance / items)
+        seed_std = sample_std(deltas.mean(1), 0, self.folds)
+        return replace(self, min_std=math.hypot(seed_std, for_items / per_std))
 
     def judge(
         self, deltas: ArrayLike, metric: Metric, margin: float, num_intervals: int

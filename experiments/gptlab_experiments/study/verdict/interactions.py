@@ -46,6 +46,7 @@ def estimate_interaction(
     metric = metric_used(combined, both)
     weights = {both: 1, first: -1, second: -1, control.at_seeds(both.runs): 1}
     interaction.deltas = contrast(weights, both.score_function(metric), config.folds).tolist()
+    config = config.allowing_for_items(weights, config.num_interactions)
     judged = config.judge(interaction.deltas, metric, combined.margin, config.num_interactions)
     interaction.delta, interaction.ci, interaction.verdict, _ = judged
     interaction.interval = config.explain(interaction.deltas, metric, config.num_interactions)

@@ -180,6 +180,13 @@ def half_widths(num_intervals: int, sequential: bool) -> NDArray[np.float64]:
     return np.concatenate([np.full(seeds[0], np.nan), critical_values / np.sqrt(seeds)])
 
 
+def critical_value(num_intervals: int, count: int) -> float:
+    """Return Student's t for the mean of `count` values, with Bonferroni's correction."""
+    from scipy.stats import t
+
+    return float(t.ppf(1 - ERROR_RATE / num_intervals / 2, count - 1))
+
+
 def _alpha_spent(seeds: NDArray[np.int_]) -> NDArray[np.float64]:
     """Return the fraction of the error rate that the interim analyses up to `seeds` may spend."""
     odds = ((seeds + 1 - MIN_AUTO_SEEDS) / (_HALF_SPENT_AT_SEEDS + 1 - MIN_AUTO_SEEDS)) ** 2

@@ -60,6 +60,7 @@ def estimate_trend(
     }
     metric = metric_used(trend, arm)
     slopes = contrast(weights, arm.score_function(metric), config.folds)
+    config = config.allowing_for_items(weights, config.num_trends)
     # A steady trend moves by less than the margin from the first width to the last.
     judged = config.judge(slopes, metric, narrowest.margin / span, config.num_trends)
     trend.slope, trend.ci = judged.delta, judged.ci
