@@ -181,7 +181,9 @@ def test_the_reading_order_has_every_file_that_a_step_enters_and_its_size(tiny, 
 
 def test_the_files_that_the_architecture_names_exist():
     sources = [
-        path.as_posix() for top in ("core", "experiments") for path in (ROOT / top).rglob("*.py")
+        path.as_posix()
+        for top in ("core", "variants", "experiments")
+        for path in (ROOT / top).rglob("*.py")
     ]
     for name in re.findall(r"`([\w/]+\.py)`", TEXT["architecture.md"]):
         assert any(source.endswith(f"/{name}") for source in sources), name

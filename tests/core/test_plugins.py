@@ -216,7 +216,7 @@ def test_the_public_api_is_what_was_promised():
         GptlabError OptimizerSpec Output Position Run ScheduleSpec Spec TrainedModel Variant check
         declare events gelu hookimpl load option resume train
         Embedding Head Init Modifier Prediction Stack Weight DataFile Format
-        Branch LinearSpec OptimizerModifier Sampler SamplerSpec Update WeightUpdate"""
+        Branch LinearSpec OptimizerModifier Sampler SamplerSpec Update WeightUpdate Task TaskSpec"""
     assert {name for name in gptlab.__all__ if hasattr(gptlab, name)} == set(promised.split())
 
 

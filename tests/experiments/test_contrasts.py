@@ -25,7 +25,7 @@ DOUBLINGS = 2 * np.log2(TOKENS)
 def arm(name, losses, tokens=400, price=1, budgets=(), **design):
     def run(loss):
         costs = {"flops_per_token": price, "train_seconds": tokens * price, "epochs": 0.1}
-        outcome = SimpleNamespace(val_loss=loss, tokens=tokens, **costs)
+        outcome = SimpleNamespace(val_loss=loss, task_scores=None, tokens=tokens, **costs)
         record = SimpleNamespace(cost=outcome)
         return SimpleNamespace(outcome=outcome, record=record, has_diverged=False)
 

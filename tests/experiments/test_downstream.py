@@ -200,7 +200,7 @@ def test_a_study_is_judged_on_each_task_by_seed_and_by_item(tiny, cli, trained):
     single, group = answer["comparisons"]
     assert (single["metric"], single["verdict"]) == ("last_word/log_likelihood", "better")
     assert (group["vary"], group["items"]) == ({"tasks": "both"}, 24)
-    assert "the accuracy of lr=1e-6 is at chance, 25%" in group["caveats"]
+    assert "the accuracy of lr=1e-6 is at chance, 0%" in single["caveats"]
     assert answer["tasks"]["last_word"].keys() == {*arms[0]["runs"], *arms[1]["runs"]}
 
     def by_item(folder):

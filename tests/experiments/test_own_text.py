@@ -42,8 +42,8 @@ def test_minutes_become_steps_at_the_start_so_a_resume_is_exact(untimed, set_ste
     set_step_seconds(lambda _: 1)
     given = untimed | {"eval_tokens": 64, "batch_size": 64, "eval_every": 1000}
     whole = gptlab.train(**given, minutes=0.5, out="whole")
-    # 30 s less 8 around it, less 15%, less one validation of 0.4 × 8,256 / 1,024 steps.
-    assert whole.summary["steps"] == whole.settings["steps"] == 14
+    # 30 s less 8 around it, less 15%, less one validation of 0.4 × 2 × 64 / 1,024 steps.
+    assert whole.summary["steps"] == whole.settings["steps"] == 17
     assert whole.metrics[-1]["train/lr"] == pytest.approx(whole.settings["min_lr"])
     with pytest.raises(KeyboardInterrupt):
         gptlab.train(**given, minutes=0.5, out="cut", plugins=[InterruptAt(4)])

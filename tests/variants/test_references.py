@@ -66,7 +66,9 @@ def test_window_with_llamas_parts_is_mistral(registry):
     settings = SHAPE | LLAMA | {"attn": "gqa+window", "gqa_kv_heads": 2, "window_size": 5}
     settings |= {"bias": False, "tie_embeddings": False}
     model = scrambled(registry, **settings)
-    config, weights = convert("Llama", resolve([settings], registry).settings, weights_of(model))
+    config, weights = convert(
+        registry.architectures["llama"], resolve([settings], registry).settings, model
+    )
     del config["model_type"], config["architectures"]
     mistral = transformers.MistralForCausalLM(
         transformers.MistralConfig(**config, sliding_window=5)

@@ -65,6 +65,8 @@ def _with_steps_that_fit(prepared: PreparedRun, seconds: float, step_seconds: fl
     scored_tokens = prepared.validation_tokens
     steps_per_validation = _EVAL_COST * scored_tokens / (training.sequences_per_step * context)
     max_steps = max(1, int(seconds * (1 - _SAFETY_MARGIN) / step_seconds))
+    if training.init_from:  # which is validated at step 0, as its source is
+        max_steps = max(1, int(max_steps - 2 * steps_per_validation))
     if every := training.eval_every:
         steps = (max_steps - steps_per_validation) / (1 + steps_per_validation / every)
     else:
