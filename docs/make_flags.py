@@ -21,7 +21,7 @@ command, and `python docs/make_flags.py` generates it from the same definitions.
 Each flag is also a key of a `--config` file, and with underscores a Python keyword. A switch is
 turned off with `--no-` before its name, or `=false` after it. Whole numbers may be written `10k`,
 `2M` or `1e6`. Training, `study`, `try`, `inspect` and `bench` take the flags of all the
-sections up to [Variants](#variants).
+sections up to [Variants](#variants), except that `try` takes no `--task`.
 """
 
 

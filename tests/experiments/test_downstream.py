@@ -183,7 +183,7 @@ def test_mistakes_are_named(run, cli, monkeypatch):
         "could not load last_word.yaml", "answer"
     )
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    cli("eval", run.folder, tasks="quiz.yaml").refused("gptlab[eval]")
+    cli("eval", run.folder, tasks="quiz.yaml").refused(".[eval]")
 
 
 @pytest.mark.long
@@ -224,7 +224,8 @@ def test_a_study_is_judged_on_each_task_by_seed_and_by_item(tiny, cli, trained):
     with Wandb() as server:
         env = server.env | {"HF_DATASETS_CACHE": str(Path("datasets").absolute())}
         by_accuracy = process("eval", "study", tasks="quiz.yaml", metric="acc", env=env).ok().out
-    assert "on 12 items at 3 seeds" in by_accuracy
+    assert " in acc." in by_accuracy
+    assert "Every seed meets the same items" in by_accuracy
     ((row,),) = server.history.values()
     assert row["task_verdicts"]["nrows"] == 2
     cli("eval", "study", tasks="last_word.yaml", metric="perplexity").refused("log_likelihood")

@@ -28,12 +28,14 @@ TEXT = (
 )
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
 SPLIT = pre_tokenizers.Split(tokenizers.Regex(r" ?\p{L}+|\p{N}{1,3}|\s+|."), "isolated")
+LETTERS = pre_tokenizers.Split(tokenizers.Regex(r"\p{L}+"), "isolated")
 ONLY_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 PIPELINES = {
     "gpt2": {},
     "digits": {"steps": [pre_tokenizers.Digits(individual_digits=True), BYTES], "alphabet": []},
     "llama3": {"steps": [SPLIT, ONLY_BYTES], "ignore_merges": True},
     "two splits": {"steps": [pre_tokenizers.Punctuation(), SPLIT, ONLY_BYTES]},
+    "gaps": {"steps": [LETTERS, ONLY_BYTES], "ignore_merges": True},
     "nfc": {"normalizer": normalizers.NFC()},
 }
 
@@ -105,6 +107,17 @@ def test_ids_are_its_own_tokenizers_and_stay_so_through_a_run_and_an_export(
     torch.testing.assert_close(gptlab.load("out").logits(range(9)), source.logits(range(9)))
 
 
+def test_a_gpt2s_token_that_no_merge_makes_is_not_used():
+    hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=400, n_embd=24, n_layer=1)).save_pretrained("m")
+    save_tokenizer()
+    path = Path("m/tokenizer.json")
+    stored = json.loads(path.read_bytes())
+    stored["model"]["vocab"]["qzq"] = 399
+    path.write_text(json.dumps(stored), encoding="utf-8")
+    expected = tokenizers.Tokenizer.from_file(str(path)).encode("qzq").ids
+    assert gptlab.load("m").encode("qzq") == expected != [399]
+
+
 def test_sample_eval_and_inspect_take_it(cli):
     theirs, tokenizer = save_model(), save_tokenizer()
     ids = torch.tensor([tokenizer.encode("</s>the cat sat on the mat").ids])
@@ -132,6 +145,7 @@ def test_sample_eval_and_inspect_take_it(cli):
         ({"num_key_value_heads": 4}, "not divisible"),
         ({"tokenizer": "metaspace"}, "SentencePiece-style"),
         ({"tokenizer": "lowercase"}, "sets normalizer"),
+        ({"tokenizer": "prefix"}, "sets add_prefix_space"),
     ],
     ids=str,
 )
@@ -146,6 +160,7 @@ def test_what_cannot_be_represented_is_named_before_any_weight_is_fetched(
     edit_config(**changes)
     options = {
         "metaspace": {"steps": [pre_tokenizers.Metaspace()]},
+        "prefix": {"steps": [pre_tokenizers.ByteLevel(add_prefix_space=True)]},
         "lowercase": {"normalizer": normalizers.Lowercase()},
     }
     save_tokenizer(**options.get(changes.get("tokenizer"), {}))
@@ -170,7 +185,8 @@ def test_weights_that_are_missing_or_of_another_shape_are_named(cli):
 def test_a_name_on_the_hub_without_its_prefix_suggests_it(typed, suggested, cli):
     cli(init_from=typed).refused(suggested)
     cli("sample", typed).refused(suggested)
-    assert "hf:" not in cli("sample", "runs/typo").refused("not a run folder").err
+    for typo in ("runs/typo", "typo"):
+        assert "hf:" not in cli("sample", typo).refused("not a run folder").err
 
 
 @pytest.mark.long

@@ -99,6 +99,13 @@ def test_the_mean_loss_is_the_area_under_the_validation_curve(unchecked):
     assert run.summary["task_scores"]["mean_loss"] == pytest.approx(expected)
 
 
+def test_the_mean_loss_is_of_the_whole_run_whichever_weights_are_kept(unchecked):
+    settings = SMALL | {"task": "mqar", "lr": 0.3, "warmup": 5, "min_lr": 0.3}
+    last, best = (gptlab.train(**settings, keep=keep).summary for keep in ("last", "best"))
+    assert best["task_scores"]["loss"] < last["task_scores"]["loss"]
+    assert best["task_scores"]["mean_loss"] == last["task_scores"]["mean_loss"]
+
+
 def test_learned_positions_cannot_be_scored_at_twice_the_length(cli, unchecked):
     shown = cli(**SMALL, task="copy", out="learned").ok().out
     assert ["accuracy_2x", "cannot"] in [line.split() for line in shown.splitlines()]
@@ -109,7 +116,8 @@ def test_learned_positions_cannot_be_scored_at_twice_the_length(cli, unchecked):
     assert 0 <= scores["accuracy_2x"] < 0.5
     (row,) = cli("compare", "rope", "learned", json=True).ok().json["comparisons"]
     assert (row["metric"], row["verdict"], row["control"]) == ("accuracy_2x", "cannot", "copy")
-    cli("sample", "rope").refused("It trained on a task")
+    assert not cli("sample", "rope", prompt="hi").refused("It trained on a task").out
+    cli(init_from="rope", data="python-stdlib").refused("It trained on a task")
     cli("eval", "rope", on="test").refused("--on applies to text")
 
 
@@ -210,8 +218,23 @@ def test_a_study_is_judged_by_the_tasks_own_metric(study, cli):
     assert r"First\_right ± sd" in cli("report", "study").ok().out
     (row,) = load_study("study")["comparisons"]
     assert row["first_right"] == pytest.approx(sum(arm) / 3)
-    (by_loss,) = cli("eval", "study", plugin="echo.py", json=True).ok().json["comparisons"]
-    assert (by_loss["metric"], by_loss["verdict"]) == ("val_loss", "better")
+    (again,) = cli("eval", "study", plugin="echo.py", json=True).ok().json["comparisons"]
+    assert (again["metric"], again["margin"]) == ("first_right", 0.01)
+    assert again["ci"] == pytest.approx(comparison["ci"], abs=1e-6)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("task", "metric", "cannot"), [("mqar", "loss", False), ("copy", "accuracy_2x", True)]
+)
+def test_a_study_is_scored_again_on_what_its_weights_alone_show(task, metric, cannot, cli, trained):
+    cli("study", "rope", "pos=learned", **SMALL, task=task, seeds=2, out="study").ok()
+    (row,) = cli("eval", "study", json=True).ok().json["comparisons"]
+    assert (row["metric"], row["verdict"] == "cannot", row["ci"] is None) == (
+        metric,
+        cannot,
+        cannot,
+    )
 
 
 @pytest.mark.long

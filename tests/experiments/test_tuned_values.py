@@ -1,5 +1,7 @@
 """--tune, and studies of ideas about training and data."""
 
+import csv
+import io
 import math
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import scipy.stats
 
 import gptlab
 from gptlab_experiments import load_study, run_study
+from gptlab_experiments.study.report.formats import format_csv
 from helpers import IDEAS, prose
 from helpers.protocols import write_protocol
 
@@ -60,6 +63,23 @@ def test_the_best_value_is_judged_with_an_interval_that_allows_for_the_choice(sm
     assert len(trained) == 16
     assert "ema-decay=0.1; ema-decay=0.5; ema-decay=0.9" in cli("report", "study").ok().out
     assert load_study("study")["comparisons"][0]["arm"] == "optimizer=ema"
+
+
+@pytest.mark.long
+def test_a_resume_on_changed_text_is_refused_and_the_csv_keeps_its_columns(small, cli):
+    Path("a.txt").write_text(prose(900), encoding="utf-8")
+    flags = "--tune=dropout=0,0.1", "--vary=weight-decay=0,0.1"
+    cli("study", "baseline", "rope", *flags, **small | {"data": "a.txt"}, seeds=2).ok()
+    table = csv.DictReader(io.StringIO(cli("report", "study", format="csv").ok().out))
+    assert {row["ci_low_tuned_values"] for row in table} <= {"", "dropout=0", "dropout=0.1"}
+    Path("a.txt").write_text(prose(900, seed=1), encoding="utf-8")
+    cli("resume", "study").refused("The text has changed")
+
+
+def test_a_csv_has_a_column_for_a_key_that_only_some_rows_have():
+    assert (
+        format_csv([{"a": 1, "c": 2}, {"a": 3, "b": 4, "c": 5}]) == '"a","c","b"\n1,2,""\n3,5,4\n'
+    )
 
 
 @pytest.mark.long

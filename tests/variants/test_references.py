@@ -186,6 +186,7 @@ def test_softcap_zloss_and_mtp(vocabulary, registry):
     close(model.logits(inputs), logits(hidden))
     loss, losses, _ = model.eval()(inputs, targets)
     assert (loss.item(), losses) == (pytest.approx(nats(hidden, targets).item()), {})
+    assert model.train()(inputs[:, :1], targets[:, :1]).losses["mtp/loss"] == 0
 
 
 def test_sgd(registry):

@@ -22,7 +22,7 @@ class Options:
     ffn: Literal["gelu", "swiglu"] = option(
         "gelu",
         "The kind of expert. Under --init-from, that of the dense network.",
-        from_source=lambda source: source.ffn if source.ffn == "swiglu" else None,
+        from_source=lambda source: "swiglu" if "swiglu" in source.ffn.split("+") else None,
     )
     balance_weight: float = option(0.01, "Weight of the load-balancing loss.", at_least=0)
     z_weight: float = option(0.001, "Weight of the router's z-loss.", at_least=0)

@@ -23,7 +23,7 @@ class AssociativeRecall(Task):
     """k₁ v₁ k₂ v₂ … k₂ → v₂: multi-query associative recall. Arora et al., arXiv 2312.04927.
 
     Any token may be a key in one sequence and a value in the next. If each has one role, as in the
-    paper, a short run learns only to guess among the values that it has seen.
+    paper, a short run seldom learns more than to guess among the values that it has seen.
     """
 
     settings: ClassVar[dict[str, Any]] = {
@@ -46,10 +46,12 @@ class AssociativeRecall(Task):
     def __init__(self, spec: TaskSpec, options: Options) -> None:
         super().__init__(spec)
         self.pairs = options.pairs or 1
-        if 4 * self.pairs > spec.context or 2 * self.pairs > spec.vocab_size:
+        needs = f"mqar with {self.pairs} pairs needs a"
+        if 4 * self.pairs > spec.context:
+            raise GptlabError(f"{needs} --context of at least {4 * self.pairs}.")
+        if 2 * self.pairs > spec.vocab_size:
             raise GptlabError(
-                f"--mqar-pairs {self.pairs} needs a --context of at least {4 * self.pairs}, and a "
-                f"--vocab-size of at least {2 * self.pairs}."
+                f"{needs} --vocab-size of at least {2 * self.pairs}. Or lower --mqar-pairs."
             )
 
     def batch(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:

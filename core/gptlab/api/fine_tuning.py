@@ -25,7 +25,9 @@ def initial_model(prepared: PreparedRun, machine: Machine, init_from: str | None
         if init_from:
             source = open_source(init_from, config.registry)
             trained = load_model(source)
-            if _linear_settings(source.config) != _linear_settings(config):
+            # A conversion reads plain matrices, and would miss what an adapter has learnt.
+            is_converted = bool(conversions(trained, model))
+            if is_converted or _linear_settings(source.config) != _linear_settings(config):
                 with suppress(GptlabError):  # `transfer_weights` then names what is left behind
                     merge_linear_layers(trained)
             transfer_weights(trained, model)

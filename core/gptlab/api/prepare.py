@@ -23,7 +23,7 @@ from gptlab.model.build import build_meta_model, kept_weights
 from gptlab.model.cost import Cost, cost_of
 from gptlab.plugins.provenance import code_fingerprints
 from gptlab.storage.migrations import load_as_before
-from gptlab.storage.sources import RunSource, note_code_changes, open_source
+from gptlab.storage.sources import RunSource, no_tokenizer_error, note_code_changes, open_source
 from gptlab.support.console import format_bytes, format_count, note, truncate
 from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import file_hash, fingerprint
@@ -78,6 +78,8 @@ def load_run_corpus(
     init_from = config.training.init_from
     source = open_source(init_from, config.registry) if init_from else None
     tokenizer = source.tokenizer() if source else None
+    if source and source.config.data.task:
+        raise no_tokenizer_error(source)
     corpus = load_as_before(config.data, config.registry, tokenizer, earlier_texts)
     is_learnt = corpus.tokenizer and (config.data.tokenizer or "bpe") in vocabularies.LEARNT
     if init_from and is_learnt and not tokenizer:

@@ -100,7 +100,7 @@ def _with_inherited(
             if later.get(key, value) != value:
                 raise GptlabError(
                     f"{flag(key)} {format_value(later[key])} conflicts with --init-from, which "
-                    f"decides it ({format_value(value)}). Drop {flag(key)}."
+                    f"decides it ({format_value(value)}). Leave that setting out."
                 )
     shape = fixed | _inherited(source, "shape")
     shape |= {key: value for key, value in source.defaults.items() if key in shape}

@@ -16,14 +16,21 @@ from gptlab.config.registry import Registry
 from gptlab.config.resolve import parse_overrides
 from gptlab.config.schema import DataConfig, MachineConfig, ReadingConfig
 from gptlab.data.corpus import Corpus, Split, longest_copy
-from gptlab.data.task_batches import MEAN_LOSS, TaskData
+from gptlab.data.task import MEAN_LOSS
+from gptlab.data.task_batches import TaskData
 from gptlab.data.token_cache import load_corpus
 from gptlab.data.tokenizer import Tokenizer
 from gptlab.model.build import with_longer_context
 from gptlab.model.generate import Sampling, generate, stream_text
 from gptlab.model.roles import mark_borrowed
 from gptlab.plugins.load import Plugin, load_registry
-from gptlab.storage.sources import RunSource, load_model, note_code_changes, open_source
+from gptlab.storage.sources import (
+    RunSource,
+    load_model,
+    no_tokenizer_error,
+    note_code_changes,
+    open_source,
+)
 from gptlab.support.console import note, show_progress
 from gptlab.support.errors import GptlabError, unknown_name_error
 from gptlab.support.seeds import generator_for
@@ -92,7 +99,12 @@ class TrainedModel:
     def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
         """Yield the text that continues `prompt`, piece by piece as it is generated."""
         settings = parse_into(Sampling, sampling)
-        pieces = stream_text(self._model, self._require_tokenizer(), prompt, settings)
+        return self._on_machine(
+            stream_text(self._model, self._require_tokenizer(), prompt, settings)
+        )
+
+    def _on_machine(self, pieces: Iterator[str]) -> Iterator[str]:
+        """Yield each of `pieces`, which is generated with the model's threads and precision."""
         while True:
             # These contexts are entered for each piece, so that the caller's code runs outside.
             with self._machine.active(), self._machine.autocast():
@@ -190,11 +202,7 @@ class TrainedModel:
     def _require_tokenizer(self) -> Tokenizer:
         """Return the model's tokenizer, and raise if it has none."""
         if self._tokenizer is None:
-            why = "Training on .bin files keeps one only if --tokenizer names it."
-            raise GptlabError(
-                f"{self._source.name} has no tokenizer, so it cannot read or write text. "
-                + ("It trained on a task." if self._source.config.data.task else why)
-            )
+            raise no_tokenizer_error(self._source)
         return self._tokenizer
 
     def _evaluate_task(self, context: int, unused: Iterable[str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+MEAN_LOSS = "mean_loss"
 Sequences = tuple[Tensor, Tensor, Tensor]
 """Inputs, targets, and a mask that is true for the targets that count. Each is (sequence, time)."""
 
@@ -24,7 +25,7 @@ class Task:
 
     settings: ClassVar[Mapping[str, Any]] = {}
     """Defaults at which a model learns the task. A protocol, an experiment and flags beat them."""
-    metric: str = "mean_loss"
+    metric: str = MEAN_LOSS
     """The score that a study compares. By default, the loss averaged over the run's validations."""
     higher_is_better: bool = False
     margin: float = 0.02

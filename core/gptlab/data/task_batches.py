@@ -11,14 +11,13 @@ from gptlab.config.registry import Variant
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch, Batches, shard
 from gptlab.data.corpus import Corpus, Split, Tokens
-from gptlab.data.task import Task, TaskSpec
+from gptlab.data.task import MEAN_LOSS, Task, TaskSpec
 from gptlab.support.errors import GptlabError, unknown_name_error
 from gptlab.support.files import fingerprint
 from gptlab.support.seeds import generator_for
 
 _VALIDATION_TOKENS = 4096
 _SAMPLE_SEQUENCES = 16
-MEAN_LOSS = "mean_loss"
 
 
 @dataclass(frozen=True)

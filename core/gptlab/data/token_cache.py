@@ -65,6 +65,9 @@ _CANNOT_CHANGE_TOKENS = {
     "sampled_batches.py",
     "sampler.py",
     "scans.py",
+    # These make tokens that are never cached.
+    "task.py",
+    "task_batches.py",
 }
 """The code of every other file in ingest/ and data/ is part of the cache's key."""
 

@@ -22,7 +22,8 @@ class PluginListener:
         # Backpropagated is opt-in, since a listener may store or print every event that it gets.
         if isinstance(event, Backpropagated) and hasattr(self._listener, "before_clipping"):
             self._collect_metrics(self._listener.before_clipping, event)
-        elif isinstance(event, Logged):
+        # A fine-tune's row at step 0 lacks the variants' metrics, on which a listener may rely.
+        elif isinstance(event, Logged) and event.metrics["step"]:
             try:
                 self._collect_metrics(self._listener, event)
             except BaseException as error:

@@ -136,8 +136,9 @@ def with_longer_context(model: GPT, config: Config, context: int) -> GPT | None:
     """
     if context <= config.model.context:
         return model
-    longer = config.but(**config.settings | {"context": context})
     weights, vocab_size = model.state_dict(), model.spec.vocab_size
+    longer = config.but(**config.settings | {"context": context})
+    longer = longer.with_vocabulary(vocab_size, model.spec.end_of_text)
     wanted = build_meta_model(longer, vocab_size).state_dict()
     if {k: v.shape for k, v in wanted.items()} != {k: v.shape for k, v in weights.items()}:
         return None

@@ -202,9 +202,10 @@ _UNDERFLOW = 80
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """Return the mean cross-entropy of `targets` under the logits x · weightᵀ."""
     x, targets = x.flatten(0, -2), targets.flatten()
-    if not uses_chunks(x):
+    if uses_chunks(x):
+        x, targets = drop_ignored(x, targets)
+    if not (uses_chunks(x) and len(x)):
         return F.cross_entropy(logits(x, weight).float(), targets)
-    x, targets = drop_ignored(x, targets)
     if is_cpu_bf16(x):
         x = x.bfloat16()
     needs_grad = torch.is_grad_enabled()

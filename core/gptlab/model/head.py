@@ -54,6 +54,8 @@ class Prediction:
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Return the mean cross-entropy under the model's head, without holding all the logits."""
+        if not targets.numel():  # a sampler's sequences may be too short to have any
+            return hidden.float().sum()
         return mean_loss(self._head, None, hidden, targets, self._vocab_size).value
 
 

@@ -80,7 +80,7 @@ def _copy_matching(source: GPT, model: GPT) -> tuple[list[_Entry], list[str]]:
         elif old is not None and is_parameter and slot in (None, "pos", "embed", "lm_head"):
             raise GptlabError(
                 f"--init-from has {list(old.shape)} for {site}, and this model needs "
-                f"{list(values.shape)}. Keep its vocabulary and at most its --context."
+                f"{list(values.shape)}. Keep its vocabulary, and pass at most its --context."
             )
         else:
             unfilled.append(entry)

@@ -24,7 +24,10 @@ _AFFECTS_NUMBERS = (
     *("storage/checkpoint.py", "storage/checkpointer.py", "storage/huggingface.py"),
 )
 """The rest of the core only produces settings and text, which a run records for themselves."""
-_ONLY_REPORTS = ("__init__.py", "divergence.py", "generate.py", "memory.py", "signals.py")
+_ONLY_REPORTS = (
+    *("__init__.py", "continuations.py", "divergence.py"),
+    *("generate.py", "memory.py", "signals.py"),
+)
 
 
 def core_files() -> list[Path]:

@@ -7,7 +7,6 @@ from gptlab.storage.huggingface_tokenizer import byte_alphabet
 from gptlab.storage.migrations import RELEASED_NUMERICS, is_from_first_release, migrate_plugin
 from gptlab.storage.sources import (
     RunSource,
-    code_changes,
     load_model,
     note_code_changes,
     open_source,

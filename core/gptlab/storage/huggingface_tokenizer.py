@@ -47,7 +47,9 @@ def read_tokenizer(name: str, find: FindFile, model: Mapping[str, Any]) -> Token
         added.pop(END_OF_TEXT, None)
         if max(end_of_text, *ranks.values()) >= vocab_size:
             raise GptlabError(f"The tokenizer of {name} is larger than its model's vocabulary.")
-        pattern = _tiktoken_pattern(stored, merged, ranks)
+        pattern = None
+        if not stored or model.get("model_type", "gpt2") == "gpt2":
+            pattern = _tiktoken_pattern(stored, merged, ranks)
         if not (pattern or stored):
             raise GptlabError(f"The vocab.json of {name} lacks some bytes. Add its tokenizer.json.")
         if added or not pattern:
@@ -81,7 +83,7 @@ def _check_is_byte_level(name: str, tokenizer_json: Mapping[str, Any]) -> None:
 def _tiktoken_pattern(
     tokenizer_json: Mapping[str, Any], merged: list[str], ranks: Mapping[bytes, int]
 ) -> str | None:
-    """Return the pattern with which tiktoken, which is faster, gives the same ids, if any does."""
+    """Return the pattern with which tiktoken, which is faster, runs a GPT-2's tokenizer, if any."""
     from tiktoken_ext.openai_public import r50k_pat_str
 
     if not ranks.keys() >= set(BYTES) or _steps(tokenizer_json, "normalizer"):
@@ -90,6 +92,9 @@ def _tiktoken_pattern(
         return str(r50k_pat_str)
     model = tokenizer_json["model"]
     if merged != sorted(merged, key=model["vocab"].__getitem__):  # tiktoken merges in id order
+        return None
+    # It also takes a word that is a token whole, even if no merge makes that token.
+    if not model.get("ignore_merges") and len(ranks) > len(BYTES) + len(set(merged)):
         return None
     match _steps(tokenizer_json, "pre_tokenizer"):
         case [step] if step.get("use_regex", True):

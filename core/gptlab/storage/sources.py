@@ -195,8 +195,16 @@ def _name_on_hub(folder: Path) -> str | None:
         typed = folder.absolute().relative_to(Path.cwd())
         if not Path(typed.parts[0]).exists() and re.fullmatch(_HUB_NAME, typed.as_posix()):
             name = typed.as_posix()
-            return name if "/" in name else _WELL_KNOWN.get(name, f"OWNER/{name}")
+            return name if "/" in name else _WELL_KNOWN.get(name)
     return None
+
+
+def no_tokenizer_error(source: ModelSource) -> GptlabError:
+    """Return the error for a model that is given text, and knows only token ids."""
+    why = "Training on .bin files keeps one only if --tokenizer names it, and a --task has none."
+    if source.config.data.task:
+        why = "It trained on a task."
+    return GptlabError(f"{source.name} has no tokenizer, so it cannot read or write text. {why}")
 
 
 def code_changes(source: ModelSource) -> list[str]:
@@ -210,11 +218,11 @@ def note_code_changes(source: ModelSource) -> None:
         note(f"Warning: {source.name}: {sentence}")
 
 
-def load_model(source: ModelSource, config: Config | None = None) -> GPT:
-    """Build the model of `source` on the CPU and load its weights. `config` replaces its own."""
+def load_model(source: ModelSource) -> GPT:
+    """Build the model of `source` on the CPU and load its weights."""
     tokenizer = source.tokenizer()
     end_of_text = tokenizer.end_of_text if tokenizer else None
-    config = (config or source.config).with_vocabulary(source.vocab_size, end_of_text)
+    config = source.config.with_vocabulary(source.vocab_size, end_of_text)
     params = count_params(build_meta_model(config, source.vocab_size), None)
     check_weights_fit(params, torch.float32.itemsize, host_memory_limit())
     model = build_uninitialised(config, source.vocab_size)

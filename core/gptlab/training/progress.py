@@ -20,7 +20,7 @@ from gptlab.model.cost import Cost, training_flops
 from gptlab.training.evaluate import Score
 from gptlab.training.machine import Machine
 from gptlab.training.step import StepResult
-from gptlab.training.task_scores import TaskScores, by_name
+from gptlab.training.task_scores import MEAN_LOSS_KEY, TaskScores, by_name
 
 AXES = ("step", "tokens", "flops", "seconds", "epoch")
 """The keys that every logged row has."""
@@ -234,7 +234,9 @@ def summarise(prepared: PreparedRun, progress: Progress, status: str, machine: M
     restores_best = progress.restores_best(prepared.config.training.keep)
     final = {}
     if status == "finished":
-        final = progress.best_metrics if restores_best else progress.logged
+        final = progress.logged
+        if restores_best:  # the mean loss is of the whole run, whichever weights it keeps
+            final = progress.best_metrics | {k: final[k] for k in final.keys() & {MEAN_LOSS_KEY}}
     return Summary(
         status=cast(Any, status),
         steps=progress.step,

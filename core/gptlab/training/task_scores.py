@@ -10,12 +10,13 @@ from torch import Tensor
 
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
-from gptlab.data.task import Task
+from gptlab.data.task import MEAN_LOSS, Task
 from gptlab.data.task_batches import TaskData
 from gptlab.model.build import with_longer_context
 from gptlab.model.gpt import GPT
 from gptlab.training.machine import Machine
 
+MEAN_LOSS_KEY = f"val/{MEAN_LOSS}"
 TaskScores = dict[str, float | Literal["cannot"]]
 """Each score by name. It is "cannot" if the model has no weights for so long a sequence."""
 

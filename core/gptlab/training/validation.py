@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable
 
 from gptlab.data.batches import read_batch
-from gptlab.data.task_batches import MEAN_LOSS
 from gptlab.model.gpt import GPT
 from gptlab.training.evaluate import Evaluator, Score
 from gptlab.training.machine import Machine
 from gptlab.training.progress import PreparedRun, Progress, Row
-from gptlab.training.task_scores import score_task
+from gptlab.training.task_scores import MEAN_LOSS_KEY, score_task
 
 
 def validate(
@@ -54,16 +53,16 @@ def mean_loss_so_far(progress: Progress, metrics: Row, every: int) -> Row:
     A task is often learnt all at once, at a random step. The final loss then says only whether
     that step has come, and this area under the curve says how soon.
     """
-    key, step = f"val/{MEAN_LOSS}", progress.step
+    step = progress.step
     before = (step - 1) // every * every
-    area = progress.logged.get(key, 0) * before + metrics["val/loss"] * (step - before)
-    return {key: area / step}
+    area = progress.logged.get(MEAN_LOSS_KEY, 0) * before + metrics["val/loss"] * (step - before)
+    return {MEAN_LOSS_KEY: area / step}
 
 
 def starting_metrics(run: PreparedRun, progress: Progress, metrics: Row, machine: Machine) -> Row:
     """Return what a fine-tune's row at step 0 needs besides its validation's `metrics`.
 
-    It has every key of a later row, on which a listener may rely, and the source's loss.
+    It has the keys that every later row has, on which a reader may rely, and the source's loss.
     """
     train, loss = run.corpus.train, metrics.get("train/eval_loss") or metrics.get("val/loss", 0)
     row = Score(loss, len(train.tokens), train.bytes).metrics("train/")

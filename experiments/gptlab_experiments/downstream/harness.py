@@ -25,7 +25,8 @@ class Tasks:
     def __init__(self, listed: str, limit: int | None) -> None:
         if not importlib.util.find_spec("lm_eval"):
             raise GptlabError(
-                "--tasks needs lm-evaluation-harness. Install it with: pip install 'gptlab[eval]'"
+                "--tasks needs lm-evaluation-harness. In gptlab's folder, run: "
+                'pip install ".[eval]"'
             )
         # Or the datasets library reports each load, even of a local file, to its makers.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab import Run
-from gptlab.data import TaskMetric
+from gptlab.data import MEAN_LOSS, TaskMetric
 
 Direction = Literal["lower", "higher"]
 SIGNS: dict[Direction, int] = {"lower": 1, "higher": -1}
@@ -52,6 +52,13 @@ class Metric:
         return VAL_BPB if self == VAL_LOSS else self
 
     @property
+    def of_weights(self) -> "Metric":
+        """The metric that replaces this one when weights are scored with no record of training."""
+        return (
+            metric_for(TaskMetric("loss", False, self.margin)) if self.name == MEAN_LOSS else self
+        )
+
+    @property
     def reported(self) -> list["Metric"]:
         """The metrics that a table shows: this one, and its replacement across tokenizers."""
         return list(dict.fromkeys([self, self.across_tokenizers]))
@@ -91,12 +98,15 @@ class Scorer:
 
     def score(self, run: Run, metric: Metric) -> float | None:
         """Return the metric's value for the weights that the run kept, or None if it has none."""
-        value = (run.outcome.task_scores or vars(run.outcome)).get(metric.name)
-        return None if isinstance(value, str) else value
+        return (self.other_scores(run) or vars(run.outcome)).get(metric.name)
+
+    def task_scores(self, run: Run) -> Mapping[str, float | str]:
+        """Return the scores of the run's --task, if it has one. Some may be "cannot"."""
+        return run.outcome.task_scores or {}
 
     def other_scores(self, run: Run) -> dict[str, float | None]:
         """Return the scores to show beside the one that is judged: those of the run's task."""
-        scores = run.outcome.task_scores or {}
+        scores = self.task_scores(run)
         return {name: None if isinstance(each, str) else each for name, each in scores.items()}
 
     def by_item(self, run: Run) -> Sequence[float] | None:

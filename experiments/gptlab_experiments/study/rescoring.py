@@ -1,7 +1,7 @@
 """`run-exp eval STUDY`: judging a study again, with its stored weights scored on other text."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from gptlab_experiments.study.verdict.analysis import analyse, make_verdict_conf
 from gptlab_experiments.study.verdict.contrast import common_seeds, confidence_band, contrast
 
 Scores = dict[str, Any]
-"""What `TrainedModel.evaluate` returns."""
+"""What `TrainedModel.evaluate` returns, or each downstream task's result by its name."""
 _ROUNDING_NATS = 0.005
 """How far a loss may be from the one that another device or precision computed."""
 
@@ -44,10 +44,11 @@ class EvalScorer(Scorer):
 
     def score(self, run: Run, metric: Metric) -> float | None:
         """Return the metric's value from evaluating the run, or None if it was not evaluated."""
-        return self.scores.get(run.folder, {}).get(metric.val_key.removeprefix("val/"))
+        scores = self.other_scores(run) or self.scores.get(run.folder, {})
+        return scores.get(metric.val_key.removeprefix("val/"))
 
-    def other_scores(self, run: Run) -> dict[str, float | None]:
-        return {}
+    def task_scores(self, run: Run) -> Mapping[str, float | str]:
+        return dict(self.scores.get(run.folder, {}).get("task_scores", {}))
 
     def text(self, run: Run) -> ScoredText:
         """Describe the text on which the run was evaluated."""
@@ -68,16 +69,15 @@ def rescore(
     plot_path: Path,
     registry: Registry,
 ) -> EvalResults:
-    """Score every run of the study in `folder` with `evaluate`, and judge the arms by that loss.
+    """Score every run of the study in `folder` with `evaluate`, and judge the arms by that.
 
     `split` is the split of the runs' own corpus that `evaluate` scores, or None for other text.
     `control` names another control. The loss at each position is plotted in `plot_path`.
     """
     scorer = EvalScorer(evaluate, split)
     stored, groups = score_runs(folder, scorer, control, registry)
-    # The margin of a study that was judged by another metric is in another unit.
-    margin = DEFAULT_METRIC.margin if stored.tables[0].metric else stored.margin
-    results = analyse(groups, make_verdict_config(groups, margin, stored.sequential, stored.folds))
+    config = make_verdict_config(groups, stored.margin, stored.sequential, stored.folds)
+    results = analyse(groups, config)
     positions = list(_position_losses(results, groups, scorer, stored.folds))
     plot = str(plot_path) if positions else None
     rescored = EvalResults(**vars(results), folder=str(folder), positions=positions, plot=plot)
@@ -134,7 +134,9 @@ def _rescore_arm(arm: ArmResults, scorer: EvalScorer, registry: Registry) -> Arm
             scorer.evaluate(run)
     except GptlabError as failure:
         error = f"{arm.name} cannot be scored that way. {str(failure).rstrip('.')}"
-    return dataclasses.replace(arm, metric=DEFAULT_METRIC, scorer=scorer, scoring_error=error)
+    return dataclasses.replace(
+        arm, metric=arm.metric.of_weights, scorer=scorer, scoring_error=error
+    )
 
 
 def _require_unaffected(run: Run, source: RunSource) -> None:

@@ -11,7 +11,6 @@ from gptlab.config import CORE_OPTIONS, Config, Overrides, Registry, flag, merge
 from gptlab.support import note, read_dataclass, shell_quote, to_json
 from gptlab.training import resolve_device
 from gptlab_experiments.catalog import built_in
-from gptlab_experiments.study.arms import redact_name
 from gptlab_experiments.study.design import configure_arms
 from gptlab_experiments.study.parse_arms import parse_arms
 from gptlab_experiments.study.plan import PLAN, REPEATABLE, RESULTS, ArmDefinition, Plan
@@ -105,7 +104,9 @@ def check_same_inputs(trials: Iterable[Trial], store: StudyStore) -> None:
     machines = {(run.record.device_type, run.settings["precision"]) for run in runs}
     weights = {run.record.inputs.get("weights") for run in runs}
     for trial in trials:
-        if not finished & {trial.arm.label, redact_name(trial.arm.label)}:
+        # A run's label goes on with the values that were tuned, which the trial has yet to get.
+        labels = f"{trial.label} ", f"{trial.redacted_label} "
+        if not any(f"{arm} ".startswith(labels) for arm in finished):
             continue
         device, precision = resolve_device(trial.config.machine)
         if not protocol_fingerprints(trial).items() <= store.state.protocols.items():

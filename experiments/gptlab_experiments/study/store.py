@@ -190,15 +190,12 @@ class StudyStore:
 
     def labels(self, trial: Trial) -> Labels:
         """Return the names that the trial's run has in its config.json and on W&B."""
-        config = trial.config
-        label = trial.arm.label if config.output.wandb_text else redact_name(trial.arm.label)
-        arm = label + trial.label.removeprefix(trial.arm.label)
         return dataclasses.replace(
-            config.labels,
+            trial.config.labels,
             study=self.state.name,
             study_phase=trial.phase,
             study_regime=trial.regime,
-            arm=arm,
+            arm=trial.label if trial.config.output.wandb_text else trial.redacted_label,
         )
 
     def has(self, trial: Trial) -> bool:

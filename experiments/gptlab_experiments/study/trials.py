@@ -31,7 +31,7 @@ from gptlab.plugins import library_versions
 from gptlab.storage import RunRecord
 from gptlab.support import fingerprint, from_json, to_json
 from gptlab.training import PreparedRun, is_available, resolve_device
-from gptlab_experiments.study.arms import Arm, format_values
+from gptlab_experiments.study.arms import Arm, format_values, redact_name
 from gptlab_experiments.study.metrics import validations_decide_score
 
 SIZE_KEYS = "layers", "width", "ffn_width", "context", "tokenizer", "vocab_size", "init_from"
@@ -40,7 +40,7 @@ SIZE_KEYS = "layers", "width", "ffn_width", "context", "tokenizer", "vocab_size"
 
 @dataclass(frozen=True)
 class Trial:
-    """One run that a study needs: an arm at one seed and one learning rate."""
+    """One run that a study needs: an arm at one seed, and one value of all that is tuned."""
 
     arm: Arm
     prepared: PreparedRun
@@ -71,6 +71,11 @@ class Trial:
         return (
             f"{self.arm.label} {format_values({k: self.config.settings[k] for k in keys})}".strip()
         )
+
+    @property
+    def redacted_label(self) -> str:
+        """The label without private values, as its run has it unless --wandb-text is given."""
+        return redact_name(self.arm.label) + self.label.removeprefix(self.arm.label)
 
     @property
     def regime(self) -> str | None:

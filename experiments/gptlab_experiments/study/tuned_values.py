@@ -21,6 +21,7 @@ from gptlab.config import (
     keys_of,
     parse_overrides,
 )
+from gptlab.plugins import PLUGIN_INPUT
 from gptlab_experiments.study.arms import ArmResults, format_values
 from gptlab_experiments.study.plan import Plan
 from gptlab_experiments.study.scaling import rescale
@@ -99,7 +100,8 @@ def _at_values(trial: Trial, values: Overrides) -> Trial:
         run.batches  # noqa: B018 (for its errors)
     except GptlabError as error:
         raise GptlabError(f"{trial.label} cannot have {format_values(values)}. {error}") from None
-    known = {name: value for name, value in inputs.items() if value}
+    # The trial already has those of the plugin files that its own worker imports.
+    known = {k: v for k, v in inputs.items() if v and not k.startswith(PLUGIN_INPUT)}
     return dataclasses.replace(trial, prepared=run, inputs={**trial.inputs, **known})
 
 

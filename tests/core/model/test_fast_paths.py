@@ -50,6 +50,12 @@ def test_chunked_loss(vocabulary, scale):
     )
 
 
+def test_a_loss_with_no_target_has_no_gradient():
+    weight = randn(7, 16)
+    head_loss(randn(3, 16), weight, torch.full((3,), fast.IGNORE_INDEX)).backward()
+    assert not weight.grad.any()
+
+
 @pytest.mark.parametrize("p", [0.1, 0.5])
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
     torch.manual_seed(0)

@@ -165,6 +165,35 @@ def test_a_modifier_that_was_trained_is_not_reset(tiny):
     assert second.summary["val_loss"] == pytest.approx(first.summary["val_loss"], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"linear": "lora", "freeze": "none"}, {"ffn": "moe", "attn": "gated"}),
+        ({"ffn": "swiglu+canon-c"}, {"ffn": "moe+canon-c"}),
+    ],
+    ids=str,
+)
+def test_a_conversion_keeps_what_was_stacked_on_the_source(before, after, tiny, unchecked):
+    first, second = fine_tune(tiny, before, after)
+    assert second.summary["val_loss"] == pytest.approx(first.summary["val_loss"], abs=1e-3)
+
+
+def test_a_plugins_listener_gets_no_row_without_the_variants_metrics(sources, unchecked):
+    balances = []
+
+    class Plugin:
+        @gptlab.hookimpl
+        def gptlab_listeners(self):
+            return [self.listen]
+
+        def listen(self, event):
+            if isinstance(event, gptlab.events.Logged):
+                balances.append(event.metrics["moe/balance_loss"])
+
+    run = start(sources["gpt2"], ffn="moe", plugins=[Plugin()])
+    assert balances == [run.metrics[1]["moe/balance_loss"]]
+
+
 def test_a_plugin_is_given_the_module_that_it_replaces(sources, unchecked):
     class Doubled(nn.Module):
         def __init__(self, spec):

@@ -9,7 +9,6 @@ from gptlab.api import describe_mix, text_size_warnings, warn_about_google_drive
 from gptlab.model import describe_size
 from gptlab.support import format_count, format_duration, note
 from gptlab.training import PreparedRun
-from gptlab_experiments.study.arms import redact_name
 from gptlab_experiments.study.launch.scheduler import Scheduler
 from gptlab_experiments.study.launch.slurm import SlurmLauncher
 from gptlab_experiments.study.plan import Seeding
@@ -93,6 +92,6 @@ def _announce_changed_inputs(trials: Sequence[Trial], store: StudyStore) -> None
     records = [run.record for run in store.runs()]
     last_inputs = {(record.arm, record.study_regime): record.inputs for record in records}
     for arm, trial in {trial.arm: trial for trial in trials}.items():
-        before = last_inputs.get((redact_name(arm.label), trial.regime), {})
+        before = last_inputs.get((trial.redacted_label, trial.regime), {})
         if changed := [name for name, now in trial.inputs.items() if before.get(name, now) != now]:
             note(f"Changed since {arm.label} was last trained: {', '.join(changed)}.")

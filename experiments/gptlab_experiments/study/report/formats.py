@@ -43,12 +43,13 @@ def format_study(format: Format, results: Results, groups: Sequence[Group]) -> s
 
 
 def format_csv(records: Sequence[Mapping[str, Any]]) -> str:
-    """Return CSV with a row for each of `records`, which have the same keys."""
+    """Return CSV with a row for each of `records`, and a column for each key that any has."""
     out = io.StringIO()
     # Text is always quoted, or a spreadsheet that splits at semicolons would find a formula in it.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(records[0].keys())
-    writer.writerows(map(_escape_csv, record.values()) for record in records)
+    header = list(dict.fromkeys(itertools.chain(*records)))
+    writer.writerow(header)
+    writer.writerows([_escape_csv(record.get(name)) for name in header] for record in records)
     return out.getvalue()
 
 

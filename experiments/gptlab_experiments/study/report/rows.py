@@ -261,7 +261,7 @@ def interval_values(interval: Interval | None) -> Record:
             values |= {f"ci_{name}_{part}": getattr(value, part, None) for part in parts}
         else:
             values[f"ci_{name}"] = value
-    return values
+    return {k: format_values(v) if isinstance(v, dict) else v for k, v in values.items()}
 
 
 def _to_record(estimate: Estimate) -> Record:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gptlab_experiments.study.arms import Arm, ArmResults, Group, control_pairs, format_label
-from gptlab_experiments.study.metrics import DEFAULT_METRIC
+from gptlab_experiments.study.metrics import DEFAULT_METRIC, Scorer
 from gptlab_experiments.study.results import (
     ArmSummary,
     CandidateScore,
@@ -113,6 +113,8 @@ def _summarise_arm(arm: ArmResults) -> ArmSummary:
     if arm.runs:
         values |= {key: arm.mean(key) for key in values if hasattr(arm.first_run.outcome, key)}
         values |= vars(arm.first_run.record.cost)
+    if type(arm.scorer) is not Scorer:  # these are on the run's own text, and the scores are not
+        values |= dict.fromkeys(["initial_val_loss", "source_val_loss"])
     scores = {metric.name: arm.mean_score(metric) for metric in arm.metric.reported}
     if scores.keys() <= values.keys():
         values |= scores

@@ -112,7 +112,7 @@ def _fill_in(
             return f"{side.name} diverged in {count} runs; try a lower --lr."
     control_mean, arm_mean = control.mean_score(metric), arm.mean_score(metric)
     for side in (arm, control):
-        if (side.first_run.outcome.task_scores or {}).get(metric.name) == "cannot":
+        if side.scorer.task_scores(side.first_run).get(metric.name) == "cannot":
             comparison.verdict = "cannot"
             remedy = " Choose another control." if side is control else ""
             return (
