@@ -100,7 +100,7 @@ def test_the_mean_loss_is_the_area_under_the_validation_curve(unchecked):
 
 
 def test_the_mean_loss_is_of_the_whole_run_whichever_weights_are_kept(unchecked):
-    settings = SMALL | {"task": "mqar", "lr": 0.3, "warmup": 5, "min_lr": 0.3}
+    settings = SMALL | {"task": "mqar", "lr": 0.01, "min_lr": 0.01, "steps": 10, "eval_every": 1}
     last, best = (gptlab.train(**settings, keep=keep).summary for keep in ("last", "best"))
     assert best["task_scores"]["loss"] < last["task_scores"]["loss"]
     assert best["task_scores"]["mean_loss"] == last["task_scores"]["mean_loss"]

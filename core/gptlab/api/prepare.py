@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from pathlib import Path
 
+from gptlab.plugins.provenance import KEPT_WEIGHTS_INPUT
 from gptlab.api.contamination import init_overlap
 from gptlab.api.fine_tuning import conversion_fingerprint
 from gptlab.api.mixing import most_repeated_text
@@ -217,7 +218,7 @@ def kept_weights_fingerprint(prepared: PreparedRun, quietly: bool = False) -> di
     if not quietly:
         names = short_list(path.rstrip(".") for path, _ in kept)
         note(f"Frozen or loaded by a plugin, so not initialised: {names}.")
-    return {"kept weights": fingerprint([(key, each.checksum) for key, each in kept.items()])}
+    return {KEPT_WEIGHTS_INPUT: fingerprint([(key, each.checksum) for key, each in kept.items()])}
 
 
 def text_fingerprints(prepared: PreparedRun) -> dict[str, str]:

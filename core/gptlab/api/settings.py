@@ -65,8 +65,8 @@ def _with_task(
     given = merge([*own, typed])
     if not (task := given.get("task")):
         return experiment
-    for key in (key for key in _TEXT_KEYS if typed.get(key) not in (None, False)):
-        raise GptlabError(f"--task {task} takes the place of text, so drop {flag(key)}.")
+    if for_text := [flag(key) for key in _TEXT_KEYS if typed.get(key) not in (None, False)]:
+        raise GptlabError(f"--task {task} takes the place of text, so drop {for_text[0]}.")
     settings = task_settings(registry.stack("task", task)[0])
     if given.get("init_from"):  # the rest suits a new model
         settings = {key: settings[key] for key in settings.keys() & {"context", "data"}}

@@ -61,9 +61,9 @@ def _seconds_since(began: float) -> float:
 
 def _with_steps_that_fit(prepared: PreparedRun, seconds: float, step_seconds: float) -> PreparedRun:
     """Return the run with as many steps as fit into `seconds`, allowing for its validations."""
-    training, context = prepared.config.training, prepared.config.model.context
+    training, tokens_per_step = prepared.config.training, prepared.config.tokens_per_step
     scored_tokens = prepared.validation_tokens
-    steps_per_validation = _EVAL_COST * scored_tokens / (training.sequences_per_step * context)
+    steps_per_validation = _EVAL_COST * scored_tokens / tokens_per_step
     max_steps = max(1, int(seconds * (1 - _SAFETY_MARGIN) / step_seconds))
     if training.init_from:  # which is validated at step 0, as its source is
         max_steps = max(1, int(max_steps - 2 * steps_per_validation))
@@ -74,7 +74,7 @@ def _with_steps_that_fit(prepared: PreparedRun, seconds: float, step_seconds: fl
         steps = max_steps - steps_per_validation * math.ceil(max_steps / every)
     steps = max(1, int(steps))
     if is_sampled(prepared.config):  # whose steps may be of any size
-        return prepared.but(minutes=None, tokens=steps * training.sequences_per_step * context)
+        return prepared.but(minutes=None, tokens=steps * tokens_per_step)
     return prepared.but(minutes=None, steps=steps)
 
 

@@ -149,7 +149,7 @@ class TrainedModel:
         evaluator = self._evaluator(context)
         if config.data.task:
             for_text = given | {"on": on == "test", "by_position": by_position, "stride": stride}
-            return self._evaluate_task(context, filter(for_text.get, for_text))
+            return self._evaluate_task(context, [key for key in for_text if for_text[key]])
         if on is None and given.get("data"):
             split = self._read_as_one_split(given)
             max_tokens = None
@@ -205,11 +205,11 @@ class TrainedModel:
             raise no_tokenizer_error(self._source)
         return self._tokenizer
 
-    def _evaluate_task(self, context: int, unused: Iterable[str]) -> dict[str, Any]:
+    def _evaluate_task(self, context: int, unused: Sequence[str]) -> dict[str, Any]:
         """Score the run's task, with sequences of `context` tokens. `unused` flags are refused."""
         config = self._source.config
-        for key in unused:
-            raise GptlabError(f"{flag(key)} applies to text, and this run trained on a task.")
+        if unused:
+            raise GptlabError(f"{flag(unused[0])} applies to text, and this run trained on a task.")
         data = TaskData(config.but(context=context))
         with self._machine.active():
             metrics = score_task(self._model, config, data, self._machine)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gptlab.support.errors import first_line
 from gptlab.checks.tiny_model import CPU, TinyModel, fork_python_rng, reseed
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
@@ -58,7 +59,7 @@ def faulty_device(
     try:
         problem = disagreement(gpt2, trains)
     except RuntimeError as error:  # as when this build has no kernels for the card
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         if re.search("out of memory|busy", cause):
             return f"{machine.device} has no room: {cause}\nFree it, or choose another --device."
         problem = f"It fails with: {cause}"
@@ -84,7 +85,7 @@ def require_correct_variants(tiny: TinyModel) -> None:
         if problem and _compute(tiny, CPU, trains=True, seed=1).fault:
             problem = None  # a leak of the variant's own, which `find_leaks` reports
     except Exception as error:  # if the run raises it too, that shows the variant's own traceback
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         note(f"warning: The variants could not be checked on {machine.device}: {cause}")
     if problem:
         raise GptlabError(

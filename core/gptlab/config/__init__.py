@@ -35,3 +35,5 @@ from gptlab.config.schema import (
     OutputConfig,
     ReadingConfig,
 )
+from gptlab.config.options import hyphenated
+from gptlab.config.schema import LR_KEYS

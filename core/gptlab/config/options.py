@@ -62,7 +62,12 @@ def setting(default: T, help: str, **traits: Any) -> T:
 
 def flag(key: str) -> str:
     """Return the command-line flag for a setting's key: `batch_size` gives `--batch-size`."""
-    return "--" + key.replace("_", "-")
+    return f"--{hyphenated(key)}"
+
+
+def hyphenated(key: str) -> str:
+    """Return a setting's key as arms and reports spell it: `batch_size` gives `batch-size`."""
+    return key.replace("_", "-")
 
 
 def key_of(spelling: str) -> str:

@@ -103,6 +103,11 @@ class Config:
         values = {option.key: self.given.get(option.key, option.default) for option in options}
         return with_derived(self.settings | values, options)
 
+    @property
+    def tokens_per_step(self) -> int:
+        """The tokens in a step's batch, unless a sampler changes its shape."""
+        return self.training.sequences_per_step * self.model.context
+
     def but(self, **changes: Any) -> "Config":
         """Return a copy with some settings replaced, and the derived ones computed again."""
         given = {**self.given, **changes}

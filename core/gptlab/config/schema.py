@@ -15,6 +15,7 @@ STDLIB = "python-stdlib"
 TINY_SHAKESPEARE = "tinyshakespeare"
 HUB = "hf:"
 
+LR_KEYS = frozenset({"lr", "min_lr"})
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
 """The settings that give the length of a run. Only one of them is set at a time."""
 DEFAULT_STEPS = 500

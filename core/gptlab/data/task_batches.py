@@ -88,8 +88,9 @@ class TaskData:
         _, targets, mask = self.validation[""].split(2)[0]
         logits = torch.zeros(*targets.shape, self._spec.vocab_size)
         metrics = self.task.metrics(logits, targets, mask)
-        for name in (name for name, values in metrics.items() if values.shape != (len(targets),)):
-            raise GptlabError(f"--task {self.name} must give one {name} for each sequence.")
+        for name, values in metrics.items():
+            if values.shape != (len(targets),):
+                raise GptlabError(f"--task {self.name} must give one {name} for each sequence.")
         own = [name + suffix for suffix in self.validation for name in ("loss", *metrics)]
         return [MEAN_LOSS, *own]
 

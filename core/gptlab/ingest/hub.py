@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from gptlab.support.errors import first_line
 from gptlab.config.schema import HUB
 from gptlab.support.console import format_bytes, note
 from gptlab.support.errors import GptlabError
@@ -201,7 +202,7 @@ def _hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's own errors, its HTTP library's and the system's
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise GptlabError(
             f"Cannot get {name} from the Hugging Face hub: {type(error).__name__}: {reason}\n"
             "Check the name and the connection. A private or gated one needs `hf auth login`."

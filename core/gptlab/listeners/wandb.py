@@ -2,11 +2,12 @@
 
 import html
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gptlab.plugins.provenance import KEPT_WEIGHTS_INPUT
 from gptlab.config.resolve import Config
 from gptlab.config.schema import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, OutputConfig
 from gptlab.events import Ended, Event, Logged, Sampled, Started
@@ -206,11 +207,30 @@ class WandbRun:
         note(f"W&B logged offline.\n  view:   {view}\n  upload: wandb sync {logs}")
 
 
+def log_once(
+    values: Callable[[], Mapping[str, Any]], folder: Path, members: str | None = None, **run: Any
+) -> bool:
+    """Log `values()` as the only row of a `WandbRun`, which takes `run`. Return False on an error.
+
+    `members` is a glob of the run folders that the upload command should include.
+    """
+    try:
+        row, client = values(), WandbRun(folder, tags=[], **run)
+        try:
+            client.run.log(row)
+        finally:
+            client.finish(members=members)
+    except Exception as error:  # nothing is lost, since the same results are printed
+        note(f"{run['name']!r} could not be logged to W&B ({type(error).__name__}: {error}).")
+        return False
+    return True
+
+
 def may_share_text(config: Config, record: RunRecord) -> bool:
     """Return whether samples and file paths may be sent to W&B."""
     # A model can recite what it first learnt, or what its teacher did, which may have been private.
     public = set(config.data.data or ()) <= {STDLIB, TINY_SHAKESPEARE}
-    has_other_weights = config.training.init_from or "kept weights" in record.inputs
+    has_other_weights = config.training.init_from or KEPT_WEIGHTS_INPUT in record.inputs
     return config.output.wandb_text or (public and not has_other_weights)
 
 

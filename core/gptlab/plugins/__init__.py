@@ -13,3 +13,4 @@ from gptlab.plugins.provenance import (
 )
 from gptlab.plugins.reads import files_read_by, is_users_file, source_loaded_by, track_file_reads
 from gptlab.plugins.records import PluginRecord, changed_plugins, plugins_needed, registry_for
+from gptlab.plugins.provenance import KEPT_WEIGHTS_INPUT

@@ -17,6 +17,8 @@ from gptlab.support.source_code import parse_file, source_fingerprint
 
 PLUGIN_INPUT = "plugin "
 """How the names of `file_fingerprints` begin among a run's inputs."""
+KEPT_WEIGHTS_INPUT = "kept weights"
+"""The name among a run's inputs of the weights that its plugins freeze or load."""
 
 
 @functools.cache  # like its modules: this process keeps running the source that it imported

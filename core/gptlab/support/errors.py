@@ -51,3 +51,8 @@ def list_grouped(names: Iterable[str]) -> str:
     return ", ".join(
         f"{first} (and {len(rest)} like it)" if rest else first for first, *rest in groups.values()
     )
+
+
+def first_line(error: Exception) -> str:
+    """Return the first line of an error's message, which may be empty."""
+    return str(error).strip().partition("\n")[0]

@@ -85,7 +85,7 @@ def time_training(config: Config, wants_data: bool) -> dict[str, Any]:
     memory.check_training_fits(config, cost, vocab_size, machine)
     require_compatible(config)
     steps = planned_steps(config, corpus)
-    tokens = config.training.sequences_per_step * config.model.context
+    tokens = config.tokens_per_step
     config = config.but(
         compile=should_compile(config, cost.flops_per_token * tokens * (steps or 0))
     )

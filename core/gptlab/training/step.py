@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gptlab.support.errors import first_line
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
 from gptlab.model.context import END_OF_TRAINING
@@ -179,7 +180,7 @@ class Trainer:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # most often there is no C++ or Triton compiler
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             note(f"torch.compile failed, so this run continues without it: {reason}")
             return self._ddp_model
         finally:

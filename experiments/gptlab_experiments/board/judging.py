@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from gptlab.config import LR_KEYS
 from gptlab import GptlabError, Run
 from gptlab.api import load_run_corpus
 from gptlab.support import fingerprint, note
@@ -23,7 +24,6 @@ from gptlab_experiments.study.verdict.fairness import FLOPS_TOLERANCE
 T = TypeVar("T")
 SCREENED_OUT = "Screened out"
 """How the commonest reason begins."""
-_LR_KEYS = {"lr", "min_lr"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -95,7 +95,7 @@ class Judge:
     def _screen(self, contender: Contender) -> Stage[Comparison | None]:
         """Screen an idea, and return its comparison if it survives."""
         comparison, survives = yield from self._policy.screen(self._champion, contender.trial)
-        is_only_lr = "lr" in comparison.differences and comparison.differences.keys() <= _LR_KEYS
+        is_only_lr = "lr" in comparison.differences and comparison.differences.keys() <= LR_KEYS
         if survives and not is_only_lr:
             return comparison
         if any(run.has_diverged for run in self._policy.runs[self._champion.arm].values()):

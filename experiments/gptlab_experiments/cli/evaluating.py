@@ -96,8 +96,8 @@ def evaluate(call: Call) -> None:
 
 def _refuse(settings: dict[str, Any], keys: list[str], why: str) -> None:
     """Raise if `settings` have one of `keys`."""
-    for key in (key for key in keys if key in settings):
-        raise GptlabError(f"{flag(key)} {why}.")
+    if given := [key for key in keys if key in settings]:
+        raise GptlabError(f"{flag(given[0])} {why}.")
 
 
 def _parse(settings: dict[str, Any], group: type[T]) -> T:

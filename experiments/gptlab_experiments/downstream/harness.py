@@ -72,8 +72,8 @@ def _load(listed: str) -> Any:
     names = [listed] if os.path.isfile(listed) else listed.split(",")  # noqa: PTH113
     names = [os.path.expanduser(name.strip()) for name in names if name.strip()]  # noqa: PTH111
     files = [name for name in names if name.lower().endswith((".yaml", ".yml"))]
-    for file in (file for file in files if not Path(file).is_file()):
-        raise GptlabError(f"--tasks names {file}, which does not exist.")
+    if missing := [file for file in files if not Path(file).is_file()]:
+        raise GptlabError(f"--tasks names {missing[0]}, which does not exist.")
     if not names:
         raise GptlabError("--tasks takes names or YAML files, such as hellaswag,my-quiz.yaml.")
     failure = f"lm-evaluation-harness could not load {', '.join(names)}"
@@ -84,7 +84,7 @@ def _load(listed: str) -> Any:
             include_path=[Path(file).parent for file in groups],
             include_defaults=bool(groups) or names != files,  # which take seconds to list
         )
-        for name in (name for name in names if name not in (*files, *manager.all_tasks)):
+        if name := next((each for each in names if each not in (*files, *manager.all_tasks)), None):
             raise GptlabError(
                 f"lm-evaluation-harness has no task {name!r}."
                 f"{did_you_mean(name, manager.all_tasks)} `lm-eval ls tasks` lists them. For a "

@@ -6,7 +6,7 @@ from typing import Any
 
 from gptlab import Run
 from gptlab.config import OutputConfig
-from gptlab.listeners import WandbRun, choose_mode, run_columns
+from gptlab.listeners import choose_mode, log_once, run_columns
 from gptlab.support import fingerprint, note
 from gptlab_experiments.downstream.scores import TaskResult
 
@@ -34,19 +34,13 @@ def log_scores(
         for task, result in results.items()
         for key, value in result.to_json().items()
     }
-    try:
-        client = WandbRun(
-            folder,
-            output,
-            name=f"{name} on tasks",
-            group=(run and run.record.study) or name,
-            job_type="eval",
-            tags=[],
-            config=config,
-        )
-        try:
-            client.run.log(scores)
-        finally:
-            client.finish()
-    except Exception as error:  # nothing is lost, since the scores are printed too
-        note(f"The scores could not be logged to W&B ({type(error).__name__}: {error}).")
+    group = (run and run.record.study) or name
+    log_once(
+        lambda: scores,
+        folder,
+        output=output,
+        name=f"{name} on tasks",
+        group=group,
+        job_type="eval",
+        config=config,
+    )

@@ -161,7 +161,7 @@ def _estimate_training_tokens(prepared: PreparedRun, machine: Machine) -> float:
 def _choose_regularization(config: Config, text_tokens: int, epochs: float) -> dict[str, Any]:
     """Return the weight decay, dropout and embedding that limit overfitting in so many epochs."""
     training = config.training
-    steps_per_epoch = text_tokens / (training.sequences_per_step * config.model.context)
+    steps_per_epoch = text_tokens / config.tokens_per_step
     decay = min(0.1, 1 / (_DECAY_TIMESCALE_IN_EPOCHS * steps_per_epoch)) / training.lr
     # Dropout grows by a fixed amount each time the epochs double, in proportion to the width.
     doublings = math.log2(max(1, epochs / _EPOCHS_WITHOUT_DROPOUT))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gptlab.config import hyphenated
 from gptlab import Run
 from gptlab.config import CORE_OPTIONS, Overrides, flag, format_value
 from gptlab.support import fingerprint
@@ -73,7 +74,7 @@ class Candidate(NamedTuple):
     @property
     def values(self) -> dict[str, Any]:
         """The value of each key of --tune, spelt as its flag is."""
-        return {flag(key)[2:]: value for key, value in self.tuned}
+        return {hyphenated(key): value for key, value in self.tuned}
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,7 +279,7 @@ def format_settings(settings: Overrides | None, separator: str = ", ") -> str:
 
 def format_values(values: Overrides | None) -> str:
     """Return tuned settings as text, such as "ema-decay=0.99", or "" if there are none."""
-    return format_settings({flag(key)[2:]: value for key, value in (values or {}).items()})
+    return format_settings({hyphenated(key): value for key, value in (values or {}).items()})
 
 
 def redact_name(name: str) -> str:

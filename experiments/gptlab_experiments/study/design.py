@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from gptlab.config import hyphenated
 from gptlab import GptlabError
 from gptlab.api import configure
 from gptlab.config import BUDGETS, Config, Overrides, Registry, diff, flag, key_of, parse_overrides
@@ -33,7 +34,7 @@ def configure_arms(plan: Plan, registry: Registry) -> list[GroupConfigs]:
     if len(arms) == 1 and varied and not options.ablate:  # the first key's values are the arms
         key = next(iter(varied))
         arms = [
-            arms[0].with_change(f"{flag(key)[2:]}={text}", parse_overrides({key: text}, registry))
+            arms[0].with_change(f"{hyphenated(key)}={text}", parse_overrides({key: text}, registry))
             for text in varied.pop(key)
         ]
     if len(arms) < (1 if options.ablate else 2):
@@ -60,7 +61,7 @@ def configure_arms(plan: Plan, registry: Registry) -> list[GroupConfigs]:
             group |= _ablation_arms(arms[0], group, to_config)
         if options.factorial:
             group |= _factorial_arms(arms[0], group, to_config)
-        vary = {flag(key)[2:]: registry.options[key].parse(text) for key, text in texts.items()}
+        vary = {hyphenated(key): registry.options[key].parse(text) for key, text in texts.items()}
         group = {
             dataclasses.replace(arm, vary=vary or None, title=format_settings(vary)): config
             for arm, config in group.items()

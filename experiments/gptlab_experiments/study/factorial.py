@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
+from gptlab.config import hyphenated
 from gptlab import GptlabError
 from gptlab.config import (
     BUDGETS,
@@ -28,7 +29,7 @@ def ablations(baseline: Config, control: Config) -> Iterator[tuple[str, Override
         if key in _NOT_ABLATED:
             continue
         if not _is_slot(key):
-            setting = format_settings({flag(key)[2:]: control.settings[key]})
+            setting = format_settings({hyphenated(key): control.settings[key]})
             yield f"without {setting}", {key: value}
             continue
         variants = _variants_in(control, key)

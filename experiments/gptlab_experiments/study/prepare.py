@@ -175,7 +175,7 @@ def _matched_steps(group: Sequence[Trial], budget: str) -> list[int]:
             budgeted = trial.but(tokens=max(1, round(tokens)), steps=None, epochs=None)
             steps.append(budgeted.prepared.batches.steps)
         else:
-            steps.append(max(1, round(tokens / _tokens_per_step(trial))))
+            steps.append(max(1, round(tokens / trial.config.tokens_per_step)))
     return steps
 
 
@@ -185,9 +185,9 @@ def _costs_per_token(group: Sequence[Trial], budget: str) -> list[float]:
         return [1] * len(group)
     if budget == "flops":
         return [trial.prepared.mean_cost().flops_per_token for trial in group]
-    for trial in (each for each in group if not each.prepared.has_full_batches):
+    if uneven := [trial.label for trial in group if not trial.prepared.has_full_batches]:
         raise GptlabError(
-            f"--match time measures a full batch, but the sampler of {trial.label} changes the "
+            f"--match time measures a full batch, but the sampler of {uneven[0]} changes the "
             "batch's shape. Use --match flops."
         )
     costs = []
@@ -196,9 +196,5 @@ def _costs_per_token(group: Sequence[Trial], budget: str) -> list[float]:
     for trial, seconds in zip(group, timings, strict=True):
         if seconds is None:
             raise GptlabError(f"{trial.label} fails to train, so its time cannot be matched.")
-        costs.append(seconds / _tokens_per_step(trial))
+        costs.append(seconds / trial.config.tokens_per_step)
     return costs
-
-
-def _tokens_per_step(trial: Trial) -> int:
-    return trial.config.training.sequences_per_step * trial.config.model.context

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab import GptlabError
 from gptlab.api import kept_weights_fingerprint, prepare_run, text_fingerprints
 from gptlab.config import Config, options_for
@@ -30,7 +31,7 @@ def rescale(trial: Trial, regime: Regime, recounts: bool = True) -> Trial:
             prepare_run(config, run.corpus) if recounts else dataclasses.replace(run, config=config)
         )
         inputs = {**trial.inputs, **text_fingerprints(run)}  # a task's depend on the context
-        if inputs.pop("kept weights", None):  # which a model of another shape has more or fewer of
+        if inputs.pop(KEPT_WEIGHTS_INPUT, None):  # which a model of another shape has more or fewer of
             inputs |= kept_weights_fingerprint(run, quietly=True)
         trial = dataclasses.replace(trial, prepared=run, inputs=inputs)
     if regime.lr != 1:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from gptlab.config import hyphenated
 from gptlab import GptlabError
 from gptlab.config import Config, Registry, flag, format_value, key_of, protocol_diff
 from gptlab.listeners import choose_mode
@@ -180,6 +181,6 @@ def _protocol_changes(plan: Plan, control: Config) -> list[str]:
     if not control.training.protocol:
         return changes
     grid = parse_tune(plan, control.registry)
-    tuned = {flag(key)[2:]: values for key, values in grid.items() if key in control.settings}
+    tuned = {hyphenated(key): values for key, values in grid.items() if key in control.settings}
     kept = [change for change in changes if change.partition("=")[0] not in tuned]
     return kept + [f"{name}={format_value(values)}" for name, values in tuned.items()]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from gptlab.config import LR_KEYS
 from gptlab import GptlabError
 from gptlab.api import input_fingerprints, prepare_run
 from gptlab.config import (
@@ -55,7 +56,7 @@ def parse_tune(plan: Plan, registry: Registry) -> Grid:
         values = [each[key] for each in parsed]
         if len(set(values)) < max(2, len(values)):
             raise GptlabError("--tune takes a key and two or more different values: dropout=0,0.1.")
-        if key in grid or (key in ("lr", "min_lr") and plan.settings.tune_lr):
+        if key in grid or (key in LR_KEYS and plan.settings.tune_lr):
             raise GptlabError(f"{flag(key)} is tuned twice. Keep one --tune or --tune-lr for it.")
         grid[key] = values
     if (count := math.prod(map(len, grid.values()))) > _MAX_COMBINATIONS:

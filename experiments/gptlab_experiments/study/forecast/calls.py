@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Literal
 
+from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab.config import flag
 from gptlab_experiments.study.arms import Arm, ArmResults, Group, at_common_seeds, control_pairs
 from gptlab_experiments.study.forecast.calibration import Calibration
@@ -17,7 +18,7 @@ from gptlab_experiments.study.verdict.fairness import FLOPS_TOLERANCE, MANY_EPOC
 _CONFLICT = 0.05
 """Regimes conflict if one has a gain and another a loss, each of more than this."""
 _TEXT_KEYS = {"data", "mix", "sampler"}
-_LOADED_WEIGHTS_KEYS = {"init_from", "kept weights"}
+_LOADED_WEIGHTS_KEYS = {"init_from", KEPT_WEIGHTS_INPUT}
 _AT_SCALE = "100M parameters and more"
 _TASKS = "For what needs a long context, run the study with --task mqar or --task copy."
 _ENDINGS = {"helps": "it helps", "hurts": "it hurts", "too-small": "too small to call"}

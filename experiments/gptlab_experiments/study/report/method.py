@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 
+from gptlab.config import hyphenated
 from gptlab import Run
 from gptlab.config import MODEL_SLOTS, flag, format_value, key_of
 from gptlab.support import format_count, short_list
@@ -112,7 +113,7 @@ def _describe_text(run: Run) -> str:
     """Return a paragraph on the run's corpus or task, and its vocabulary."""
     settings, data = run.settings, run.record.data
     if task := settings["task"]:
-        own = {flag(k)[2:]: v for k, v in settings.items() if k.startswith(f"{key_of(task)}_")}
+        own = {hyphenated(k): v for k, v in settings.items() if k.startswith(f"{key_of(task)}_")}
         options = f" ({format_settings(own)})" if own else ""
         return (
             f"The task is {task}{options}, in a vocabulary of {data.vocab_size:,}, with new "

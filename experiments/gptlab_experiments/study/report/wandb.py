@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptlab.config import CORE_OPTIONS, OutputConfig
-from gptlab.listeners import WandbRun, choose_mode
+from gptlab.listeners import choose_mode, log_once
 from gptlab.support import fingerprint, note
 from gptlab_experiments.study.arms import Group, format_settings, redact_name
 from gptlab_experiments.study.report.notes import estimate_sentence
@@ -107,25 +107,16 @@ def log_tables(
 
     `members` is a glob of the run folders that the upload command should include.
     """
-    try:
-        logged = {key: _to_wandb(table, CHARTS.get(key)) for key, table in tables.items()}
-        summary = WandbRun(
-            folder,
-            output,
-            name=name,
-            group=config["study"],
-            job_type="summary",
-            tags=[],
-            config=config,
-        )
-        try:
-            summary.run.log(logged)
-        finally:
-            summary.finish(members=members)
-    except Exception as error:  # nothing is lost, since the folder has the same results
-        note(f"The {name} could not be logged to W&B ({type(error).__name__}: {error}).")
-        return False
-    return True
+    return log_once(
+        lambda: {key: _to_wandb(table, CHARTS.get(key)) for key, table in tables.items()},
+        folder,
+        members,
+        output=output,
+        name=name,
+        group=config["study"],
+        job_type="summary",
+        config=config,
+    )
 
 
 def _redact(table: _Table, groups: Sequence[Group]) -> _Table:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gptlab.config import LR_KEYS
+from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab import Run
 from gptlab.checks import training_leak_caveat
 from gptlab.config import CORE_OPTIONS, diff, format_value, key_of
@@ -23,7 +25,7 @@ def _comparable_settings(run: Run, with_modules: bool) -> dict[str, Any]:
     del settings["data"]
     if validations_decide_score(settings):
         settings["steps between validations"] = settings["eval_every"]
-    settings["kept weights"] = record.inputs.get("kept weights")
+    settings[KEPT_WEIGHTS_INPUT] = record.inputs.get(KEPT_WEIGHTS_INPUT)
     return settings | _plugin_code(run, with_modules) | {"data": record.data.fingerprint}
 
 
@@ -116,7 +118,7 @@ def find_caveats(control: ArmResults, arm: ArmResults) -> list[str]:
     if "pos" in changed and not arm.design.ladder_width:
         caveats += _short_protocol_caveats(control_run)
     is_lr_tuned = arm.untuned_lr is not None or "lr" in arm.design.tuned
-    if not is_lr_tuned and changed - {"lr", "min_lr", "init_salt"}:
+    if not is_lr_tuned and changed - {*LR_KEYS, "init_salt"}:
         caveats.append("the learning rate is untuned (--tune-lr)")
     return caveats
 
