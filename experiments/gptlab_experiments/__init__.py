@@ -29,8 +29,8 @@ def run_study(
     from gptlab.plugins import as_plugins, load_registry
     from gptlab.support import as_dicts
     from gptlab_experiments.study.api import start_study
+    from gptlab_experiments.study.commands import format_python_call
     from gptlab_experiments.study.parse_arms import plugins_of_arms
-    from gptlab_experiments.study.resume import format_python_call
 
     registry = load_registry([*as_plugins(plugins), *plugins_of_arms(arms)])
     results = start_study(arms, [settings], registry, format_python_call(arms, settings, plugins))

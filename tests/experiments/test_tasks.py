@@ -100,7 +100,15 @@ def test_the_mean_loss_is_the_area_under_the_validation_curve(unchecked):
 
 
 def test_the_mean_loss_is_of_the_whole_run_whichever_weights_are_kept(unchecked):
-    settings = SMALL | {"task": "mqar", "lr": 0.01, "min_lr": 0.01, "steps": 10, "eval_every": 1}
+    class Misleading(gptlab.Task):
+        """A batch and the validation set differ in size, and so in their answer."""
+
+        def batch(self, count, generator):
+            ids = torch.randint(9, (count, 8), generator=generator)
+            return ids, torch.full_like(ids, 20 + count), ids >= 0
+
+    plugins = [Variant("task", "misleading", Misleading)]
+    settings = SMALL | {"task": "misleading", "context": 8, "lr": 0.01, "plugins": plugins}
     last, best = (gptlab.train(**settings, keep=keep).summary for keep in ("last", "best"))
     assert best["task_scores"]["loss"] < last["task_scores"]["loss"]
     assert best["task_scores"]["mean_loss"] == last["task_scores"]["mean_loss"]

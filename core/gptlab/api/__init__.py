@@ -2,6 +2,7 @@
 
 from gptlab.api.execute import RunOptions
 from gptlab.api.mixing import describe_mix, most_repeated_text
+from gptlab.api.notices import text_size_warnings, warn_about_google_drive
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
@@ -11,9 +12,7 @@ from gptlab.api.prepare import (
     prepare_run,
     should_compile,
     text_fingerprints,
-    text_size_warnings,
     validation_interval,
-    warn_about_google_drive,
     weights_fingerprint,
 )
 from gptlab.api.settings import configure

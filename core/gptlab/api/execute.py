@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from gptlab.api.fine_tuning import source_loss
-from gptlab.api.prepare import warn_about_google_drive
+from gptlab.api.notices import warn_about_google_drive
 from gptlab.checks.automatic import find_leaks, find_trained_leaks, training_leak_caveat
 from gptlab.config.resolve import Config
 from gptlab.data.tokenizer import Tokenizer
@@ -31,7 +31,8 @@ from gptlab.support.files import versioned_dict, write_record
 from gptlab.training.loop import Loop
 from gptlab.training.machine import Machine, micro_batch_size
 from gptlab.training.memory import explain_out_of_memory
-from gptlab.training.progress import PreparedRun, Progress
+from gptlab.training.prepared import PreparedRun
+from gptlab.training.progress import Progress
 from gptlab.training.step import Trainer
 
 

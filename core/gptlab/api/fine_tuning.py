@@ -13,7 +13,7 @@ from gptlab.support.errors import GptlabError
 from gptlab.support.files import fingerprint
 from gptlab.training.machine import Machine
 from gptlab.training.memory import explain_out_of_memory
-from gptlab.training.progress import PreparedRun
+from gptlab.training.prepared import PreparedRun
 from gptlab.training.validation import validation_loss
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gptlab.data.sampled_batches import path_names
 from gptlab.support.errors import short_list
-from gptlab.training.progress import PreparedRun
+from gptlab.training.prepared import PreparedRun
 
 
 class TextUse(NamedTuple):

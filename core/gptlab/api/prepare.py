@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Collection
-from pathlib import Path
 
-from gptlab.plugins.provenance import KEPT_WEIGHTS_INPUT
 from gptlab.api.contamination import init_overlap
 from gptlab.api.fine_tuning import conversion_fingerprint
-from gptlab.api.mixing import most_repeated_text
+from gptlab.api.notices import print_corpus_summary
 from gptlab.checks.automatic import check_variants_on_device
 from gptlab.checks.device import require_correct_device
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
-from gptlab.config.schema import HUB, STDLIB
+from gptlab.config.schema import HUB
 from gptlab.data import vocabularies
 from gptlab.data.corpus import Corpus
 from gptlab.data.notices import MUCH_OVERLAP
@@ -21,17 +19,17 @@ from gptlab.data.task_batches import TaskData
 from gptlab.ingest.hub import pinned, unpinned
 from gptlab.ingest.hub_configs import check_one_corpus
 from gptlab.model.build import build_meta_model, kept_weights
-from gptlab.model.cost import Cost, cost_of
-from gptlab.plugins.provenance import code_fingerprints
+from gptlab.model.cost import cost_of
+from gptlab.plugins.provenance import KEPT_WEIGHTS_INPUT, code_fingerprints
 from gptlab.storage.migrations import load_as_before
 from gptlab.storage.sources import RunSource, no_tokenizer_error, note_code_changes, open_source
-from gptlab.support.console import format_bytes, format_count, note, truncate
+from gptlab.support.console import format_bytes, note
 from gptlab.support.errors import GptlabError, short_list
 from gptlab.support.files import file_hash, fingerprint
 from gptlab.training import memory
 from gptlab.training.evaluate import EVAL_SPEEDUP
 from gptlab.training.machine import DTYPES, Machine, emulates_bf16, resolve_device
-from gptlab.training.progress import PreparedRun
+from gptlab.training.prepared import PreparedRun
 
 _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} | {
     ("cpu", "bf16"): 5e13
@@ -39,14 +37,8 @@ _COMPILE_PAYS_FROM_FLOPS = {("cuda", precision): 1e16 for precision in DTYPES} |
 """Compiling takes up to a minute. On a CPU it saves a tenth in bf16, and less in fp32."""
 _CACHED_COMPILE_FRACTION = 0.15
 """The time that a later seed takes to load compiled code, as a fraction of compiling it."""
-_DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}
-_SMALL_CHECKPOINT = 20e6
-"""Bytes. Twelve hours of such checkpoints, at six an hour, fill a tenth of a free Drive."""
-_TOO_MANY_EPOCHS = 20
 _TASK_VALIDATIONS = 20
 """Enough to see at which step a task is learnt."""
-_TOKENS_PER_VALIDATION_TOKEN = 10_000
-"""A run with more training tokens than this for each one that it scores is judged too coarsely."""
 
 
 def pin_hub_datasets(config: Config, known: dict[str, str]) -> Config:
@@ -232,85 +224,3 @@ def text_fingerprints(prepared: PreparedRun) -> dict[str, str]:
 def weights_fingerprint(source: str, registry: Registry) -> str:
     """Hash the weights of the run or Hugging Face model named by `source`."""
     return fingerprint([file_hash(file) for file in open_source(source, registry).weight_files()])
-
-
-def print_corpus_summary(config: Config, corpus: Corpus, show_text: bool) -> None:
-    """Print the corpus's size and its warnings, and with `show_text` how it begins."""
-    if config.data.data == (STDLIB,):
-        note("No --data: training on this Python's standard-library source.")
-    splits = [
-        f"{format_count(len(s.tokens))} {name}" for name, s in corpus.splits.items() if s.tokens
-    ]
-    count = corpus.documents
-    documents = f"{count:,} document{'s' * (count > 1)}, " if count else ""
-    note(
-        f"Data {corpus.fingerprint}: {documents}{', '.join(splits)} tokens, "
-        f"vocabulary {corpus.vocab_size:,}."
-    )
-    if show_text:
-        for opening in corpus.openings("train", 1):
-            note(f"It begins: {truncate(' '.join(opening.split()))}")
-    print_corpus_warnings(corpus)
-
-
-def text_size_warnings(run: PreparedRun) -> list[str]:
-    """Return warnings if the training or the validation text is far too short for the run."""
-    if run.task:
-        return []
-    warnings, text_tokens = [], len(run.corpus.train.tokens)
-    if run.tokens > _TOO_MANY_EPOCHS * text_tokens:
-        warnings.append(
-            f"Training on {format_count(run.tokens)} tokens repeats the text's "
-            f"{format_count(text_tokens)} for {run.tokens / text_tokens:,.0f} epochs, so the model "
-            "may memorise it. Give more --data, or fewer --tokens."
-        )
-    elif (repeated := most_repeated_text(run)).epochs > _TOO_MANY_EPOCHS:
-        warnings.append(
-            f"The mix repeats {repeated.name} for {repeated.epochs:,.0f} epochs, so the model may "
-            "memorise it. Give it a lower weight."
-        )
-    scored = len(run.corpus.val.tokens)
-    if scored and run.tokens > _TOKENS_PER_VALIDATION_TOKEN * scored:
-        warnings.append(
-            f"The validation split has only {format_count(scored)} tokens, for a run of "
-            f"{format_count(run.tokens)}. --split 99/1/0 or a file named val holds out more, and "
-            "--eval-tokens limits how many are scored."
-        )
-    return warnings
-
-
-def print_corpus_warnings(corpus: Corpus) -> None:
-    """Print the files that were skipped, and the notes and warnings about the text."""
-    if corpus.skipped:
-        note(f"Skipped {len(corpus.skipped)}: {short_list(corpus.skipped, 8)}.")
-    for text in [*corpus.notes, *(f"warning: {text}" for text in corpus.warnings)]:
-        note(text)
-
-
-def suggest_compact_vocabulary(config: Config, corpus: Corpus, cost: Cost) -> None:
-    """Print a hint if tokens that the text never uses take over a quarter of the parameters."""
-    used = corpus.train.distinct_tokens
-    if used is None or config.training.init_from or config.data.compact_vocab:
-        return
-    if vocabularies.tokenizer_name(config.data) in (*vocabularies.LEARNT, "byte"):
-        return
-    matrices = 1 if config.model.tie_embeddings else 2
-    unused_fraction = matrices * (corpus.vocab_size - used) * config.model.width / cost.params
-    if unused_fraction > 0.25:
-        note(
-            f"The text uses {used:,} of {corpus.vocab_size:,} tokens. --compact-vocab would "
-            f"remove about {unused_fraction:.0%} of the parameters."
-        )
-
-
-def warn_about_google_drive(folder: Path, run: PreparedRun) -> None:
-    """Warn if large checkpoints are saved on Google Drive, where replaced ones fill the quota."""
-    # Emptying the old file first would spare the Trash, but could leave no checkpoint at all.
-    checkpoint = 4 * run.cost.params + 8 * run.cost.trainable_params  # with AdamW's two moments
-    if _DRIVE_FOLDERS & {*folder.resolve().parts} and checkpoint > _SMALL_CHECKPOINT:
-        note(
-            f"warning: {folder} is on Google Drive, whose Trash may keep each checkpoint that is "
-            f"replaced and count it against your quota: about {format_bytes(checkpoint)} for each "
-            f"--checkpoint-every {run.config.training.checkpoint_every}. Empty the Trash as the "
-            "run goes, or save less often."
-        )

@@ -10,7 +10,7 @@ from gptlab.model.build import build_model
 from gptlab.support.console import format_duration, note
 from gptlab.training.machine import Machine
 from gptlab.training.memory import explain_out_of_memory
-from gptlab.training.progress import PreparedRun
+from gptlab.training.prepared import PreparedRun
 from gptlab.training.step import Trainer
 
 _OVERHEAD_SECONDS = 8

@@ -12,6 +12,7 @@ from gptlab.api.contamination import init_overlap
 from gptlab.api.execute import RunOptions, execute
 from gptlab.api.fine_tuning import initial_model
 from gptlab.api.mixing import describe_mix
+from gptlab.api.notices import suggest_compact_vocabulary, text_size_warnings
 from gptlab.api.prepare import (
     choose_machine,
     input_fingerprints,
@@ -19,8 +20,6 @@ from gptlab.api.prepare import (
     pin_hub_datasets,
     prepare_run,
     resolve_auto,
-    suggest_compact_vocabulary,
-    text_size_warnings,
 )
 from gptlab.api.run import Run
 from gptlab.api.settings import configure
@@ -44,7 +43,7 @@ from gptlab.support.errors import GptlabError
 from gptlab.support.files import lock_folder, safe_file_name, versioned_dict, write_record
 from gptlab.training.machine import Machine, is_available, resolve_device
 from gptlab.training.memory import check_training_fits
-from gptlab.training.progress import PreparedRun
+from gptlab.training.prepared import PreparedRun
 from gptlab.training.step import with_gradients
 
 _DEFAULT_OPTIONS = RunOptions()

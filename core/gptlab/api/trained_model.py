@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gptlab.api.prepare import print_corpus_warnings
+from gptlab.api.notices import print_corpus_warnings
 from gptlab.checks.device import require_correct_device
 from gptlab.config.options import flag, keys_of, parse_into
 from gptlab.config.registry import Registry

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gptlab.support.errors import first_line
 from gptlab.checks.tiny_model import CPU, TinyModel, fork_python_rng, reseed
 from gptlab.config.registry import Registry
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
 from gptlab.model.gpt import GPT
 from gptlab.support.console import note
-from gptlab.support.errors import GptlabError
+from gptlab.support.errors import GptlabError, first_line
 from gptlab.training.machine import Machine
 from gptlab.training.step import Trainer
 

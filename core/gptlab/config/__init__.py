@@ -7,6 +7,7 @@ from gptlab.config.options import (
     Option,
     flag,
     format_value,
+    hyphenated,
     key_of,
     keys_of,
     options_of,
@@ -27,6 +28,7 @@ from gptlab.config.schema import (
     CORE_OPTIONS,
     GROUPS,
     HUB,
+    LR_KEYS,
     MODEL_SLOTS,
     SHAPE,
     SLOTS,
@@ -35,5 +37,3 @@ from gptlab.config.schema import (
     OutputConfig,
     ReadingConfig,
 )
-from gptlab.config.options import hyphenated
-from gptlab.config.schema import LR_KEYS

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gptlab.support.errors import first_line
 from gptlab.config.schema import HUB
 from gptlab.support.console import format_bytes, note
-from gptlab.support.errors import GptlabError
+from gptlab.support.errors import GptlabError, first_line
 from gptlab.support.files import (
     atomic_write,
     cache_dir,

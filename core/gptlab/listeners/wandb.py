@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gptlab.plugins.provenance import KEPT_WEIGHTS_INPUT
 from gptlab.config.resolve import Config
 from gptlab.config.schema import CORE_OPTIONS, STDLIB, TINY_SHAKESPEARE, OutputConfig
 from gptlab.events import Ended, Event, Logged, Sampled, Started
@@ -20,6 +19,7 @@ from gptlab.listeners.wandb_logs import (
     logs_in,
     may_be_uploaded,
 )
+from gptlab.plugins.provenance import KEPT_WEIGHTS_INPUT
 from gptlab.storage.folder import RunFolder, RunRecord
 from gptlab.support.console import note, note_once, shell_quote
 from gptlab.support.errors import GptlabError

@@ -21,7 +21,7 @@ from gptlab.tools.inspection import planned_steps, vocabulary_and_corpus
 from gptlab.tools.rated_speed import card_name, rated_flops
 from gptlab.training import memory
 from gptlab.training.machine import DTYPES, Machine
-from gptlab.training.progress import PreparedRun
+from gptlab.training.prepared import PreparedRun
 from gptlab.training.step import Trainer
 
 
@@ -168,6 +168,6 @@ def precompile(run: PreparedRun) -> bool:
 
 def _free_gpu_memory(machine: Machine) -> None:
     """Release cached CUDA memory, which a study's workers will need."""
-    if machine.device.type == "cuda":  # the workers need this memory
+    if machine.device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()

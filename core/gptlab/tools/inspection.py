@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.api.prepare import load_run_corpus, suggest_compact_vocabulary
+from gptlab.api.notices import suggest_compact_vocabulary
+from gptlab.api.prepare import load_run_corpus
 from gptlab.checks.automatic import require_compatible
 from gptlab.config.resolve import Config
 from gptlab.data import vocabularies

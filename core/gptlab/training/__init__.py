@@ -10,5 +10,5 @@ from gptlab.training.machine import (
 )
 from gptlab.training.memory import check_training_fits
 from gptlab.training.optim import lr_multipliers
-from gptlab.training.progress import PreparedRun
+from gptlab.training.prepared import PreparedRun
 from gptlab.training.step import with_gradients

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from gptlab.model.gpt import GPT
 from gptlab.model.slots import Output
-from gptlab.training.progress import PreparedRun, Progress, has_exploded, training_row
+from gptlab.training.prepared import PreparedRun
+from gptlab.training.progress import Progress, has_exploded, training_row
 from gptlab.training.step import StepResult, Trainer, total_loss
 
 _RECENT_STEPS = 20

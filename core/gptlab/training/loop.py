@@ -26,15 +26,8 @@ from gptlab.events import (
 from gptlab.support.errors import GptlabError, Interrupted
 from gptlab.training.divergence import DivergedError, DivergenceMonitor
 from gptlab.training.optim import build_schedule
-from gptlab.training.progress import (
-    AXES,
-    PreparedRun,
-    Progress,
-    Row,
-    Stopwatch,
-    summarise,
-    training_row,
-)
+from gptlab.training.prepared import PreparedRun
+from gptlab.training.progress import AXES, Progress, Row, Stopwatch, summarise, training_row
 from gptlab.training.signals import RankVote, stop_requests
 from gptlab.training.step import Trainer
 from gptlab.training.validation import mean_loss_so_far, starting_metrics, validate

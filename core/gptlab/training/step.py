@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gptlab.support.errors import first_line
 from gptlab.config.resolve import Config
 from gptlab.data.batches import Batch
 from gptlab.model.context import END_OF_TRAINING
@@ -16,6 +15,7 @@ from gptlab.model.gpt import GPT
 from gptlab.model.patching import OWN_METRIC, updated_modules
 from gptlab.model.slots import Extras, Output
 from gptlab.support.console import note
+from gptlab.support.errors import first_line
 from gptlab.support.seeds import seed_for
 from gptlab.training.machine import DTYPES, Machine, micro_batch_size
 from gptlab.training.optim import OptimizerModes, build_optimizer

@@ -7,7 +7,8 @@ from gptlab.data.batches import read_batch
 from gptlab.model.gpt import GPT
 from gptlab.training.evaluate import Evaluator, Score
 from gptlab.training.machine import Machine
-from gptlab.training.progress import PreparedRun, Progress, Row
+from gptlab.training.prepared import PreparedRun
+from gptlab.training.progress import Progress, Row
 from gptlab.training.task_scores import MEAN_LOSS_KEY, score_task
 
 

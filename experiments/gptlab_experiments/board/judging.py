@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gptlab.config import LR_KEYS
 from gptlab import GptlabError, Run
 from gptlab.api import load_run_corpus
+from gptlab.config import LR_KEYS
 from gptlab.support import fingerprint, note
 from gptlab_experiments.board.policy import Policy, RunFailedError, Stage, run_together
 from gptlab_experiments.board.records import Board, Confirmation, Entry

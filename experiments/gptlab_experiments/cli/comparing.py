@@ -12,6 +12,7 @@ from gptlab.support import note, shell_quote
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.study.api import start_study
+from gptlab_experiments.study.commands import format_shell_command
 from gptlab_experiments.study.compare_runs import compare_runs, open_study
 from gptlab_experiments.study.metrics import DEFAULT_METRIC
 from gptlab_experiments.study.plan import StudyOptions
@@ -23,7 +24,6 @@ from gptlab_experiments.study.report.dashboard import (
 from gptlab_experiments.study.report.formats import format_study
 from gptlab_experiments.study.report.page import write_plots
 from gptlab_experiments.study.results import StudyResults
-from gptlab_experiments.study.resume import format_shell_command
 
 
 @command(

@@ -16,8 +16,8 @@ from gptlab_experiments.cli.command import Argument, Call, command
 from gptlab_experiments.cli.printing import print_table
 from gptlab_experiments.scorecard.run import run_scorecard
 from gptlab_experiments.scorecard.scoring import LARGE_EFFECT, Record, Scorecard, ScoredRow
+from gptlab_experiments.study.commands import format_shell_command
 from gptlab_experiments.study.plan import StudyOptions
-from gptlab_experiments.study.resume import format_shell_command
 from gptlab_experiments.study.verdict.compare import format_interval
 
 

@@ -25,10 +25,10 @@ from gptlab_experiments.board.table import (
 )
 from gptlab_experiments.cli import printing
 from gptlab_experiments.cli.command import Argument, Call, command
+from gptlab_experiments.study.commands import format_shell_command
 from gptlab_experiments.study.plan import StudyOptions, is_board
 from gptlab_experiments.study.report.formats import Format
 from gptlab_experiments.study.report.notes import interval_sentence
-from gptlab_experiments.study.resume import format_shell_command
 
 _STUDY_FLAGS = "minutes", "match", "jobs", "slurm"
 _NARROW_TABLES = (

@@ -7,7 +7,7 @@ from typing import Any
 from gptlab import Run
 from gptlab.config import OutputConfig
 from gptlab.listeners import choose_mode, log_once, run_columns
-from gptlab.support import fingerprint, note
+from gptlab.support import fingerprint
 from gptlab_experiments.downstream.scores import TaskResult
 
 

@@ -12,9 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gptlab.config import hyphenated
 from gptlab import Run
-from gptlab.config import CORE_OPTIONS, Overrides, flag, format_value
+from gptlab.config import CORE_OPTIONS, Overrides, format_value, hyphenated
 from gptlab.support import fingerprint
 from gptlab_experiments.study.metrics import DEFAULT_METRIC, Metric, Scorer
 from gptlab_experiments.study.regimes import Regime

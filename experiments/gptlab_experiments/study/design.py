@@ -5,10 +5,19 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from gptlab.config import hyphenated
 from gptlab import GptlabError
 from gptlab.api import configure
-from gptlab.config import BUDGETS, Config, Overrides, Registry, diff, flag, key_of, parse_overrides
+from gptlab.config import (
+    BUDGETS,
+    Config,
+    Overrides,
+    Registry,
+    diff,
+    flag,
+    hyphenated,
+    key_of,
+    parse_overrides,
+)
 from gptlab.support import fingerprint, note
 from gptlab_experiments.study import factorial
 from gptlab_experiments.study.arms import Arm, format_settings

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from gptlab.config import hyphenated
 from gptlab import GptlabError
 from gptlab.config import (
     BUDGETS,
@@ -13,6 +12,7 @@ from gptlab.config import (
     Overrides,
     diff,
     flag,
+    hyphenated,
     keys_of,
     merge,
 )

@@ -1,24 +1,20 @@
-"""Continuing a stored study: what may change, and the command that then reproduces it."""
+"""Continuing a stored study: which changes leave its finished runs reusable."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from gptlab import Experiment, GptlabError
+from gptlab import GptlabError
 from gptlab.api import check_same_global_batch
-from gptlab.config import CORE_OPTIONS, Config, Overrides, Registry, flag, merge, parse_overrides
-from gptlab.support import note, read_dataclass, shell_quote, to_json
+from gptlab.config import CORE_OPTIONS, Config, Overrides, Registry, flag, parse_overrides
+from gptlab.support import note, read_dataclass, shell_quote
 from gptlab.training import resolve_device
-from gptlab_experiments.catalog import built_in
+from gptlab_experiments.study.commands import format_command
 from gptlab_experiments.study.design import configure_arms
-from gptlab_experiments.study.parse_arms import parse_arms
-from gptlab_experiments.study.plan import PLAN, REPEATABLE, RESULTS, ArmDefinition, Plan
+from gptlab_experiments.study.plan import PLAN, RESULTS, Plan
 from gptlab_experiments.study.results import StudyResults
 from gptlab_experiments.study.store import StudyStore
 from gptlab_experiments.study.trials import Trial, is_keyed, keyed_settings, protocol_fingerprints
-
-_PYTHON_PREFIX = "gptlab_experiments.run_study("
 
 
 def update_plan(
@@ -56,8 +52,8 @@ def update_plan(
     updated = dataclasses.replace(
         plan, flags=[*stored_flags, *new_flags], options={**kept, **options}
     )
-    command = _format_command(updated, folder, registry)
-    if not state.command_is_outdated and command == _format_command(plan, folder, registry):
+    command = format_command(updated, folder, registry)
+    if not state.command_is_outdated and command == format_command(plan, folder, registry):
         return updated
     return dataclasses.replace(updated, command=command)
 
@@ -129,55 +125,3 @@ def _retraining_error(folder: Path, cause: str) -> GptlabError:
         f"If that is what you want, use `run-exp study --out {shell_quote(folder)}` with the same "
         "flags."
     )
-
-
-def _format_command(plan: Plan, folder: Path, registry: Registry) -> str:
-    """Return a shell command or a Python call that reproduces `plan` in `folder`.
-
-    It is Python if the study was started from Python, or if an arm cannot be typed in a shell.
-    """
-    settings = merge(plan.flags) | plan.options | {"out": str(folder)}
-    settings.pop("fresh", None)
-    arms = [_to_spec(arm, registry) for arm in plan.arms]
-    plugins = [str(file) for file in registry.files]
-    if plan.command.startswith(_PYTHON_PREFIX) or not all(isinstance(arm, str) for arm in arms):
-        return format_python_call(arms, settings, plugins)
-    flags = [f"--plugin={file}" for file in plugins]
-    for key, value in settings.items():
-        values = value if key in REPEATABLE and isinstance(value, tuple | list) else [value]
-        flags += [f"{flag(key)}={_format_exactly(item)}" for item in values]
-    return format_shell_command(["study", *arms, *flags])
-
-
-def format_python_call(arms: Sequence[object], settings: Overrides, plugins: object) -> str:
-    """Return the source code of a call of `run_study` with these arguments."""
-    arguments = [repr(arm) for arm in arms]
-    arguments += [f"{key}={value!r}" for key, value in settings.items()]
-    if plugins:
-        arguments.append(f"plugins={plugins!r}")
-    return f"{_PYTHON_PREFIX}{', '.join(arguments)})"
-
-
-def format_shell_command(args: Sequence[object]) -> str:
-    """Return the `run-exp` command with these arguments, quoted for a shell."""
-    return " ".join(map(shell_quote, ["run-exp", *args]))
-
-
-def _to_spec(arm: ArmDefinition, registry: Registry) -> str | Experiment:
-    """Return the string that parses to `arm`, or an `Experiment` if no string does."""
-    if arm.typed:
-        return f"{arm.name}:{arm.file or arm.typed}"
-    if arm.file or arm.changes:
-        return arm.file or arm.name
-    if arm.name in built_in():
-        (definition,) = parse_arms([arm.name], registry)
-        if to_json(definition) == to_json(arm):
-            return arm.name
-    return Experiment(arm.name, **merge(arm.own))
-
-
-def _format_exactly(value: Any) -> str:
-    """Return a value as it is typed after a flag, with enough digits to parse back equal."""
-    if isinstance(value, tuple | list):
-        return ",".join(map(_format_exactly, value))
-    return str(value)

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab import GptlabError
 from gptlab.api import kept_weights_fingerprint, prepare_run, text_fingerprints
 from gptlab.config import Config, options_for
 from gptlab.model import build_meta_model, count_params
+from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab.support import format_count, note
 from gptlab.training import lr_multipliers
 from gptlab_experiments.study.arms import Arm, format_settings
@@ -31,7 +31,7 @@ def rescale(trial: Trial, regime: Regime, recounts: bool = True) -> Trial:
             prepare_run(config, run.corpus) if recounts else dataclasses.replace(run, config=config)
         )
         inputs = {**trial.inputs, **text_fingerprints(run)}  # a task's depend on the context
-        if inputs.pop(KEPT_WEIGHTS_INPUT, None):  # which a model of another shape has more or fewer of
+        if inputs.pop(KEPT_WEIGHTS_INPUT, None):  # another shape has more or fewer of them
             inputs |= kept_weights_fingerprint(run, quietly=True)
         trial = dataclasses.replace(trial, prepared=run, inputs=inputs)
     if regime.lr != 1:

@@ -80,7 +80,7 @@ class _StoredArm:
 
     design: Arm
     runs: list[str]
-    """The names of its runs' folders, at every learning rate."""
+    """The names of its runs' folders, at every value that was tuned."""
     failed_seeds: tuple[int, ...]
     caveats: tuple[str, ...]
     untuned_lr: float | None

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from gptlab.config import hyphenated
 from gptlab import GptlabError
-from gptlab.config import Config, Registry, flag, format_value, key_of, protocol_diff
+from gptlab.config import Config, Registry, flag, format_value, hyphenated, key_of, protocol_diff
 from gptlab.listeners import choose_mode
 from gptlab.support import fingerprint
 from gptlab.training import with_gradients

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gptlab.config import LR_KEYS
 from gptlab import GptlabError
 from gptlab.api import input_fingerprints, prepare_run
 from gptlab.config import (
     BUDGETS,
+    LR_KEYS,
     SHAPE,
     DataConfig,
     DeviceConfig,

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import gptlab
-from gptlab.api import prepare, train
+from gptlab.api import notices, train
 from gptlab.checks import device as device_check
 from gptlab.config import DeviceConfig
 from gptlab.config.resolve import resolve
@@ -255,7 +255,7 @@ def test_the_steps_that_fp16_skips_are_counted_across_a_resume(tiny, monkeypatch
 
 @pytest.mark.parametrize(("out", "warns"), [("drive/MyDrive/run", True), ("drive/run", False)])
 def test_a_run_on_drive_is_told_what_each_checkpoint_leaves(out, warns, tiny, cli, monkeypatch):
-    monkeypatch.setattr(prepare, "_SMALL_CHECKPOINT", 1000)
+    monkeypatch.setattr(notices, "_SMALL_CHECKPOINT", 1000)
     told = cli(**tiny, out=out).ok().err
     assert ("about 410 kB for each --checkpoint-every 10m" in told) == warns
 

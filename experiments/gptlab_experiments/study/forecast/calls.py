@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Literal
 
-from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab.config import flag
+from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab_experiments.study.arms import Arm, ArmResults, Group, at_common_seeds, control_pairs
 from gptlab_experiments.study.forecast.calibration import Calibration
 from gptlab_experiments.study.forecast.errors import LEVEL, Deltas, ErrorModel

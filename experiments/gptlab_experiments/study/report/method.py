@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 
-from gptlab.config import hyphenated
 from gptlab import Run
-from gptlab.config import MODEL_SLOTS, flag, format_value, key_of
+from gptlab.config import MODEL_SLOTS, format_value, hyphenated, key_of
 from gptlab.support import format_count, short_list
 from gptlab_experiments.study.arms import Group, format_settings, split_by_regime
 from gptlab_experiments.study.results import StudyResults

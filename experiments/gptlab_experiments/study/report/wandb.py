@@ -11,7 +11,7 @@ import numpy as np
 
 from gptlab.config import CORE_OPTIONS, OutputConfig
 from gptlab.listeners import choose_mode, log_once
-from gptlab.support import fingerprint, note
+from gptlab.support import fingerprint
 from gptlab_experiments.study.arms import Group, format_settings, redact_name
 from gptlab_experiments.study.report.notes import estimate_sentence
 from gptlab_experiments.study.report.rows import build_rows, forecast_values, interval_values

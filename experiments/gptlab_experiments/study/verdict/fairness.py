@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gptlab.config import LR_KEYS
-from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab import Run
 from gptlab.checks import training_leak_caveat
-from gptlab.config import CORE_OPTIONS, diff, format_value, key_of
+from gptlab.config import CORE_OPTIONS, LR_KEYS, diff, format_value, key_of
 from gptlab.data import MUCH_OVERLAP
+from gptlab.plugins import KEPT_WEIGHTS_INPUT
 from gptlab.support import fingerprint, format_count
 from gptlab_experiments.study.arms import ArmResults, format_values
 from gptlab_experiments.study.metrics import validations_decide_score
