@@ -88,8 +88,9 @@ class HuggingFaceSource:
         """Return the local path of one of the model's files, and raise if it has no such file."""
         if path := self._find(file):
             return path
-        why = " Pickled weights are never read." if file == "model.safetensors" else ""
-        raise GptlabError(f"{self.name} has no {file}.{why}")
+        if file == "model.safetensors":
+            raise GptlabError(f"{self.name} has no {file}. Pickled weights are never read.")
+        raise GptlabError(f"{self.name} has no {file}.")
 
     def weight_files(self) -> list[Path]:
         """Return the model's safetensors file, or all of its shards."""
