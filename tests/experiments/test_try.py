@@ -398,6 +398,12 @@ def test_mistakes_are_refused_before_any_work(attempt, cli):
     attempt("rope", lr=1e9, steps=30).refused("The champion diverged")
 
 
+def test_an_idea_that_names_a_task_is_pointed_to_study(attempt):
+    (idea,) = attempt("task=mqar").ok().json["ideas"]
+    assert (idea["decision"], idea["runs"]) == ("invalid", [])
+    assert "For a task, use `run-exp study`" in idea["reason"]
+
+
 def test_a_damaged_entry_stops_try_but_not_the_listing(attempt, cli):
     attempt("rope", "placebo").ok()
     max(Path("runs/board").glob("*/ideas/0001-*.json")).write_text("{", encoding="utf-8")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gptlab import Finding, GptlabError
 from gptlab.checks import LEAKS, check_config, is_leak
+from gptlab.config import merge
 from gptlab.model import Cost
 from gptlab.plugins import load_registry, resolve_all, track_file_reads
 from gptlab.storage import open_source
@@ -160,9 +161,9 @@ def check_idea(request: Request, copy_to: Path) -> Checked:
     """Import an idea, check it for leaks and faults, and copy its source. Raise if it crashes."""
     idea, setup = Idea.read(request.spec, request.setup.plugins), request.setup
     arm, caveats = join(idea, request.champion, request.slots, setup)
-    trial = plan_trial(arm, setup)
-    if trial.config.data.task:
+    if merge([*arm.own, *arm.changes]).get("task"):
         raise GptlabError("`try` judges ideas on text. For a task, use `run-exp study`.")
+    trial = plan_trial(arm, setup)
     with track_file_reads():  # so that a file which it reads only as it runs is copied too
         findings = check_config(largest_config(trial), LEAKS, request.ignore_cache)
         leak = next((_describe_leak(each, trial) for each in findings if is_leak(each)), None)

@@ -167,8 +167,8 @@ def _stack(slot: str, champion: str, idea: str, registry: Registry) -> str:
 
 
 def slots_of(trial: Trial) -> dict[str, str]:
-    """Return the value of each of the trial's slots."""
-    return {slot: trial.config.settings[slot] for slot in SLOTS}
+    """Return the value of each of the trial's slots. A run on text has no task."""
+    return {slot: value for slot in SLOTS if (value := trial.config.settings[slot]) is not None}
 
 
 def load_compatible(files: Sequence[Path]) -> Registry:
