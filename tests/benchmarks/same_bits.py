@@ -151,6 +151,8 @@ def differences(before, after):
     found = {}
     for name in [*CASES, "resumed", "two-ranks"]:
         then, now = outcome(before / name), outcome(after / name)
+        if then["rows"][0]["step"]:  # older commits did not validate a fine-tune at step 0
+            now["rows"] = [row for row in now["rows"] if row["step"]]
         found[name] = {key: (then[key], now[key]) for key in now if then[key] != now[key]}
     return found
 
