@@ -233,12 +233,16 @@ def test_real_workers_log_one_group_and_one_failed_arm_loses_no_other(tiny):
     assert server.history[ids["summary"]][0]["verdicts"]["nrows"] == 3
 
     final = server.summaries[ids["moe"]]
+    with Wandb() as other:
+        process("rope", task="copy", steps=2, eval_tokens=99, env=other.env).ok()
+    (on_task,) = other.history.values()
     workspace = build_workspace("team", "gptlab")
-    panels = [panel for section in workspace.sections[2:] for panel in section.panels]
+    panels = [(each.name, panel) for each in workspace.sections[2:] for panel in each.panels]
     assert len(panels) > 10
-    for panel in panels:
+    for section, panel in panels:
         if hasattr(panel, "y"):
-            assert any({panel.x, *panel.y} <= set(row) for row in server.history[ids["moe"]]), panel
+            history = on_task if section == "Task" else server.history[ids["moe"]]
+            assert any({panel.x, *panel.y} <= set(row) for row in history), panel
         else:
             assert set(panel.metrics) <= set(final), panel
     config = server.config(ids["moe"])
