@@ -186,6 +186,30 @@ def test_mistakes_are_named(run, cli, monkeypatch):
     cli("eval", run.folder, tasks="quiz.yaml").refused(".[eval]")
 
 
+@pytest.mark.parametrize(
+    "key", ["task", "dataset_path", "doc_to_text", "doc_to_target", "doc_to_choice"]
+)
+def test_a_key_that_a_task_lacks_is_named(key, run, cli):
+    definition = yaml.safe_load(Path("quiz.yaml").read_bytes())
+    del definition[key]
+    Path("part.yaml").write_text(yaml.safe_dump(definition), encoding="utf-8")
+    cli("eval", run.folder, tasks="part.yaml").refused(f"part.yaml lacks {key}.")
+
+
+@pytest.mark.parametrize(
+    ("text", "key"), [("", "task"), ("- quiz", "task"), ("task: [quiz, whole]", "group")]
+)
+def test_a_file_that_defines_no_task_is_refused(text, key, run, cli):
+    Path("part.yaml").write_text(text, encoding="utf-8")
+    cli("eval", run.folder, tasks="part.yaml").refused(f"part.yaml lacks {key}")
+
+
+def test_a_task_may_take_its_keys_from_another_file(run, cli):
+    Path("part.yaml").write_text("include: quiz.yaml\ntask: again", encoding="utf-8")
+    scores = cli("eval", run.folder, tasks="part.yaml,quiz.yaml", json=True).ok().json["tasks"]
+    assert scores["again"] == scores["quiz"]
+
+
 @pytest.mark.long
 def test_the_harnesss_names_are_known(run, cli):
     cli("eval", run.folder, tasks="helaswag").refused("no task 'helaswag'", "hellaswag")

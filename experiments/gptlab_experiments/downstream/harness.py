@@ -79,7 +79,8 @@ def _load(listed: str) -> Any:
     failure = f"lm-evaluation-harness could not load {', '.join(names)}"
     with _harness_errors(failure):
         # The harness takes a group only by name, from a folder that also has its members.
-        groups = {file: group for file in files if (group := _group_name(Path(file)))}
+        definitions = {file: _read_definition(Path(file)) for file in files}
+        groups = {file: each["group"] for file, each in definitions.items() if _is_group(each)}
         manager = TaskManager(
             include_path=[Path(file).parent for file in groups],
             include_defaults=bool(groups) or names != files,  # which take seconds to list
@@ -93,12 +94,26 @@ def _load(listed: str) -> Any:
         return manager.load([groups.get(name, name) for name in dict.fromkeys(names)])
 
 
-def _group_name(path: Path) -> str | None:
-    """Return the name of the group of tasks that a YAML file defines, if it defines one."""
+def _read_definition(path: Path) -> dict[str, Any]:
+    """Read a task's YAML file, and name any missing keys, which the harness's errors do not."""
     import yaml
 
     content = yaml.load(path.read_bytes(), yaml.BaseLoader)  # which reads any tag as text
-    return str(content["group"]) if isinstance(content.get("task"), list) else None
+    definition = content if isinstance(content, dict) else {}
+    needed = ["task"]
+    if _is_group(definition):
+        needed += ["group"]
+    elif not definition.keys() & {"include", "class", "custom_dataset"}:  # which supply the rest
+        needed += ["dataset_path", "doc_to_text", "doc_to_target"]
+        needed += ["doc_to_choice"] if definition.get("output_type") == "multiple_choice" else []
+    if missing := [key for key in needed if key not in definition]:
+        raise GptlabError(f"{path} lacks {', '.join(missing)}. docs/tasks.md has an example.")
+    return definition
+
+
+def _is_group(definition: dict[str, Any]) -> bool:
+    """Return whether a YAML file's content defines a group of tasks."""
+    return isinstance(definition.get("task"), list)
 
 
 @contextmanager
