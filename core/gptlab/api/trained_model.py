@@ -178,7 +178,7 @@ class TrainedModel:
         """Return an evaluator for sequences of `context` tokens. Raise if the model has too few."""
         config = self._source.config
         if isinstance(self._source, RunSource) and (leaks := self._source.record.leaks):
-            note(f"Warning: {leaks[0]} lets a token see its target, so this loss means nothing.")
+            note(f"warning: {leaks[0]} lets a token see its target, so this loss means nothing.")
         model = with_longer_context(self._model, config, context)
         if model is None:
             raise GptlabError(

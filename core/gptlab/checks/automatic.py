@@ -195,7 +195,7 @@ def require_compatible(config: Config) -> None:
     """
     meta_model = build_meta_model(config)
     for warning in config_warnings(config, meta_model):
-        note(f"Warning: {warning}.")
+        note(f"warning: {warning}.")
     if not needs_compatibility_check(meta_model):
         return
     tiny = _tiny_models_for(config)[0]
@@ -204,7 +204,7 @@ def require_compatible(config: Config) -> None:
         if problem := check_modifiers(tiny.randomized()) or check_lr_multipliers(tiny):
             raise GptlabError(problem)
         if problem := check_position_used(tiny.randomized()):
-            note(f"Warning: {problem} A study would refuse this arm.")
+            note(f"warning: {problem} A study would refuse this arm.")
 
 
 def check_variants_on_device(config: Config, machine: Machine) -> None:

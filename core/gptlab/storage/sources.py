@@ -215,7 +215,7 @@ def code_changes(source: ModelSource) -> list[str]:
 def note_code_changes(source: ModelSource) -> None:
     """Tell the user if the weights of `source` are about to be run by other code than theirs."""
     for sentence in code_changes(source):
-        note(f"Warning: {source.name}: {sentence}")
+        note(f"warning: {source.name}: {sentence}")
 
 
 def load_model(source: ModelSource) -> GPT:

@@ -152,7 +152,7 @@ def _require_unaffected(run: Run, source: RunSource) -> None:
         model = Run(run.folder, _registry=registry).load(device="cpu", precision=precision)
         loss = model.evaluate()["loss"]
     except GptlabError as error:
-        note(f"Warning: {run.folder} may score differently {others[0]}. {error}")
+        note(f"warning: {run.folder} may score differently {others[0]}. {error}")
         return
     if abs(loss - run.outcome.val_loss) > _ROUNDING_NATS:
         raise GptlabError(

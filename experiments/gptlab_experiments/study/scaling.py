@@ -222,7 +222,7 @@ def _warn_if_text_repeats(control: Trial) -> Trial:
         f"{needed / available:.1f} times"
     )
     note(
-        f"Warning: {caveat} ({format_count(needed)} tokens of {format_count(available)}), so the "
+        f"warning: {caveat} ({format_count(needed)} tokens of {format_count(available)}), so the "
         "trend mixes size with repetition. Add text, or lower --tokens or the ladder."
     )
     return control.with_caveats([caveat])

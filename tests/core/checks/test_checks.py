@@ -332,7 +332,7 @@ def test_an_attention_that_ignores_the_positions_fails_and_gets_no_study(
             run_study("baseline", arm, **tiny, pos=ignored, plugins=[mine])
     assert not Path("runs").exists()
     gptlab.train(**tiny, attn="mine", pos=ignored, init="zero-out", plugins=[mine])
-    assert f"Warning: {message}" in capsys.readouterr().err
+    assert f"warning: {message}" in capsys.readouterr().err
 
 
 def test_a_study_refuses_a_loss_that_sees_its_target_and_a_stack_that_cannot_run(tiny):

@@ -413,7 +413,7 @@ def test_a_head_that_comes_untied_is_said_to(tiny, capsys):
     gptlab.train(**tiny, lm_head="own", plugins=[own])
     answer = run_study("baseline", "lm-head=own", **tiny, seeds=1, plugins=[own])
     caveat = "--lm-head own unties the head from the token embedding"
-    assert f"Warning: {caveat}" in capsys.readouterr().err
+    assert f"warning: {caveat}" in capsys.readouterr().err
     assert caveat in answer["comparisons"][0]["caveats"]
 
 
