@@ -169,6 +169,15 @@ def test_what_cannot_be_represented_is_named_before_any_weight_is_fetched(
     cli(init_from="hf:some/model").refused(named)
 
 
+def test_whole_numbers_may_be_written_with_a_point(cli):
+    save_model()
+    save_tokenizer()
+    Path("a.txt").write_text(prose(30), encoding="utf-8")
+    clean = cli("eval", "m", data="a.txt", json=True).ok().json
+    edit_config(**json.loads(Path("m/config.json").read_bytes(), parse_int=float))
+    assert cli("eval", "m", data="a.txt", json=True).ok().json == clean
+
+
 def test_weights_that_are_missing_or_of_another_shape_are_named(cli):
     save_model()
     save_tokenizer()

@@ -35,7 +35,7 @@ class HuggingFaceSource:
             stored = dict(json.loads(path.read_bytes()))
             self._architecture = self._choose_architecture(stored, registry)
             self._stored = {**self._architecture.defaults, **stored}
-            self.vocab_size = int(stored["vocab_size"])
+            self.vocab_size = self._stored["vocab_size"] = int(stored["vocab_size"])
             settings = self._read_settings()
         # gptlab's usual defaults suit a tiny model. They would wreck this one, or exhaust memory.
         self.defaults: Overrides = {"lr": 1e-4, "batch_size": 2}
