@@ -133,7 +133,8 @@ def print_tasks(results: Mapping[str, TaskResult]) -> None:
     for name, result in results.items():
         if result.at_chance:
             print_text(
-                f"On {name}, the accuracy is at chance, {result.chance:.0%}. Go by log_likelihood."
+                f"On {name}, the accuracy is at chance, {result.chance:.0%}, as far as "
+                "these items can tell. Go by log_likelihood."
             )
 
 
